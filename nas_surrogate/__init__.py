@@ -1,0 +1,31 @@
+"""Accuracy and latency surrogates that gate and prune PyTorch architecture searches."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nas_surrogate.catalog import load
+    from nas_surrogate.features import Features, extract_features
+    from nas_surrogate.pruning.constraints import SizeConstraint
+
+__all__ = ["Features", "SizeConstraint", "extract_features", "load"]
+
+# Each name is imported on first use, so that importing the package stays quick.
+_MODULES = {
+    "Features": "features",
+    "SizeConstraint": "pruning.constraints",
+    "extract_features": "features",
+    "load": "catalog",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
