@@ -1,0 +1,170 @@
+"""The result of counting a model: plain immutable values that need no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeVar
+
+Kind = Literal[
+    "dense_conv",
+    "pointwise_conv",
+    "depthwise_conv",
+    "grouped_conv",
+    "transposed_conv",
+    "linear",
+    "matmul",
+    "attention",
+    "recurrent",
+    "embedding",
+    "norm",
+    "activation",
+    "pooling",
+    "reduction",
+    "elementwise",
+    "movement",
+    "constant",
+    "other",
+]
+
+_Value = TypeVar("_Value")
+
+
+class Convolution(NamedTuple):
+    """The geometry of one convolution. ``output_area`` is the output's size per channel."""
+
+    in_channels: int
+    out_channels: int
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    groups: int
+    output_area: int
+
+
+class Call(NamedTuple):
+    """One call of one operator, per sample."""
+
+    kind: Kind
+    operator: str
+    macs: int = 0
+    input_elements: int = 0
+    output_elements: int = 0
+    weight_elements: int = 0
+    conv: Convolution | None = None
+
+
+class Work(NamedTuple):
+    """The totals over all calls of one kind, per sample."""
+
+    n_calls: int = 0
+    macs: int = 0
+    input_elements: int = 0
+    output_elements: int = 0
+    weight_elements: int = 0
+
+
+class _FrozenMapping(Mapping[str, _Value]):
+    """A read-only dict that, unlike ``MappingProxyType``, can be pickled and hashed."""
+
+    def __init__(self, items: Mapping[str, _Value]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, key: str) -> _Value:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._items.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """What the surrogates know about a model. Work is for one sample, at inference.
+
+    Attributes:
+        params: Elements of all parameters, frozen ones too, each tensor counted once.
+        macs: Multiply-accumulates of convolutions and matrix products, without bias.
+        layers: Number of modules that have no children.
+        depth: Most weighted layers (convolution, linear, recurrent, embedding) on any one path.
+        uncounted: Names of operators that ran and have no rule, so that ``macs`` may be too low.
+        lemur: The seven ``nn_*`` values that the published formulas were fitted on. They follow
+            LEMUR's conventions and are not true counts.
+        input_shape: Shape of one sample of the first tensor input, if there is one.
+        conv_count: Number of ``Conv2d`` modules.
+        depthwise_conv_count: Those of them with one group per input channel.
+        linear_count: Number of ``Linear`` modules.
+        norm_count: Number of normalisation modules.
+        activation_elements: Elements returned by modules with no children, summed over calls.
+        work: Totals for each kind of operator that ran. Added up from ``calls`` if omitted.
+        calls: Every operator call, in order. Views, which do no work, are left out.
+
+    Example:
+        >>> Features(params=110, macs=200).flops
+        400
+    """
+
+    params: int
+    macs: int
+    layers: int = 0
+    depth: int = 0
+    uncounted: tuple[str, ...] = ()
+    lemur: Mapping[str, int] = field(default_factory=dict)
+    input_shape: tuple[int, ...] | None = None
+    conv_count: int = 0
+    depthwise_conv_count: int = 0
+    linear_count: int = 0
+    norm_count: int = 0
+    activation_elements: int = 0
+    work: Mapping[str, Work] = field(default_factory=dict, repr=False)
+    calls: tuple[Call, ...] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        # Copies, so that the caller's lists and dicts cannot change a frozen value later.
+        object.__setattr__(self, "uncounted", tuple(self.uncounted))
+        object.__setattr__(self, "calls", tuple(self.calls))
+        object.__setattr__(self, "lemur", _FrozenMapping(self.lemur))
+        object.__setattr__(self, "work", _FrozenMapping(self.work or _add_up(self.calls)))
+        if self.input_shape is not None:
+            object.__setattr__(self, "input_shape", tuple(self.input_shape))
+
+    @property
+    def flops(self) -> int:
+        """Floating-point operations per sample: two for each multiply-accumulate."""
+        return 2 * self.macs
+
+    def columns(self) -> dict[str, float]:
+        """Return one flat row for a surrogate's ``predict``.
+
+        ``channels``, ``height`` and ``width`` are present when a sample has three dimensions.
+        """
+        row = {
+            **self.lemur,
+            "true_macs": self.macs,
+            "leaf_layers": self.layers,
+            "conv_count": self.conv_count,
+            "depthwise_conv_count": self.depthwise_conv_count,
+            "linear_count": self.linear_count,
+            "norm_count": self.norm_count,
+            "activation_elements": self.activation_elements,
+            "depth": self.depth,
+        }
+        if self.input_shape is not None and len(self.input_shape) == 3:
+            row.update(zip(("channels", "height", "width"), self.input_shape, strict=True))
+        return {name: float(value) for name, value in row.items()}
+
+
+def _add_up(calls: Iterable[Call]) -> dict[str, Work]:
+    rows: dict[str, list[tuple[int, ...]]] = {}
+    for call in calls:
+        rows.setdefault(call.kind, []).append(
+            (1, call.macs, call.input_elements, call.output_elements, call.weight_elements)
+        )
+    return {kind: Work(*map(sum, zip(*group, strict=True))) for kind, group in rows.items()}
