@@ -1,0 +1,55 @@
+"""A name or a path to a surrogate."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from nas_surrogate.formula.formula import Formula
+from nas_surrogate.formula.surrogate import Surrogate, read_surrogate
+
+# The "kind" field of a stored file, and the class that reads it.
+KINDS: dict[str, type[Surrogate]] = {
+    Formula.kind: Formula,
+}
+
+# Each built-in name, and its file within the package.
+BUILT_IN: dict[str, str] = {
+    "universal": "accuracy/published/universal.json",
+    "celeba-gender": "accuracy/published/celeba-gender.json",
+    "cifar-10": "accuracy/published/cifar-10.json",
+    "cifar-10-compute": "accuracy/published/cifar-10-compute.json",
+    "cifar-10-simple": "accuracy/published/cifar-10-simple.json",
+    "cifar-100": "accuracy/published/cifar-100.json",
+    "imagenette": "accuracy/published/imagenette.json",
+    "mnist": "accuracy/published/mnist.json",
+    "places365": "accuracy/published/places365.json",
+    "svhn": "accuracy/published/svhn.json",
+}
+
+
+def load(name_or_path: str | os.PathLike[str]) -> Surrogate:
+    """Load a built-in surrogate by name, or a saved one from its file.
+
+    Args:
+        name_or_path: A built-in name or a path. A built-in name wins over a file of that name,
+            which ``"./mnist"`` or a ``Path`` still reaches.
+
+    Raises:
+        ValueError: If there is no such name or file, or the file is not a valid surrogate.
+
+    Example:
+        >>> load("mnist").predict({"lr": [0.001, 0.01]}).round(3)
+        array([0.915, 0.963])
+    """
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise TypeError(f"Expected a surrogate's name or path, but got {name_or_path!r}.")
+    if isinstance(name_or_path, str) and name_or_path in BUILT_IN:
+        return read_surrogate(Path(__file__).parent / BUILT_IN[name_or_path], KINDS)
+    path = os.path.expanduser(name_or_path)
+    if not os.path.isfile(path):
+        raise ValueError(
+            f"{os.fspath(name_or_path)!r} is neither a file nor a built-in surrogate. "
+            f"Give the path of a saved one, or one of: {', '.join(BUILT_IN)}."
+        )
+    return read_surrogate(Path(path), KINDS)

@@ -1,0 +1,95 @@
+"""Named columns of a DataFrame or a mapping as float arrays, without importing pandas."""
+
+from __future__ import annotations
+
+import reprlib
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Table: TypeAlias = "pd.DataFrame | Mapping[str, ArrayLike]"
+Floats: TypeAlias = NDArray[np.float64]
+
+
+def read_columns(table: Table, names: Iterable[str]) -> tuple[dict[str, Floats], int]:
+    """Read some columns of a table.
+
+    A scalar stands for the same value in every row, and missing values become NaN.
+
+    Returns:
+        One read-only array per name, all of one length, and that length.
+
+    Raises:
+        ValueError: If a column is absent, is not numeric or has another length than the rest.
+    """
+    if not hasattr(table, "keys"):
+        raise TypeError(
+            "The table must be a DataFrame or a mapping from column names to values, "
+            f"but got a {type(table).__name__}."
+        )
+    names = list(names)
+    if missing := [name for name in names if name not in table]:
+        present = ", ".join(map(repr, table.keys())) or "none"
+        raise ValueError(
+            f"The table has no column {', '.join(map(repr, missing))}. Add it, or rename one of "
+            f"its columns: {present[:500]}."
+        )
+    columns = {name: _as_floats(name, table[name]) for name in names}
+    lengths = {name: len(column) for name, column in columns.items() if column.ndim}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"Columns must be scalars or equally long, but the lengths are {lengths}.")
+    n_rows = next(iter(lengths.values())) if lengths else _count_rows(table)
+    return {name: np.broadcast_to(column, n_rows) for name, column in columns.items()}, n_rows
+
+
+def _count_rows(table: Any) -> int:
+    """The length of a table where only columns that were not asked for can tell it."""
+    if getattr(table, "ndim", None) == 2:
+        return len(table)
+    lengths = {
+        len(values)
+        for _, values in table.items()
+        if isinstance(values, list | tuple | range) or getattr(values, "ndim", 0)
+    }
+    return lengths.pop() if len(lengths) == 1 else 1
+
+
+def _as_floats(name: str, values: Any) -> Floats:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"Column {name!r} must hold one number per row: {error}") from error
+    if array.ndim > 1:
+        raise ValueError(
+            f"Column {name!r} must hold one number per row, but has shape {array.shape}. "
+            "Flatten it, or drop a second column of the same name."
+        )
+    if array.dtype.kind in "biuf":
+        return array.astype(np.float64, copy=False)
+    # Dates and durations would silently become nanoseconds on the way through objects.
+    if array.dtype.kind in "mM":
+        raise ValueError(f"Column {name!r} must be numeric, but holds {array.dtype} values.")
+    # pandas' own missing value can only be here if the caller has imported pandas.
+    not_available = getattr(sys.modules.get("pandas"), "NA", None)
+    numbers = [
+        np.nan if value is None or value is not_available else _as_float(name, value)
+        for value in array.ravel().tolist()
+    ]
+    return np.array(numbers, dtype=np.float64).reshape(array.shape)
+
+
+def _as_float(name: str, value: Any) -> float:
+    if not isinstance(value, str | bytes):
+        with suppress(TypeError, ValueError, OverflowError):
+            return float(value)
+    raise ValueError(
+        f"Column {name!r} must be numeric, but holds the {type(value).__name__} "
+        f"{reprlib.repr(value)}. Convert it to numbers first."
+    )

@@ -1,0 +1,61 @@
+"""Checks on the values of a stored file, with errors that name the field."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+
+def wrong_field(name: str, expected: str, value: object) -> ValueError:
+    """The error for a field that holds something else than ``expected``."""
+    return ValueError(f"{name} must be {expected}, but got {reprlib.repr(value)}.")
+
+
+def check_text(name: str, value: object) -> str:
+    """Return ``value`` if it is a string."""
+    if not isinstance(value, str):
+        raise wrong_field(name, "text", value)
+    return value
+
+
+def check_number(name: str, value: object) -> float:
+    """Return ``value`` as a plain float if it is a finite number."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            if math.isfinite(value):
+                return float(value)
+    raise wrong_field(name, "a finite number", value)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    """Return ``value`` if it is one of ``choices``."""
+    if not isinstance(value, str) or value not in choices:
+        raise wrong_field(name, " or ".join(map(repr, choices)), value)
+    return value
+
+
+def check_mapping(name: str, value: object) -> Mapping[str, Any]:
+    """Return ``value`` if it maps names to values."""
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise wrong_field(name, "a mapping with text keys", value)
+    return value
+
+
+def check_record(
+    name: str, value: object, *, required: Collection[str], optional: Collection[str] = ()
+) -> Mapping[str, Any]:
+    """Return ``value`` if it has the required fields and no unknown one, which may be a typo."""
+    record = check_mapping(name, value)
+    if missing := [key for key in required if key not in record]:
+        raise ValueError(f"{name} lacks the field {', '.join(map(repr, missing))}.")
+    known = [*required, *optional]
+    if unknown := [key for key in record if key not in known]:
+        raise ValueError(
+            f"{name} has the unknown field {reprlib.repr(unknown[0])}. "
+            f"Its fields are {', '.join(known)}."
+        )
+    return record

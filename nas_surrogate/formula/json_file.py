@@ -1,0 +1,81 @@
+"""Strict JSON files: bounded when read, and replaced whole or not at all when written."""
+
+from __future__ import annotations
+
+import json
+import os
+import reprlib
+import shutil
+import uuid
+from collections import Counter
+from pathlib import Path
+from typing import Any, NoReturn
+
+MAX_FILE_BYTES = 16 * 2**20
+
+
+def read_json(path: Path) -> Any:
+    """The file's value. Raises ``ValueError`` if it is too large or not strict JSON."""
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    _check_size(data)
+    try:
+        return json.loads(data, parse_constant=_refuse_constant, object_pairs_hook=_unique_keys)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(
+            f"It is not valid JSON ({error}). If it was cut short, copy or save it again."
+        ) from error
+    except RecursionError:
+        raise ValueError("Its JSON is nested too deeply to be a surrogate.") from None
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Write ``value``, leaving any old file whole if that fails."""
+    data = (_layout(value, indent="") + "\n").encode()
+    _check_size(data)
+    target = path.resolve()  # Replace what a link points to, not the link.
+    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.is_file():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    except OSError as error:
+        # The caller never heard of the draft's name.
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _layout(value: Any, indent: str) -> str:
+    """Indented JSON, but with each list of numbers on one line, since some hold thousands."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        lines = [f"{json.dumps(str(key))}: {_layout(item, inner)}" for key, item in value.items()]
+        opening, closing = "{}"
+    elif isinstance(value, list | tuple) and any(isinstance(item, str | dict) for item in value):
+        lines = [_layout(item, inner) for item in value]
+        opening, closing = "[]"
+    else:
+        return json.dumps(value, allow_nan=False)
+    return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"
+
+
+def _check_size(data: bytes) -> None:
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"The file is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
+
+
+def _refuse_constant(text: str) -> NoReturn:
+    raise ValueError(f"It holds {text}, which JSON does not allow. Use a finite number.")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"The field {reprlib.repr(key)} appears more than once. Keep one.")
+    return mapping
