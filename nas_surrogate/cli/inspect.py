@@ -1,0 +1,264 @@
+"""``nas-surrogate inspect``: a model's features, and what the surrogates predict for it."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import functools
+import importlib
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from nas_surrogate import catalog
+from nas_surrogate.cli.output import format_table
+from nas_surrogate.extras import import_extra
+from nas_surrogate.features import extract_features
+from nas_surrogate.formula.surrogate import Surrogate
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_COUNTS = {
+    "params": "Parameters",
+    "macs": "MACs per sample",
+    "flops": "FLOPs per sample",
+    "layers": "Layers",
+    "depth": "Depth",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options."""
+    parser.add_argument(
+        "model",
+        help="a torchvision name such as resnet18, or module:callable, where the module can be "
+        "imported from the current folder and the callable returns a torch module",
+    )
+    parser.add_argument(
+        "--input-shape",
+        type=_shape,
+        default="3x224x224",
+        metavar="SHAPE",
+        help="the shape of one sample, without the batch (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--lr", type=_positive_number, default=0.01, help="learning rate (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--batch", type=_positive_count, default=64, help="batch size (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--epoch", type=_positive_count, default=50, help="epochs trained (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="COLUMN=NUMBER",
+        help="another input that a surrogate reads, such as momentum=0.9; may be repeated",
+    )
+    parser.add_argument(
+        "--counter", help="'thop' counts MACs with thop (default: the operator-level counter)"
+    )
+    parser.add_argument(
+        "--surrogate",
+        action="append",
+        metavar="NAME_OR_FILE",
+        help="predict with this one; may be repeated (default: every built-in one for accuracy)",
+    )
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    """Count the model and ask each surrogate."""
+    surrogates = _load_surrogates(args.surrogate)
+    options = {} if args.counter is None else {"counter": args.counter}
+    with _importable(os.getcwd()):
+        model = _build_model(args.model)
+        with _users_code(f"Counting {args.model}"):
+            features = extract_features(model, args.input_shape, **options)
+    settings = {"lr": args.lr, "batch": args.batch, "epoch": args.epoch, **dict(args.set)}
+    row = {**features.columns(), **settings}
+    return {
+        "model": args.model,
+        "input_shape": args.input_shape,
+        "settings": settings,
+        "features": {
+            **{name: getattr(features, name) for name in _COUNTS},
+            "depthwise_conv_count": features.depthwise_conv_count,
+            "uncounted": features.uncounted,
+            "lemur": features.lemur,
+            "work": {kind: work._asdict() for kind, work in features.work.items()},
+        },
+        "predictions": {name: _predict(surrogate, row) for name, surrogate in surrogates.items()},
+    }
+
+
+def render(result: Mapping[str, Any]) -> str:
+    """The features and the predictions as tables."""
+    features = result["features"]
+    counts = [(label, f"{features[name]:,}") for name, label in _COUNTS.items()]
+    work = [(kind, f"{w['n_calls']:,}", f"{w['macs']:,}") for kind, w in features["work"].items()]
+    lemur = [(name, f"{int(value):,}") for name, value in features["lemur"].items()]
+    settings = ", ".join(f"{name} {value:g}" for name, value in result["settings"].items())
+    predictions = [
+        (name, _value_text(entry["value"]), _target_text(entry), "; ".join(entry["notes"]))
+        for name, entry in result["predictions"].items()
+    ]
+    uncounted = ", ".join(features["uncounted"])
+    sections = [
+        f"{result['model']} at {'x'.join(map(str, result['input_shape']))}",
+        format_table(counts, right=[1]),
+        uncounted and f"MACs may be too low. These operators have no rule: {uncounted}",
+        work and format_table([("Operators", "Calls", "MACs"), *work], right=[1, 2]),
+        "Formula inputs (LEMUR's conventions, not true counts)\n" + format_table(lemur, right=[1]),
+        f"Predictions for {settings}\n" + format_table(predictions, right=[1]),
+        "Built-in surrogates are rough priors: use them to rank models, not to forecast a score.",
+    ]
+    if features["depthwise_conv_count"]:
+        sections[-1] += "\nThe published formulas are unreliable on depthwise networks like this."
+    return "\n\n".join(section for section in sections if section)
+
+
+def _value_text(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def _target_text(entry: Mapping[str, Any]) -> str:
+    when = "" if entry["epoch"] is None else f" at epoch {entry['epoch']}"
+    return f"{entry['target']}{when} ({entry['units']})"
+
+
+def _load_surrogates(names: list[str] | None) -> dict[str, Surrogate]:
+    if names:
+        return {name: catalog.load(name) for name in names}
+    built_in = {name: catalog.load(name) for name in catalog.BUILT_IN}
+    return {name: s for name, s in built_in.items() if s.card.direction == "maximize"}
+
+
+def _predict(surrogate: Surrogate, row: Mapping[str, float]) -> dict[str, Any]:
+    card = surrogate.card
+    # Some kinds of surrogate cope with an unknown input; the others answer NaN.
+    missing = [name for name in dict.fromkeys([*surrogate.inputs, *card.ranges]) if name not in row]
+    filled = {**dict.fromkeys(missing, math.nan), **row}
+    value = float(surrogate.predict(filled)[0])
+    notes = [
+        f"{name} {row[name]:g} is outside the fitted range {low:g} to {high:g}"
+        for name, (low, high) in card.ranges.items()
+        if name in row and not low <= row[name] <= high
+    ]
+    if missing:
+        notes.append(f"not given: {', '.join(missing)} (use --set)")
+    elif not math.isfinite(value):
+        notes.append("undefined for these inputs")
+    return {
+        "value": value if math.isfinite(value) else None,
+        "target": card.target,
+        "units": card.units,
+        "epoch": card.epoch,
+        "in_range": bool(surrogate.in_range(filled)[0]),
+        "notes": notes,
+        "limits": card.limits,
+    }
+
+
+def _build_model(spec: str) -> nn.Module:
+    if ":" not in spec:
+        return _torchvision_model(spec)
+    module_name, _, attribute = spec.rpartition(":")
+    module_name = re.sub(r"[/\\]", ".", os.path.normpath(module_name).removesuffix(".py"))
+    if module_name.startswith(".") or not attribute:
+        raise ValueError(
+            f"Cannot import {spec!r}. Write module:callable, such as models.cnn:build, "
+            "and run the command in a folder from which that module can be imported."
+        )
+    with _users_code(f"Importing {spec} from {os.getcwd()}"):
+        found = functools.reduce(
+            getattr, attribute.split("."), importlib.import_module(module_name)
+        )
+    from torch import nn
+
+    if callable(found) and not isinstance(found, nn.Module):
+        with _users_code(f"Calling {spec} with no arguments"):
+            found = found()
+    if not isinstance(found, nn.Module):
+        raise ValueError(
+            f"{spec} gave a {type(found).__name__}. Name a torch.nn.Module, "
+            "or a class or function that returns one."
+        )
+    return found
+
+
+def _torchvision_model(name: str) -> nn.Module:
+    if name.endswith(".py"):
+        raise ValueError(f"Name the callable that builds the model too, as in {name}:build.")
+    models = import_extra("torchvision.models", extra="vision")
+    # Only classifiers: by default the detectors and segmenters download a backbone's weights.
+    known = models.list_models(module=models)
+    if name.lower() not in known:
+        close = difflib.get_close_matches(name.lower(), known) or ["resnet18", "mobilenet_v2"]
+        raise ValueError(
+            f"{name!r} is not a torchvision classifier. Try {', '.join(close)}, "
+            "or module:callable for any other model."
+        )
+    # Counts do not depend on the weights, and these two warn about theirs unless told.
+    options = {"init_weights": False} if name.lower() in ("googlenet", "inception_v3") else {}
+    return models.get_model(name.lower(), weights=None, **options)
+
+
+@contextmanager
+def _importable(folder: str) -> Iterator[None]:
+    """Unlike ``python -m``, an installed command does not search the current folder."""
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        if folder in sys.path:
+            sys.path.remove(folder)
+
+
+@contextmanager
+def _users_code(doing: str) -> Iterator[None]:
+    """Whatever the user's code raises, even a script's ``sys.exit``, is bad input to us."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"{doing} failed with {type(error).__name__}: {error}") from error
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"[xX,\s]+", text.strip("()[], "))
+    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected positive sizes such as 3x32x32, got {text!r}")
+    return tuple(map(int, sizes))
+
+
+def _positive_count(text: str) -> int:
+    if not text.isdecimal() or not 0 < _number(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1, got {text!r}")
+    return int(text)
+
+
+def _positive_number(text: str) -> float:
+    if not 0 < _number(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
+    return float(text)
+
+
+def _setting(text: str) -> tuple[str, float]:
+    name, _, value = text.rpartition("=")
+    if not name or not math.isfinite(_number(value)):
+        raise argparse.ArgumentTypeError(f"expected COLUMN=NUMBER, got {text!r}")
+    return name, float(value)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

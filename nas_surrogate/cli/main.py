@@ -1,0 +1,105 @@
+"""The ``nas-surrogate`` command: argument parsing, output and exit codes for every subcommand."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NoReturn, Protocol, cast
+
+from nas_surrogate.cli.output import stdout_to_stderr, to_json
+
+# Each name is a module of this package that follows the Command protocol.
+COMMANDS = {
+    "inspect": "Print a model's features and what the surrogates predict for it.",
+}
+
+_PROGRAM = "nas-surrogate"
+_EXIT_BAD_INPUT = 2
+_EXIT_INTERRUPTED = 130
+_EXIT_BROKEN_PIPE = 141
+
+
+class Command(Protocol):
+    """A subcommand's module. It imports torch, Optuna and pandas inside ``run``, for ``--help``."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        """Declare the options, except ``--json``."""
+
+    def run(self, args: argparse.Namespace) -> Mapping[str, Any]:
+        """Do the work and return what ``--json`` prints.
+
+        Bad input is a ``ValueError`` or ``OSError``, and a missing extra an ``ImportError``.
+        """
+
+    def render(self, result: Mapping[str, Any]) -> str:
+        """The same result for a person to read."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _complain(self.prog, f"{message} (see '{self.prog} --help')")
+        raise SystemExit(_EXIT_BAD_INPUT)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit code: 0, or 2 for bad input."""
+    argv = sys.argv[1:] if argv is None else list(argv)
+    try:
+        args = _build_parser(argv).parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    command = _import_command(args.command)
+    try:
+        with stdout_to_stderr() if args.json else nullcontext():
+            result = command.run(args)
+    except (ValueError, OSError, ImportError) as error:
+        _complain(f"{_PROGRAM} {args.command}", str(error) or type(error).__name__)
+        return _EXIT_BAD_INPUT
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return _EXIT_INTERRUPTED
+    try:
+        print(to_json(result) if args.json else command.render(result), flush=True)
+    except BrokenPipeError:
+        # A reader such as `head` has left. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _EXIT_BROKEN_PIPE
+    return 0
+
+
+def _build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=_PROGRAM,
+        description="Surrogates that gate and prune PyTorch architecture searches.",
+        allow_abbrev=False,
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True, title="commands")
+    chosen = next((word for word in argv if word in COMMANDS), None)
+    for name, summary in COMMANDS.items():
+        # An accepted abbreviation would break as soon as a similar option is added.
+        subparser = subparsers.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False
+        )
+        if name == chosen:
+            _import_command(name).add_arguments(subparser)
+            subparser.add_argument(
+                "--json", action="store_true", help="print the result as JSON, and nothing else"
+            )
+    return parser
+
+
+def _import_command(name: str) -> Command:
+    return cast(Command, importlib.import_module(f"nas_surrogate.cli.{name}"))
+
+
+def _complain(program: str, message: str) -> None:
+    line = " ".join(part.strip() for part in message.splitlines() if part.strip())
+    print(f"{program}: error: {line}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""How commands write their results: as strict JSON or as aligned text."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON, with numpy values as plain ones and ``null`` for NaN and infinity."""
+    return json.dumps(_plain(value), indent=2, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def format_table(rows: Iterable[Sequence[str]], *, right: Sequence[int] = ()) -> str:
+    """Equally long rows as aligned columns. Those whose index is in ``right`` align right."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(widths[index]) if index in right else cell.ljust(widths[index])
+            for index, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    )
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Divert what Python code, native libraries and child processes write to standard output."""
+    stdout = sys.stdout
+    stdout.flush()
+    original = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()  # A log handler made earlier still holds the real stream.
+        os.dup2(original, 1)
+        os.close(original)
