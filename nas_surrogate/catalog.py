@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from nas_surrogate.accuracy.trees import TreeEnsemble
 from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.surrogate import Surrogate, read_surrogate
 
 # The "kind" field of a stored file, and the class that reads it.
 KINDS: dict[str, type[Surrogate]] = {
     Formula.kind: Formula,
+    TreeEnsemble.kind: TreeEnsemble,
 }
 
 # Each built-in name, and its file within the package.
 BUILT_IN: dict[str, str] = {
+    "lemur-prior": "accuracy/lemur-prior.json",
     "universal": "accuracy/published/universal.json",
     "celeba-gender": "accuracy/published/celeba-gender.json",
     "cifar-10": "accuracy/published/cifar-10.json",
