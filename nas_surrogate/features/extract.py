@@ -1,10 +1,9 @@
-"""The entry point."""
+"""The entry point. It imports torch only when called."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from nas_surrogate.features.record import Features
 
@@ -18,20 +17,53 @@ def extract_features(
     *,
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
+    counter: Literal["operators", "thop"] = "operators",
 ) -> Features:
-    """Count a copy of ``model`` on one sample of ``input_shape``, or on example inputs."""
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
+    """Count a model's parameters, layers and work for one sample at inference.
 
-    from nas_surrogate.features.modules import ModuleCounter
+    A copy of the model is run on shapes alone, or on real values if its code needs them. The
+    model and the inputs are left as they were, and several threads may call this at once.
 
-    model = copy.deepcopy(model).eval()
-    modules = ModuleCounter(model)
-    inputs = args or () if input_shape is None else (torch.zeros(1, *input_shape),)
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        model(*inputs, **(kwargs or {}))
-    return Features(
-        macs=counter.get_total_flops() // 2,
-        input_shape=None if input_shape is None else tuple(input_shape),
-        **modules.fields(batch_size=1),
-    )
+    Args:
+        model: Any module, in any mode and on any device. Parallel and compiled wrappers are
+            looked through.
+        input_shape: Shape of one sample of the first input, with no batch dimension.
+        args: Example positional inputs, with their batch dimension, instead of ``input_shape``.
+        kwargs: Example keyword inputs.
+        batch_size: Number of samples in the example inputs. By default it is the first dimension
+            of the first tensor that has several, or its second if that tensor is read as
+            (sequence, batch, ...) by a recurrent or attention layer.
+        counter: ``"thop"`` takes ``macs`` from thop, to compare with figures made by it. It
+            misses functional code and attention, and needs the ``thop`` extra.
+
+    Raises:
+        TypeError: If an argument is of the wrong type.
+        ValueError: If an argument is invalid, or the model fails on the inputs. The message then
+            names their shape and the layer.
+
+    Example:
+        >>> from torch import nn
+        >>> features = extract_features(nn.Conv2d(3, 4, 3), (3, 8, 8))
+        >>> features.params, features.macs
+        (112, 3888)
+    """
+    from torch import nn
+
+    from nas_surrogate.features.counting import count_operators
+    from nas_surrogate.features.inputs import Inputs
+    from nas_surrogate.features.randomness import restore_global_generators
+    from nas_surrogate.features.thop_counter import count_with_thop
+
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module, but got {model!r:.80}. "
+            "If that builds a model, call it first."
+        )
+    if counter not in ("operators", "thop"):
+        raise ValueError(f"counter must be 'operators' or 'thop', but got {counter!r}.")
+    inputs = Inputs.checked(input_shape, args, kwargs, batch_size)
+    with restore_global_generators():
+        if counter == "thop":
+            return count_with_thop(model, inputs)
+        return count_operators(model, inputs)[0]

@@ -7,66 +7,120 @@ import re
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+
+from nas_surrogate.features.operators import Args, describe_convolution
+from nas_surrogate.features.scripted import ScriptWatcher, original_class
 
 _RESIDUAL_NAME = re.compile("residual|resnet|skip|shortcut", re.IGNORECASE)
 _DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
-_NORMS = (nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm)
+_NORMS = (nn.modules.batchnorm._BatchNorm, nn.LayerNorm, nn.GroupNorm)
+_SEQUENCES = (nn.RNNBase, nn.MultiheadAttention)
+_WATCHED = (nn.Conv2d, nn.Linear, nn.BatchNorm2d, *_SEQUENCES)
+# Torch numbers hooks from 0 with a counter that is not safe between threads.
+_HOOK_ID = -1
 
 
 class ModuleCounter:
-    """Watches the modules of a private copy of a model while it runs."""
+    """Watches a private copy of a model while it runs. Its hooks are never removed.
+
+    Attributes:
+        on_operator: For a model with TorchScript in it, to be called with every operator.
+        sequence_first: The first two dimensions of each input to a layer that takes the
+            sequence before the batch.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._root = model
-        self._modules = list(model.modules())
+        self._classes: dict[nn.Module, type] = {}
+        self._nesting: dict[nn.Module, int] = {}
+        self._scripted: dict[nn.Module, type] = {}
+        self._depthwise: set[nn.Module] = set()
         self._flops = 0
         self._elements = 0
-        for module in self._modules:
-            module.register_forward_hook(self._on_call)
+        self.sequence_first: set[tuple[int, ...]] = set()
+        self._visit(model)
+        self.on_operator = (
+            ScriptWatcher(self._scripted, self._on_scripted).on_call if self._scripted else None
+        )
 
-    def _on_call(self, module: Any, args: tuple[Any, ...], output: Any) -> None:
-        if not isinstance(output, torch.Tensor):
+    def _visit(self, module: nn.Module) -> int:
+        if module in self._classes:
+            return self._nesting.get(module, 0)
+        is_scripted = isinstance(module, torch.jit.ScriptModule)
+        self._classes[module] = original_class(module) if is_scripted else type(module)
+        below = [self._visit(child) for _, child in module._modules.items() if child is not None]
+        nesting = self._nesting[module] = 1 + max(below, default=-1)
+        if is_scripted:
+            self._scripted[module] = self._classes[module]
+        elif nesting == 0 or isinstance(module, _WATCHED):
+            module._forward_hooks[_HOOK_ID] = self._on_module
+            if isinstance(module, nn.Conv2d) and 1 < module.groups == module.in_channels:
+                self._depthwise.add(module)
+        return nesting
+
+    def _on_module(self, module: Any, args: Args, output: Any) -> None:
+        x = args[0] if args and isinstance(args[0], Tensor) else output
+        if isinstance(module, _SEQUENCES) and not module.batch_first and isinstance(x, Tensor):
+            self.sequence_first.add(tuple(x.shape[:2]))
+        if not isinstance(output, Tensor):
             return
-        if not module._modules:
+        if self._nesting[module] == 0:
             self._elements += output.numel()
         if isinstance(module, nn.Conv2d):
             self._flops += 2 * math.prod(module.kernel_size) * module.in_channels * output.numel()
         elif isinstance(module, nn.Linear):
-            self._flops += 2 * module.in_features * module.out_features * output.shape[0]
+            self._flops += 2 * module.in_features * module.out_features * x.shape[0]
         elif isinstance(module, nn.BatchNorm2d):
             self._flops += 2 * output.numel()
 
+    def _on_scripted(self, module: nn.Module, name: str, args: Args, output: Tensor) -> None:
+        cls = self._classes[module]
+        self._elements += output.numel()
+        if issubclass(cls, nn.Conv2d) and "conv" in name:
+            kind, conv = describe_convolution(name, args, output)
+            self._flops += 2 * math.prod(conv.kernel) * conv.in_channels * output.numel()
+            if kind == "depthwise_conv":
+                self._depthwise.add(module)
+        elif issubclass(cls, nn.Linear) and name == "linear":
+            self._flops += 2 * args[1].numel() * args[0].shape[0]
+        elif issubclass(cls, nn.BatchNorm2d):
+            self._flops += 2 * output.numel()
+
     def fields(self, batch_size: int) -> dict[str, Any]:
-        """Return the fields of ``Features`` that modules determine."""
-        modules = self._modules
-        params = sum(p.numel() for p in self._root.parameters() if not is_lazy(p))
-        convs = [m for m in modules if isinstance(m, nn.Conv2d)]
+        """Return the fields of ``Features`` that modules determine, once the model has run."""
+        classes = list(self._classes.values())
+        tensors = {
+            id(tensor): tensor
+            for module in self._classes
+            for _, tensor in module._parameters.items()
+            if tensor is not None and not is_lazy(tensor)
+        }
+        params = sum(tensor.numel() for tensor in tensors.values())
+
+        def count(kinds: type | tuple[type, ...]) -> int:
+            return sum(issubclass(cls, kinds) for cls in classes)
+
+        # LEMUR calls every root class "Net", so the root's name must not matter.
+        has_residual = count(nn.Identity) or any(
+            _RESIDUAL_NAME.search(cls.__name__) for cls in set(classes[1:])
+        )
         return {
             "params": params,
-            "layers": sum(not m._modules for m in modules),
-            "conv_count": len(convs),
-            "depthwise_conv_count": sum(1 < m.groups == m.in_channels for m in convs),
-            "linear_count": sum(isinstance(m, nn.Linear) for m in modules),
-            "norm_count": sum(isinstance(m, _NORMS) for m in modules),
+            "layers": sum(nesting == 0 for nesting in self._nesting.values()),
+            "conv_count": count(nn.Conv2d),
+            "depthwise_conv_count": len(self._depthwise),
+            "linear_count": count(nn.Linear),
+            "norm_count": count(_NORMS),
             "activation_elements": self._elements // batch_size,
             "lemur": {
                 "nn_total_params": params,
                 "nn_flops": self._flops // batch_size,
-                "nn_total_layers": len(modules),
-                "nn_max_depth": _nesting(self._root),
-                "nn_has_attention": int(any(isinstance(m, nn.MultiheadAttention) for m in modules)),
-                "nn_has_residual": int(
-                    any(
-                        isinstance(m, nn.Identity) or _RESIDUAL_NAME.search(type(m).__name__)
-                        for m in modules[1:]
-                    )
-                ),
-                "nn_dropout_count": sum(isinstance(m, _DROPOUTS) for m in modules),
+                "nn_total_layers": len(classes),
+                "nn_max_depth": self._nesting[self._root],
+                "nn_has_attention": int(count(nn.MultiheadAttention) > 0),
+                "nn_has_residual": int(bool(has_residual)),
+                "nn_dropout_count": count(_DROPOUTS),
             },
         }
-
-
-def _nesting(module: nn.Module) -> int:
-    return max((1 + _nesting(child) for child in module.children()), default=0)

@@ -103,8 +103,9 @@ class Features:
         linear_count: Number of ``Linear`` modules.
         norm_count: Number of normalisation modules.
         activation_elements: Elements returned by modules with no children, summed over calls.
+        counter: What counted ``macs``. Every other field is the same for both counters.
         work: Totals for each kind of operator that ran. Added up from ``calls`` if omitted.
-        calls: Every operator call, in order. Views, which do no work, are left out.
+        calls: Every operator call, in order. Reshapes and the like are left out.
 
     Example:
         >>> Features(params=110, macs=200).flops
@@ -123,6 +124,7 @@ class Features:
     linear_count: int = 0
     norm_count: int = 0
     activation_elements: int = 0
+    counter: Literal["operators", "thop"] = "operators"
     work: Mapping[str, Work] = field(default_factory=dict, repr=False)
     calls: tuple[Call, ...] = field(default=(), repr=False)
 
@@ -145,9 +147,11 @@ class Features:
 
         ``channels``, ``height`` and ``width`` are present when a sample has three dimensions.
         """
+        # Surrogates were fitted on true counts, which thop's are not.
+        macs = sum(w.macs for w in self.work.values()) if self.counter == "thop" else self.macs
         row = {
             **self.lemur,
-            "true_macs": self.macs,
+            "true_macs": macs,
             "leaf_layers": self.layers,
             "conv_count": self.conv_count,
             "depthwise_conv_count": self.depthwise_conv_count,

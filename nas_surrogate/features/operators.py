@@ -1,0 +1,222 @@
+"""The table of operators: what kind each is, and how many multiply-accumulates it does."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from nas_surrogate.features.record import Convolution, Kind
+
+Args = Sequence[Any]
+# A "free" operator passes its input on and a "factory" makes a new tensor: neither is work.
+Role = Kind | Literal["free", "factory"]
+
+CONVOLUTIONS = (
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
+    "convolution _convolution"
+)
+ACTIVATIONS = (
+    "relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid tanh hardtanh hardswish "
+    "hardsigmoid softplus softshrink hardshrink threshold log_sigmoid"
+)
+DROPOUTS = "dropout feature_dropout alpha_dropout feature_alpha_dropout"
+RECURRENCES = "lstm gru rnn_tanh rnn_relu"
+
+_ATTENTIONS = (
+    "scaled_dot_product_attention _scaled_dot_product_flash_attention "
+    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention "
+    "_scaled_dot_product_cudnn_attention"
+)
+_PRODUCTS = "matmul mm bmm mv dot vdot _int_mm _scaled_mm"
+_PRODUCTS_WITH_BIAS = "addmm baddbmm addmv"
+
+# Operators that are not named here take their role from their schema and tags: see `describe`.
+_NAMES: dict[Role, str] = {
+    "dense_conv": CONVOLUTIONS,
+    "linear": "linear bilinear",
+    "matmul": f"{_PRODUCTS} {_PRODUCTS_WITH_BIAS} addbmm",
+    "attention": _ATTENTIONS,
+    "recurrent": RECURRENCES,
+    "embedding": "embedding embedding_bag _embedding_bag _embedding_bag_forward_only",
+    "norm": (
+        "batch_norm native_batch_norm _native_batch_norm_legit "
+        "_native_batch_norm_legit_no_training layer_norm native_layer_norm group_norm "
+        "native_group_norm instance_norm rms_norm _weight_norm renorm embedding_renorm"
+    ),
+    "activation": f"{ACTIVATIONS} prelu rrelu glu softmax _softmax log_softmax _log_softmax",
+    "pooling": " ".join(
+        f"max_pool{n}d max_pool{n}d_with_indices avg_pool{n}d adaptive_avg_pool{n}d "
+        f"_adaptive_avg_pool{n}d adaptive_max_pool{n}d fractional_max_pool{n}d"
+        for n in (1, 2, 3)
+    ),
+    "reduction": (
+        "sum nansum mean prod std var var_mean std_mean max min amax amin aminmax argmax argmin "
+        "any all norm linalg_vector_norm logsumexp cumsum cumprod cummax cummin logcumsumexp "
+        "median mode kthvalue topk sort count_nonzero nonzero bincount histc _unique2 unique_dim "
+        "unique_consecutive searchsorted bucketize trace"
+    ),
+    "elementwise": (
+        "where masked_fill fill zero tril triu floor_divide complex polar lerp isin "
+        "bernoulli normal uniform exponential random multinomial native_dropout "
+        "__lshift__ __rshift__"
+    ),
+    # Transposing and slicing are views to torch, but inference runtimes copy the data.
+    "movement": (
+        "permute transpose t slice select split split_with_sizes unsafe_split unbind unfold "
+        "cat stack copy repeat repeat_interleave flip roll rot90 pad constant_pad_nd "
+        "index index_select index_put _index_put_impl index_add index_copy index_fill gather take "
+        "scatter scatter_add scatter_reduce slice_scatter select_scatter masked_select "
+        "masked_scatter diag_embed im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle "
+        "max_unpool2d max_unpool3d grid_sampler affine_grid_generator "
+        "_pack_padded_sequence _pad_packed_sequence"
+    ),
+    "free": (
+        f"{DROPOUTS} clone _to_copy _unsafe_view _local_scalar_dense equal allclose resize set "
+        "_assert_async _assert_scalar _assert_tensor_metadata"
+    ),
+    "factory": (
+        "lift_fresh lift_fresh_copy empty_like zeros_like ones_like full_like rand_like "
+        "randn_like randint_like new_empty new_empty_strided new_zeros new_ones new_full"
+    ),
+}
+_ROLES: dict[str, Role] = {name: role for role, names in _NAMES.items() for name in names.split()}
+
+
+def _is_transposed(name: str, args: Args) -> bool:
+    return bool(args[6]) if name.endswith("convolution") else "transpose" in name
+
+
+def _convolution_macs(name: str, args: Args, output: Tensor) -> int:
+    # A transposed convolution applies its filters once per input element, not per output element.
+    positions = args[0] if _is_transposed(name, args) else output
+    return positions.numel() * math.prod(args[1].shape[1:])
+
+
+def _attention_macs(name: str, args: Args, output: Tensor) -> int:
+    query, key, value = args[:3]
+    return math.prod(output.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+
+
+def _recurrent_macs(name: str, args: Args, output: Tensor) -> int:
+    weights = args[3] if _is_packed(args) else args[2]
+    return math.prod(args[0].shape[:-1]) * sum(w.numel() for w in weights if w.dim() == 2)
+
+
+def _is_packed(args: Args) -> bool:
+    """A packed sequence adds a tensor of batch sizes, which moves the flags one place along."""
+    return not isinstance(args[3], bool)
+
+
+MacRule = Callable[[str, Args, Tensor], int]
+_MAC_RULES_BY_NAMES: dict[str, MacRule] = {
+    CONVOLUTIONS: _convolution_macs,
+    _ATTENTIONS: _attention_macs,
+    RECURRENCES: _recurrent_macs,
+    f"linear {_PRODUCTS}": lambda _, args, output: output.numel() * args[0].shape[-1],
+    _PRODUCTS_WITH_BIAS: lambda _, args, output: output.numel() * args[1].shape[-1],
+    "addbmm": lambda _, args, output: args[1].numel() * output.shape[-1],
+    "bilinear": lambda _, args, output: output.numel() * math.prod(args[2].shape[1:]),
+}
+_MAC_RULES = {name: rule for names, rule in _MAC_RULES_BY_NAMES.items() for name in names.split()}
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """What is known about one overload of an operator, whatever its arguments.
+
+    Attributes:
+        name: The name without ``aten::`` or the underscore of an in-place variant.
+        role: Its kind of work; ``"other"`` if there is no rule.
+        macs: Its rule for multiply-accumulates, if it does any.
+        decompose: Whether to count the simpler operators that it is made of instead.
+        is_view: Whether it only reinterprets the memory of its first argument.
+        is_mutating: Whether it writes to an argument.
+        is_random: Whether it may draw random numbers.
+    """
+
+    name: str
+    role: Role
+    macs: MacRule | None = None
+    decompose: bool = False
+    is_view: bool = False
+    is_mutating: bool = False
+    is_random: bool = False
+
+
+@functools.cache
+def describe(func: Any) -> Operator:
+    """Look up an operator overload."""
+    schema = func._schema
+    name = schema.name.removeprefix("aten::")
+    if not name.endswith("__"):
+        name = name.removesuffix("_")
+    is_view = func.is_view or torch.Tag.inplace_view in func.tags
+    # Helpers that are not in the dispatcher, such as TorchScript's, have no kernels to ask about.
+    is_composite = torch._C._dispatch_has_kernel(func.name()) and func.has_kernel_for_dispatch_key(
+        torch.DispatchKey.CompositeImplicitAutograd
+    )
+    role = _ROLES.get(name)
+    if role is None and is_composite and not name.startswith(("upsample_", "_upsample_")):
+        return Operator(name, "other", decompose=True)
+    if role is None:
+        if is_view or func.namespace in ("profiler", "prim"):
+            role = "free"
+        elif name.startswith(("upsample_", "_upsample_", "reflection_pad", "replication_pad")):
+            role = "movement"
+        elif torch.Tag.pointwise in func.tags:
+            role = "elementwise"
+        elif func.namespace == "aten" and not any(
+            "Tensor" in str(argument.type) and not argument.is_out for argument in schema.arguments
+        ):
+            role = "factory"
+        else:
+            role = "other"
+    return Operator(
+        name,
+        role,
+        macs=_MAC_RULES.get(name),
+        is_view=is_view,
+        is_mutating=schema.is_mutable,
+        is_random=torch.Tag.nondeterministic_seeded in func.tags,
+    )
+
+
+def describe_convolution(name: str, args: Args, output: Tensor) -> tuple[Kind, Convolution]:
+    """Return the kind and the geometry of one call of a convolution."""
+    kernel = tuple(args[1].shape[2:])
+    n_dims = len(kernel)
+    position = 8 if name.endswith("convolution") else 6
+    groups = args[position] if len(args) > position else 1
+    in_channels = args[0].shape[-n_dims - 1]
+    kind: Kind
+    if _is_transposed(name, args):
+        kind = "transposed_conv"
+    elif groups > 1:
+        kind = "depthwise_conv" if groups == in_channels else "grouped_conv"
+    else:
+        kind = "pointwise_conv" if max(kernel) == 1 else "dense_conv"
+    return kind, Convolution(
+        in_channels,
+        output.shape[-n_dims - 1],
+        kernel,
+        per_dimension(args, 3, 1, n_dims),
+        groups,
+        math.prod(output.shape[-n_dims:]),
+    )
+
+
+def n_recurrent_layers(args: Args) -> int:
+    """Return the number of stacked layers in one call of a recurrent operator."""
+    return int(args[5] if _is_packed(args) else args[4])
+
+
+def per_dimension(args: Args, position: int, default: int, n_dims: int) -> tuple[int, ...]:
+    """Read a stride, padding or the like, which may be omitted or given once for all dimensions."""
+    values = args[position] if len(args) > position else (default,)
+    return tuple(values) * n_dims if len(values) == 1 else tuple(values)

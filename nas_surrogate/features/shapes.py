@@ -1,0 +1,259 @@
+"""Shape rules for the common operators.
+
+Torch's own meta kernels are mostly written in Python and take longer than running a small layer
+for real. Memoising them is not enough, since a search keeps meeting new shapes. A rule returns
+``None`` for any case that it does not cover, and torch then decides.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nas_surrogate.features.operators import (
+    ACTIVATIONS,
+    RECURRENCES,
+    Args,
+    per_dimension,
+)
+
+META = torch.device("meta")
+
+
+class ShapeError(RuntimeError):
+    """The shapes do not fit, so running the model on real values would fail as well."""
+
+
+class FloatIndicesError(RuntimeError):
+    """An embedding was given floating-point indices."""
+
+
+def _empty(shape: Sequence[int], like: Tensor) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device=META)
+
+
+def _mismatch(expected: str, x: Tensor) -> ShapeError:
+    return ShapeError(f"expected {expected}, but got a tensor of shape {tuple(x.shape)}")
+
+
+def _windows(
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool = False,
+) -> list[int]:
+    """Return how many times a sliding window fits along each spatial dimension."""
+    counts = []
+    sizes = x.shape[-len(kernel) :]
+    for size, k, step, pad, gap in zip(sizes, kernel, stride, padding, dilation, strict=True):
+        count = (size + 2 * pad - gap * (k - 1) - 1 + (step - 1) * ceil_mode) // step + 1
+        if ceil_mode and (count - 1) * step >= size + pad:
+            count -= 1
+        if count < 1:
+            raise _mismatch(f"an input no smaller than the {tuple(kernel)} kernel", x)
+        counts.append(count)
+    return counts
+
+
+def _convolution(n_dims: int, args: Args) -> Tensor | None:
+    x, weight = args[:2]
+    if weight.dim() != n_dims + 2 or not weight.numel():
+        return None
+    channels = weight.shape[1] * (args[6] if len(args) > 6 else 1)
+    if x.dim() - n_dims not in (1, 2) or x.shape[-n_dims - 1] != channels:
+        raise _mismatch(f"{channels} channels and {n_dims} spatial dimensions", x)
+    padding = args[4] if len(args) > 4 else "valid"
+    sizes: Sequence[int] = x.shape[-n_dims:]
+    if padding != "same":
+        sizes = _windows(
+            x,
+            weight.shape[2:],
+            per_dimension(args, 3, 1, n_dims),
+            (0,) * n_dims if padding == "valid" else per_dimension(args, 4, 0, n_dims),
+            per_dimension(args, 5, 1, n_dims),
+        )
+    return _empty((*x.shape[: -n_dims - 1], weight.shape[0], *sizes), x)
+
+
+def _pool(n_dims: int, is_max: bool, args: Args) -> Tensor | None:
+    x = args[0]
+    kernel = per_dimension(args, 1, 1, n_dims)
+    padding = per_dimension(args, 3, 0, n_dims)
+    if x.dim() - n_dims not in (1, 2) or any(
+        2 * pad > k for pad, k in zip(padding, kernel, strict=True)
+    ):
+        return None
+    stride = per_dimension(args, 2, 1, n_dims) if len(args) > 2 and args[2] else kernel
+    dilation = per_dimension(args, 4, 1, n_dims) if is_max else (1,) * n_dims
+    ceil_mode = len(args) > 4 + is_max and args[4 + is_max]
+    sizes = _windows(x, kernel, stride, padding, dilation, ceil_mode)
+    return _empty((*x.shape[:-n_dims], *sizes), x)
+
+
+def _adaptive_pool(n_dims: int, args: Args) -> Tensor | None:
+    x = args[0]
+    if x.dim() - n_dims not in (1, 2):
+        return None
+    return _empty((*x.shape[:-n_dims], *per_dimension(args, 1, 1, n_dims)), x)
+
+
+def _linear(args: Args) -> Tensor | None:
+    x, weight = args[:2]
+    if weight.dim() != 2:
+        return None
+    if x.shape[-1:] != weight.shape[1:]:
+        raise _mismatch(f"{weight.shape[1]} features", x)
+    return _empty((*x.shape[:-1], weight.shape[0]), x)
+
+
+def _matmul(args: Args) -> Tensor | None:
+    a, b = args[:2]
+    if a.dim() < 2 or b.dim() < 2 or a.shape[-1] != b.shape[-2]:
+        return None
+    return _empty((*_broadcast([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]), a)
+
+
+def _attention(args: Args) -> Tensor | None:
+    query, key, value = args[:3]
+    if query.shape[:-2] != key.shape[:-2] or key.shape[:-1] != value.shape[:-1]:
+        return None
+    if query.shape[-1] != key.shape[-1]:
+        return None
+    if len(args) > 3 and args[3] is not None:
+        _broadcast([(*query.shape[:-1], key.shape[-2]), args[3].shape])
+    return _empty((*query.shape[:-1], value.shape[-1]), query)
+
+
+def _recurrent(args: Args) -> tuple[Tensor, ...] | None:
+    x, state = args[:2]
+    if not isinstance(args[3], bool):
+        return None
+    states = [state] if isinstance(state, Tensor) else state
+    width = states[0].shape[-1] * (2 if args[7] else 1)
+    return _empty((*x.shape[:-1], width), x), *(_empty(s.shape, x) for s in states)
+
+
+def _embedding(args: Args) -> Tensor:
+    weight, indices = args[:2]
+    if indices.is_floating_point():
+        raise FloatIndicesError(f"expected integer indices, but got {indices.dtype}")
+    return _empty((*indices.shape, weight.shape[1]), weight)
+
+
+def _channel_norm(args: Args) -> Tensor:
+    x = args[0]
+    for statistic in args[1:5]:
+        if isinstance(statistic, Tensor) and x.shape[1:2] != (statistic.numel(),):
+            raise _mismatch(f"{statistic.numel()} channels", x)
+    return _empty(x.shape, x)
+
+
+def _group_norm(args: Args) -> Tensor | None:
+    x, n_groups = args[:2]
+    return None if x.dim() < 2 or x.shape[1] % n_groups else _channel_norm(args)
+
+
+def _layer_norm(args: Args) -> Tensor:
+    x, shape = args[0], tuple(args[1])
+    if x.shape[-len(shape) :] != shape:
+        raise _mismatch(f"the last dimensions to be {shape}", x)
+    return _empty(x.shape, x)
+
+
+def _softmax(args: Args) -> Tensor | None:
+    x = args[0]
+    return _empty(x.shape, x) if len(args) == 2 and -x.dim() <= args[1] < x.dim() else None
+
+
+def _broadcast(shapes: Sequence[Sequence[int]]) -> Sequence[int]:
+    if all(shape == shapes[0] for shape in shapes):
+        return shapes[0]
+    sizes = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(sizes) - len(shape)):
+            if sizes[axis] == 1:
+                sizes[axis] = size
+            elif size not in (1, sizes[axis]):
+                raise ShapeError(f"shapes {[tuple(s) for s in shapes]} do not broadcast")
+    return sizes
+
+
+def _pointwise(args: Args) -> Tensor | None:
+    x = args[0]
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        return None
+    shapes = []
+    for operand in args:
+        if isinstance(operand, Tensor) and operand.dtype == x.dtype:
+            shapes.append(operand.shape)
+        elif isinstance(operand, Tensor | complex):
+            return None
+    return _empty(_broadcast(shapes), x)
+
+
+def _reduction(args: Args) -> Tensor | None:
+    x = args[0]
+    if len(args) < 2 or not args[1] or not x.is_floating_point():
+        return None
+    if not all(-x.dim() <= axis < x.dim() for axis in args[1]):
+        return None
+    axes = {axis % x.dim() for axis in args[1]}
+    if len(args) > 2 and args[2]:
+        return _empty([1 if axis in axes else size for axis, size in enumerate(x.shape)], x)
+    return _empty([size for axis, size in enumerate(x.shape) if axis not in axes], x)
+
+
+def _cat(args: Args) -> Tensor | None:
+    parts, axis = args[0], args[1] if len(args) > 1 else 0
+    first = parts[0]
+    if not -first.dim() <= axis < first.dim():
+        return None
+    axis %= first.dim()
+    if len({(p.dtype, p.dim(), p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1:
+        return None
+    size = sum(part.shape[axis] for part in parts)
+    return _empty((*first.shape[:axis], size, *first.shape[axis + 1 :]), first)
+
+
+def _pad(args: Args) -> Tensor | None:
+    x, padding = args[:2]
+    # Other modes limit the padding and the number of dimensions.
+    if (len(args) > 2 and args[2] != "constant") or len(padding) % 2 or len(padding) > 2 * x.dim():
+        return None
+    sizes = list(x.shape)
+    for index in range(len(padding) // 2):
+        sizes[-1 - index] += padding[2 * index] + padding[2 * index + 1]
+    return _empty(sizes, x)
+
+
+_ARITHMETIC = "add sub rsub mul div pow neg abs exp log sqrt rsqrt erf sin cos clamp clamp_min"
+
+RULES: dict[str, Callable[[Args], Any]] = {
+    **dict.fromkeys(f"{ACTIVATIONS} {_ARITHMETIC}".split(), _pointwise),
+    **dict.fromkeys(RECURRENCES.split(), _recurrent),
+    **{f"conv{n}d": functools.partial(_convolution, n) for n in (1, 2, 3)},
+    **{f"max_pool{n}d": functools.partial(_pool, n, True) for n in (1, 2, 3)},
+    **{f"avg_pool{n}d": functools.partial(_pool, n, False) for n in (1, 2)},
+    **{f"adaptive_avg_pool{n}d": functools.partial(_adaptive_pool, n) for n in (1, 2, 3)},
+    "linear": _linear,
+    "matmul": _matmul,
+    "scaled_dot_product_attention": _attention,
+    "embedding": _embedding,
+    "batch_norm": _channel_norm,
+    "instance_norm": _channel_norm,
+    "group_norm": _group_norm,
+    "layer_norm": _layer_norm,
+    "rms_norm": _layer_norm,
+    "softmax": _softmax,
+    "log_softmax": _softmax,
+    "mean": _reduction,
+    "sum": _reduction,
+    "cat": _cat,
+    "pad": _pad,
+}

@@ -1,0 +1,252 @@
+"""Records every operator that a model runs, on this thread only."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from nas_surrogate.features import operators
+from nas_surrogate.features.meta import run_on_meta
+from nas_surrogate.features.operators import Args, Operator
+from nas_surrogate.features.randomness import PrivateGenerators
+from nas_surrogate.features.record import Call, Kind
+
+_DROPOUTS = frozenset(operators.DROPOUTS.split())
+_VIEW = torch.ops.aten.view.default
+_WEIGHTED = frozenset({"dense_conv", "linear", "embedding"})
+
+
+class Tracer(TorchDispatchMode):
+    """Counts operators, and follows which tensors depend on the inputs and through how many layers.
+
+    An operator with a meta tensor among its arguments is run on shapes alone. Any other is run
+    for real, so that what a model builds from constants can be read, or kept in a global cache.
+
+    Args:
+        inputs: The tensors given to the model.
+        on_call: Called with the name, arguments and first output of each operator.
+
+    Attributes:
+        depth: Most weighted layers between an input and any tensor.
+        uncounted: Names of the operators that have no rule.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        inputs: Iterable[Tensor],
+        on_call: Callable[[str, Args, Tensor], None] | None = None,
+    ) -> None:
+        super().__init__()
+        self.depth = 0
+        self.uncounted: set[str] = set()
+        self._on_call = on_call
+        self._calls: list[tuple[Call, torch.Size]] = []
+        self._generators = PrivateGenerators()
+        # By storage, so that writing to a view reaches its base. Constants have no entry.
+        self._depths = {storage_id(tensor): 0 for tensor in inputs}
+        # Real tensors whose values are wrong, because a meta tensor was written into them.
+        self._stale: set[int] = set()
+        self._handle = self._dispatch
+        if "torch._dynamo" in sys.modules:
+            self._handle = torch._dynamo.disable(self._dispatch)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Torch's own guard imports the compiler, which takes seconds. Ours is in `__init__`.
+        return False
+
+    @contextlib.contextmanager
+    def recording(self, *, real: bool) -> Iterator[None]:
+        """Record the operators that run inside the block. Every switch here is thread-local."""
+        with (
+            torch.no_grad(),
+            # Below autograd, `linear`, `lstm` and attention arrive whole, alike on every device.
+            torch._C._AutoDispatchBelowAutograd(),
+            torch.jit.optimized_execution(False),
+            _NoFusedTransformers() if real else contextlib.nullcontext(),
+        ):
+            # `with self` would also set process-wide flags, which race between threads.
+            _push_mode(self)
+            try:
+                yield
+            finally:
+                _pop_mode()
+
+    def calls(self, batch_size: int) -> list[Call]:
+        """Return the recorded calls, per sample."""
+        return [
+            call
+            if batch_size == 1 or (call.kind == "constant" and batch_size not in shape[:2])
+            else call._replace(
+                macs=call.macs // batch_size,
+                input_elements=call.input_elements // batch_size,
+                output_elements=call.output_elements // batch_size,
+            )
+            for call, shape in self._calls
+        ]
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Args = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self._handle(func, args, kwargs or {})
+
+    def _dispatch(self, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            if func.name() == "cond":
+                return self._reenter(args[1] if args[0] else args[2], *args[3])
+            operator = Operator(func.name(), "other")
+            inputs = _tensors(args)
+            output = func(*args, **kwargs)
+        else:
+            operator = operators.describe(func)
+            if operator.decompose:
+                key = torch.DispatchKey.CompositeImplicitAutograd
+                return self._reenter(func._op_dk, key, *args, **kwargs)
+            inputs = _tensors((*args, *kwargs.values()) if kwargs else args)
+            output = self._run(func, operator, args, kwargs, inputs)
+        outputs = [output] if isinstance(output, Tensor) else _tensors([output])
+        if outputs or operator.role == "other":
+            self._record(operator, args, inputs, outputs)
+        return output
+
+    def _reenter(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        _push_mode(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _pop_mode()
+
+    def _run(
+        self,
+        func: Any,
+        operator: Operator,
+        args: Args,
+        kwargs: dict[str, Any],
+        inputs: list[Tensor],
+    ) -> Any:
+        if operator.name in _DROPOUTS:
+            return args[0]
+        if operator.is_view:
+            if func is _VIEW and args[0].is_meta:
+                # Shape rules do not keep strides, so a view that is valid for real may not be here.
+                return args[0].reshape(args[1])
+            return func(*args, **kwargs)
+        if any(t.is_meta or (self._stale and storage_id(t) in self._stale) for t in inputs):
+            if operator.is_mutating:
+                written = _tensors([kwargs.get("out", args[0])])
+                self._stale.update(storage_id(t) for t in written if not t.is_meta)
+                output = run_on_meta(func, operator, args, kwargs)
+                is_alias = isinstance(output, Tensor) and func._schema.returns[0].alias_info
+                return written[0] if is_alias else output
+            return run_on_meta(func, operator, args, kwargs)
+        if not operator.is_random:
+            return func(*args, **kwargs)
+        if operator.role == "attention":
+            # Its dropout would draw from the global generator, and changes no shape.
+            args = [0.0 if isinstance(arg, float) else arg for arg in args]
+        return self._generators.run(func, args, kwargs)
+
+    def _record(
+        self, operator: Operator, args: Args, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        depth = -1
+        input_elements = weight_elements = 0
+        for tensor in inputs:
+            known = self._depths.get(storage_id(tensor))
+            if known is None:
+                weight_elements += tensor.numel()
+            else:
+                input_elements += tensor.numel()
+                depth = max(depth, known)
+        if outputs and self._on_call is not None:
+            self._on_call(operator.name, args, outputs[0])
+
+        role = operator.role
+        if role == "factory":
+            self._mark(outputs, self._depth_of_new(operator, outputs[0]))
+            return
+        output_elements = sum(map(Tensor.numel, outputs))
+        if role == "free" or (operator.is_view and _changes_nothing(operator, inputs, outputs)):
+            self._mark(outputs, depth)
+            return
+
+        kind: Kind = role
+        conv = None
+        macs = 0
+        if role == "other" or (role == "matmul" and any(t.layout != torch.strided for t in inputs)):
+            kind = "other"
+            self.uncounted.add(operator.name)
+        elif operator.macs is not None:
+            macs = operator.macs(operator.name, args, outputs[0])
+        if role == "dense_conv":
+            kind, conv = operators.describe_convolution(operator.name, args, outputs[0])
+        elif kind == "matmul" and any(storage_id(t) not in self._depths for t in inputs[-2:]):
+            kind = role = "linear"
+        elif operator.is_view:
+            input_elements = min(input_elements, output_elements)
+
+        if depth < 0:
+            kind = "constant"
+        elif role in _WEIGHTED:
+            depth += 1
+        elif role == "recurrent":
+            depth += operators.n_recurrent_layers(args)
+        self._mark(outputs, depth)
+        call = Call(
+            kind, operator.name, macs, input_elements, output_elements, weight_elements, conv
+        )
+        self._calls.append((call, outputs[0].shape if outputs else torch.Size()))
+
+    def _depth_of_new(self, operator: Operator, tensor: Tensor) -> int:
+        if operator.is_random:
+            return 0
+        # After a detour through numpy the data comes back as what looks like a new constant.
+        is_data = operator.name == "lift_fresh" and tensor.dim() > 1 and tensor.is_floating_point()
+        return self.depth if is_data else -1
+
+    def _mark(self, outputs: list[Tensor], depth: int) -> None:
+        self.depth = max(self.depth, depth)
+        for tensor in outputs:
+            if depth < 0:
+                # The address may be that of a tensor that has been freed.
+                self._depths.pop(storage_id(tensor), None)
+            else:
+                self._depths[storage_id(tensor)] = depth
+
+
+class _NoFusedTransformers(TorchFunctionMode):
+    """Does nothing, but transformer layers avoid their opaque fused kernels while it is active."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that a tensor shares with its views."""
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if type(value) in (list, tuple):
+            if value and type(value[0]) is not int:
+                found += _tensors(value)
+        elif isinstance(value, Tensor):
+            found.append(value)
+    return found
+
+
+def _changes_nothing(operator: Operator, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
+    return operator.name == "slice" and inputs[0].shape == outputs[0].shape
