@@ -20,10 +20,11 @@ from nas_surrogate import catalog
 from nas_surrogate.formula.formula import Formula
 
 UNIVERSAL_EPOCHS = (1, 5, 50)
-MISPRINTED_UNIVERSAL = (
-    "log(epoch + 1)/2.4675765 - 2.9465007e-6*nn_total_layers^2"
-    " - 0.13939767/(nn_total_layers/batch + 0.13320917)"
-)
+# The replacements that turn a fitted formula into the one that the article prints.
+MISPRINTS = {
+    "universal": {"log(epoch)": "log(epoch + 1)", "+ 2.9465007": "- 2.9465007"},
+    "svhn": {"(lr^0.07261351)^": "(lr^0.07261351)*"},
+}
 
 
 def read_records(folder: Path) -> pd.DataFrame:
@@ -69,11 +70,17 @@ def outer_range(values: pd.Series) -> tuple[float, float]:
     )
 
 
+def as_printed(formula: Formula) -> Formula:
+    """The formula with the article's misprints."""
+    text = str(formula)
+    for fitted, printed in MISPRINTS[formula.card.name].items():
+        text = text.replace(fitted, printed)
+    return Formula(text, formula.card)
+
+
 def describe_universal(formula: Formula, rows: pd.DataFrame) -> None:
     """Print what the pooled score hides."""
-    misprinted = score(Formula(MISPRINTED_UNIVERSAL, formula.card), rows)
-    print(f"\nuniversal as printed in the article: R^2 {misprinted['r2_measured']}")
-    print(f"{'dataset':<16}{'mean':>8}{'sd':>8}  Spearman at epochs {UNIVERSAL_EPOCHS}")
+    print(f"\n{'dataset':<16}{'mean':>8}{'sd':>8}  Spearman at epochs {UNIVERSAL_EPOCHS}")
     for dataset, group in rows.groupby("dataset", observed=True):
         within = [score(formula, part)["spearman_measured"] for _, part in group.groupby("epoch")]
         print(
@@ -113,6 +120,10 @@ def main() -> int:
         elif card != formula.card:
             stale.append(name)
     describe_universal(formulas["universal"], rows_for(formulas["universal"], records))
+    print("\nR^2 as printed in the article")
+    for name in MISPRINTS:
+        printed = as_printed(formulas[name])
+        print(f"{name:<16}{score(printed, rows_for(printed, records))['r2_measured']:>10.3f}")
     if stale:
         print(f"\nThe packaged ranges or scores differ from these for: {', '.join(stale)}")
     return 1 if stale else 0

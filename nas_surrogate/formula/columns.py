@@ -56,7 +56,7 @@ def _count_rows(table: Any) -> int:
     lengths = {
         len(values)
         for _, values in table.items()
-        if isinstance(values, list | tuple | range) or getattr(values, "ndim", 0)
+        if isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) > 0
     }
     return lengths.pop() if len(lengths) == 1 else 1
 

@@ -134,6 +134,8 @@ def _operation_text(op: Operator, operands: list[tuple[str, Precedence]]) -> tup
         text if precedence >= needed else f"({text})"
         for (text, precedence), needed in zip(operands, op.operand_precedences, strict=True)
     ]
+    if op is Operator.POWER and operands[1][1] is Precedence.POWER:
+        texts[1] = f"({texts[1]})"  # Readers, and languages, disagree on what a^b^c means.
     if op.precedence is Precedence.ATOM:
         return f"{op.symbol}({texts[0]})", op.precedence
     if op.arity == 1:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -150,9 +149,10 @@ def _check_header(document: Any) -> Mapping[str, Any]:
 
 
 def _check_count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+    number = check_number(name, value)
+    if number < 1 or not number.is_integer():
         raise wrong_field(name, "a whole number from 1", value)
-    return int(value)
+    return int(number)
 
 
 def _check_range(name: str, value: object) -> tuple[float, float]:
