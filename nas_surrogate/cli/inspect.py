@@ -64,7 +64,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="another input that a surrogate reads, such as momentum=0.9; may be repeated",
     )
     parser.add_argument(
-        "--counter", help="'thop' counts MACs with thop (default: the operator-level counter)"
+        "--counter",
+        choices=("operators", "thop"),
+        default="operators",
+        help="what counts the MACs (default: %(default)s)",
     )
     parser.add_argument(
         "--surrogate",
@@ -77,16 +80,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Count the model and ask each surrogate."""
     surrogates = _load_surrogates(args.surrogate)
-    options = {} if args.counter is None else {"counter": args.counter}
     with _importable(os.getcwd()):
         model = _build_model(args.model)
         with _users_code(f"Counting {args.model}"):
-            features = extract_features(model, args.input_shape, **options)
+            features = extract_features(model, args.input_shape, counter=args.counter)
     settings = {"lr": args.lr, "batch": args.batch, "epoch": args.epoch, **dict(args.set)}
     row = {**features.columns(), **settings}
     return {
         "model": args.model,
         "input_shape": args.input_shape,
+        "counter": args.counter,
         "settings": settings,
         "features": {
             **{name: getattr(features, name) for name in _COUNTS},
@@ -115,7 +118,7 @@ def render(result: Mapping[str, Any]) -> str:
         f"{result['model']} at {'x'.join(map(str, result['input_shape']))}",
         format_table(counts, right=[1]),
         uncounted and f"MACs may be too low. These operators have no rule: {uncounted}",
-        work and format_table([("Operators", "Calls", "MACs"), *work], right=[1, 2]),
+        format_table([("Operators", "Calls", "MACs"), *work], right=[1, 2]) if work else "",
         "Formula inputs (LEMUR's conventions, not true counts)\n" + format_table(lemur, right=[1]),
         f"Predictions for {settings}\n" + format_table(predictions, right=[1]),
         "Built-in surrogates are rough priors: use them to rank models, not to forecast a score.",
@@ -126,7 +129,9 @@ def render(result: Mapping[str, Any]) -> str:
 
 
 def _value_text(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if abs(value) < 1e6 else f"{value:.1e}"
 
 
 def _target_text(entry: Mapping[str, Any]) -> str:
@@ -188,7 +193,7 @@ def _build_model(spec: str) -> nn.Module:
             found = found()
     if not isinstance(found, nn.Module):
         raise ValueError(
-            f"{spec} gave a {type(found).__name__}. Name a torch.nn.Module, "
+            f"{spec} gave a value of type {type(found).__name__}. Name a torch.nn.Module, "
             "or a class or function that returns one."
         )
     return found

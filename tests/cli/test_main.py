@@ -1,0 +1,97 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from nas_surrogate.cli.main import COMMANDS, main
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """A command named "toy", whose run() each test supplies."""
+    module = SimpleNamespace(
+        add_arguments=lambda parser: parser.add_argument("--n", type=int, default=1),
+        render=lambda result: f"n is {result['n']}",
+    )
+    monkeypatch.setitem(COMMANDS, "toy", "A toy.")
+    monkeypatch.setitem(sys.modules, "nas_surrogate.cli.toy", module)
+    return module
+
+
+def raising(error):
+    def run(args):
+        raise error
+
+    return run
+
+
+def test_every_help_works_and_imports_nothing_heavy():
+    script = """
+import sys
+from nas_surrogate.cli.main import COMMANDS, main
+assert main(["--help"]) == 0
+for name in COMMANDS:
+    assert main([name, "--help"]) == 0
+    heavy = {"torch", "optuna", "pandas", "sympy", "sklearn"} & set(sys.modules)
+    assert not heavy, (name, heavy)
+"""
+    text = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert all(f"usage: nas-surrogate {name}" in text for name in COMMANDS)
+    assert text.count("print the result as JSON") == len(COMMANDS)
+
+
+def test_renders_the_result(command, capsys):
+    command.run = lambda args: {"n": args.n}
+    assert main(["toy", "--n", "3"]) == 0
+    assert capsys.readouterr().out == "n is 3\n"
+
+
+def test_json_is_strict_and_alone_on_stdout(command, capfd):
+    def run(args):
+        print("from Python")
+        os.write(1, b"from native code\n")
+        subprocess.run([sys.executable, "-c", "print('from a child')"], check=True)
+        return {"n": np.int64(2), "values": (np.array([0.5, np.nan]), np.inf), "path": Path("a")}
+
+    command.run = run
+    assert main(["toy", "--json"]) == 0
+    os.write(1, b" ")
+    out, err = capfd.readouterr()
+    assert json.loads(out) == {"n": 2, "values": [[0.5, None], None], "path": "a"}
+    assert out.endswith(" "), "the descriptor was not restored"
+    assert all(text in err for text in ("from Python", "from native code", "from a child"))
+
+
+@pytest.mark.parametrize("kind", [ValueError, FileNotFoundError, ModuleNotFoundError])
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_bad_input_is_one_line_and_exit_code_2(command, capsys, kind, options):
+    command.run = raising(kind("The cause.\n  The fix."))
+    assert main(["toy", *options]) == 2
+    assert capsys.readouterr() == ("", "nas-surrogate toy: error: The cause. The fix.\n")
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [([], "command"), (["tyo"], "tyo"), (["toy", "--n", "x"], "'x'"), (["toy", "--js"], "--js")],
+)
+def test_bad_arguments_are_one_line_and_exit_code_2(command, capsys, argv, cause):
+    assert main(argv) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert cause in err
+
+
+def test_our_own_faults_keep_their_traceback(command):
+    command.run = raising(KeyError("bug"))
+    with pytest.raises(KeyError):
+        main(["toy"])
+
+
+def test_ctrl_c_ends_quietly(command):
+    command.run = raising(KeyboardInterrupt())
+    assert main(["toy"]) == 130
