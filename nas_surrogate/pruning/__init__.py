@@ -1,0 +1,1 @@
+"""Forecasts, decisions and constraints. Nothing here knows a search framework."""
