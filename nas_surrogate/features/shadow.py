@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from nas_surrogate.features.shapes import META
@@ -30,6 +30,7 @@ _WRAPPERS = {
 }
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device})
 _CONTAINERS = frozenset({dict, collections.OrderedDict, set, list})
+_TABLES = frozenset(vars(nn.Module()))
 # Far enough to reach a cache that a helper object keeps, but not a whole trainer or study.
 _MAX_OBJECT_NESTING = 2
 
@@ -67,6 +68,8 @@ class Shadow:
         twin = self._copies.get(id(value))
         if twin is not None:
             return twin
+        if type(value) in _CONTAINERS:
+            return self._container(value)
         if isinstance(value, Tensor):
             return self._remember(value, self._tensor(value))
         if isinstance(value, nn.Module):
@@ -97,12 +100,13 @@ class Shadow:
         return twin
 
     def _tensor(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, UninitializedTensorMixin):
+        if is_lazy(tensor):
             self.has_lazy = True
             device = (
                 (torch.device("cpu") if tensor.is_meta else tensor.device) if self.real else META
             )
-            return type(tensor)(requires_grad=False, device=device, dtype=tensor.dtype)
+            cls: Any = type(tensor)
+            return cls(requires_grad=False, device=device, dtype=tensor.dtype)
         if not self.real:
             if tensor.layout != torch.strided or tensor.is_quantized:
                 raise NotImplementedError("sparse and quantised tensors need their values")
@@ -137,10 +141,10 @@ class Shadow:
         nesting, self._object_nesting = self._object_nesting, 0
         for name, value in vars(module).copy().items():
             kind = type(value)
-            if kind in _ATOMS:
+            # Shortcuts for what nearly every attribute is: a number, a size or an empty table.
+            if kind in _ATOMS or (kind is tuple and _ATOMS.issuperset(map(type, value))):
                 state[name] = value
-            elif kind in _CONTAINERS and not value and name[0] == "_" and "hook" in name:
-                # Most of a module's attributes are empty tables of hooks.
+            elif name in _TABLES and kind in _CONTAINERS and not value:
                 state[name] = kind()
             elif name != "_compiled_call_impl":
                 state[name] = self.copy(value)
@@ -153,7 +157,7 @@ class Shadow:
     def _container(self, container: Any) -> Any:
         twin = self._remember(container, copy.copy(container))
         if isinstance(twin, dict):
-            for key, item in list(twin.items()):
+            for key, item in tuple(twin.items()):
                 new = self.copy(item)
                 if new is not item:
                     twin[key] = new
@@ -164,21 +168,22 @@ class Shadow:
         return twin
 
     def _function(self, function: types.FunctionType) -> Any:
-        """Point a closure, such as a hook or a patched ``forward``, at the copies."""
+        """Point a function, such as a hook or a patched ``forward``, at the copies."""
         uncompiled = getattr(function, "_torchdynamo_orig_callable", None)
         if uncompiled is not None:
             return self.copy(uncompiled)
-        if not function.__closure__ or function.__globals__.get("__name__", "").startswith(
-            "torch."
-        ):
+        scope = function.__globals__
+        named = [n for n in function.__code__.co_names if isinstance(scope.get(n), nn.Module)]
+        cells = function.__closure__ or ()
+        if not cells and not named:
             return function
-        cells = function.__closure__
+        scope = dict(scope) if named else scope
         unseen = [cell for cell in cells if id(cell) not in self._copies]
         for cell in unseen:
             self._remember(cell, types.CellType())
         twin = types.FunctionType(
             function.__code__,
-            function.__globals__,
+            scope,
             function.__name__,
             function.__defaults__,
             tuple(self._copies[id(cell)] for cell in cells),
@@ -186,6 +191,8 @@ class Shadow:
         twin.__kwdefaults__ = function.__kwdefaults__
         vars(twin).update(vars(function))
         self._remember(function, twin)
+        for name in named:
+            scope[name] = self.copy(scope[name])
         for cell in unseen:
             try:
                 contents = cell.cell_contents
@@ -206,9 +213,10 @@ class Shadow:
         return twin
 
     def _object(self, value: Any) -> Any:
-        if self._object_nesting >= _MAX_OBJECT_NESTING or not _is_plain(type(value)):
+        cls: Any = type(value)
+        if self._object_nesting >= _MAX_OBJECT_NESTING or not _is_plain(cls):
             return value
-        twin = self._remember(value, type(value).__new__(type(value)))
+        twin = self._remember(value, cls.__new__(cls))
         self._object_nesting += 1
         vars(twin).update({name: self.copy(item) for name, item in vars(value).copy().items()})
         self._object_nesting -= 1

@@ -168,7 +168,10 @@ def _layer_norm(args: Args) -> Tensor:
 
 def _softmax(args: Args) -> Tensor | None:
     x = args[0]
-    return _empty(x.shape, x) if len(args) == 2 and -x.dim() <= args[1] < x.dim() else None
+    # Torch's meta kernel lets this pass.
+    if x.dim() and not -x.dim() <= args[1] < x.dim():
+        raise _mismatch(f"a dimension {args[1]}", x)
+    return _empty(x.shape, x) if len(args) == 2 else None
 
 
 def _broadcast(shapes: Sequence[Sequence[int]]) -> Sequence[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -55,13 +54,10 @@ class Tracer(TorchDispatchMode):
         self._depths = {storage_id(tensor): 0 for tensor in inputs}
         # Real tensors whose values are wrong, because a meta tensor was written into them.
         self._stale: set[int] = set()
-        self._handle = self._dispatch
-        if "torch._dynamo" in sys.modules:
-            self._handle = torch._dynamo.disable(self._dispatch)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        # Torch's own guard imports the compiler, which takes seconds. Ours is in `__init__`.
+        # Torch's own guard imports the compiler, which takes seconds. Ours follows the class.
         return False
 
     @contextlib.contextmanager
@@ -97,9 +93,7 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return self._handle(func, args, kwargs or {})
-
-    def _dispatch(self, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+        kwargs = kwargs or {}
         if isinstance(func, torch._ops.HigherOrderOperator):
             if func.name() == "cond":
                 return self._reenter(args[1] if args[0] else args[2], *args[3])
@@ -110,7 +104,11 @@ class Tracer(TorchDispatchMode):
             operator = operators.describe(func)
             if operator.decompose:
                 key = torch.DispatchKey.CompositeImplicitAutograd
-                return self._reenter(func._op_dk, key, *args, **kwargs)
+                output = self._reenter(func._op_dk, key, *args, **kwargs)
+                if self._on_call is not None and isinstance(output, Tensor):
+                    # Without arguments, since its parts have already reported any weights.
+                    self._on_call(operator.name, (), output)
+                return output
             inputs = _tensors((*args, *kwargs.values()) if kwargs else args)
             output = self._run(func, operator, args, kwargs, inputs)
         outputs = [output] if isinstance(output, Tensor) else _tensors([output])
@@ -221,6 +219,14 @@ class Tracer(TorchDispatchMode):
                 self._depths.pop(storage_id(tensor), None)
             else:
                 self._depths[storage_id(tensor)] = depth
+
+
+# Where a model calls compiled code, the compiler must leave the tracer and its callees alone.
+_frames = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(
+    Tracer.__torch_dispatch__.__code__,
+    _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
+)
 
 
 class _NoFusedTransformers(TorchFunctionMode):
