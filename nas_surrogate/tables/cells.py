@@ -1,0 +1,139 @@
+"""From columns of text to columns of numbers, booleans or text."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+# Only among numbers: in a column of words, "none" is a choice like any other.
+_MISSING = {"", "-", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none"}
+_BOOLEANS = {"true": True, "false": False}
+_GROUPING = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
+
+
+def _pattern(mark: str, other: str) -> re.Pattern[str]:
+    # Whole numbers with leading zeros stay text, or the identifiers 01 and 001 would merge.
+    whole = rf"(?:0|[1-9]\d*|[1-9]\d{{0,2}}(?:[{other}{_GROUPING}]\d{{3}})+)"
+    number = rf"(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[+-]?\d{{1,3}})?"
+    return re.compile(rf"[+\N{{MINUS SIGN}}-]?(?:{number}\s?%?|inf|infinity)", re.IGNORECASE)
+
+
+_NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def is_number(text: str) -> bool:
+    """Whether ``text`` is a number, with either decimal mark."""
+    return any(pattern.fullmatch(text) for pattern in _NUMBER.values())
+
+
+def clean(text: str) -> str:
+    """Strip padding, and spell accents one way whichever system saved them."""
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def parse_columns(
+    columns: Mapping[str, Sequence[str]], lines: Sequence[int], *, delimiter: str
+) -> dict[str, pd.Series[Any]]:
+    """Give each column its type. ``lines`` has the line of each row, for errors."""
+    # Most columns repeat a few values, so each distinct text is looked at once.
+    factors = {name: pd.factorize(np.array(cells, object)) for name, cells in columns.items()}
+    texts = {name: [clean(text) for text in unique] for name, (_, unique) in factors.items()}
+    filled = {name: [t for t in texts[name] if t.lower() not in _MISSING] for name in texts}
+    marks = {name: _possible_marks(filled[name]) for name in texts}
+    shown = {possible for possible in marks.values() if len(possible) == 1}
+
+    parsed = {}
+    for name, (codes, _) in factors.items():
+
+        def locate(text: str, name: str = name) -> str:
+            row = int(np.argmax(factors[name][0] == texts[name].index(text)))
+            return f"{text!r} (line {lines[row]}, column {name!r})"
+
+        values: Sequence[object]
+        if mark := _decimal_mark(filled[name], marks[name], shown, delimiter, locate):
+            _check_percent_signs(filled[name], locate)
+            values = [None if t.lower() in _MISSING else _number(t, mark) for t in texts[name]]
+        elif all(text.lower() in _BOOLEANS for text in filled[name]):
+            values = [_BOOLEANS.get(text.lower()) for text in texts[name]]
+        else:
+            values = [text or None for text in texts[name]]
+        parsed[name] = typed_series(values).take(codes).reset_index(drop=True)
+    return parsed
+
+
+def typed_series(values: Iterable[object]) -> pd.Series[Any]:
+    """A column in which whole numbers and booleans keep their type beside missing cells."""
+    column = pd.Series(list(values), dtype=object)
+    kinds = {type(value) for value in column if value is not None}
+    if column.isna().any():
+        if kinds == {bool}:
+            return column.astype("boolean")
+        if kinds == {int} and column.dropna().abs().max() < 2**63:
+            return column.astype("Int64")
+    if not kinds or (float in kinds and kinds <= {int, float}):
+        return column.astype(float)
+    return column.infer_objects()
+
+
+def _possible_marks(texts: Sequence[str]) -> str:
+    return "".join(mark for mark, number in _NUMBER.items() if all(map(number.fullmatch, texts)))
+
+
+def _decimal_mark(
+    texts: Sequence[str],
+    possible: str,
+    shown: set[str],
+    delimiter: str,
+    locate: Callable[[str], str],
+) -> str | None:
+    """The column's decimal mark, or None for text. ``shown`` are the file's certain marks."""
+    if not texts:
+        return None
+    if delimiter == "," and "." in shown and "." not in possible:
+        # A quoted "64,32" among decimal points is a list of sizes, not a number.
+        return None
+    if not possible and all(map(is_number, texts)):
+        comma, point = (next(t for t in texts if not _NUMBER[m].fullmatch(t)) for m in ".,")
+        raise ValueError(
+            f"{locate(point)} has a decimal point, but {locate(comma)} has a decimal comma. "
+            "Use one of the two throughout."
+        )
+    if len(possible) < 2:
+        return possible or None
+    doubtful = next((text for text in texts if "," in text or "." in text), None)
+    if doubtful is None:
+        return "."
+    if len(shown) == 1:
+        return next(iter(shown))
+    # Semicolons are what spreadsheets write where a point groups thousands.
+    if not shown and delimiter != ";" and "," not in doubtful:
+        return "."
+    raise ValueError(
+        f"{locate(doubtful)} could be {_number(doubtful, '.')} or {_number(doubtful, ',')}. "
+        "Save the table with commas between cells, decimal points and no thousands separators."
+    )
+
+
+def _check_percent_signs(texts: Sequence[str], locate: Callable[[str], str]) -> None:
+    percent = next((text for text in texts if text.endswith("%")), None)
+    plain = next((text for text in texts if re.search("[1-9]", text) and text[-1] != "%"), None)
+    if percent and plain:
+        raise ValueError(
+            f"{locate(percent)} has a percent sign, but {locate(plain)} has none, so its scale "
+            "is unclear. Write the sign in every cell of the column, or in none."
+        )
+
+
+def _number(text: str, mark: str) -> int | float:
+    digits = re.sub(rf"[\s%{_GROUPING}{'.,'.replace(mark, '')}]", "", text)
+    digits = digits.replace(mark, ".").replace("\N{MINUS SIGN}", "-")
+    if text.endswith("%"):
+        # Dividing a float by 100 would not give the float that the fraction is written as.
+        return float(Decimal(digits).scaleb(-2))
+    return int(digits) if digits.lstrip("+-").isdigit() else float(digits)

@@ -1,0 +1,62 @@
+"""Looking up a table's columns."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from nas_surrogate.tables.cells import is_number
+
+
+def find_column(table: pd.DataFrame, *names: str) -> str | None:
+    """Return the table's spelling of the first of ``names`` that it has, or ``None``.
+
+    Letter case, accents, spaces, underscores and other punctuation are ignored.
+
+    Raises:
+        ValueError: If several columns match a name and none is spelled exactly like it.
+
+    Example:
+        >>> find_column(pd.DataFrame({"Run ID": [1]}), "trial", "run_id")
+        'Run ID'
+    """
+    keys = {column: _key(column) for column in table.columns}
+    for name in names:
+        if name in keys:
+            return name
+        wanted = _key(name)
+        matches = [column for column, key in keys.items() if key == wanted]
+        if len(matches) > 1:
+            raise ValueError(f"The columns {matches} could each be {name!r}. Rename all but one.")
+        if matches:
+            return matches[0]
+    return None
+
+
+def numeric_column(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
+    """Return a column as floats, with NaN for missing cells and durations in seconds.
+
+    Raises:
+        ValueError: If a cell holds anything else.
+    """
+    column = table[name]
+    if pd.api.types.is_timedelta64_dtype(column):
+        column = column.dt.total_seconds()
+    if not pd.api.types.is_numeric_dtype(column):
+        odd = [cell for cell in column.dropna() if not isinstance(cell, int | float | np.number)]
+        if odd:
+            # One word keeps a whole column as text, so point at the word.
+            cell = next((cell for cell in odd if not is_number(str(cell))), odd[0])
+            raise ValueError(
+                f"Column {name!r} must hold numbers, but has {cell!r:.60}. "
+                "Write a plain number there, or leave the cell empty."
+            )
+    return column.astype("Float64").to_numpy(float, na_value=np.nan)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", name).casefold())

@@ -1,0 +1,81 @@
+"""JSON and JSON Lines: finding the records."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+import pandas as pd
+
+from nas_surrogate.tables.cells import clean, typed_series
+
+_NOT_SPACE = re.compile(r"\S")
+
+
+def parse_records(text: str) -> pd.DataFrame:
+    """Read a list of objects, one object after another, or the layouts of ``to_json``."""
+    documents = _documents(text)
+    records = _unwrap(documents[0]) if len(documents) == 1 else documents
+    for number, record in enumerate(records, 1):
+        if not isinstance(record, dict):
+            raise ValueError(
+                f"Record {number} is {record!r:.60}. Write each row as an object, "
+                'such as {"run": 1, "epoch": 1, "accuracy": 0.9}.'
+            )
+    return from_records(records)
+
+
+def from_records(records: list[dict[str, Any]]) -> pd.DataFrame:
+    """A table with a column for each key that any record has."""
+    names = dict.fromkeys(name for record in records for name in record)
+    columns = {name: typed_series(_cell(record.get(name)) for record in records) for name in names}
+    return pd.DataFrame(columns, index=range(len(records)))
+
+
+def _cell(value: object) -> object:
+    return (clean(value) or None) if isinstance(value, str) else value
+
+
+def _documents(text: str) -> list[Any]:
+    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    documents, end = [], 0
+    while start := _NOT_SPACE.search(text, end):
+        try:
+            document, end = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            found = text.split("\n")[error.lineno - 1][max(error.colno - 30, 0) :][:60]
+            raise ValueError(
+                f"Line {error.lineno} is not valid JSON near {found!r}: {error.msg}. "
+                "Correct the line, or delete it if it was cut short."
+            ) from error
+        except RecursionError:
+            raise ValueError("The JSON is nested too deeply. Save flat records.") from None
+        documents.append(document)
+    return documents
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        keys = [key for key, _ in pairs]
+        repeated = max(keys, key=keys.count)
+        raise ValueError(f"An object has the key {repeated!r} twice: {pairs!r:.80}. Delete one.")
+    return record
+
+
+def _unwrap(document: Any) -> list[Any]:
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    if document.keys() - {"index"} == {"columns", "data"}:
+        return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
+    values = list(document.values())
+    lists = [v for v in values if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(lists) == 1:
+        return lists[0]
+    if all(isinstance(v, list) and len(v) == len(values[0]) for v in values):
+        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    if all(isinstance(v, dict) and all(map(str.isdigit, v)) for v in values):
+        rows = dict.fromkeys(row for column in values for row in column)
+        return [{name: column.get(row) for name, column in document.items()} for row in rows]
+    return [document]

@@ -1,0 +1,151 @@
+import json
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from nas_surrogate.tables import find_column, numeric_column, read_table, reading
+
+CSV = "model,lr,accuracy,units,norm\nréseau,0.001,0.915,1024,true\nnone,1e-05,0.07,,false\n"
+SEMICOLONS = CSV.replace(",", ";").replace(".", ",")
+RECORDS = [
+    {"model": "réseau", "lr": 0.001, "accuracy": 0.915, "units": 1024, "norm": True},
+    {"model": "none", "lr": 1e-5, "accuracy": 0.07, "units": None, "norm": False},
+]
+EXPECTED = pd.DataFrame(RECORDS).astype({"units": "Int64"})
+
+SAVED = {
+    "plain": CSV,
+    "semicolons": SEMICOLONS,
+    "tabs": CSV.replace(",", "\t"),
+    "tabs and decimal commas": SEMICOLONS.replace(";", "\t"),
+    "quoted decimal commas": "\n".join(
+        '"' + line.replace(";", '","') + '"' for line in SEMICOLONS.splitlines()
+    ),
+    "byte-order mark": CSV.encode("utf-8-sig"),
+    "utf-16": CSV.encode("utf-16"),
+    "crlf": CSV.replace("\n", "\r\n"),
+    "title": "Results, March\nSeed,3\n\n" + CSV,
+    "padded title": "Results, March;;;;\n;;;;\n" + SEMICOLONS,
+    "comments": "# one, two, three, four, five, six\n" + CSV + "# done\n",
+    "blank rows": CSV.replace("\n", "\n\n,,,,\n"),
+    "padded cells": CSV.replace(",", " , "),
+    "trailing delimiters": CSV.replace("\n", ",\n"),
+    "repeated header": CSV.replace("none", CSV.splitlines()[0] + "\nnone"),
+    "decomposed accents": unicodedata.normalize("NFD", CSV),
+    "percent signs": CSV.replace("0.915", "91.5%").replace("0.07", "7 %"),
+    "thousands": CSV.replace("1024", '"1,024"'),
+    "thousands with points": SEMICOLONS.replace("1024", "1.024"),
+    "words for missing": CSV.replace(",,", ",N/A,"),
+    "json lines": "\n\n".join(map(json.dumps, RECORDS)),
+    "json": json.dumps(RECORDS, indent=2),
+    "wrapped json": json.dumps({"version": 1, "rows": RECORDS}),
+    "json columns": EXPECTED.to_json(),
+    "json split": EXPECTED.to_json(orient="split"),
+    "json lists": json.dumps({name: [row[name] for row in RECORDS] for name in RECORDS[0]}),
+    "parquet": EXPECTED.to_parquet(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "table"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(path)
+
+    return read
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_form_gives_the_same_table(read, form):
+    pd.testing.assert_frame_equal(read(SAVED[form]), EXPECTED, check_exact=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "cells"),
+    [
+        ("a,b\n01,1\n001,2\n", ["01", "001"]),
+        ('a,b\n"64,32",0.5\n"128,64",0.1\n', ["64,32", "128,64"]),
+        ("a,b\n1.234,1\n", [1.234]),
+        ("a\n0,5\n1,25\n", [0.5, 1.25]),
+        ("a,b\n-inf,1\n\N{MINUS SIGN}2,1\n", [-np.inf, -2]),
+        ("a,b\n9007199254740993,1\n", [2**53 + 1]),
+        ('a,b\n"two\nlines",1\n', ["two\nlines"]),
+        ("a,b\nx;y;z,1\nu;v;w,2\n", ["x;y;z", "u;v;w"]),
+        (",a,b\nfirst,x,y\n", ["x"]),
+    ],
+)
+def test_cells_keep_their_meaning(read, content, cells):
+    assert read(content)["a"].tolist() == cells
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a;b\n\nx;1,234\n", r"'1,234' \(line 3, column 'b'\) could be 1234 or 1.234"),
+        ("a;b\nx;1.234\n", "could be 1.234 or 1234"),
+        ("a;b\nx;0,5\ny;0.5\n", r"line 3.*decimal point.*line 2.*decimal comma"),
+        ("a,b\nx,50%\ny,60\n", r"'60' \(line 3.*has none"),
+        ("a,b,c\n1,2,3\n4,5\n", "Line 3 has 2 cells.*'4,5'"),
+        ("a,b\n1,0,5\n", "Line 2 has 3 cells"),
+        ('a,b\n1,"x\n2,y\n', "Line 2.*quote is never closed"),
+        ("x,0.5\ny,0.6\n", "Line 1 should name the columns.*'0.5'"),
+        ("1,2\na,b\n3,4\n", "line 1 above it is as wide"),
+        ("a,b,a\n1,2,3\n", "two columns 'a'"),
+        ("a,b\né,1\n".encode("cp1252"), "Line 2 is not UTF-8"),
+        (b"PK\x03\x04", "workbook"),
+        ("", "no rows"),
+        ("a,b\n", "no rows"),
+        ('{"a": 1}\n{"a": x}\n', "Line 2 is not valid JSON"),
+        ('{"a": 1}\n[2]\n', r"Record 2 is \[2\]"),
+        ('{"a": 1, "a": 2}', "'a' twice"),
+        pytest.param('{"a":' * 100_000, "nested too deeply", id="nesting"),
+    ],
+)
+def test_errors_name_the_file_and_the_cause(read, content, message):
+    with pytest.raises(ValueError, match=f"table: .*{message}"):
+        read(content)
+
+
+def test_limits(read, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_PARQUET_CELLS", 9)
+    with pytest.raises(ValueError, match="10 cells, over the limit of 9"):
+        read(SAVED["parquet"])
+    monkeypatch.setattr(reading, "MAX_BYTES", 20)
+    with pytest.raises(ValueError, match="limit of 20 bytes"):
+        read(CSV)
+
+
+def test_nested_objects_become_columns_and_lists_stay(read):
+    table = read('{"p": {"n": 1, "o": {"lr": 0.1}}, "curve": [1, 2]}\n{"p": {}, "curve": [3]}')
+    assert list(table) == ["p.n", "p.o.lr", "curve"]
+    assert table["p.n"].dtype == "Int64"
+    assert table["curve"].tolist() == [[1, 2], [3]]
+
+
+def test_a_dataframe_gives_up_its_index_and_is_not_changed():
+    source = pd.DataFrame({"run": [7], " loss ": [0.5]}).set_index("run")
+    table = read_table(source)
+    assert table.to_dict("records") == [{"run": 7, "loss": 0.5}]
+    table.loc[0, "loss"] = 1.0
+    assert source.to_dict() == {" loss ": {7: 0.5}}
+
+
+def test_find_column():
+    table = pd.DataFrame(columns=["Run ID", "Époque", "val/acc", "lr", "LR"])
+    assert find_column(table, "trial", "run_id", "lr") == "Run ID"
+    assert find_column(table, "epoque") == "Époque"
+    assert find_column(table, "val_acc") == "val/acc"
+    assert find_column(table, "LR") == "LR"
+    assert find_column(table, "run") is None
+    with pytest.raises(ValueError, match="could each be 'Lr'"):
+        find_column(table, "Lr")
+
+
+def test_numeric_column_points_at_the_word(read):
+    table = read("a,b\n1,0.5\n,failed\n")
+    np.testing.assert_array_equal(numeric_column(table, "a"), [1, np.nan])
+    with pytest.raises(ValueError, match="'b' must hold numbers, but has 'failed'"):
+        numeric_column(table, "b")
