@@ -40,6 +40,7 @@ SAVED = {
     "words for missing": CSV.replace(",,", ",N/A,"),
     "json lines": "\n\n".join(map(json.dumps, RECORDS)),
     "json": json.dumps(RECORDS, indent=2),
+    "quoted json numbers": json.dumps(RECORDS).replace("1024", '"1024"').replace("0.07", '"0.07"'),
     "wrapped json": json.dumps({"version": 1, "rows": RECORDS}),
     "json columns": EXPECTED.to_json(),
     "json split": EXPECTED.to_json(orient="split"),

@@ -58,7 +58,7 @@ _Reports = pd.DataFrame
 
 @dataclass(frozen=True)
 class _Roles:
-    """The column for each part of a curve. Without ``run``, each row is a run."""
+    """The column for each part of a curve. With ``has_lists``, each row is a run."""
 
     value: str
     run: str | None
@@ -132,6 +132,10 @@ def pool_from_table(
     feature_columns = _feature_columns(settings.drop(columns=chosen or []))
     if chosen is None:
         chosen = _default_params(settings.drop(columns=[*feature_columns.values()]), reports, notes)
+        if changing := [column for column in others if column not in settings]:
+            notes.append(f"Left out for changing within a run: {_listed(changing)}.")
+    # Sorted, so that a seeded replay does not depend on the order of the columns.
+    chosen = sorted(chosen)
     notes.append(f"Parameters: {', '.join(chosen) or 'none; name them with --params'}.")
 
     runs = _runs(reports, _params(settings, chosen), _features(settings, feature_columns, notes))
@@ -242,7 +246,6 @@ def _find_roles(
             if "--step" in named:
                 raise ValueError(f"--step {step} must hold lists, as {value} does. Leave it out.")
             step = None
-        # Rows that share a name, such as a config's repeats, are still runs of their own.
         return _Roles(value, run, step, seconds, has_lists=True)
     if step is None:
         raise missing("--step", f"the epoch, and {value} holds single values instead of curves")
@@ -267,6 +270,7 @@ def _direction(given: str | None, value: str) -> Literal["maximize", "minimize"]
 
 def _number_runs(table: pd.DataFrame, roles: _Roles) -> tuple[NDArray[np.intp], list[str]]:
     """The number of each row's run, and what errors call each run."""
+    # Curves that share a name, such as a config's repeats, are still runs of their own.
     if roles.has_lists or roles.run is None:
         return np.arange(len(table)), [f"the run in row {i + 1}" for i in range(len(table))]
     numbers, names = pd.factorize(table[roles.run].map(_list_text))

@@ -11,6 +11,7 @@ import pandas as pd
 from nas_surrogate.tables.cells import clean, typed_series
 
 _NOT_SPACE = re.compile(r"\S")
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
 
 
 def parse_records(text: str) -> pd.DataFrame:
@@ -29,12 +30,16 @@ def parse_records(text: str) -> pd.DataFrame:
 def from_records(records: list[dict[str, Any]]) -> pd.DataFrame:
     """A table with a column for each key that any record has."""
     names = dict.fromkeys(name for record in records for name in record)
-    columns = {name: typed_series(_cell(record.get(name)) for record in records) for name in names}
+    columns = {name: _column([record.get(name) for record in records]) for name in names}
     return pd.DataFrame(columns, index=range(len(records)))
 
 
-def _cell(value: object) -> object:
-    return (clean(value) or None) if isinstance(value, str) else value
+def _column(values: list[Any]) -> pd.Series[Any]:
+    cells = [(clean(value) or None) if isinstance(value, str) else value for value in values]
+    # Converters from CSV leave numbers in quotes.
+    if all(_JSON_NUMBER.fullmatch(cell) for cell in cells if isinstance(cell, str)):
+        cells = [json.loads(cell) if isinstance(cell, str) else cell for cell in cells]
+    return typed_series(cells)
 
 
 def _documents(text: str) -> list[Any]:

@@ -83,7 +83,7 @@ def test_nested_params_with_a_total_time(tmp_path):
     (tmp_path / "runs.jsonl").write_text("\n".join(map(json.dumps, records)))
     runs = pool_from_table(tmp_path / "runs.jsonl", direction="maximize").runs
     assert (
-        json.dumps([run.params for run in runs[:2]]) == '[{"width": 0}, {"width": 1, "units": 8}]'
+        json.dumps([run.params for run in runs[:2]]) == '[{"width": 0}, {"units": 8, "width": 1}]'
     )
     assert runs[0].seconds == [2, 4, 6]
 
@@ -107,6 +107,8 @@ def test_identifiers_and_outcomes_are_not_parameters():
     assert pool.runs[0].params == {**settings(0), "loss": "log", "hidden": "[8]"}
     assert "Left out as identifiers: config_id, model." in pool.notes
     assert "Left out as outcomes: test_acc, state, y." in pool.notes
+    assert "Left out for changing within a run: grad_norm." in pool.notes
+    assert list(pool.distributions) == ["hidden", "loss", "lr", "optimizer"]
 
 
 def test_features_need_both_counts():
