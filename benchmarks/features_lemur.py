@@ -22,10 +22,17 @@ import pandas as pd
 import torch
 from torch import nn
 
-from benchmarks.features_torchvision import SkipInitialisation
+from benchmarks.features_torchvision import ZeroInitialisation
 from nas_surrogate.features import extract_features
 
-HYPERPARAMETERS = {"lr": 0.01, "momentum": 0.9, "dropout": 0.2, "batch": 16, "epoch": 1}
+HYPERPARAMETERS = {
+    "lr": 0.01,
+    "momentum": 0.9,
+    "dropout": 0.2,
+    "batch": 16,
+    "epoch": 1,
+    "transform": "",
+}
 
 
 def sample(table: pd.DataFrame, per_family: int, seed: int) -> pd.DataFrame:
@@ -36,10 +43,13 @@ def sample(table: pd.DataFrame, per_family: int, seed: int) -> pd.DataFrame:
 
 def build(folder: Path, row: Any) -> nn.Module:
     """Build a model as LEMUR does, with 0.5 for any hyperparameter of its own."""
-    spec = importlib.util.spec_from_file_location("lemur_net", folder / f"ab/nn/nn/{row.model}.py")
+    # TorchScript overloads are registered by module name, so each file needs its own.
+    spec = importlib.util.spec_from_file_location(
+        f"lemur_{row.Index}", folder / f"ab/nn/nn/{row.model}.py"
+    )
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with contextlib.redirect_stdout(io.StringIO()), SkipInitialisation():
+    with contextlib.redirect_stdout(io.StringIO()), ZeroInitialisation():
         spec.loader.exec_module(module)
         names = getattr(module, "supported_hyperparameters", set)()
         prm = dict.fromkeys(names, 0.5) | HYPERPARAMETERS
@@ -51,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wheel_folder", type=Path)
     parser.add_argument("table", type=Path)
-    parser.add_argument("--per-family", type=int, default=30, help="model files from each family")
+    parser.add_argument("--per-family", type=int, default=50, help="model files from each family")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -78,7 +88,7 @@ def main() -> None:
             print(f"{row.model} {shape} failed: {error}")
             continue
         differences = {
-            name: (int(ours), getattr(row, name))
+            name: (int(ours), int(getattr(row, name)))
             for name, ours in features.columns().items()
             if name != "depth" and ours != getattr(row, name)
         }

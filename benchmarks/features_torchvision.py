@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 import time
+from typing import Any
 
 import torch
 import torchvision
@@ -20,8 +21,8 @@ def main() -> int:
     n_wrong = 0
     for name in names:
         options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-        # RegNet reads tensor values while it is built. Left uninitialised, it takes no memory.
-        with torch.device("cpu" if name.startswith("regnet") else "meta"), SkipInitialisation():
+        # RegNet reads tensor values while it is built.
+        with torch.device("cpu" if name.startswith("regnet") else "meta"), ZeroInitialisation():
             model = torchvision.models.get_model(name, **options).to("meta").eval()
         shape = (3, 299, 299) if name == "inception_v3" else (3, 224, 224)
         start = time.process_time()
@@ -44,13 +45,14 @@ def main() -> int:
     return int(n_wrong > 0)
 
 
-class SkipInitialisation(torch.overrides.TorchFunctionMode):
-    """Leaves weights unfilled, which for a large model is most of the time to build it."""
+class ZeroInitialisation(torch.overrides.TorchFunctionMode):
+    """Fills weights with zeros: drawing them is most of the time to build a large model."""
 
-    def __torch_function__(self, func, types, args=(), kwargs=None):  # noqa: ANN001, ANN204
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
-            return args[0] if args else kwargs["tensor"]
+            with torch.no_grad():
+                return (args[0] if args else kwargs["tensor"]).zero_()
         return func(*args, **kwargs)
 
 

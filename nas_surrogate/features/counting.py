@@ -69,7 +69,7 @@ def _variants(inputs: Inputs, failures: list[_ForwardError]) -> Iterator[Inputs]
 
 
 def _wants_tokens(error: Exception) -> bool:
-    # Torch's own errors, and ours after TorchScript has rewrapped it, differ only in their text.
+    # Torch's own embedding errors have no class of their own.
     text = str(error).lower()
     return "indices" in text and any(word in text for word in ("float", "double", "half"))
 

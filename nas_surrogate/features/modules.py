@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from nas_surrogate.features.inputs import tensors_in
 from nas_surrogate.features.operators import Args, describe_convolution
 from nas_surrogate.features.scripted import ScriptWatcher, original_class
 
 _RESIDUAL_NAME = re.compile("residual|resnet|skip|shortcut", re.IGNORECASE)
 _DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
-_NORMS = (nn.modules.batchnorm._BatchNorm, nn.LayerNorm, nn.GroupNorm)
+_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+_CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SEQUENCES = (nn.RNNBase, nn.MultiheadAttention)
 _WATCHED = (nn.Conv2d, nn.Linear, nn.BatchNorm2d, *_SEQUENCES)
 # Torch numbers hooks from 0 with a counter that is not safe between threads.
@@ -56,7 +58,7 @@ class ModuleCounter:
             self._scripted[module] = self._classes[module]
         elif nesting == 0 or isinstance(module, _WATCHED):
             module._forward_hooks[_HOOK_ID] = self._on_module
-            if isinstance(module, nn.Conv2d) and 1 < module.groups == module.in_channels:
+            if isinstance(module, _CONVS) and 1 < module.groups == module.in_channels:
                 self._depthwise.add(module)
         return nesting
 
@@ -64,10 +66,10 @@ class ModuleCounter:
         x = args[0] if args and isinstance(args[0], Tensor) else output
         if isinstance(module, _SEQUENCES) and not module.batch_first and isinstance(x, Tensor):
             self.sequence_first.add(tuple(x.shape[:2]))
+        if self._nesting[module] == 0:
+            self._elements += sum(tensor.numel() for tensor in tensors_in(output))
         if not isinstance(output, Tensor):
             return
-        if self._nesting[module] == 0:
-            self._elements += output.numel()
         if isinstance(module, nn.Conv2d):
             self._flops += 2 * math.prod(module.kernel_size) * module.in_channels * output.numel()
         elif isinstance(module, nn.Linear):
@@ -78,9 +80,10 @@ class ModuleCounter:
     def _on_scripted(self, module: nn.Module, name: str, args: Args, output: Tensor) -> None:
         cls = self._classes[module]
         self._elements += output.numel()
-        if issubclass(cls, nn.Conv2d) and "conv" in name:
+        if issubclass(cls, _CONVS) and "conv" in name:
             kind, conv = describe_convolution(name, args, output)
-            self._flops += 2 * math.prod(conv.kernel) * conv.in_channels * output.numel()
+            if issubclass(cls, nn.Conv2d):
+                self._flops += 2 * math.prod(conv.kernel) * conv.in_channels * output.numel()
             if kind == "depthwise_conv":
                 self._depthwise.add(module)
         elif issubclass(cls, nn.Linear) and name == "linear":
@@ -109,7 +112,7 @@ class ModuleCounter:
         return {
             "params": params,
             "layers": sum(nesting == 0 for nesting in self._nesting.values()),
-            "conv_count": count(nn.Conv2d),
+            "conv_count": count(_CONVS),
             "depthwise_conv_count": len(self._depthwise),
             "linear_count": count(nn.Linear),
             "norm_count": count(_NORMS),

@@ -98,10 +98,10 @@ class Features:
         lemur: The seven ``nn_*`` values that the published formulas were fitted on. They follow
             LEMUR's conventions and are not true counts.
         input_shape: Shape of one sample of the first tensor input, if there is one.
-        conv_count: Number of ``Conv2d`` modules.
+        conv_count: Number of ``Conv1d``, ``Conv2d`` and ``Conv3d`` modules.
         depthwise_conv_count: Those of them with one group per input channel.
         linear_count: Number of ``Linear`` modules.
-        norm_count: Number of normalisation modules.
+        norm_count: Number of batch, instance, group and layer normalisation modules.
         activation_elements: Elements returned by modules with no children, summed over calls.
         counter: What counted ``macs``. Every other field is the same for both counters.
         work: Totals for each kind of operator that ran. Added up from ``calls`` if omitted.

@@ -259,4 +259,6 @@ RULES: dict[str, Callable[[Args], Any]] = {
     "sum": _reduction,
     "cat": _cat,
     "pad": _pad,
+    # Asked of a padding mask only to choose a fused kernel, which we never want.
+    "_nested_tensor_from_mask_left_aligned": lambda _: False,
 }

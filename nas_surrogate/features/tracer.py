@@ -54,6 +54,7 @@ class Tracer(TorchDispatchMode):
         self._depths = {storage_id(tensor): 0 for tensor in inputs}
         # Real tensors whose values are wrong, because a meta tensor was written into them.
         self._stale: set[int] = set()
+        self._error: Exception | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -74,6 +75,11 @@ class Tracer(TorchDispatchMode):
             _push_mode(self)
             try:
                 yield
+            except RuntimeError as error:
+                # TorchScript drops the type and the message of an error raised in Python.
+                if self._error is not None and "TorchScript" in str(error):
+                    raise self._error from error
+                raise
             finally:
                 _pop_mode()
 
@@ -110,7 +116,11 @@ class Tracer(TorchDispatchMode):
                     self._on_call(operator.name, (), output)
                 return output
             inputs = _tensors((*args, *kwargs.values()) if kwargs else args)
-            output = self._run(func, operator, args, kwargs, inputs)
+            try:
+                output = self._run(func, operator, args, kwargs, inputs)
+            except Exception as error:
+                self._error = error
+                raise
         outputs = [output] if isinstance(output, Tensor) else _tensors([output])
         if outputs or operator.role == "other":
             self._record(operator, args, inputs, outputs)

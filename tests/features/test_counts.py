@@ -187,3 +187,22 @@ def test_residual_flag_ignores_the_name_of_the_root():
     block = type("SkipBlock", (nn.Sequential,), {})(nn.ReLU())
     models = [block, nn.Sequential(block), nn.Sequential(nn.Identity())]
     assert [extract_features(m, (2,)).lemur["nn_has_residual"] for m in models] == [0, 1, 1]
+
+
+def test_transformer_with_a_padding_mask(run_on):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
+    mask = {"src_key_padding_mask": torch.arange(8).expand(2, 8) > 5}
+    features = extract_features(run_on(model), args=(torch.ones(2, 8, 16),), kwargs=mask)
+    assert (features.macs, features.uncounted) == (2 * 18432, ())
+
+
+def test_module_counts_follow_the_lemur_table():
+    model = nn.Sequential(
+        nn.Conv1d(2, 2, 1),
+        nn.ConvTranspose1d(2, 2, 1),
+        nn.InstanceNorm1d(2),
+        nn.LSTM(4, 3, batch_first=True),
+    )
+    features = extract_features(model, (2, 4))
+    assert (features.conv_count, features.norm_count) == (1, 1)
+    assert features.activation_elements == 3 * 8 + (2 * 3 + 3 + 3)

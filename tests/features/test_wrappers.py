@@ -107,3 +107,9 @@ def test_reparametrised_weights():
     )
     features = extract_features(model, (4,))
     assert (features.work["linear"].macs, features.depth, features.uncounted) == (36, 2, ())
+
+
+def test_errors_come_through_torchscript(cnn):
+    assert extract_features(torch.jit.script(nn.Embedding(9, 4)), (5,)).params == 36
+    with pytest.raises(ValueError, match=r"\(1, 8, 8\).*expected 3 channels"):
+        extract_features(torch.jit.script(cnn), (1, 8, 8))
