@@ -1,0 +1,1 @@
+"""Recorded training curves, offered again to real Optuna studies to compare pruners."""
