@@ -8,16 +8,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nas_surrogate.catalog import load
     from nas_surrogate.features import Features, extract_features
+    from nas_surrogate.latency.calibrate import calibrate_device
+    from nas_surrogate.latency.measure import measure_latency
     from nas_surrogate.pruning.constraints import SizeConstraint
+    from nas_surrogate.pruning.latency_constraint import LatencyConstraint
 
-__all__ = ["Features", "SizeConstraint", "extract_features", "load"]
+__all__ = [
+    "Features",
+    "LatencyConstraint",
+    "SizeConstraint",
+    "calibrate_device",
+    "extract_features",
+    "load",
+    "measure_latency",
+]
 
 # Each name is imported on first use, so that importing the package stays quick.
 _MODULES = {
     "Features": "features",
+    "LatencyConstraint": "pruning.latency_constraint",
     "SizeConstraint": "pruning.constraints",
+    "calibrate_device": "latency.calibrate",
     "extract_features": "features",
     "load": "catalog",
+    "measure_latency": "latency.measure",
 }
 
 

@@ -8,11 +8,14 @@ from pathlib import Path
 from nas_surrogate.accuracy.trees import TreeEnsemble
 from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.surrogate import Surrogate, read_surrogate
+from nas_surrogate.latency.built_in import PROFILES
+from nas_surrogate.latency.profile import DeviceProfile
 
 # The "kind" field of a stored file, and the class that reads it.
 KINDS: dict[str, type[Surrogate]] = {
     Formula.kind: Formula,
     TreeEnsemble.kind: TreeEnsemble,
+    DeviceProfile.kind: DeviceProfile,
 }
 
 # Each built-in name, and its file within the package.
@@ -28,6 +31,7 @@ BUILT_IN: dict[str, str] = {
     "mnist": "accuracy/published/mnist.json",
     "places365": "accuracy/published/places365.json",
     "svhn": "accuracy/published/svhn.json",
+    **PROFILES,
 }
 
 

@@ -15,6 +15,7 @@ from nas_surrogate.cli.output import stdout_to_stderr, to_json
 # Each name is a module of this package that follows the Command protocol.
 COMMANDS = {
     "inspect": "Print a model's features and what the surrogates predict for it.",
+    "calibrate": "Time models on a device and save a profile that predicts their latency.",
 }
 
 _PROGRAM = "nas-surrogate"

@@ -1,0 +1,1 @@
+"""Latency: measuring it, and device profiles that predict it."""

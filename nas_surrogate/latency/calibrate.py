@@ -1,0 +1,188 @@
+"""``calibrate_device``: from models, probes or a table of timings to a device profile."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nas_surrogate.features import Features, extract_features
+from nas_surrogate.formula.columns import Floats, read_columns
+from nas_surrogate.latency import fitting, remote
+from nas_surrogate.latency.built_in import Device, as_profile
+from nas_surrogate.latency.profile import DeviceProfile, Precision
+from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.timings_table import Timings, check_ms
+from nas_surrogate.tables import TableSource
+
+# Leaves room within five minutes for imports, the last group of probes and the fit.
+_PROBE_SECONDS = 270.0
+
+
+def calibrate_device(
+    models: Iterable[Any] | None = None,
+    input_shape: Sequence[int] | None = None,
+    *,
+    threads: int = 1,
+    batch_size: int = 1,
+    precision: Precision = "fp32",
+    provider: str = "cpu",
+    timings: TableSource | Mapping[str, Any] | Sequence[float] | None = None,
+    probes: str | os.PathLike[str] | None = None,
+    terms: Sequence[str] | None = None,
+    base: Device | None = None,
+    name: str = "calibrated",
+    resume: str | os.PathLike[str] | None = None,
+    time_budget: float | None = None,
+    progress: bool = True,
+) -> DeviceProfile:
+    """Fit a device profile, to timings made here with ONNX Runtime or to ones made elsewhere.
+
+    Args:
+        models: Samples of the search space, each a module or a ``(module, input_shape)`` pair;
+            20 to 60 are enough. By default the built-in probes are timed, within five minutes.
+        input_shape: Shape of one sample of the models' input.
+        threads: As for ``measure_latency``, like the next three.
+        batch_size: Samples in one run.
+        precision: ``"fp32"`` or ``"int8"``.
+        provider: An installed execution provider.
+        timings: Timings made elsewhere, so that nothing is measured. With ``models``, which may
+            then be ``Features``, one number of ms for each. Otherwise a table or its file, with a
+            column ``ms``, and either columns of features or the names of exported probes.
+        probes: The folder of exported probes. By default it is the one that holds ``timings``.
+        terms: For a table of features, the columns or formulas to put a price on, such as
+            ``["macs", "layers*width"]``. By default every numeric column.
+        base: A profile or a published formula to correct, instead of starting afresh.
+        name: What messages call the profile.
+        resume: A file that keeps the timings as they are made. A later call skips those models.
+        time_budget: Seconds after which no more models are timed.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A profile with ``predict_ms``, ``interval_ms`` and ``save``. ``str()`` shows its formula,
+        and ``card.scores`` its held-out error.
+
+    Raises:
+        ValueError: If an argument is invalid, or fewer than three models could be timed.
+
+    Example:
+        >>> table = {"macs": [1e6, 2e6, 4e6, 8e6], "ms": [0.6, 1.1, 2.1, 4.1]}
+        >>> profile = calibrate_device(timings=table)
+        >>> round(profile.predict_ms(Features(params=1000, macs=6_000_000)))
+        3
+    """
+    start = None if base is None else as_profile(base)
+    is_table = timings is not None and models is None
+    _check_options(is_table, timings, probes, terms, start, time_budget)
+    stated = Settings(threads=threads, batch_size=batch_size, precision=precision)
+    if timings is None:
+        from nas_surrogate.latency import campaign, measure
+
+        settings = Settings.here(
+            provider=provider, threads=threads, batch_size=batch_size, precision=precision
+        )
+        measure.warn_of_too_few_cores(settings)
+        subjects, total = campaign.as_subjects(models, input_shape, batch_size)
+        features, ms = campaign.time_models(
+            subjects,
+            settings,
+            total=total,
+            resume=None if resume is None else Path(resume).expanduser(),
+            time_budget=time_budget or (_PROBE_SECONDS if models is None else None),
+            progress=progress,
+        )
+        return _fit_models(features, np.array(ms), settings, start, name)
+    # Defaults say nothing about timings made elsewhere.
+    stated = dataclasses.replace(
+        stated,
+        threads=None if threads == 1 else threads,
+        batch_size=None if batch_size == 1 else batch_size,
+    )
+    if models is not None:
+        return _fit_models(*_pair_up(models, input_shape, timings), stated, start, name)
+    return _fit_file(timings, probes, terms, stated, start, name)
+
+
+def _check_options(
+    is_table: bool, timings: Any, probes: Any, terms: Any, base: Any, time_budget: Any
+) -> None:
+    if not is_table and (probes is not None or terms is not None):
+        raise ValueError("probes and terms go with a table of timings. Pass timings, not models.")
+    if terms is not None and (base is not None or probes is not None):
+        raise ValueError("terms cannot go with base or probes, which have their own. Drop one.")
+    if time_budget is not None and not (isinstance(time_budget, int | float) and time_budget > 0):
+        raise ValueError(f"time_budget must be a positive number of seconds, got {time_budget!r}.")
+    if is_table and not isinstance(timings, str | os.PathLike | pd.DataFrame | Mapping):
+        raise TypeError(
+            f"Without models, timings must be a table or its file, but got {timings!r:.80}. "
+            "Pass the models that were timed too."
+        )
+
+
+def _pair_up(
+    models: Iterable[Any], input_shape: Sequence[int] | None, timings: Any
+) -> tuple[list[Features], Floats]:
+    from nas_surrogate.latency.campaign import check_models, with_shape
+
+    features = [
+        item if isinstance(item, Features) else extract_features(*with_shape(item, input_shape))
+        for item in check_models(models)
+    ]
+    ms = read_columns({"timings": timings}, ["timings"])[0]["timings"]
+    if len(ms) != len(features):
+        raise ValueError(
+            f"There are {len(features)} models but {len(ms)} timings. Give one for each, in order."
+        )
+    return features, check_ms(ms)
+
+
+def _fit_models(
+    features: Sequence[Features],
+    ms: Floats,
+    settings: Settings,
+    base: DeviceProfile | None,
+    name: str,
+) -> DeviceProfile:
+    if base is None or not features:
+        return fitting.fit_operators(features, ms, settings, name)
+    table = fitting.as_table(features, base._channel_block, settings.precision)
+    return fitting.update(base, table, ms, settings, name, features)
+
+
+def _fit_file(
+    source: Any,
+    probes: str | os.PathLike[str] | None,
+    texts: Sequence[str] | None,
+    stated: Settings,
+    base: DeviceProfile | None,
+    name: str,
+) -> DeviceProfile:
+    timings = Timings.read(pd.DataFrame(source) if isinstance(source, Mapping) else source)
+    if probes is None and texts is None and isinstance(source, str | os.PathLike):
+        beside = Path(source).expanduser().parent
+        if remote.probe_column(timings) and (beside / remote.MANIFEST).is_file():
+            probes = beside
+    if probes is not None:
+        features, settings = remote.match_probes(timings, Path(probes).expanduser())
+        return _fit_models(features, timings.ms, _merged(settings, stated), base, name)
+
+    terms = [] if base else timings.terms(texts)
+    inputs = list(base.inputs if base else {n: None for term in terms for n in term.inputs})
+    settings = _merged(timings.settings(may_vary=inputs), stated)
+    table = timings.columns(inputs, settings.precision)
+    if "fp32" in table and np.ptp(table["fp32"]) > 0:
+        settings = dataclasses.replace(settings, precision=None)
+    if base is None:
+        return fitting.fit_table(table, timings.ms, terms, settings, name)
+    return fitting.update(base, table, timings.ms, settings, name)
+
+
+def _merged(found: Settings, stated: Settings) -> Settings:
+    """What the table says, and the arguments where it is silent."""
+    known = {k: v for k, v in dataclasses.asdict(found).items() if v is not None}
+    return dataclasses.replace(stated, **known)

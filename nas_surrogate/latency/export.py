@@ -1,0 +1,171 @@
+"""From a torch module to an ONNX file, in FP32 or quantised to INT8."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import threading
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from nas_surrogate.extras import import_extra
+from nas_surrogate.features import Features
+from nas_surrogate.features.counting import count_operators
+from nas_surrogate.features.inputs import Inputs, tensors_in
+from nas_surrogate.features.randomness import restore_global_generators
+from nas_surrogate.features.shadow import Shadow
+
+Feeds = dict[str, NDArray[Any]]
+
+# Layer normalisation is one operator from 17 on, and runtimes of the last years all read it.
+_OPSET = 17
+# The exporter keeps its state in globals.
+_EXPORTING = threading.Lock()
+
+
+class MeasurementError(ValueError):
+    """A model works in torch, but could not be exported, quantised or run by ONNX Runtime."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A model, with inputs that it accepts and its features on them."""
+
+    model: nn.Module
+    inputs: Inputs
+    features: Features
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        input_shape: Sequence[int] | None,
+        *,
+        args: Any = None,
+        kwargs: Any = None,
+        batch_size: int | None = None,
+    ) -> Subject:
+        """Check the arguments as ``extract_features`` does, with the same errors."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"model must be a torch.nn.Module, but got {model!r:.80}. "
+                "If that builds a model, call it first."
+            )
+        asked = Inputs.checked(input_shape, args, kwargs, batch_size)
+        with restore_global_generators():
+            features, inputs = count_operators(model, asked)
+        if asked.shape is not None:
+            # Counting may have doubled the batch, which must not double the latency.
+            inputs = dataclasses.replace(inputs, batch_size=asked.batch_size)
+        return cls(model, inputs, features)
+
+
+def export(subject: Subject, path: Path, precision: str) -> Feeds:
+    """Write a copy of the model, in eval mode, to ``path``, and return inputs to run it on.
+
+    Weights over 2 GB go to files beside ``path``.
+    """
+    import_extra("onnx", extra="latency")
+    with _EXPORTING, restore_global_generators(), warnings.catch_warnings():
+        # They are about other input shapes and about the exporter's future: neither applies.
+        warnings.simplefilter("ignore")
+        step = "exported to ONNX"
+        try:
+            feeds = _trace(subject, path)
+            if precision == "int8":
+                step = "quantised to INT8"
+                _quantize(path, feeds)
+        except Exception as error:
+            raise MeasurementError(
+                f"{type(subject.model).__name__} could not be {step}: {first_line(error)}. "
+                "Replace that operator with one that ONNX supports."
+            ) from error
+    return feeds
+
+
+def first_line(error: Exception) -> str:
+    """The cause of an error, without the graph that the exporter and the runtime append to it."""
+    line = next(iter(str(error).strip().splitlines()), "").partition(" Please feel free")[0]
+    return f"{type(error).__name__}: {line[:300].rstrip('. ')}"
+
+
+class _Flat(nn.Module):
+    """Takes and returns plain tensors, whatever the model's own signature."""
+
+    def __init__(self, model: nn.Module, leaves: list[Any], structure: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.leaves = leaves
+        self.structure = structure
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        return tuple(tensors_in(self.model(*args, **kwargs)))
+
+
+def _trace(subject: Subject, path: Path) -> Feeds:
+    shadow = Shadow(real=True)
+    twin = shadow.model(subject.model).to("cpu", torch.float32)
+    if any(parameter.is_meta for parameter in subject.model.parameters()):
+        _randomize(twin)
+    leaves, structure = pytree.tree_flatten(subject.inputs.build(twin, shadow))
+    tensors = tuple(
+        (leaf.float() if leaf.is_floating_point() else leaf).cpu()
+        for leaf in leaves
+        if isinstance(leaf, Tensor)
+    )
+    flat = _Flat(twin, leaves, structure)
+    flat.training = False
+    if shadow.has_lazy:
+        flat(*tensors)
+    for module in twin.modules():
+        if isinstance(module, nn.MultiheadAttention):
+            # Without gradients it takes a fused path that has no ONNX form.
+            module.requires_grad_(True)
+    names = [f"input_{index}" for index in range(len(tensors))]
+    # Scripted modules cannot be traced from inside a plain one.
+    root = twin if isinstance(twin, torch.jit.ScriptModule) else flat
+    with torch.inference_mode(False), torch.enable_grad():
+        # The tracing exporter is 7 to 55 times quicker than the default one.
+        torch.onnx.export(
+            root, tensors, str(path), input_names=names, opset_version=_OPSET, dynamo=False
+        )
+    return {name: tensor.numpy() for name, tensor in zip(names, tensors, strict=True)}
+
+
+def _randomize(twin: nn.Module) -> None:
+    """The exporter merges equal weights, which would then stay in the cache from layer to layer."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in twin.parameters():
+        if weight.dim() > 1 and weight.numel():
+            bound = weight[0].numel() ** -0.5
+            weight.uniform_(-bound, bound, generator=generator)
+
+
+def _quantize(path: Path, feeds: Feeds) -> None:
+    """Quantise weights and activations. Their ranges affect accuracy only, so one input will do."""
+    tools = import_extra("onnxruntime.quantization", extra="latency")
+    tools.quant_pre_process(str(path), str(path), skip_symbolic_shape=True)
+    used = {value.name for value in import_extra("onnx", extra="latency").load(path).graph.input}
+    batches = itertools.chain([{k: v for k, v in feeds.items() if k in used}], [None])
+
+    class Reader:
+        def get_next(self) -> Feeds | None:
+            return next(batches)
+
+    tools.quantize_static(
+        str(path),
+        str(path),
+        Reader(),
+        activation_type=tools.QuantType.QUInt8,
+        weight_type=tools.QuantType.QInt8,
+    )

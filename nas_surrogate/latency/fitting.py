@@ -1,0 +1,266 @@
+"""From timings to a profile: on operator terms, on a table's columns, or on another profile."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from nas_surrogate.features import Features
+from nas_surrogate.formula.columns import Floats, Table, read_columns
+from nas_surrogate.formula.expression import Expression
+from nas_surrogate.formula.operators import Operator
+from nas_surrogate.formula.surrogate import Card
+from nas_surrogate.latency.cost_model import CostModel, evaluate_terms
+from nas_surrogate.latency.costs import DEFAULT_MS, GROUP_OF
+from nas_surrogate.latency.posterior import Posterior, fit_costs
+from nas_surrogate.latency.profile import DeviceProfile, model_columns, scores
+from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.terms import CHANNEL_BLOCKS
+
+MIN_TIMINGS = 3
+
+# All of these are standard deviations of log costs. The timings choose among the spreads.
+_SCALE_DOUBT = 3.0
+_OPERATOR_SPREADS = (0.25, 0.6, 1.5)
+_COLUMN_SPREADS = (1.0, 2.0)
+# How far a device may have moved since a profile was made: as a whole, and term by term.
+_DRIFTS = (
+    (0.02, 0.0),
+    (0.1, 0.1),
+    (0.5, 0.0),
+    (0.5, 0.4),
+    (_SCALE_DOUBT, 0.0),
+    (_SCALE_DOUBT, 1.0),
+)
+# The error expected of a new fit, which counts as much as two timings.
+_OPERATOR_NOISE, _COLUMN_NOISE, _NOISE_WEIGHT = 0.05, 0.1, 2.0
+# An old profile's error counts as at most this many timings, as new models may be another kind.
+_MAX_NOISE_WEIGHT = 8
+# Work that is nothing like a convolutional network's, by the kinds that would show it was timed.
+_DISTINCT_KINDS = (("attention", "matmul"), ("recurrent",))
+_OPERATOR_TERMS = tuple(Expression((name,)) for name in DEFAULT_MS)
+
+
+def fit_operators(
+    features: Sequence[Features], ms: Floats, settings: Settings, name: str
+) -> DeviceProfile:
+    """Price every operator term, starting from the default costs."""
+    _check_enough(len(ms))
+    if any(one.macs and not one.calls for one in features):
+        raise ValueError(
+            "These Features list no operator calls. Get them from extract_features, or fit a "
+            "table of counts with calibrate_device(timings=table)."
+        )
+    defaults = np.array(list(DEFAULT_MS.values()))
+    groups = np.array(list(GROUP_OF.values()))
+    shape = (groups[:, None] == groups) + np.eye(len(groups))
+    fits = []
+    for block in CHANNEL_BLOCKS:
+        amounts = evaluate_terms(_OPERATOR_TERMS, as_table(features, block, None))
+        covariances = [_SCALE_DOUBT**2 + spread**2 * shape for spread in _OPERATOR_SPREADS]
+        fits.append(
+            (_fit_afresh(amounts, ms, defaults, covariances, _OPERATOR_NOISE), amounts, block)
+        )
+    posterior, amounts, block = max(fits, key=lambda fit: fit[0].evidence)
+    return DeviceProfile(
+        _card(name, posterior, {}),
+        _cost_model(_OPERATOR_TERMS, posterior, amounts, ms),
+        settings,
+        channel_block=block,
+        unseen_kinds=_still_unseen([kind for kinds in _DISTINCT_KINDS for kind in kinds], features),
+    )
+
+
+def fit_table(
+    table: Table, ms: Floats, terms: Sequence[Expression], settings: Settings, name: str
+) -> DeviceProfile:
+    """Price a constant and the given terms, starting from equal shares of the time."""
+    _check_enough(len(ms))
+    terms = tuple(dict.fromkeys([Expression((1.0,)), *terms]))
+    amounts = evaluate_terms(terms, table)
+    for term, column in zip(terms, amounts.T, strict=True):
+        if not (column >= 0).all():
+            row = int(np.argmin(column >= 0))
+            raise ValueError(
+                f"A term is an amount of work, from 0 up, but {term} is {column[row]:g} for "
+                f"timing {row + 1}. Correct that row, or choose other terms."
+            )
+    is_used = np.asarray(amounts.any(axis=0))
+    ranges = _ranges(table, [name for term in terms for name in term.inputs])
+    terms = tuple(term for term, used in zip(terms, is_used, strict=True) if used)
+    amounts = amounts[:, is_used]
+    equal_shares = 1 / (amounts / ms[:, None]).mean(axis=0)
+    covariances = [_SCALE_DOUBT**2 + spread**2 * np.eye(len(terms)) for spread in _COLUMN_SPREADS]
+    posterior = _fit_afresh(amounts, ms, equal_shares, covariances, _COLUMN_NOISE)
+    model = _cost_model(terms, posterior, amounts, ms)
+    return DeviceProfile(_card(name, posterior, ranges), model, settings)
+
+
+def update(
+    base: DeviceProfile,
+    table: Table,
+    ms: Floats,
+    settings: Settings,
+    name: str,
+    features: Sequence[Features] = (),
+) -> DeviceProfile:
+    """Correct a profile with new timings. Rows on which it is undefined are left out.
+
+    Args:
+        base: A profile or a published formula. It is left as it was.
+        table: The columns that it reads, with a row per timing.
+        ms: The timings.
+        settings: What they were made with.
+        name: The new profile's name.
+        features: The timed models, if known.
+    """
+    old = base._model
+    amounts = evaluate_terms(old.terms, table)
+    is_defined = np.isfinite(old.parts(amounts).sum(axis=1))
+    amounts, ms = amounts[is_defined], ms[is_defined]
+    if len(ms) < (1 if old.n_timings else MIN_TIMINGS):
+        raise ValueError(
+            f"{base.card.name!r} is defined for {len(ms)} of the {len(is_defined)} timed models, "
+            f"which is too few. {' '.join(base.card.limits)} Time other models, or leave out base."
+        )
+    if old.n_timings:
+        posterior, model = _move(old, amounts, ms)
+    else:
+        posterior, model = _recalibrate(old.terms[0], amounts[:, 0], ms)
+    ranges = dict(base.card.ranges)
+    for column, (low, high) in _ranges(
+        table, [c for c in ranges if c in table], is_defined
+    ).items():
+        # A published formula is only known to fit this device where it has been timed.
+        old_low, old_high = ranges[column] if old.n_timings else (low, high)
+        ranges[column] = (min(low, old_low), max(high, old_high))
+    card = _card(name, posterior, ranges)
+    origin = {**base.card.provenance, "base": base.card.provenance.get("base", base.card.name)}
+    return DeviceProfile(
+        dataclasses.replace(card, provenance={**origin, **card.provenance}),
+        model,
+        settings,
+        channel_block=base._channel_block,
+        unseen_kinds=_still_unseen(base._unseen_kinds, features),
+    )
+
+
+def as_table(
+    features: Sequence[Features], channel_block: int | None, precision: str | None
+) -> dict[str, Floats]:
+    """The columns that all of the models have."""
+    rows = [model_columns(one, channel_block, precision) for one in features]
+    shared = [name for name in rows[0] if all(name in row for row in rows)]
+    return {name: np.array([row[name] for row in rows], dtype=float) for name in shared}
+
+
+def _check_enough(n_timings: int) -> None:
+    if n_timings < MIN_TIMINGS:
+        raise ValueError(
+            f"Calibration needs at least {MIN_TIMINGS} timings, but got {n_timings}. "
+            "Time more models: 20 to 60 make a good profile."
+        )
+
+
+def _fit_afresh(
+    amounts: Floats, ms: Floats, costs: Floats, covariances: Sequence[Floats], noise: float
+) -> Posterior:
+    start = np.log(costs) + np.median(np.log(ms / (amounts @ costs)))
+    fits = (
+        fit_costs(amounts, ms, start, one, prior_noise=noise, prior_noise_weight=_NOISE_WEIGHT)
+        for one in covariances
+    )
+    return max(fits, key=lambda fit: fit.evidence)
+
+
+def _move(old: CostModel, amounts: Floats, ms: Floats) -> tuple[Posterior, CostModel]:
+    fits = []
+    shift = np.median(np.log(ms / (amounts @ old.costs)))
+    for whole, each in _DRIFTS:
+        covariance = old.root @ old.root.T + whole**2 + each**2 * np.eye(len(old.terms))
+        fits.append(
+            fit_costs(
+                amounts,
+                ms,
+                # Where any scale is as likely as another, start from the right one.
+                np.log(old.costs) + (shift if whole == _SCALE_DOUBT else 0.0),
+                covariance,
+                prior_noise=old.noise,
+                prior_noise_weight=min(old.n_timings, _MAX_NOISE_WEIGHT),
+            )
+        )
+    posterior = max(fits, key=lambda fit: fit.evidence)
+    new = _cost_model(old.terms, posterior, amounts, ms)
+    ratio = float(np.median((amounts @ new.costs) / (amounts @ old.costs)))
+    low, high = (ratio * bound for bound in old.ms_range)
+    return posterior, dataclasses.replace(
+        new,
+        max_shares=np.maximum(new.max_shares, old.max_shares),
+        n_timings=old.n_timings + len(ms),
+        ms_range=(min(low, new.ms_range[0]), max(high, new.ms_range[1])),
+    )
+
+
+def _recalibrate(formula: Expression, values: Floats, ms: Floats) -> tuple[Posterior, CostModel]:
+    """Fit a scale and a power, which is an affine map between the logarithms."""
+    x, y = np.log(values) - np.log(values).mean(), np.log(ms) - np.log(ms).mean()
+    plain = x @ y / (x @ x) if x @ x > 1e-12 else 1.0
+    # The power stays near 1, give or take a half, unless the timings are clear about it.
+    weight = (np.sum((y - plain * x) ** 2) / (len(ms) - 2) + 1e-6) / 0.5**2
+    power = round(float(max((x @ y + weight) / (x @ x + weight), 0.05)), 3)
+    term = formula if power == 1 else Expression((*formula.nodes, power, Operator.POWER))
+    amounts = values[:, None] ** power
+    posterior = _fit_afresh(amounts, ms, np.ones(1), [np.full((1, 1), _SCALE_DOUBT**2)], 0.3)
+    # The power was fitted too, which the errors above do not pay for.
+    inflation = float(np.sqrt((len(ms) - 1) / (len(ms) - 2)))
+    posterior = dataclasses.replace(
+        posterior,
+        noise=posterior.noise * inflation,
+        held_out_errors=posterior.held_out_errors * inflation,
+    )
+    return posterior, _cost_model((term,), posterior, amounts, ms)
+
+
+def _cost_model(
+    terms: tuple[Expression, ...], posterior: Posterior, amounts: Floats, ms: Floats
+) -> CostModel:
+    # Rounded, so that the formula that is printed is the one that predicts.
+    costs = np.array([float(f"{cost:.4g}") for cost in np.exp(posterior.log_costs)])
+    parts = amounts * costs
+    return CostModel(
+        terms=terms,
+        costs=costs,
+        max_shares=(parts / parts.sum(axis=1, keepdims=True)).max(axis=0).round(4),
+        root=posterior.root.round(5),
+        noise=round(posterior.noise, 5),
+        n_timings=len(ms),
+        ms_range=(float(f"{ms.min():.4g}"), float(f"{ms.max():.4g}")),
+    )
+
+
+def _card(name: str, posterior: Posterior, ranges: Mapping[str, tuple[float, float]]) -> Card:
+    return Card(
+        name=name,
+        target="latency",
+        direction="minimize",
+        units="ms",
+        ranges=ranges,
+        scores=scores(posterior.held_out_errors),
+        limits=("It holds for the device and the settings that it was timed with.",),
+        provenance={"validation": "Each timing left out in turn, to first order"},
+    )
+
+
+def _ranges(
+    table: Table, names: Sequence[str], rows: slice | np.typing.NDArray[np.bool_] = slice(None)
+) -> dict[str, tuple[float, float]]:
+    columns, _ = read_columns(table, dict.fromkeys(names))
+    return {name: (column[rows].min(), column[rows].max()) for name, column in columns.items()}
+
+
+def _still_unseen(kinds: Sequence[str], features: Sequence[Features]) -> tuple[str, ...]:
+    seen = {kind for one in features for kind in one.work}
+    seen.update(kind for alike in _DISTINCT_KINDS if seen.intersection(alike) for kind in alike)
+    return tuple(kind for kind in kinds if kind not in seen)

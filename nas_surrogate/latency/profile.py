@@ -1,0 +1,248 @@
+"""A device profile: the surrogate that predicts latency on one device."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
+
+from nas_surrogate.features.record import Features, Kind
+from nas_surrogate.formula.columns import Floats, Table
+from nas_surrogate.formula.fields import check_choice, check_record, wrong_field
+from nas_surrogate.formula.surrogate import Card, Surrogate
+from nas_surrogate.latency.cost_model import CostModel, evaluate_row, evaluate_terms
+from nas_surrogate.latency.costs import DEFAULT_MS
+from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM
+from nas_surrogate.latency.settings import PRECISIONS, Settings
+from nas_surrogate.latency.terms import CHANNEL_BLOCKS, count_terms
+
+Precision = Literal["fp32", "int8"]
+
+# A model is out of range if this much of its time is work that the timings did not cover.
+_MAX_NOVEL_SHARE = 0.15
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A prediction with its error distribution.
+
+    Attributes:
+        ms: The median, or NaN if the profile is undefined for the model.
+        log_scale: The scale of Student's t distribution of the error in log ms.
+        doubt: Why the profile cannot be trusted on this model, or an empty string.
+    """
+
+    ms: float
+    log_scale: float
+    doubt: str
+
+    def interval(self, level: float) -> tuple[float, float]:
+        """The central interval that holds the latency with this probability."""
+        from scipy.special import stdtrit  # Loading the catalog should not pay for scipy.
+
+        half_width = self.log_scale * stdtrit(DEGREES_OF_FREEDOM, (1 + level) / 2)
+        factor = math.exp(min(half_width, 700.0))
+        return self.ms / factor, self.ms * factor
+
+    def chance_over(self, max_ms: float) -> float:
+        """The probability that the latency is over a limit."""
+        from scipy.special import stdtr
+
+        return float(stdtr(DEGREES_OF_FREEDOM, math.log(self.ms / max_ms) / self.log_scale))
+
+
+class DeviceProfile(Surrogate):
+    """Predicts the latency of models on one device. ``calibrate_device`` and ``load`` return one.
+
+    Attributes:
+        card: Its name, its held-out scores, its limits and its origin.
+        settings: What its timings were made with.
+    """
+
+    kind = "device"
+
+    def __init__(
+        self,
+        card: Card,
+        model: CostModel,
+        settings: Settings,
+        *,
+        channel_block: int | None = None,
+        unseen_kinds: tuple[str, ...] = (),
+    ) -> None:
+        self.card = card
+        self.settings = settings
+        self._model = model
+        # Set only if the terms are those of `count_terms`.
+        self._channel_block = channel_block
+        self._unseen_kinds = unseen_kinds
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that ``predict`` reads."""
+        return self._model.inputs
+
+    def predict(self, table: Table) -> Floats:
+        """The ms of each row, or NaN where undefined. ``columns`` makes a row from features."""
+        predicted = self._model.parts(evaluate_terms(self._model.terms, table)).sum(axis=1)
+        if not self._model.n_timings:
+            warnings.warn(self._not_calibrated(), stacklevel=2)
+            given = [name for name in self.card.ranges if name in table]
+            if len(given) == len(self.card.ranges) and (n_out := (~self.in_range(table)).sum()):
+                warnings.warn(
+                    f"{n_out} of {len(predicted)} rows are outside the domain of "
+                    f"{self.card.name!r}: see its card.ranges.",
+                    stacklevel=2,
+                )
+        return predicted
+
+    def predict_ms(self, features: Features, *, precision: Precision | None = None) -> float:
+        """The latency of one model, or NaN where undefined. Warns if the model is out of range.
+
+        Args:
+            features: From ``extract_features``.
+            precision: For the built-in profiles, which cover both. By default FP32.
+        """
+        return self._estimate_aloud(features, precision).ms
+
+    def interval_ms(
+        self, features: Features, *, level: float = 0.9, precision: Precision | None = None
+    ) -> tuple[float, float]:
+        """The range that a measurement falls in with probability ``level``.
+
+        For a model that is out of range, or an uncalibrated formula, it is 0 to infinity.
+        """
+        if not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, such as 0.9, but got {level!r}.")
+        estimate = self._estimate_aloud(features, precision)
+        return (0.0, math.inf) if estimate.doubt else estimate.interval(level)
+
+    def columns(
+        self, features: Features, *, precision: str | None = None
+    ) -> dict[str, float]:
+        """One row for ``predict``."""
+        if not isinstance(features, Features):
+            raise TypeError(
+                f"features must be Features, but got a {type(features).__name__}. "
+                "Call extract_features(model, input_shape) first."
+            )
+        if precision is not None:
+            check_choice("precision", precision, PRECISIONS)
+            if self.settings.precision not in (None, precision):
+                raise ValueError(
+                    f"{self.card.name!r} was timed in {self.settings.precision}, not {precision}. "
+                    f"Calibrate with precision={precision!r}."
+                )
+        return model_columns(features, self._channel_block, precision or self.settings.precision)
+
+    def _estimate(self, features: Features, precision: str | None = None) -> Estimate:
+        row = self.columns(features, precision=precision)
+        if missing := [name for name in self.inputs if name not in row]:
+            doubt = f"it reads {', '.join(missing[:3])}, which these features lack"
+            return Estimate(math.nan, math.nan, doubt)
+        [parts] = self._model.parts(evaluate_row(self._model.terms, row)[None])
+        ms = float(parts.sum())
+        doubt = self._outside(features, row)
+        if math.isnan(ms):
+            return Estimate(ms, ms, doubt or "it is undefined for this model")
+        novel = self._model.novel_shares(parts)
+        if not doubt and novel.sum() > _MAX_NOVEL_SHARE:
+            doubt = f"no timed model had so much of {self._model.terms[int(novel.argmax())]}"
+        if not self._model.n_timings:
+            doubt = "; ".join(filter(None, ["it is not calibrated", doubt]))
+        return Estimate(ms, self._model.log_scale(parts), doubt)
+
+    def _outside(self, features: Features, row: Mapping[str, float]) -> str:
+        for kind in self._unseen_kinds:
+            if kind in features.work:
+                return f"no timed model had {kind} operators"
+        if features.uncounted:
+            return f"{', '.join(features.uncounted)} could not be counted"
+        for name, (low, high) in self.card.ranges.items():
+            if name in row and not low <= row[name] <= high:
+                return f"{name} is {row[name]:g}, outside its range of {low:g} to {high:g}"
+        return ""
+
+    def _estimate_aloud(self, features: Features, precision: Precision | None) -> Estimate:
+        estimate = self._estimate(features, precision)
+        if not self._model.n_timings:
+            warnings.warn(self._not_calibrated(), stacklevel=3)
+        if doubt := estimate.doubt.removeprefix("it is not calibrated").removeprefix("; "):
+            warnings.warn(
+                f"This model is out of range for {self.card.name!r}: {doubt}. Measure it, or "
+                "calibrate on models like it.",
+                stacklevel=3,
+            )
+        return estimate
+
+    def _not_calibrated(self) -> str:
+        return (
+            f"{self.card.name!r} is not calibrated: it describes another device, and can be ten "
+            f"times off on yours. Use calibrate_device(), with base={self.card.name!r} to keep "
+            "this formula."
+        )
+
+    def __str__(self) -> str:
+        return str(self._model)
+
+    def __repr__(self) -> str:
+        return (
+            f"<DeviceProfile {self.card.name!r}: {self._model.n_timings} timings, {self.settings}>"
+        )
+
+    def _body(self) -> dict[str, Any]:
+        return {
+            "settings": dataclasses.asdict(self.settings),
+            "channel_block": self._channel_block,
+            "unseen_kinds": list(self._unseen_kinds),
+            "sum": self._model.to_json(),
+        }
+
+    @classmethod
+    def _from_body(cls, card: Card, body: Mapping[str, Any]) -> Self:
+        check_record("model", body, required=("settings", "channel_block", "unseen_kinds", "sum"))
+        block, kinds = body["channel_block"], body["unseen_kinds"]
+        if block is not None and (type(block) is not int or block not in CHANNEL_BLOCKS):
+            raise wrong_field("channel_block", f"null or one of {CHANNEL_BLOCKS}", block)
+        if not isinstance(kinds, list):
+            raise wrong_field("unseen_kinds", "a list of kinds of operator", kinds)
+        return cls(
+            card,
+            CostModel.from_json(body["sum"]),
+            Settings.from_json(body["settings"]),
+            channel_block=block,
+            unseen_kinds=tuple(check_choice("An unseen kind", k, get_args(Kind)) for k in kinds),
+        )
+
+
+def model_columns(
+    features: Features, channel_block: int | None, precision: str | None
+) -> dict[str, float]:
+    """Every column that a profile can read from a model."""
+    row = {"nn_total_params": float(features.params), **features.columns()}
+    row.update(
+        params=features.params,
+        macs=row["true_macs"],
+        flops=2 * row["true_macs"],
+        layers=features.layers,
+        fp32=float(precision != "int8"),
+    )
+    # Features that were typed in have MACs but no calls, and must not look like an empty model.
+    if channel_block is not None and (features.calls or not features.macs):
+        row.update(dict.fromkeys(DEFAULT_MS, 0.0))
+        row.update(count_terms(features.calls, channel_block))
+    return row
+
+
+def scores(log_errors: Floats) -> dict[str, float]:
+    """A card's scores, from the log errors of predictions for models that were not fitted on."""
+    errors = np.abs(np.expm1(np.clip(-log_errors, -50, 50)))
+    return {
+        "held_out_median_error": round(float(np.median(errors)), 4),
+        "held_out_within_10_percent": round(float(np.mean(errors <= 0.1)), 4),
+        "held_out_within_20_percent": round(float(np.mean(errors <= 0.2)), 4),
+    }

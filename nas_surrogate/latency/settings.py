@@ -1,0 +1,125 @@
+"""What a timing was made with: a latency means nothing without it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+import os
+import platform
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nas_surrogate.extras import import_extra
+from nas_surrogate.formula.fields import check_choice, check_record, check_text, wrong_field
+
+CPU = "CPUExecutionProvider"
+PRECISIONS = ("fp32", "int8")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How models were run. ``None`` stands for unknown, as for timings made elsewhere.
+
+    Attributes:
+        machine: The processor's name.
+        runtime: The inference runtime and its version.
+        provider: ONNX Runtime's execution provider.
+        threads: Threads within one operator.
+        batch_size: Samples in one run. A latency is that of the whole batch.
+        precision: ``"fp32"`` or ``"int8"``.
+    """
+
+    machine: str | None = None
+    runtime: str | None = None
+    provider: str | None = None
+    threads: int | None = None
+    batch_size: int | None = None
+    precision: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if value is None:
+                continue
+            if name in ("threads", "batch_size"):
+                object.__setattr__(self, name, _check_count(name, value))
+            elif name == "precision":
+                check_choice(name, value, PRECISIONS)
+            else:
+                check_text(name, value)
+
+    @classmethod
+    def here(
+        cls, *, provider: str = CPU, threads: int = 1, batch_size: int = 1, precision: str = "fp32"
+    ) -> Settings:
+        """The settings of a measurement on this machine. Raises if they cannot be met."""
+        runtime = import_extra("onnxruntime", extra="latency")
+        return cls(
+            machine=machine_name(),
+            runtime=f"onnxruntime {runtime.__version__}",
+            provider=_find_provider(provider, runtime.get_available_providers()),
+            threads=_check_count("threads", threads),
+            batch_size=_check_count("batch_size", batch_size),
+            precision=check_choice("precision", precision, PRECISIONS),
+        )
+
+    @classmethod
+    def from_json(cls, record: Any) -> Settings:
+        """The inverse of ``dataclasses.asdict``."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**check_record("settings", record, required=(), optional=names))
+
+    def differences(self, other: Settings) -> list[str]:
+        """Each setting that both know and that differs, in words."""
+        theirs = dataclasses.asdict(other)
+        return [
+            f"{name} {value!r}, not {theirs[name]!r}"
+            for name, value in dataclasses.asdict(self).items()
+            if None not in (value, theirs[name]) and value != theirs[name]
+        ]
+
+    def __str__(self) -> str:
+        known = {k: v for k, v in dataclasses.asdict(self).items() if v is not None}
+        return ", ".join(f"{name} {value}" for name, value in known.items()) or "unknown settings"
+
+
+@functools.cache
+def machine_name() -> str:
+    """The processor's name. Not the host's, which changes with every container."""
+    name = platform.processor()
+    with suppress(OSError, subprocess.SubprocessError):
+        if sys.platform == "darwin":
+            name = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
+        else:
+            lines = Path("/proc/cpuinfo").read_text().splitlines()
+            pairs = (line.partition(":") for line in reversed(lines))
+            info = {key.strip(): value.strip() for key, _, value in pairs}
+            # Virtual machines give one name to several generations, which the numbers tell apart.
+            keys = ("model name", "Model", "cpu family", "model", "CPU part")
+            name = " ".join(info[key] for key in keys if key in info)
+    return f"{name.strip()} ({platform.machine()})".strip()
+
+
+def n_usable_cores() -> int:
+    """The number of cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _check_count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise wrong_field(name, "a whole number from 1", value)
+    return int(value)
+
+
+def _find_provider(name: str, available: list[str]) -> str:
+    wanted = check_text("provider", name).lower().removesuffix("executionprovider")
+    for provider in available:
+        if provider.lower().removesuffix("executionprovider") == wanted:
+            return provider
+    raise ValueError(
+        f"The execution provider {name!r} is not installed. Choose one of {', '.join(available)}, "
+        "or install the build of ONNX Runtime that has it, such as onnxruntime-gpu for CUDA."
+    )

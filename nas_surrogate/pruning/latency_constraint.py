@@ -1,0 +1,264 @@
+"""A limit on latency: decided by a device profile where it is sure, and by measuring where not."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import threading
+import warnings
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from nas_surrogate.features import Features
+from nas_surrogate.formula.fields import check_choice
+from nas_surrogate.latency import fitting, pace
+from nas_surrogate.latency.built_in import Device, as_profile
+from nas_surrogate.latency.profile import DeviceProfile, Estimate, Precision
+from nas_surrogate.latency.settings import CPU, Settings, machine_name
+from nas_surrogate.latency.timing import Measurement, is_doubtful
+from nas_surrogate.pruning.constraints import Constraint, Finding, check_limit
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# The profile decides alone when the limit lies outside the interval of this probability.
+_SURE_LEVEL = 0.98
+# A profile that is fitted from nothing needs this many measurements before it decides any model.
+_MIN_FRESH_TIMINGS = 8
+# A disturbance can double a timing, but hardly more.
+_MAX_SLOWDOWN = 2.0
+
+
+class LatencyConstraint(Constraint):
+    """A limit on a model's latency on one device.
+
+    A model that is surely under the limit passes, and one that is surely over is rejected. The
+    rest are measured if the device is this machine, and each measurement improves the profile.
+    It can be pickled, and shared between threads.
+
+    Args:
+        max_ms: The limit, for one run of the profile's batch size.
+        device: A profile from ``calibrate_device``, its file, or a built-in name.
+        risk: For a model in range that is too close to call and cannot be measured: the greatest
+            chance of being over the limit at which it still passes. 0.5 goes by the prediction.
+        on_unknown: What becomes of any other model that can be neither predicted nor measured.
+        measure: Whether to measure on this machine. By default, if the profile was made on it.
+        threads: The threads that the limit is for. By default the profile's.
+        precision: The precision that the limit is for. By default the profile's, or FP32.
+
+    Example:
+        >>> LatencyConstraint(20.0, "sm-f926b-gpu", risk=0.2)
+        LatencyConstraint(max_ms=20.0, device='sm-f926b-gpu')
+    """
+
+    _may_measure = True
+
+    def __init__(
+        self,
+        max_ms: float,
+        device: Device,
+        *,
+        risk: float | None = None,
+        on_unknown: Literal["keep", "reject"] = "keep",
+        measure: bool | None = None,
+        threads: int | None = None,
+        precision: Precision | None = None,
+    ) -> None:
+        check_limit("max_ms", max_ms)
+        if risk is not None and not (isinstance(risk, numbers.Real) and 0 < risk < 1):
+            raise ValueError(f"risk must be between 0 and 1, such as 0.1, but got {risk!r}.")
+        if measure not in (None, True, False):
+            raise TypeError(f"measure must be True, False or None, but got {measure!r}.")
+        self.max_ms = float(max_ms)
+        self._risk = risk
+        self._on_unknown = check_choice("on_unknown", on_unknown, ("keep", "reject"))
+        self._base = self._profile = as_profile(device)
+        self._wanted = Settings(threads=threads, precision=precision)
+        self._measure = measure
+        self._timed: dict[tuple[Features, str], Measurement] = {}
+        self._warned: set[str] = set()
+        self._lock = threading.Lock()
+        self._check_inputs()
+        self._find_device()
+
+    @property
+    def profile(self) -> DeviceProfile:
+        """The profile, improved by the measurements so far. Save it to keep them."""
+        return self._profile
+
+    def _check_inputs(self) -> None:
+        example = Features(params=0, macs=0, input_shape=(1, 1, 1))
+        known = self._base.columns(example)
+        if missing := [n for n in self._base.inputs if n not in known and not n.startswith("nn_")]:
+            raise ValueError(
+                f"{self._base.card.name!r} reads {', '.join(missing)}, which a model's features do "
+                "not have. Calibrate again with terms such as macs, params and layers."
+            )
+
+    def _find_device(self) -> None:
+        """Decide whether to measure here, and whether the profile is for the wanted settings."""
+        made, name = self._base.settings, self._base.card.name
+        is_ours = made.machine is not None and (made.runtime or "").startswith("onnxruntime")
+        self._here: Settings | None = None
+        if self._measure or (self._measure is None and is_ours and made.machine == machine_name()):
+            self._here = self._local_settings(made.provider if is_ours else None)
+        elif self._measure is None and is_ours:
+            warnings.warn(
+                f"{name!r} was made on {made.machine}, but this is {machine_name()}, so nothing "
+                "will be measured. Pass measure=False if that is the device, or calibrate here.",
+                stacklevel=3,
+            )
+        wanted = self._here or self._wanted
+        if differences := made.differences(wanted):
+            warnings.warn(
+                f"{name!r} was timed with {'; '.join(differences)}. Calibrate again.", stacklevel=3
+            )
+        # Another release of the runtime moves costs a little, which measurements then correct.
+        self._mismatch = "; ".join(dataclasses.replace(made, runtime=None).differences(wanted))
+        if not self._base._model.n_timings:
+            self._mismatch = "no device: it is not calibrated"
+            warnings.warn(self._base._not_calibrated(), stacklevel=3)
+
+    def _local_settings(self, provider: str | None) -> Settings | None:
+        made = self._base.settings
+        try:
+            return Settings.here(
+                provider=provider or CPU,
+                threads=self._wanted.threads or made.threads or 1,
+                batch_size=made.batch_size or 1,
+                precision=self._wanted.precision or made.precision or "fp32",
+            )
+        except (ImportError, ValueError) as error:
+            if self._measure:
+                raise
+            warnings.warn(f"Latency will be predicted but not measured: {error}", stacklevel=4)
+            return None
+
+    def _check(self, features: Features, model: nn.Module | None) -> list[Finding]:
+        if self._here is not None:
+            pace.sample()  # The more often, the better a measurement can tell a slow spell.
+        # Features leave out a few things that cost time, such as the size of a pooling window.
+        key = (features, repr(model)) if self._here is not None and model is not None else None
+        if key is not None and key in self._timed:
+            return [self._measured(self._timed[key])]
+        estimate = self._estimate(features)
+        if not estimate.doubt:
+            low, high = estimate.interval(_SURE_LEVEL)
+            if high <= self.max_ms or low > self.max_ms:
+                return [self._finding(estimate.ms, low > self.max_ms, self._describe(estimate))]
+        note = "the model was not at hand to measure" if self._here else "the device is remote"
+        if key is not None and model is not None:
+            try:
+                return [self._measured(self._time(key, model))]
+            except ValueError as error:
+                note = f"it could not be measured: {str(error).partition('. ')[0]}"
+                self._warn_once("measure", f"{error} Such models are judged without measuring.")
+        return [self._unsure(estimate, note)]
+
+    def _estimate(self, features: Features) -> Estimate:
+        profile = self._profile
+        if profile is self._base and self._mismatch:
+            estimate = profile._estimate(
+                features, None if profile.settings.precision else self._wanted.precision
+            )
+            doubt = estimate.doubt or f"it was timed with {self._mismatch}"
+            return dataclasses.replace(estimate, doubt=doubt)
+        return profile._estimate(features, self._wanted.precision)
+
+    def _time(self, key: tuple[Features, str], model: nn.Module) -> Measurement:
+        from nas_surrogate.latency.export import Subject
+        from nas_surrogate.latency.measure import measure
+
+        assert self._here is not None
+        subject = Subject.of(model, key[0].input_shape, batch_size=self._here.batch_size)
+        result = measure(subject, self._here)
+        if is_doubtful(result) and self.max_ms < result.ms < _MAX_SLOWDOWN * self.max_ms:
+            result = min(result, measure(subject, self._here), key=lambda one: one.ms)
+        if result.busy:
+            self._warn_once("busy", "The machine is busy, so measured latencies may be too high.")
+        with self._lock:
+            self._timed[key] = result
+            self._learn(self._here)
+        return result
+
+    def _learn(self, here: Settings) -> None:
+        """Fit all measurements again from the first profile, so that their order is immaterial."""
+        calm = [(key[0], one.ms) for key, one in self._timed.items() if not is_doubtful(one)]
+        calm = [(features, ms) for features, ms in calm if features.calls]
+        features, ms = [pair[0] for pair in calm], np.array([pair[1] for pair in calm])
+        base, name = self._base, self._base.card.name
+        if base._channel_block is not None and not self._mismatch:
+            if calm:
+                table = fitting.as_table(features, base._channel_block, here.precision)
+                self._profile = fitting.update(base, table, ms, here, name, features)
+        elif len(calm) >= _MIN_FRESH_TIMINGS:
+            self._profile = fitting.fit_operators(features, ms, here, "calibrated")
+
+    def _measured(self, result: Measurement) -> Finding:
+        broken = result.ms > self.max_ms
+        if broken and result.busy and result.ms < _MAX_SLOWDOWN * self.max_ms:
+            return self._finding(
+                result.ms, self._on_unknown == "reject", f"measured {result}", "it may be less"
+            )
+        return self._finding(result.ms, broken, f"measured {result}")
+
+    def _unsure(self, estimate: Estimate, note: str) -> Finding:
+        if estimate.doubt:
+            broken = self._on_unknown == "reject"
+            why = f"{self._profile.card.name!r} cannot be trusted here, as {estimate.doubt}; {note}"
+            if self._here is None and not self._mismatch:
+                self._warn_once("range", f"A model's latency is unverified: {why}.")
+        else:
+            chance = estimate.chance_over(self.max_ms)
+            broken = self._on_unknown == "reject" if self._risk is None else chance > self._risk
+            why = f"a {chance:.0%} chance of being over; {note}"
+        return self._finding(estimate.ms, broken, self._describe(estimate), why)
+
+    def _describe(self, estimate: Estimate) -> str:
+        if math.isnan(estimate.ms):
+            return "no predicted latency"
+        if estimate.doubt:
+            return f"predicted {estimate.ms:.3g} ms"
+        low, high = estimate.interval(_SURE_LEVEL)
+        return f"predicted {estimate.ms:.3g} ms ({low:.3g} to {high:.3g})"
+
+    def _finding(self, ms: float, broken: bool, evidence: str, unverified: str = "") -> Finding:
+        limit = f"the limit of {self.max_ms:.4g} ms"
+        if unverified:
+            verdict = (
+                f"{'rejected' if broken else 'kept'} against {limit} (unverified: {unverified})"
+            )
+        else:
+            verdict = f"{'over' if broken else 'within'} {limit}"
+        return Finding(
+            name="latency_ms",
+            value=ms,
+            limit=self.max_ms,
+            broken=bool(broken),
+            verified=not unverified,
+            reason=f"{evidence}, {verdict}",
+        )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        with self._lock:
+            is_new = topic not in self._warned
+            self._warned.add(topic)
+        if is_new:
+            warnings.warn(message, stacklevel=2)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            state = {**vars(self), "_timed": dict(self._timed), "_warned": set(self._warned)}
+        del state["_lock"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+        if self._here is not None and self._here.machine != machine_name():
+            # A worker on another machine must not take its own timings for the device's.
+            self._here = None
+
+    def __repr__(self) -> str:
+        return f"LatencyConstraint(max_ms={self.max_ms!r}, device={self._base.card.name!r})"
