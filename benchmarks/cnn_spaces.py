@@ -1,7 +1,8 @@
-"""Two small search spaces that train in seconds on one core.
+"""Three small search spaces that train in seconds on one core.
 
-``cnn`` is the space that results are reported on. ``mixed`` (MLPs and CNNs, three optimisers) is
-the one that the pruner's constants may be tuned on. Changing either invalidates ``recorded/``.
+``cnn`` is the space that results are reported on. The pruner's constants may be tuned on ``mixed``
+(three optimisers) and ``annealed`` (a cosine schedule, so the best runs often start slowly).
+Changing a space invalidates its files in ``recorded/``.
 """
 
 from __future__ import annotations
@@ -50,6 +51,7 @@ class Setup:
     model: nn.Module
     optimizer: torch.optim.Optimizer
     batch_size: int
+    schedule: torch.optim.lr_scheduler.LRScheduler | None = None
 
 
 def cnn(trial: BaseTrial, images: Images) -> Setup:
@@ -102,9 +104,34 @@ def mixed(trial: BaseTrial, images: Images) -> Setup:
     return Setup(model, optimizer, trial.suggest_categorical("bs", [32, 64, 128]))
 
 
+def annealed(trial: BaseTrial, images: Images) -> Setup:
+    channels = trial.suggest_int("channels", 4, 20, log=True)
+    activation = getattr(nn, trial.suggest_categorical("activation", ["ReLU", "Tanh", "SiLU"]))
+    layers = [nn.Conv2d(images.shape[0], channels, 4, stride=4), activation()]
+    for _ in range(trial.suggest_int("n_convs", 0, 2)):
+        layers += [nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels)]
+        layers.append(activation())
+    model = nn.Sequential(
+        *layers,
+        nn.Flatten(),
+        nn.Dropout(trial.suggest_float("p_drop", 0.0, 0.5)),
+        nn.Linear(channels * (SIDE // 4) ** 2, images.n_classes),
+    )
+    optimizer = torch.optim.SGD(
+        model.parameters(),
+        lr=trial.suggest_float("lr", 1e-3, 1.0, log=True),
+        momentum=0.9,
+        weight_decay=trial.suggest_float("wd", 1e-5, 3e-2, log=True),
+        fused=True,
+    )
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, SPACES["annealed"][1])
+    return Setup(model, optimizer, 2 ** trial.suggest_int("log2_batch", 5, 8), schedule)
+
+
 SPACES: dict[str, tuple[Callable[[BaseTrial, Images], Setup], int]] = {
     "cnn": (cnn, 15),
     "mixed": (mixed, 10),
+    "annealed": (annealed, 25),
 }
 
 
@@ -116,6 +143,8 @@ def train(setup: Setup, images: Images, n_epochs: int) -> Iterator[float]:
             setup.optimizer.zero_grad()
             F.cross_entropy(setup.model(images.x_train[batch]), images.y_train[batch]).backward()
             setup.optimizer.step()
+        if setup.schedule is not None:
+            setup.schedule.step()
         setup.model.eval()
         with torch.no_grad():
             predicted = torch.cat([setup.model(x).argmax(1) for x in images.x_valid.split(250)])

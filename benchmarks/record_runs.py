@@ -16,8 +16,7 @@ import optuna
 import torch
 
 from benchmarks.cnn_spaces import SPACES, load_images, train
-
-RECORDED = Path(__file__).parent / "recorded"
+from benchmarks.pools import RECORDED
 
 
 def main() -> None:
