@@ -20,13 +20,13 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 
 from benchmarks.formula_scores import outer_range
 from benchmarks.lemur import read_curves
+from benchmarks.variants import FOLDS
 from nas_surrogate import catalog
 from nas_surrogate.accuracy.trees import TreeEnsemble, evaluate_terms
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.formula.surrogate import Card
 
 NAME = "lemur-prior"
-FOLDS = Path("build/priors")
 EPOCHS = {5: (1, 5), 50: (1, 5, 15, 50)}
 SETTINGS = ["lr", "batch", "momentum", "dropout"]
 SIZES = ["nn_total_params", "true_macs", "leaf_layers", "activation_elements"]

@@ -20,9 +20,9 @@ _NODE_FIELDS = ("term", "number", "left", "unknown_left")
 def evaluate_terms(terms: Sequence[Expression], table: Table) -> Floats:
     """The matrix that trees split on: a column per term, NaN where it is unknown."""
     columns, _ = read_columns(table, dict.fromkeys(n for term in terms for n in term.inputs))
-    return np.column_stack(
+    return np.array(
         [columns[t.inputs[0]] if len(t.nodes) == 1 else t.evaluate(columns) for t in terms]
-    )
+    ).T
 
 
 class TreeEnsemble(Surrogate):

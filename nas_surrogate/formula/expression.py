@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -53,7 +54,7 @@ class Expression:
             raise ValueError(f"The nodes must make one expression, but they make {n_values}.")
         object.__setattr__(self, "nodes", tuple(nodes))
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[str, ...]:
         """The columns that it reads, in order of first use."""
         return tuple(dict.fromkeys(node for node in self.nodes if isinstance(node, str)))
