@@ -87,7 +87,9 @@ class SizeConstraint(Constraint):
         if self.max_params is not None:
             findings.append(_count("params", "parameters", features.params, self.max_params, ()))
         if self.max_macs is not None:
-            findings.append(_count("macs", "MACs", features.macs, self.max_macs, features.uncounted))
+            findings.append(
+                _count("macs", "MACs", features.macs, self.max_macs, features.uncounted)
+            )
         return findings
 
 

@@ -1,0 +1,183 @@
+"""The decisions for one search: the one place that an adapter calls."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, TypeVar, cast
+
+from nas_surrogate.pruning import gating
+from nas_surrogate.pruning.advisor import Advisor
+from nas_surrogate.pruning.candidate import Candidate
+from nas_surrogate.pruning.dominance import MIN_FINISHED, Dominance
+from nas_surrogate.pruning.forecast import Forecast, Landscape, forecast, situation_of, survey
+from nas_surrogate.pruning.history import History
+from nas_surrogate.pruning.ranking import Assessment, Ranking
+from nas_surrogate.pruning.settings import Settings
+from nas_surrogate.pruning.stopping import reason_to_stop
+from nas_surrogate.pruning.trial import Trial
+
+_T = TypeVar("_T")
+
+
+class Verdict(NamedTuple):
+    """A decision and its reason, without a full stop."""
+
+    outcome: Literal["passed", "audited", "rejected", "stopped"]
+    reason: str
+
+
+class Judge:
+    """Gates and stops the trials of one search. Not thread-safe.
+
+    Every decision follows from the settings and ``history`` alone, so a judge made afresh from
+    stored trials decides as the old one would have.
+
+    Args:
+        settings: What the user chose.
+        signs: For each objective, 1 if it is maximised and -1 if it is minimised.
+
+    Attributes:
+        history: For the adapter to keep up to date.
+    """
+
+    def __init__(self, settings: Settings, signs: Sequence[int]) -> None:
+        self.history = History()
+        self._settings = settings
+        self._rule = settings.rule
+        self._signs = signs
+        self._advisors = [Advisor(s, settings.columns) for s in settings.surrogates]
+        self._made: dict[str, tuple[object, object]] = {}
+
+    def gate(self, trial: Trial) -> Verdict:
+        """Decide whether a feasible trial is to be trained."""
+        history, rate = self.history, self._settings.max_reject_rate
+        n_until_deadline = self._n_until_deadline(trial)
+        if n_until_deadline == 0:
+            return Verdict("passed", "no trial has finished yet, so this one will")
+        n_left = gating.n_rejections_left(history.n_gated, history.n_rejected, rate)
+        if n_left < 1:
+            return Verdict("passed", f"one more rejection would pass max_reject_rate={rate:g}")
+        if reason := gating.reason_to_try(trial.candidate, self._recent(trial), history):
+            return Verdict("passed", reason)
+
+        if len(self._signs) > 1:
+            verdict = self._gate_by_dominance(trial)
+        else:
+            verdict = self._gate_by_rank(trial, min(n_left, n_until_deadline or n_left))
+        audit_share = self._rule.gate_audit_share * (1 - rate)
+        if verdict.outcome == "rejected" and self._draw(trial, "gate") < audit_share:
+            return Verdict("audited", f"let through at random as a check, though {verdict.reason}")
+        return verdict
+
+    def stop(self, trial: Trial) -> Verdict | None:
+        """The verdict if a running trial is to be stopped, and None if it may go on."""
+        history, rule, n_steps = self.history, self._rule, self._n_steps()
+        n_reports = len(trial.curve)
+        # Stopping at the last step would save nothing, and hide the result from the study.
+        if n_steps is None or not 0 < n_reports < n_steps or n_reports in history.lengths:
+            return None
+        n_until_deadline = self._n_until_deadline(trial)
+        if n_until_deadline == 0:
+            return None
+        is_audit_time = (
+            history.n_trained >= rule.n_trained_before_audits and n_reports < n_steps // 2
+        )
+        has_diverged = trial.curve.values[-1] == -math.inf
+        if is_audit_time and not has_diverged and self._draw(trial, "stop") < rule.stop_audit_share:
+            return None
+        reason = reason_to_stop(
+            trial,
+            history,
+            lambda: self._assess(trial),
+            n_steps=n_steps,
+            n_until_deadline=n_until_deadline,
+            rule=rule,
+        )
+        if reason is None:
+            return None
+        value = self._signs[0] * trial.curve.values[-1]
+        shown = f" with {value:.4g}" if math.isfinite(value) else ""
+        return Verdict("stopped", f"at step {trial.curve.steps[-1]}{shown}, {reason}")
+
+    def forecast(self, trial: Trial) -> Forecast | None:
+        """The trial's final value, once the study has shown enough to set a scale."""
+        landscape = self._kept("landscape", self.history.n_trained, self._landscape)
+        if len(self._signs) > 1 or landscape is None:
+            return None
+        situation = situation_of(trial.curve, self._assess(trial), landscape, self._n_steps())
+        return forecast(situation, landscape, self._signs[0]) if situation else None
+
+    def _gate_by_rank(self, trial: Trial, n_left: int) -> Verdict:
+        assessment = self._assess(trial)
+        if assessment.doubt:
+            return Verdict("passed", assessment.doubt)
+        rate = self._settings.max_reject_rate
+        bar = gating.lowest_percentile(assessment, n_left, rate, self._rule)
+        reason = f"{gating.describe(assessment)}, where {bar:.0%} is needed"
+        return Verdict("rejected" if assessment.percentile < bar else "passed", reason)
+
+    def _gate_by_dominance(self, trial: Trial) -> Verdict:
+        model = self._kept("dominance", self.history.n_trained, self._dominance)
+        if model is None:
+            return Verdict("passed", f"fewer than {MIN_FINISHED} trials have finished")
+        if (other := model.dominator(trial.candidate)) is None:
+            return Verdict("passed", "no finished trial is sure to beat it on every objective")
+        return Verdict(
+            "rejected",
+            f"trial {other.number} is no worse on any objective, even if this one does three "
+            "standard errors better than expected",
+        )
+
+    def _assess(self, trial: Trial) -> Assessment:
+        history, rule, n_steps = self.history, self._rule, self._n_steps()
+        # Late in a search, one more trial changes little, so the ranking is refitted less often.
+        n_used = history.n_trained
+        n_used -= n_used % min(1 + n_used // rule.n_evidence, rule.max_refit_interval)
+
+        def fit() -> Ranking:
+            return Ranking(history.evidence(rule.n_evidence, n_used), self._advisors, n_steps, rule)
+
+        ranking = self._kept("ranking", (n_used, n_steps), fit)
+        return self._kept(
+            "assessment",
+            (ranking, trial.candidate),
+            lambda: ranking.assess(trial.candidate, self._recent(trial)),
+        )
+
+    def _landscape(self) -> Landscape | None:
+        best = self.history.best_finished(1)
+        return survey(best[0], self.history.last_trained(self._rule.n_recent)) if best else None
+
+    def _dominance(self) -> Dominance | None:
+        finished = [t for t in self.history.last_trained(self._rule.n_rivals) if t.results]
+        return Dominance(finished, self._rule) if len(finished) >= MIN_FINISHED else None
+
+    def _kept(self, name: str, version: object, make: Callable[[], _T]) -> _T:
+        """What ``make`` gave for this version, which is made again only if that has changed."""
+        if name not in self._made or self._made[name][0] != version:
+            self._made[name] = (version, make())
+        return cast(_T, self._made[name][1])
+
+    def _recent(self, trial: Trial) -> list[Candidate]:
+        """Other candidates, known as far as this one is: the gate misses later parameters."""
+        count = self._rule.n_recent
+        if trial.gated_as is trial.candidate:
+            gated = self.history.last_gated(count)
+            return [t.gated_as for t in gated if t.gated_as and t.number != trial.number][
+                1 - count :
+            ]
+        return [other.candidate for other in self.history.last_trained(count - 1)]
+
+    def _n_steps(self) -> int | None:
+        return self._settings.max_steps or max(self.history.lengths, default=0) or None
+
+    def _n_until_deadline(self, trial: Trial) -> int | None:
+        if self.history.n_finished:
+            return None
+        # Under limits, the next feasible trial may never come.
+        return 0 if trial.is_limited else max(self._settings.finish_by - 1 - trial.number, 0)
+
+    def _draw(self, trial: Trial, purpose: str) -> float:
+        return random.Random(f"{self._settings.seed} {trial.number} {purpose}").random()

@@ -1,0 +1,112 @@
+"""The user's options for gating and stopping, checked."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Self
+
+from nas_surrogate import catalog
+from nas_surrogate.formula.surrogate import Surrogate
+from nas_surrogate.pruning.candidate import is_number
+from nas_surrogate.pruning.rule import Rule
+
+_PRIOR = "lemur-prior"
+_FORMULA = "universal"
+_MIN_DEADLINE = 5
+# The cap forces the gate to accept about this many trials before one of them must finish.
+_N_ACCEPTED_BY_DEADLINE = 1.5
+
+_built_in = cache(catalog.load)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What decisions depend on, apart from the trials.
+
+    Attributes:
+        surrogates: The one to believe from the start, then those that must earn their weight.
+        finish_by: The number of trials among which one is sure to finish.
+        columns: For some of their inputs, the name of the parameter that holds it, or a constant.
+    """
+
+    surrogates: Sequence[Surrogate]
+    max_steps: int | None
+    max_reject_rate: float
+    seed: int
+    finish_by: int
+    columns: Mapping[str, str | float]
+    rule: Rule = field(default_factory=Rule)
+
+    @classmethod
+    def from_options(
+        cls,
+        surrogate: Surrogate | str | os.PathLike[str] | None,
+        *,
+        max_steps: int | None,
+        max_reject_rate: float,
+        seed: int,
+        finish_by: int | None,
+        columns: Mapping[str, str | float] | None,
+    ) -> Self:
+        """Check the options and load the surrogates."""
+        if max_steps is not None:
+            check_count("max_steps", max_steps)
+        if not is_number(max_reject_rate) or not 0 <= max_reject_rate < 1:
+            raise ValueError(
+                f"max_reject_rate must be at least 0 and below 1, but got {max_reject_rate!r}."
+            )
+        if not isinstance(seed, numbers.Integral):
+            raise TypeError(f"seed must be a whole number, but got {seed!r}.")
+        if finish_by is None:
+            finish_by = max(_MIN_DEADLINE, round(_N_ACCEPTED_BY_DEADLINE / (1 - max_reject_rate)))
+        check_count("finish_by", finish_by)
+        prior = _load_prior(surrogate)
+        surrogates = [prior] if prior.card.name == _FORMULA else [prior, _built_in(_FORMULA)]
+        return cls(
+            surrogates=surrogates,
+            max_steps=None if max_steps is None else int(max_steps),
+            max_reject_rate=float(max_reject_rate),
+            seed=int(seed),
+            finish_by=int(finish_by),
+            columns=_checked_columns({} if columns is None else columns, surrogates),
+        )
+
+
+def check_count(name: str, value: object) -> None:
+    """Raise unless ``value`` is a whole number from 1."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"{name} must be a whole number from 1, but got {value!r}.")
+
+
+def _load_prior(surrogate: Surrogate | str | os.PathLike[str] | None) -> Surrogate:
+    if surrogate is None:
+        return _built_in(_PRIOR)
+    if not isinstance(surrogate, Surrogate | str | os.PathLike):
+        raise TypeError(
+            "surrogate must be a built-in name, a path or what nas_surrogate.load returns, "
+            f"but got {surrogate!r}."
+        )
+    return surrogate if isinstance(surrogate, Surrogate) else catalog.load(surrogate)
+
+
+def _checked_columns(
+    columns: Mapping[str, str | float], surrogates: Sequence[Surrogate]
+) -> dict[str, str | float]:
+    if not isinstance(columns, Mapping):
+        raise TypeError(f'columns must be a dict such as {{"lr": "eta"}}, but got {columns!r}.')
+    inputs = dict.fromkeys(name for s in surrogates for name in s.inputs if name != "epoch")
+    for name, source in columns.items():
+        if name not in inputs:
+            raise ValueError(
+                f"columns has the key {name!r}, which the surrogate does not read. Its keys are "
+                f"the surrogate's inputs ({', '.join(inputs)}), and its values your parameters."
+            )
+        if not isinstance(source, str) and not is_number(source):
+            raise ValueError(
+                f"columns[{name!r}] must be a parameter's name or a number, but got {source!r}."
+            )
+    return dict(columns)
