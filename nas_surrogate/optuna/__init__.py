@@ -1,0 +1,18 @@
+"""Gate and prune the trials of an Optuna study."""
+
+from nas_surrogate.optuna._callbacks import MaxTrainedTrials, constraints_func
+from nas_surrogate.optuna._explain import explain
+from nas_surrogate.optuna._gate import Decision, gate
+from nas_surrogate.optuna._plots import plot_forecasts, plot_savings
+from nas_surrogate.optuna._pruner import SurrogatePruner
+
+__all__ = [
+    "Decision",
+    "MaxTrainedTrials",
+    "SurrogatePruner",
+    "constraints_func",
+    "explain",
+    "gate",
+    "plot_forecasts",
+    "plot_savings",
+]

@@ -1,0 +1,28 @@
+"""Everything that differs between Optuna 4 and 5, or that its public API does not offer."""
+
+from __future__ import annotations
+
+from optuna import Study, Trial
+from optuna.trial import FrozenTrial
+
+HAS_TRIAL_CONSTRAINTS = hasattr(Trial, "set_constraint")
+
+
+def set_user_attr(study: Study, trial: FrozenTrial, key: str, value: str) -> None:
+    """Save an attribute from inside ``prune()``, which is handed only a copy of the trial."""
+    study._storage.set_trial_user_attr(trial._trial_id, key, value)
+    # The live trial shares this dict, so its user_attrs show the attribute too.
+    trial.user_attrs[key] = value
+
+
+def set_constraint(trial: Trial, key: str, value: float) -> None:
+    """Tell the sampler of a violation. Optuna 4 asks for it later, through ``constraints_func``."""
+    if HAS_TRIAL_CONSTRAINTS:
+        trial.set_constraint(key, value)
+
+
+def breaks_a_constraint(trial: FrozenTrial) -> bool:
+    """Whether Optuna holds the trial to be infeasible, by our limits or the user's own."""
+    if HAS_TRIAL_CONSTRAINTS:
+        return any(value > 0 for value in trial.constraints.values())
+    return any(value > 0 for value in trial.system_attrs.get("constraints") or ())

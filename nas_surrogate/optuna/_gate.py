@@ -1,0 +1,221 @@
+"""The check of a trial before it trains."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import logging
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+from optuna import Study, Trial, TrialPruned
+from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
+
+from nas_surrogate.features import Features, extract_features
+from nas_surrogate.optuna._compat import set_constraint
+from nas_surrogate.optuna._pruner import SurrogatePruner
+from nas_surrogate.optuna._record import (
+    DECISION_KEY,
+    PRUNER_KEY,
+    RECORD_KEY,
+    Record,
+    decision_text,
+)
+from nas_surrogate.pruning.candidate import feature_columns
+from nas_surrogate.pruning.constraints import (
+    Constraint,
+    Finding,
+    as_constraints,
+    check_constraints,
+)
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_LATENCY = "latency_ms"
+_SAMPLERS_BLIND_TO_PRUNED = ("GPSampler", "NSGAIISampler", "NSGAIIISampler")
+
+_logger = logging.getLogger("nas_surrogate")
+_checked_for_pruner: WeakSet[Study] = WeakSet()
+_checked_for_sampler: WeakSet[Study] = WeakSet()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """What :func:`gate` found.
+
+    Attributes:
+        feasible: Whether the model meets every limit.
+        reason: The decision in words, as stored with the trial.
+        features: The model's features, or None if there was no model.
+        ms: The latency that a ``LatencyConstraint`` predicted or measured, or None without one.
+    """
+
+    feasible: bool
+    reason: str
+    features: Features | None
+    ms: float | None
+
+
+def gate(
+    trial: BaseTrial,
+    model_or_features: nn.Module | Features | None,
+    input_shape: Sequence[int] | None = None,
+    *,
+    constraints: Constraint | Iterable[Constraint] = (),
+    force: bool = False,
+    prune_infeasible: bool = True,
+) -> Decision:
+    """Reject a trial before it trains, if it breaks a limit or is unlikely to win.
+
+    Call it after suggesting the parameters, since it sees only those suggested so far. Unless the
+    study's pruner is a :class:`SurrogatePruner`, it enforces the limits only.
+
+    Args:
+        trial: The trial. A ``FrozenTrial`` or a ``FixedTrial`` is never rejected.
+        model_or_features: The model, its features, or None to judge by the parameters alone.
+        input_shape: The shape of one sample, without the batch dimension.
+        constraints: Limits such as ``SizeConstraint``. How far each is missed or met is recorded
+            as an Optuna constraint.
+        force: Train this trial whatever is found, as for a baseline that you enqueued.
+        prune_infeasible: If False, a model that breaks a limit is returned with ``feasible`` False,
+            for you to end untrained with a poor value. Samplers other than TPE learn only from
+            such completed trials.
+
+    Raises:
+        optuna.TrialPruned: If the trial is rejected.
+
+    Example:
+        >>> import optuna
+        >>> from nas_surrogate import SizeConstraint
+        >>> limit = SizeConstraint(max_params=100)
+        >>> trial = optuna.create_study().ask()
+        >>> gate(trial, Features(params=90, macs=80), constraints=[limit]).reason
+        'passed: 90 parameters, within the limit of 100.'
+    """
+    if not isinstance(trial, Trial | FrozenTrial | FixedTrial):
+        raise TypeError(
+            f"gate needs the objective's own trial, but got a {type(trial).__name__}."
+            " In distributed training, call it before the ranks start."
+        )
+    features, findings = _examine(model_or_features, input_shape, as_constraints(constraints))
+    broken = [finding for finding in findings if finding.broken]
+    ms = next((f.value for f in findings if f.name == _LATENCY and math.isfinite(f.value)), None)
+    limits = [finding.reason for finding in broken or findings]
+
+    if isinstance(trial, Trial):
+        columns = {} if features is None else feature_columns(features)
+        if ms is not None:
+            columns[_LATENCY] = float(ms)
+        before = Record.from_attrs(trial.user_attrs)
+        record = Record(
+            gate="forced" if force else "infeasible" if broken else "passed",
+            n_gated_params=len(trial.params),
+            violations=_set_constraints(trial, findings, before.violations),
+            features=columns or before.features,
+        )
+        outcome, text = _decide(trial, record, limits, before)
+    else:
+        outcome, text = (
+            "forced",
+            decision_text("forced", "; ".join(["not a live trial", *limits]), None),
+        )
+
+    if outcome == "rejected" or (outcome == "infeasible" and prune_infeasible):
+        assert isinstance(trial, Trial)
+        _mention_blind_sampler(trial.study)
+        raise TrialPruned(text)
+    return Decision(feasible=not broken, reason=text, features=features, ms=ms)
+
+
+def _examine(
+    subject: nn.Module | Features | None,
+    input_shape: Sequence[int] | None,
+    constraints: Sequence[Constraint],
+) -> tuple[Features | None, list[Finding]]:
+    if subject is None:
+        if constraints:
+            raise ValueError("gate cannot check constraints without a model or its features.")
+        return None, []
+    if isinstance(subject, Features):
+        return subject, check_constraints(constraints, subject, None)
+    features = extract_features(subject, input_shape)
+    return features, check_constraints(constraints, features, subject)
+
+
+def _set_constraints(
+    trial: Trial, findings: Sequence[Finding], earlier: Mapping[str, float]
+) -> dict[str, float]:
+    """Optuna's constraints are write-once, so a second limit of one kind gets a numbered key."""
+    violations: dict[str, float] = {}
+    for finding in findings:
+        keys = itertools.chain([finding.name], (f"{finding.name}_{n}" for n in itertools.count(2)))
+        value = finding.violation
+        key = next(k for k in keys if k not in violations and earlier.get(k, value) == value)
+        violations[key] = value
+        if key not in earlier:
+            set_constraint(trial, f"ns_{key}", value)
+    return {**earlier, **violations}
+
+
+def _decide(trial: Trial, record: Record, limits: list[str], before: Record) -> tuple[str, str]:
+    """Put a feasible trial to the pruner, and save the outcome."""
+    if before.gate in ("passed", "audited", "forced") and record.gate == "passed":
+        # The first call decided. A later one only adds its limits.
+        again = dataclasses.replace(before, violations=record.violations, features=record.features)
+        trial.set_user_attr(RECORD_KEY, again.to_text())
+        return before.gate, trial.user_attrs[DECISION_KEY]
+    pruner = trial.study.pruner
+    if not isinstance(pruner, SurrogatePruner):
+        _warn_if_pruner_is_missing(trial.study)
+        return _save(trial, record, limits)
+    if record.gate == "infeasible":
+        return _save(trial, record, limits)
+    with pruner._consulting(trial.study, trial.number) as mirror:
+        if mirror is not None:
+            waiting = mirror.read(mirror.stored[trial.number], record)
+            judged = dataclasses.replace(record, forecast=mirror.judge.forecast(waiting))
+            if record.gate == "forced":
+                return _save(trial, judged, limits)
+            outcome, reason = mirror.judge.gate(waiting)
+            return _save(trial, dataclasses.replace(judged, gate=outcome), [reason, *limits])
+    return _save(trial, record, ["the surrogates could not decide", *limits])
+
+
+def _save(trial: Trial, record: Record, reasons: list[str]) -> tuple[str, str]:
+    outcome = str(record.gate)
+    if outcome == "forced":
+        reasons = ["force=True", *reasons]
+    text = decision_text(outcome, "; ".join(reasons) or "no limits were set", record.forecast)
+    trial.set_user_attr(RECORD_KEY, record.to_text())
+    trial.set_user_attr(DECISION_KEY, text)
+    return outcome, text
+
+
+def _warn_if_pruner_is_missing(study: Study) -> None:
+    if study in _checked_for_pruner:
+        return
+    _checked_for_pruner.add(study)
+    if (used := study.user_attrs.get(PRUNER_KEY)) is not None:
+        warnings.warn(
+            f"This study has used {used}, but its pruner is now {type(study.pruner).__name__}, so "
+            "gate enforces limits only. Optuna does not store pruners: pass pruner= to load_study.",
+            stacklevel=4,
+        )
+
+
+def _mention_blind_sampler(study: Study) -> None:
+    if study in _checked_for_sampler:
+        return
+    _checked_for_sampler.add(study)
+    if any(cls.__name__ in _SAMPLERS_BLIND_TO_PRUNED for cls in type(study.sampler).__mro__):
+        _logger.warning(
+            "%s ignores pruned trials, so it does not learn from those that gate rejects. TPE "
+            "does. To teach it the limits, pass prune_infeasible=False to gate, and return a poor "
+            "value without training when the decision's `feasible` is False.",
+            type(study.sampler).__name__,
+        )

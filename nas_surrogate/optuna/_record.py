@@ -1,0 +1,91 @@
+"""What we store in a study. Each attribute costs a write to the storage, so a trial has two."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from nas_surrogate.pruning.forecast import Forecast
+
+DECISION_KEY = "ns_decision"
+RECORD_KEY = "ns_record"
+PRUNER_KEY = "ns_pruner"
+
+_VERSION = 1
+_FORECAST_FIELDS = ("forecast_low", "forecast", "forecast_high")
+_VIOLATION = "violation_"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """The facts behind a trial's decision, stored as the text of one flat JSON object.
+
+    Attributes:
+        gate: The gate's outcome, or None if the trial has not been there.
+        n_gated_params: The number of parameters that had been suggested by then.
+        violations: For each limit, the excess as a share of it. Positive if it is broken.
+        features: The model's features, and its ``latency_ms`` if a limit gave one.
+        forecast: The latest forecast of the final value.
+    """
+
+    gate: str | None = None
+    n_gated_params: int = 0
+    violations: Mapping[str, float] = field(default_factory=dict)
+    features: Mapping[str, float] = field(default_factory=dict)
+    forecast: Forecast | None = None
+
+    @property
+    def is_infeasible(self) -> bool:
+        """Whether a limit is broken."""
+        return any(violation > 0 for violation in self.violations.values())
+
+    def to_text(self) -> str:
+        """The value of the attribute."""
+        fields: dict[str, Any] = {}
+        if self.forecast is not None:
+            fields.update(zip(_FORECAST_FIELDS, self.forecast, strict=True))
+        if self.gate is not None:
+            fields.update(gate=self.gate, n_gated_params=self.n_gated_params)
+        fields.update({_VIOLATION + name: value for name, value in self.violations.items()})
+        fields.update({name: int(v) if v.is_integer() else v for name, v in self.features.items()})
+        return json.dumps({**fields, "version": _VERSION})
+
+    @classmethod
+    def from_attrs(cls, user_attrs: Mapping[str, Any]) -> Self:
+        """The record among a trial's attributes. It is empty if there is none."""
+        if RECORD_KEY not in user_attrs:
+            return cls()
+        try:
+            fields = dict(json.loads(user_attrs[RECORD_KEY]))
+            if (version := fields.pop("version")) > _VERSION:
+                raise ValueError(f"it has format version {version}; upgrade nas-surrogate")
+            bounds = [float(fields.pop(name)) for name in _FORECAST_FIELDS if name in fields]
+            return cls(
+                gate=fields.pop("gate", None),
+                n_gated_params=int(fields.pop("n_gated_params", 0)),
+                forecast=Forecast(*bounds) if bounds else None,
+                violations={
+                    name.removeprefix(_VIOLATION): float(value)
+                    for name, value in fields.items()
+                    if name.startswith(_VIOLATION)
+                },
+                features={k: float(v) for k, v in fields.items() if not k.startswith(_VIOLATION)},
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"Cannot read a trial's {RECORD_KEY} attribute: {error}.") from error
+
+
+def decision_text(outcome: str, reason: str, forecast: Forecast | None) -> str:
+    """The decision as a person reads it, in a log or in optuna-dashboard."""
+    if forecast is None:
+        return f"{outcome}: {reason}."
+    low, value, high = forecast
+    return f"{outcome}: {reason}. Forecast {value:.4g} (90% interval {low:.4g} to {high:.4g})."
+
+
+def split_decision(user_attrs: Mapping[str, Any]) -> tuple[str, str]:
+    """The outcome and the reason among a trial's attributes. Both are empty if there are none."""
+    outcome, _, reason = str(user_attrs.get(DECISION_KEY, "")).partition(": ")
+    return outcome, reason

@@ -1,0 +1,263 @@
+import math
+import pickle
+import random
+
+import optuna
+import pytest
+from optuna.trial import TrialState
+
+from nas_surrogate.optuna import SurrogatePruner, explain
+from nas_surrogate.pruning.judge import Judge
+from tests.studies import (
+    EPOCHS,
+    add_curves,
+    follow,
+    formula,
+    new_study,
+    objective,
+    outcomes,
+    rising,
+    run_curve,
+)
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+FINALS = [0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8]
+
+
+def seasoned(direction="maximize", steps=None, n_steps=EPOCHS, **options):
+    sign = 1 if direction == "maximize" else -1
+    study = new_study(direction, **{"max_steps": n_steps, **options})
+    add_curves(study, [rising(sign * final, n_steps) for final in FINALS], steps)
+    return study
+
+
+@pytest.mark.parametrize(("direction", "sign"), [("maximize", 1), ("minimize", -1)])
+def test_stops_a_poor_trial_and_finishes_a_leading_one(direction, sign):
+    study = seasoned(direction)
+    poor = run_curve(study, rising(sign * 0.2))
+    assert (poor.state, len(poor.intermediate_values)) == (TrialState.PRUNED, 2)
+    assert "7 of 7 other trials were ahead" in poor.user_attrs["ns_decision"]
+    assert run_curve(study, rising(sign * 0.9)).state == TrialState.COMPLETE
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_study_of_five_trials_finishes_one(seed):
+    study = new_study(seed=seed, surrogate=formula("x" if seed % 2 else "-x"))
+    study.optimize(objective, n_trials=5)
+    assert study.best_trial.state == TrialState.COMPLETE
+
+
+def test_five_ever_worse_trials_finish_one():
+    study = new_study()
+    for final in (0.9, 0.7, 0.5, 0.3, 0.1):
+        run_curve(study, rising(final))
+    assert TrialState.COMPLETE in [trial.state for trial in study.trials]
+    assert explain(study)["ahead_of_best"][0]
+
+
+def test_finish_by_one_finishes_the_first_trial():
+    assert run_curve(new_study(finish_by=1), rising(0.5)).state == TrialState.COMPLETE
+    assert run_curve(new_study(), rising(0.5)).state == TrialState.PRUNED
+
+
+def test_never_prunes_at_the_last_step():
+    study = seasoned()
+    trial = study.ask()
+    for step in range(EPOCHS - 1):
+        trial.report(0.01, step)
+    assert trial.should_prune()
+    trial.report(0.01, EPOCHS - 1)
+    assert not trial.should_prune()
+
+
+def test_learns_the_length_from_completed_trials():
+    study = new_study(max_steps=None)
+    assert run_curve(study, rising(0.8)).state == TrialState.COMPLETE
+    assert run_curve(study, rising(0.2)).state == TrialState.PRUNED
+
+
+def test_never_prunes_where_a_shorter_trial_has_ended():
+    study = seasoned(max_steps=None)
+    add_curves(study, [rising(0.7)[:3]])
+    trial = study.ask()
+    verdicts = []
+    for step in range(4):
+        trial.report(0.01, step)
+        verdicts.append(trial.should_prune())
+    assert verdicts == [False, True, False, True]
+
+
+def test_a_trial_that_already_beats_the_best_result_is_never_stopped():
+    study = new_study()
+    add_curves(study, [rising(0.3)])
+    add_curves(study, [[0.9]] * 20, state=TrialState.PRUNED)
+    assert run_curve(study, [0.31] * EPOCHS).state == TrialState.COMPLETE
+
+
+@pytest.mark.parametrize("direction", ["maximize", "minimize"])
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("n_good", [0, 1])
+def test_a_report_that_is_not_finite_stops_the_trial(direction, bad, n_good):
+    leading = 0.9 if direction == "maximize" else -0.9
+    trial = run_curve(seasoned(direction), [leading] * n_good + [bad] * (EPOCHS - n_good))
+    assert (trial.state, len(trial.intermediate_values)) == (TrialState.PRUNED, n_good + 1)
+    assert "not a finite number" in trial.user_attrs["ns_decision"]
+
+
+def test_nan_is_no_cause_where_the_best_trial_began_with_it():
+    study = new_study()
+    add_curves(study, [[math.nan, *rising(final)[1:]] for final in FINALS])
+    assert run_curve(study, [math.nan, *rising(0.9)[1:]]).state == TrialState.COMPLETE
+    assert len(run_curve(study, [math.nan, *rising(0.1)[1:]]).intermediate_values) == 2
+
+
+def test_past_trials_that_diverged_count_as_the_worst():
+    study = seasoned()
+    add_curves(study, [[math.nan], [math.inf], [0.1, math.nan]], state=TrialState.PRUNED)
+    add_curves(study, [[*rising(0.4)[:-1], math.inf]])
+    assert run_curve(study, rising(0.9)).state == TrialState.COMPLETE
+    assert "9 of 12 other trials" in run_curve(study, rising(0.2)).user_attrs["ns_decision"]
+
+
+def test_trials_are_compared_by_step_value():
+    study = seasoned(steps=range(10, 101, 10))
+    trial = study.ask()
+    trial.report(0.01, 2)
+    trial.report(0.01, 5)
+    assert not trial.should_prune()  # Nobody else had reported by step 5.
+    trial.report(rising(0.9)[0], 10)
+    assert not trial.should_prune()  # Its third report would trail the others' third.
+    late = study.ask()
+    late.report(rising(0.9)[1], 40)
+    late.report(rising(0.9)[1], 50)
+    assert late.should_prune()  # Its second report would lead the others' second.
+
+
+def test_steps_from_zero_and_from_one_decide_alike():
+    def run(start):
+        study = new_study()
+        steps = range(start, start + EPOCHS)
+        study.optimize(lambda t: follow(t, rising(t.suggest_float("x", 0, 1)), steps), n_trials=40)
+        return outcomes(study)
+
+    assert run(0) == run(1)
+
+
+def test_a_long_run_is_not_judged_on_its_first_reports():
+    study = seasoned(n_steps=500)
+    assert len(run_curve(study, [0.01] * 500).intermediate_values) == 500 // 50
+
+
+@pytest.mark.parametrize(
+    ("direction", "transform"), [("maximize", lambda v: 100 * v), ("minimize", lambda v: 1 - v)]
+)
+def test_percentages_and_errors_get_the_same_decisions_as_shares(direction, transform):
+    shares, other = new_study(), new_study(direction)
+    shares.optimize(objective, n_trials=80)
+    other.optimize(lambda trial: objective(trial, transform), n_trials=80)
+    assert outcomes(other) == outcomes(shares)
+    assert len(set(outcomes(shares))) >= 3
+
+
+def test_a_log_loss_finds_as_good_a_trial():
+    study = new_study("minimize")
+    study.optimize(lambda trial: objective(trial, lambda v: -math.log(v)), n_trials=80)
+    assert study.best_params["x"] == max(trial.params["x"] for trial in study.trials)
+
+
+def test_slow_starters_are_kept_once_one_has_ended_best():
+    study = seasoned()
+    dormant = [0.1] * 5 + rising(0.9, 5)
+    assert run_curve(study, dormant).state == TrialState.PRUNED
+    add_curves(study, [dormant])
+    assert run_curve(study, dormant).state == TrialState.COMPLETE
+
+
+def test_a_slow_starter_that_ends_best_usually_survives():
+    n_survived = 0
+    for seed in range(20):
+        draws = random.Random(seed)
+        study = new_study(seed=seed, max_steps=20)
+        for _ in range(15):
+            add_curves(study, [rising(draws.uniform(0.4, 0.8), 20, draws.uniform(1.5, 4))])
+        slow = rising(0.95, 20, pace=6)
+        firsts = [trial.intermediate_values[0] for trial in study.trials]
+        assert sum(first > slow[0] for first in firsts) >= 5
+        n_survived += run_curve(study, slow).state == TrialState.COMPLETE
+    assert n_survived > 10
+
+
+def test_a_few_doubtful_trials_run_on_as_a_check():
+    study = seasoned()
+    study.optimize(lambda t: follow(t, rising(t.suggest_float("x", 0, 0.01))), n_trials=300)
+    add_curves(study, [rising(0.8)] * 100)
+    lengths = [n_steps for _, n_steps in outcomes(study)[30:-100]]
+    assert 0 < sum(n_steps >= EPOCHS // 2 for n_steps in lengths) < 30
+
+
+def test_infeasible_results_set_no_standard():
+    study = new_study()
+    for _ in range(6):
+        trial = study.ask()
+        trial.set_user_attr("ns_record", '{"gate": "forced", "violation_params": 1, "version": 1}')
+        for step, value in enumerate(rising(0.99)):
+            trial.report(value, step)
+        study.tell(trial, 0.99)
+    assert run_curve(study, rising(0.4)).state == TrialState.COMPLETE
+
+
+def test_one_pruner_keeps_two_studies_apart():
+    pruner = SurrogatePruner(max_steps=EPOCHS)
+    high, low = new_study(pruner=pruner), new_study(pruner=pruner)
+    add_curves(high, [rising(final) for final in FINALS])
+    add_curves(low, [rising(final / 10) for final in FINALS])
+    assert run_curve(high, rising(0.2)).state == TrialState.PRUNED
+    assert run_curve(low, rising(0.2)).state == TrialState.COMPLETE
+
+
+def test_a_pickled_study_goes_on_as_the_original():
+    study = new_study()
+    study.optimize(objective, n_trials=20)
+    copy = pickle.loads(pickle.dumps(study))
+    for each in (study, copy):
+        each.optimize(objective, n_trials=20)
+    assert explain(copy)["reason"].tolist() == explain(study)["reason"].tolist()
+
+
+def test_a_fault_of_ours_warns_once_and_keeps_the_trials(monkeypatch):
+    study = seasoned()
+    monkeypatch.setattr(Judge, "stop", lambda *_: 1 / 0)
+    monkeypatch.setattr(Judge, "gate", lambda *_: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError") as caught:
+        study.optimize(objective, n_trials=3)
+    assert len(caught) == 1
+    assert outcomes(study)[-3:] == [("COMPLETE", EPOCHS)] * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_steps": 0}, "max_steps .* got 0"),
+        ({"max_steps": 2.5}, "got 2.5"),
+        ({"max_reject_rate": 1}, "below 1, but got 1"),
+        ({"max_reject_rate": math.nan}, "got nan"),
+        ({"finish_by": 0}, "finish_by .* got 0"),
+        ({"seed": "a"}, "seed"),
+        ({"surrogate": "nope"}, "'nope' is neither a file nor a built-in"),
+        ({"surrogate": 3}, "got 3"),
+        ({"columns": {"eta": "lr"}}, "'eta', which the surrogate does not read"),
+        ({"columns": {"lr": None}}, "got None"),
+    ],
+)
+def test_a_mistaken_setting_raises_at_once(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        SurrogatePruner(**options)
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_works_inside_a_patient_pruner():
+    study = new_study(pruner=optuna.pruners.PatientPruner(SurrogatePruner(max_steps=EPOCHS), 1))
+    add_curves(study, [rising(final) for final in FINALS])
+    trial = run_curve(study, [0.1 - step / 100 for step in range(EPOCHS)])
+    assert (trial.state, len(trial.intermediate_values)) == (TrialState.PRUNED, 3)
