@@ -1,0 +1,173 @@
+"""``nas-surrogate demo``: a real CNN search, and what the surrogates saved in it."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from nas_surrogate.cli.output import format_table
+
+if TYPE_CHECKING:
+    from optuna.pruners import BasePruner
+
+    from nas_surrogate.cli.cnn_search import Split
+
+_MAX_IMAGES = 3000
+_MAX_SIDE = 32
+_MIN_IMAGES = 8
+# Tiny images train so quickly that more trials fit in the same time.
+_TINY_AREA, _N_TRIALS_TINY, _N_TRIALS = 256, 300, 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options."""
+    add = parser.add_argument
+    add(
+        "--data",
+        help="an .npz file, a folder with a subfolder of images per class, or a torchvision "
+        f"dataset's name. Up to {_MAX_IMAGES} images are used, at up to {_MAX_SIDE} pixels "
+        "(default: scikit-learn's digits)",
+    )
+    add("--cache-dir", help="where torchvision's datasets are kept, and downloaded to if missing")
+    add(
+        "--trials",
+        type=int,
+        help=f"trials to propose (default: {_N_TRIALS}, or {_N_TRIALS_TINY} for tiny images)",
+    )
+    add("--epochs", type=int, default=10, help="epochs of a full trial (default: %(default)s)")
+    add("--seed", type=int, default=0, help="seeds the data, sampler and training (default: 0)")
+    add(
+        "--compare",
+        nargs="?",
+        const="median",
+        choices=("median", "halving", "hyperband"),
+        help="also run one of Optuna's pruners on the same seeds (default: median, as in Optuna)",
+    )
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    """Run the search, and its twin if asked."""
+    for name, lowest in (("trials", 5), ("epochs", 1), ("seed", 0)):
+        if (value := getattr(args, name)) is not None and value < lowest:
+            raise ValueError(f"--{name} must be at least {lowest}, but got {value}.")
+
+    from nas_surrogate.cli.images import load_images
+
+    images = load_images(
+        args.data,
+        max_images=_MAX_IMAGES,
+        max_side=_MAX_SIDE,
+        seed=args.seed,
+        cache_dir=args.cache_dir,
+    )
+    if len(images.y) < _MIN_IMAGES:
+        raise ValueError(f"The demo needs {_MIN_IMAGES} images or more, but got {len(images.y)}.")
+
+    import optuna
+
+    from nas_surrogate.cli.cnn_search import split
+    from nas_surrogate.optuna import SurrogatePruner
+    from nas_surrogate.replay.peers import make_peer
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    data = split(images)
+    _, height, width = shape = images.x.shape[1:]
+    n_trials = args.trials or (_N_TRIALS_TINY if height * width <= _TINY_AREA else _N_TRIALS)
+    pruners: dict[str, BasePruner] = {
+        "surrogate": SurrogatePruner(max_steps=args.epochs, seed=args.seed)
+    }
+    if args.compare:
+        pruners[args.compare] = make_peer(args.compare, args.epochs)
+    return {
+        "data": args.data or "digits",
+        "n_images": len(images.y),
+        "input_shape": shape,
+        "n_classes": data.n_classes,
+        "n_trials": n_trials,
+        "n_epochs": args.epochs,
+        "searches": {name: _search(name, p, data, n_trials, args) for name, p in pruners.items()},
+    }
+
+
+def render(result: Mapping[str, Any]) -> str:
+    """The searches as a table, then the best model."""
+    header = ["Pruner", "Best accuracy", "Epochs spent", "Avoided", "Rejected", "Stopped"]
+    header += ["Finished", "Seconds"]
+    rows = [
+        [
+            name,
+            f"{search['best']['accuracy']:.3f}",
+            *(f"{search[key]:,}" for key in ("epochs_spent", "epochs_avoided")),
+            *(str(search[key]) for key in ("n_rejected", "n_stopped", "n_finished")),
+            f"{search['seconds']:.0f}",
+        ]
+        for name, search in result["searches"].items()
+    ]
+    ours = result["searches"]["surrogate"]
+    best = ours["best"]
+    settings = ", ".join(
+        f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in best["settings"].items()
+    )
+    lines = [
+        f"{result['data']}: {result['n_images']:,} images of "
+        f"{'x'.join(map(str, result['input_shape']))}, {result['n_classes']} classes. "
+        f"{result['n_trials']} trials of up to {result['n_epochs']} epochs.",
+        "",
+        format_table([header, *rows], right=range(1, len(header))),
+        "",
+        f"Best model: trial {best['trial']}, {best['params']:,} parameters, {best['macs']:,} MACs",
+        f"  {settings}",
+        *(f"Trial {number} {reason}" for number, reason in ours["sample_reasons"].items()),
+    ]
+    return "\n".join(lines)
+
+
+def _search(
+    name: str, pruner: BasePruner, data: Split, n_trials: int, args: argparse.Namespace
+) -> dict[str, Any]:
+    import optuna
+    from tqdm import tqdm
+
+    from nas_surrogate.cli.cnn_search import build_model, objective
+    from nas_surrogate.features import extract_features
+    from nas_surrogate.optuna import explain
+
+    sampler = optuna.samplers.TPESampler(seed=args.seed)
+    study = optuna.create_study(
+        direction="maximize", sampler=sampler, pruner=pruner, study_name=f"demo-{args.seed}"
+    )
+    started = time.perf_counter()
+    with tqdm(total=n_trials, desc=name, unit="trial", leave=False, mininterval=0.5) as bar:
+        study.optimize(
+            lambda trial: objective(trial, data, args.epochs, args.seed),
+            n_trials=n_trials,
+            callbacks=[lambda study, trial: bar.update()],
+        )
+    seconds = time.perf_counter() - started
+
+    table, best, shape = explain(study), study.best_trial, data.x_train.shape[1:]
+    features = extract_features(build_model(best, shape, data.n_classes), shape)
+    is_pruned, spent = table["state"] == "PRUNED", int(table["steps"].sum())
+    samples = table[is_pruned].drop_duplicates("decision", keep="last")
+    return {
+        "best": {
+            "trial": best.number,
+            "accuracy": best.value,
+            "params": features.params,
+            "macs": features.macs,
+            "settings": best.params,
+        },
+        "epochs_spent": spent,
+        "epochs_avoided": n_trials * args.epochs - spent,
+        "n_rejected": int((table["steps"] == 0).sum()),
+        "n_stopped": int((is_pruned & (table["steps"] > 0)).sum()),
+        "n_finished": int((table["state"] == "COMPLETE").sum()),
+        "seconds": seconds,
+        "sample_reasons": {
+            row["number"]: f"{row['decision']}: {row['reason']}"
+            for row in samples[samples["decision"] != "kept"].to_dict("records")
+        },
+    }

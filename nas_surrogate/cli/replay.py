@@ -1,0 +1,200 @@
+"""``nas-surrogate replay``: what our pruner and Optuna's would have spent on recorded runs."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nas_surrogate.cli.output import format_table
+from nas_surrogate.extras import import_extra
+
+if TYPE_CHECKING:
+    from nas_surrogate.replay.pool import Pool
+    from nas_surrogate.replay.search import Search
+    from nas_surrogate.replay.summary import Unit
+
+_OURS = "surrogate"
+_TABLE_OPTIONS = ("direction", "run", "step", "value", "seconds", "params", "where")
+# Each search goes on for this many full runs, so that its best value can be compared at that cost.
+_BUDGET_FULL_RUNS = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options."""
+    add = parser.add_argument
+    add(
+        "source",
+        help="an Optuna database URL, SQLite file or journal file, or a table of curves as CSV, "
+        "Parquet, JSON or JSON Lines",
+    )
+    add("--study", help="the study's name, if the storage holds several")
+    add("--seeds", type=int, default=100, help="searches per pruner (default: %(default)s)")
+    add(
+        "--top",
+        type=float,
+        default=0.05,
+        help="the share of runs that count as winners (default: %(default)s)",
+    )
+    add(
+        "--plot", type=Path, metavar="FILE", help="save best value against cost, as PNG, SVG or PDF"
+    )
+    add("--surrogate", metavar="NAME_OR_FILE", help="our pruner's prior (default: lemur-prior)")
+    add("--max-reject-rate", type=float, default=0.7, help="our gate's cap (default: %(default)s)")
+    add("--no-gate", action="store_true", help="use our pruner without gate()")
+
+    add = parser.add_argument_group(
+        "tables", "Columns with usual names need no option."
+    ).add_argument
+    add("--direction", choices=("maximize", "minimize"), help="which way the value is better")
+    add("--run", metavar="COLUMN", help="the column that tells runs apart")
+    add("--step", metavar="COLUMN", help="the column of epochs")
+    add("--value", metavar="COLUMN", help="the column of reported values")
+    add("--seconds", metavar="COLUMN", help="the column of times")
+    add("--params", metavar="COLUMN", nargs="*", help="the columns of hyperparameters")
+    add(
+        "--where",
+        type=_condition,
+        action="append",
+        metavar="COLUMN=VALUE",
+        help="read only these rows; may be repeated",
+    )
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    """Replay the same draws to every pruner."""
+    if args.seeds < 2:
+        raise ValueError(f"--seeds must be at least 2, but got {args.seeds}.")
+    if not 0 < args.top < 1:
+        raise ValueError(f"--top must be a share between 0 and 1, but got {args.top:g}.")
+    figure = None if args.plot is None else _new_figure(args.plot)
+
+    import optuna
+    from tqdm import tqdm
+
+    from nas_surrogate.optuna import SurrogatePruner
+    from nas_surrogate.replay.peers import PEERS, make_peer
+    from nas_surrogate.replay.plot import plot_best_against_cost
+    from nas_surrogate.replay.search import search
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    pool = _read_pool(args)
+    budget = _BUDGET_FULL_RUNS * pool.n_steps
+    searches: dict[str, list[Search]] = {name: [] for name in (_OURS, *PEERS)}
+    for seed in tqdm(range(args.seeds), desc="Replaying", unit="seed", leave=False, disable=None):
+        ours = SurrogatePruner(
+            args.surrogate, max_steps=pool.n_steps, max_reject_rate=args.max_reject_rate, seed=seed
+        )
+        for name, results in searches.items():
+            pruner = ours if name == _OURS else make_peer(name, pool.n_steps)
+            options = {"top": args.top, "min_steps": budget, "use_gate": not args.no_gate}
+            results.append(search(pool, pruner, seed, **options))
+    if figure is not None:
+        plot_best_against_cost(figure.subplots(), pool, searches, max_steps=budget, top=args.top)
+        figure.savefig(args.plot, dpi=150)
+    units: list[Unit] = ["steps", "seconds"] if pool.has_seconds else ["steps"]
+    return {
+        "source": pool.name,
+        "n_runs": len(pool.runs),
+        "n_steps": pool.n_steps,
+        "direction": pool.direction,
+        "top": args.top,
+        "winning_value": pool.sign * pool.winning_score(args.top),
+        "seeds": args.seeds,
+        "budget_steps": budget,
+        "notes": pool.notes,
+        "pruners": {name: _summarise(pool, s, units, budget) for name, s in searches.items()},
+        "saving": {unit: _saving(searches, unit) for unit in units},
+        "plot": args.plot,
+    }
+
+
+def render(result: Mapping[str, Any]) -> str:
+    """The comparison as a table."""
+    units = {"steps": "Epochs", "seconds": "Seconds"}
+    header = ["Pruner", *(units[unit] for unit in result["saving"]), "Trials", "Gave up"]
+    header += ["Winners rejected", "Winners stopped", f"Best in {result['budget_steps']} epochs"]
+    rows = [
+        [
+            name,
+            *(f"{row[unit]['value']:,.1f}" for unit in result["saving"]),
+            f"{row['n_trials']:,.0f}",
+            *(f"{row[key]:.0%}" for key in ("gave_up", "winners_rejected", "winners_stopped")),
+            f"{row['best_within_budget']:.4g}",
+        ]
+        for name, row in result["pruners"].items()
+    ]
+    savings = [
+        f"In {units[unit].lower()}, the best peer ({saving['peer']}) costs {saving['value']:.2f} "
+        f"times what ours does (95% interval {saving['low']:.2f} to {saving['high']:.2f})."
+        for unit, saving in result["saving"].items()
+    ]
+    sections = [
+        "\n".join([f"{result['source']}: {result['n_runs']} runs.", *result["notes"]]),
+        f"Cost to finish a winner, a run in the best {result['top']:.0%} "
+        f"({result['winning_value']:.4g} or better). Geometric mean of {result['seeds']} searches:",
+        format_table([header, *rows], right=range(1, len(header))),
+        "\n".join(savings),
+        f"Saved the plot as {result['plot']}."
+        if result["plot"]
+        else "For a plot of best value against cost, add --plot replay.png.",
+    ]
+    return "\n\n".join(sections)
+
+
+def _condition(text: str) -> tuple[str, str]:
+    column, separator, value = text.partition("=")
+    if not separator:
+        raise argparse.ArgumentTypeError(f"expected COLUMN=VALUE, but got {text!r}")
+    return column.strip(), value.strip()
+
+
+def _new_figure(path: Path) -> Any:
+    """Made first, so that a plot that cannot be saved is known before the wait."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot must end in .png, .svg or .pdf, but got {str(path)!r}.")
+    if not path.parent.is_dir():
+        raise ValueError(f"--plot names the folder {str(path.parent)!r}, which does not exist.")
+    figures = import_extra("matplotlib.figure", extra="plot")
+    return figures.Figure(figsize=(7, 4.2), layout="constrained")
+
+
+def _read_pool(args: argparse.Namespace) -> Pool:
+    from nas_surrogate.replay.from_study import is_storage, pool_from_storage
+    from nas_surrogate.replay.from_table import pool_from_table
+
+    options = {name: getattr(args, name) for name in _TABLE_OPTIONS}
+    if not is_storage(args.source):
+        if args.study is not None:
+            raise ValueError(f"--study is for Optuna storages, but {args.source} is not one.")
+        return pool_from_table(args.source, **{**options, "where": dict(args.where or ())})
+    if given := [name for name, value in options.items() if value is not None]:
+        raise ValueError(f"--{given[0]} is for tables, but the source is an Optuna storage.")
+    return pool_from_storage(args.source, args.study)
+
+
+def _summarise(
+    pool: Pool, searches: Sequence[Search], units: Sequence[Unit], budget: int
+) -> dict[str, Any]:
+    import numpy as np
+
+    from nas_surrogate.replay.summary import best_scores, costs, geometric_mean, winners_lost
+
+    rejected, stopped = winners_lost(searches)
+    return {
+        **{unit: geometric_mean(costs(searches, unit))._asdict() for unit in units},
+        "n_trials": geometric_mean([search.n_trials for search in searches]).value,
+        "gave_up": np.mean([not search.is_reached for search in searches]),
+        "winners_rejected": rejected,
+        "winners_stopped": stopped,
+        "best_within_budget": pool.sign * np.median(best_scores(searches, np.array([budget]))),
+    }
+
+
+def _saving(searches: Mapping[str, Sequence[Search]], unit: Unit) -> dict[str, Any]:
+    from nas_surrogate.replay.summary import against_best_peer
+
+    peers = {name: results for name, results in searches.items() if name != _OURS}
+    peer, ratio = against_best_peer(searches[_OURS], peers, unit)
+    return {"peer": peer, **ratio._asdict()}

@@ -1,0 +1,41 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from nas_surrogate.cli.main import main
+
+
+def test_really_trains_on_digits_beside_optunas_pruner(capsys):
+    assert main(["demo", "--trials", "16", "--epochs", "3", "--compare", "--json"]) == 0
+    searches = json.loads(capsys.readouterr().out)["searches"]
+    ours, median = searches["surrogate"], searches["median"]
+    assert ours["best"]["accuracy"] > 0.5
+    assert ours["epochs_spent"] + ours["epochs_avoided"] == 16 * 3
+    assert ours["n_rejected"] + ours["n_stopped"] + ours["n_finished"] == 16
+    assert ours["epochs_spent"] < median["epochs_spent"]
+    assert median["n_rejected"] == 0
+
+
+@pytest.mark.parametrize("form", ["npz", "folder"])
+def test_takes_the_users_images(tmp_path, capsys, form):
+    labels = np.arange(24) % 2
+    images = np.random.default_rng(0).integers(0, 255, (24, 5, 7, 3), dtype=np.uint8)
+    source = tmp_path / "images.npz"
+    np.savez(source, x=images, y=labels)
+    if form == "folder":
+        source = tmp_path / "classes"
+        for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+            (source / str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(source / str(label) / f"{index}.png")
+    assert main(["demo", "--data", str(source), "--trials", "5", "--epochs", "2"]) == 0
+    out = capsys.readouterr().out
+    assert "24 images of 3x5x7, 2 classes" in out
+    assert "Best model: trial" in out
+
+
+@pytest.mark.parametrize("words", [["--trials", "2"], ["--epochs", "0"], ["--data", "none.npz"]])
+def test_bad_input_is_named(capsys, words):
+    assert main(["demo", *words]) == 2
+    assert words[1] in capsys.readouterr().err

@@ -1,0 +1,85 @@
+import json
+
+import optuna
+import pandas as pd
+import pytest
+from optuna.storages.journal import JournalFileBackend
+
+from nas_surrogate.cli.main import main
+from nas_surrogate.replay.from_study import pool_from_storage
+from tests.studies import add_curves, new_study, objective, rising
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("replay")
+    study = new_study(pruner=optuna.pruners.NopPruner())
+    study.optimize(objective, n_trials=20)
+    add_curves(study, [[0.1]], state=optuna.trial.TrialState.PRUNED)
+    journal = optuna.storages.JournalStorage(JournalFileBackend(str(folder / "study.log")))
+    for storage in (f"sqlite:///{folder / 'study.db'}", journal):
+        optuna.create_study(storage=storage, direction="maximize").add_trials(study.trials)
+    optuna.create_study(storage=journal, study_name="second", directions=["maximize"] * 2)
+    rows = [
+        {"run": run, "lr": run / 100, "epoch": epoch, "val_acc": value}
+        for run in range(1, 21)
+        for epoch, value in enumerate(rising(run / 25, 5), start=1)
+    ]
+    pd.DataFrame(rows).to_csv(folder / "curves.csv", index=False)
+    (folder / "other.db").write_bytes(b"SQLite format 3\0" + bytes(100))
+    return folder
+
+
+def test_compares_pruners_on_a_table_and_plots_them(folder, capsys):
+    plot = folder / "replay.png"
+    assert main(["replay", str(folder / "curves.csv"), "--seeds", "3", "--plot", str(plot)]) == 0
+    out = capsys.readouterr().out
+    for part in ("20 runs", "surrogate", "hyperband", "Winners stopped", "95% interval"):
+        assert part in out
+    assert "Seconds" not in out
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_reads_a_stored_study_without_changing_it(folder, capsys):
+    before = (folder / "study.db").read_bytes()
+    assert main(["replay", f"sqlite:///{folder / 'study.db'}", "--seeds", "2", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["n_runs"], list(result["saving"])) == (20, ["steps", "seconds"])
+    assert result["pruners"]["none"]["winners_stopped"] == 0
+    assert "1 pruned trials are left out" in " ".join(result["notes"])
+    assert (folder / "study.db").read_bytes() == before
+
+
+def test_a_journal_and_a_database_give_the_same_runs(folder):
+    from_database = pool_from_storage(str(folder / "study.db"))
+    journal = optuna.storages.JournalStorage(JournalFileBackend(str(folder / "study.log")))
+    from_journal = pool_from_storage(
+        str(folder / "study.log"), optuna.get_all_study_names(journal)[0]
+    )
+    assert from_journal.runs == from_database.runs
+    assert from_journal.runs[0].features["true_macs"] == 1000
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["sqlite:///missing.db"], "no file 'missing.db'"),
+        (["missing.csv"], "missing.csv"),
+        (["other.db"], "Cannot read an Optuna study"),
+        (["nosuch://user:secret@/x"], "nosuch://user:***@"),
+        (["study.log"], "Choose a study. --study may be"),
+        (["study.log", "--study", "third"], "no study 'third'"),
+        (["study.log", "--study", "second"], "one objective"),
+        (["study.db", "--value", "x"], "--value is for tables"),
+        (["curves.csv", "--study", "x"], "--study is for Optuna"),
+        (["curves.csv", "--seeds", "1"], "--seeds"),
+        (["curves.csv", "--top", "5"], "--top"),
+        (["curves.csv", "--plot", "a.doc"], "--plot must end"),
+        (["curves.csv", "--max-reject-rate", "1"], "max_reject_rate"),
+    ],
+)
+def test_bad_input_is_named(folder, monkeypatch, capsys, words, message):
+    monkeypatch.chdir(folder)
+    assert main(["replay", *words]) == 2
+    assert message in capsys.readouterr().err
+    assert not (folder / "missing.db").exists()
