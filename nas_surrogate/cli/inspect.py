@@ -10,6 +10,7 @@ import math
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -17,8 +18,9 @@ from typing import TYPE_CHECKING, Any
 from nas_surrogate import catalog
 from nas_surrogate.cli.output import format_table
 from nas_surrogate.extras import import_extra
-from nas_surrogate.features import extract_features
+from nas_surrogate.features import Features, extract_features
 from nas_surrogate.formula.surrogate import Surrogate
+from nas_surrogate.latency.profile import DeviceProfile
 
 if TYPE_CHECKING:
     from torch import nn
@@ -98,7 +100,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             "lemur": features.lemur,
             "work": {kind: work._asdict() for kind, work in features.work.items()},
         },
-        "predictions": {name: _predict(surrogate, row) for name, surrogate in surrogates.items()},
+        "predictions": {
+            name: _predict_latency(one, features, row)
+            if isinstance(one, DeviceProfile)
+            else _predict(one, row)
+            for name, one in surrogates.items()
+        },
     }
 
 
@@ -170,6 +177,20 @@ def _predict(surrogate: Surrogate, row: Mapping[str, float]) -> dict[str, Any]:
         "notes": notes,
         "limits": card.limits,
     }
+
+
+def _predict_latency(
+    profile: DeviceProfile, features: Features, row: Mapping[str, float]
+) -> dict[str, Any]:
+    precision = "int8" if row.get("fp32") == 0 else None
+    with warnings.catch_warnings(action="ignore"):  # The notes say the same.
+        entry = _predict(profile, {**profile.columns(features, precision=precision), **row})
+    estimate = profile._estimate(features, precision)
+    if math.isfinite(estimate.ms):
+        low, high = estimate.interval(0.9)
+        note = estimate.doubt or f"90% interval {low:.3g} to {high:.3g}"
+        entry.update(notes=[note], in_range=not estimate.doubt)
+    return entry
 
 
 def _build_model(spec: str) -> nn.Module:

@@ -17,6 +17,7 @@ from nas_surrogate.latency import fitting, remote
 from nas_surrogate.latency.built_in import Device, as_profile
 from nas_surrogate.latency.profile import DeviceProfile, Precision
 from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.timing import Measurement
 from nas_surrogate.latency.timings_table import Timings, check_ms
 from nas_surrogate.tables import TableSource
 
@@ -32,7 +33,7 @@ def calibrate_device(
     batch_size: int = 1,
     precision: Precision = "fp32",
     provider: str = "cpu",
-    timings: TableSource | Mapping[str, Any] | Sequence[float] | None = None,
+    timings: TableSource | Mapping[str, Any] | Sequence[float | Measurement] | None = None,
     probes: str | os.PathLike[str] | None = None,
     terms: Sequence[str] | None = None,
     base: Device | None = None,
@@ -52,8 +53,9 @@ def calibrate_device(
         precision: ``"fp32"`` or ``"int8"``.
         provider: An installed execution provider.
         timings: Timings made elsewhere, so that nothing is measured. With ``models``, which may
-            then be ``Features``, one number of ms for each. Otherwise a table or its file, with a
-            column ``ms``, and either columns of features or the names of exported probes.
+            then be ``Features``, the ms or the ``measure_latency`` result of each. Otherwise a
+            table or its file, with a column ``ms``, and either columns of features or the names
+            of exported probes.
         probes: The folder of exported probes. By default it is the one that holds ``timings``.
         terms: For a table of features, the columns or formulas to put a price on, such as
             ``["macs", "layers*width"]``. By default every numeric column.
@@ -104,7 +106,7 @@ def calibrate_device(
         batch_size=None if batch_size == 1 else batch_size,
     )
     if models is not None:
-        return _fit_models(*_pair_up(models, input_shape, timings), stated, start, name)
+        return _fit_models(*_pair_up(models, input_shape, timings, stated), start, name)
     return _fit_file(timings, probes, terms, stated, start, name)
 
 
@@ -125,20 +127,29 @@ def _check_options(
 
 
 def _pair_up(
-    models: Iterable[Any], input_shape: Sequence[int] | None, timings: Any
-) -> tuple[list[Features], Floats]:
+    models: Iterable[Any], input_shape: Sequence[int] | None, timings: Any, settings: Settings
+) -> tuple[list[Features], Floats, Settings]:
     from nas_surrogate.latency.campaign import check_models, with_shape
 
     features = [
         item if isinstance(item, Features) else extract_features(*with_shape(item, input_shape))
         for item in check_models(models)
     ]
+    if (
+        isinstance(timings, list | tuple)
+        and timings
+        and all(isinstance(t, Measurement) for t in timings)
+    ):
+        settings = timings[0].settings
+        if differences := [d for one in timings for d in one.settings.differences(settings)]:
+            raise ValueError(f"One measurement has {differences[0]}. Use those of one setting.")
+        timings = [one.ms for one in timings]
     ms = read_columns({"timings": timings}, ["timings"])[0]["timings"]
     if len(ms) != len(features):
         raise ValueError(
             f"There are {len(features)} models but {len(ms)} timings. Give one for each, in order."
         )
-    return features, check_ms(ms)
+    return features, check_ms(ms), settings
 
 
 def _fit_models(
@@ -150,6 +161,11 @@ def _fit_models(
 ) -> DeviceProfile:
     if base is None or not features:
         return fitting.fit_operators(features, ms, settings, name)
+    if base._channel_block is not None and base.settings.precision != settings.precision:
+        raise ValueError(
+            f"{base.card.name!r} was timed in {base.settings.precision}, whose kernels are not "
+            f"those of {settings.precision}. Use that precision, or leave out base."
+        )
     table = fitting.as_table(features, base._channel_block, settings.precision)
     return fitting.update(base, table, ms, settings, name, features)
 

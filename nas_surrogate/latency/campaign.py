@@ -117,7 +117,8 @@ class _Log:
         self.busy: set[str] = set()
         if path is not None and path.exists():
             self.ms = read_document(path, _FORMAT, ("settings", "ms"), self._parse)
-        self._save()  # A path that cannot be written should fail before any work is done.
+        elif path is not None and not path.parent.is_dir():
+            raise ValueError(f"resume must be a file in a folder that exists, not {str(path)!r}.")
 
     def measure(self, group: list[tuple[str, Subject]]) -> list[tuple[str, Subject, Measurement]]:
         done = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import threading
 import warnings
 from collections.abc import Sequence
@@ -78,7 +77,8 @@ def export(subject: Subject, path: Path, precision: str) -> Feeds:
         warnings.simplefilter("ignore")
         step = "exported to ONNX"
         try:
-            feeds = _trace(subject, path)
+            with torch.inference_mode(False), torch.enable_grad():
+                feeds = _trace(subject, path)
             if precision == "int8":
                 step = "quantised to INT8"
                 _quantize(path, feeds)
@@ -134,11 +134,10 @@ def _trace(subject: Subject, path: Path) -> Feeds:
     names = [f"input_{index}" for index in range(len(tensors))]
     # Scripted modules cannot be traced from inside a plain one.
     root = twin if isinstance(twin, torch.jit.ScriptModule) else flat
-    with torch.inference_mode(False), torch.enable_grad():
-        # The tracing exporter is 7 to 55 times quicker than the default one.
-        torch.onnx.export(
-            root, tensors, str(path), input_names=names, opset_version=_OPSET, dynamo=False
-        )
+    # The tracing exporter is 7 to 55 times quicker than the default one.
+    torch.onnx.export(
+        root, tensors, str(path), input_names=names, opset_version=_OPSET, dynamo=False
+    )
     return {name: tensor.numpy() for name, tensor in zip(names, tensors, strict=True)}
 
 
@@ -156,11 +155,11 @@ def _quantize(path: Path, feeds: Feeds) -> None:
     tools = import_extra("onnxruntime.quantization", extra="latency")
     tools.quant_pre_process(str(path), str(path), skip_symbolic_shape=True)
     used = {value.name for value in import_extra("onnx", extra="latency").load(path).graph.input}
-    batches = itertools.chain([{k: v for k, v in feeds.items() if k in used}], [None])
+    batches = iter([{name: array for name, array in feeds.items() if name in used}])
 
     class Reader:
         def get_next(self) -> Feeds | None:
-            return next(batches)
+            return next(batches, None)
 
     tools.quantize_static(
         str(path),

@@ -40,7 +40,6 @@ _OPERATOR_NOISE, _COLUMN_NOISE, _NOISE_WEIGHT = 0.05, 0.1, 2.0
 _MAX_NOISE_WEIGHT = 8
 # Work that is nothing like a convolutional network's, by the kinds that would show it was timed.
 _DISTINCT_KINDS = (("attention", "matmul"), ("recurrent",))
-_OPERATOR_TERMS = tuple(Expression((name,)) for name in DEFAULT_MS)
 
 
 def fit_operators(
@@ -53,12 +52,14 @@ def fit_operators(
             "These Features list no operator calls. Get them from extract_features, or fit a "
             "table of counts with calibrate_device(timings=table)."
         )
-    defaults = np.array(list(DEFAULT_MS.values()))
-    groups = np.array(list(GROUP_OF.values()))
+    default_ms = DEFAULT_MS[settings.precision or "fp32"]
+    terms = tuple(Expression((term,)) for term in default_ms)
+    defaults = np.array(list(default_ms.values()))
+    groups = np.array([GROUP_OF[term] for term in default_ms])
     shape = (groups[:, None] == groups) + np.eye(len(groups))
     fits = []
     for block in CHANNEL_BLOCKS:
-        amounts = evaluate_terms(_OPERATOR_TERMS, as_table(features, block, None))
+        amounts = evaluate_terms(terms, as_table(features, block, settings.precision))
         covariances = [_SCALE_DOUBT**2 + spread**2 * shape for spread in _OPERATOR_SPREADS]
         fits.append(
             (_fit_afresh(amounts, ms, defaults, covariances, _OPERATOR_NOISE), amounts, block)
@@ -66,7 +67,7 @@ def fit_operators(
     posterior, amounts, block = max(fits, key=lambda fit: fit[0].evidence)
     return DeviceProfile(
         _card(name, posterior, {}),
-        _cost_model(_OPERATOR_TERMS, posterior, amounts, ms),
+        _cost_model(terms, posterior, amounts, ms),
         settings,
         channel_block=block,
         unseen_kinds=_still_unseen([kind for kinds in _DISTINCT_KINDS for kind in kinds], features),

@@ -16,14 +16,18 @@ from nas_surrogate.formula.fields import check_choice, check_record, wrong_field
 from nas_surrogate.formula.surrogate import Card, Surrogate
 from nas_surrogate.latency.cost_model import CostModel, evaluate_row, evaluate_terms
 from nas_surrogate.latency.costs import DEFAULT_MS
+from nas_surrogate.latency.integer_terms import IntegerTally
 from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM
 from nas_surrogate.latency.settings import PRECISIONS, Settings
-from nas_surrogate.latency.terms import CHANNEL_BLOCKS, count_terms
+from nas_surrogate.latency.terms import CHANNEL_BLOCKS, Tally
 
 Precision = Literal["fp32", "int8"]
 
 # A model is out of range if this much of its time is work that the timings did not cover.
 _MAX_NOVEL_SHARE = 0.15
+# A sum of costs holds this factor beyond its columns' ranges, which a few timings understate.
+_RANGE_MARGIN = 2.0
+_NOT_CALIBRATED = "it is not calibrated"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +81,7 @@ class DeviceProfile(Surrogate):
         self.card = card
         self.settings = settings
         self._model = model
-        # Set only if the terms are those of `count_terms`.
+        # Set only if the terms are those that a `Tally` counts.
         self._channel_block = channel_block
         self._unseen_kinds = unseen_kinds
 
@@ -121,9 +125,7 @@ class DeviceProfile(Surrogate):
         estimate = self._estimate_aloud(features, precision)
         return (0.0, math.inf) if estimate.doubt else estimate.interval(level)
 
-    def columns(
-        self, features: Features, *, precision: str | None = None
-    ) -> dict[str, float]:
+    def columns(self, features: Features, *, precision: str | None = None) -> dict[str, float]:
         """One row for ``predict``."""
         if not isinstance(features, Features):
             raise TypeError(
@@ -141,20 +143,22 @@ class DeviceProfile(Surrogate):
 
     def _estimate(self, features: Features, precision: str | None = None) -> Estimate:
         row = self.columns(features, precision=precision)
-        if missing := [name for name in self.inputs if name not in row]:
-            doubt = f"it reads {', '.join(missing[:3])}, which these features lack"
-            return Estimate(math.nan, math.nan, doubt)
-        [parts] = self._model.parts(evaluate_row(self._model.terms, row)[None])
-        ms = float(parts.sum())
+        ms = log_scale = math.nan
         doubt = self._outside(features, row)
-        if math.isnan(ms):
-            return Estimate(ms, ms, doubt or "it is undefined for this model")
-        novel = self._model.novel_shares(parts)
-        if not doubt and novel.sum() > _MAX_NOVEL_SHARE:
-            doubt = f"no timed model had so much of {self._model.terms[int(novel.argmax())]}"
+        if missing := [name for name in self.inputs if name not in row]:
+            doubt = doubt or f"it reads {', '.join(missing[:3])}, which these features lack"
+        else:
+            [parts] = self._model.parts(evaluate_row(self._model.terms, row)[None])
+            ms, log_scale = float(parts.sum()), self._model.log_scale(parts)
+            novel = self._model.novel_shares(parts)
+            if math.isnan(ms):
+                doubt = doubt or "it is undefined for this model"
+            elif novel.sum() > _MAX_NOVEL_SHARE:
+                term = self._model.terms[int(novel.argmax())]
+                doubt = doubt or f"no timed model had so much of {term}"
         if not self._model.n_timings:
-            doubt = "; ".join(filter(None, ["it is not calibrated", doubt]))
-        return Estimate(ms, self._model.log_scale(parts), doubt)
+            doubt = "; ".join(filter(None, [_NOT_CALIBRATED, doubt]))
+        return Estimate(ms, log_scale, doubt)
 
     def _outside(self, features: Features, row: Mapping[str, float]) -> str:
         for kind in self._unseen_kinds:
@@ -162,8 +166,9 @@ class DeviceProfile(Surrogate):
                 return f"no timed model had {kind} operators"
         if features.uncounted:
             return f"{', '.join(features.uncounted)} could not be counted"
+        margin = _RANGE_MARGIN if self._model.n_timings else 1.0
         for name, (low, high) in self.card.ranges.items():
-            if name in row and not low <= row[name] <= high:
+            if name in row and not low / margin <= row[name] <= high * margin:
                 return f"{name} is {row[name]:g}, outside its range of {low:g} to {high:g}"
         return ""
 
@@ -171,7 +176,7 @@ class DeviceProfile(Surrogate):
         estimate = self._estimate(features, precision)
         if not self._model.n_timings:
             warnings.warn(self._not_calibrated(), stacklevel=3)
-        if doubt := estimate.doubt.removeprefix("it is not calibrated").removeprefix("; "):
+        if doubt := estimate.doubt.removeprefix(_NOT_CALIBRATED).removeprefix("; "):
             warnings.warn(
                 f"This model is out of range for {self.card.name!r}: {doubt}. Measure it, or "
                 "calibrate on models like it.",
@@ -233,8 +238,9 @@ def model_columns(
     )
     # Features that were typed in have MACs but no calls, and must not look like an empty model.
     if channel_block is not None and (features.calls or not features.macs):
-        row.update(dict.fromkeys(DEFAULT_MS, 0.0))
-        row.update(count_terms(features.calls, channel_block))
+        row.update(dict.fromkeys(DEFAULT_MS[precision or "fp32"], 0.0))
+        tally = IntegerTally if precision == "int8" else Tally
+        row.update(tally(channel_block).count(features.calls))
     return row
 
 

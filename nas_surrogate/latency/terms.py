@@ -42,16 +42,7 @@ _FUSABLE = frozenset(
 _ANY_LAYOUT = frozenset(("relu", "hardsigmoid", "hardswish", "sigmoid", "tanh", "silu", "gelu"))
 
 
-def count_terms(calls: Iterable[Call], channel_block: int) -> dict[str, float]:
-    """The amount of each term that is not zero, per sample."""
-    tally = _Tally(channel_block)
-    for call in calls:
-        if call.kind != "constant" and call.output_elements:
-            tally.add(call)
-    return tally.finish()
-
-
-class _Tally:
+class Tally:
     """Walks the calls in order, taking each to read the output of the one before."""
 
     def __init__(self, block: int) -> None:
@@ -64,7 +55,14 @@ class _Tally:
         self.n_elements = 0
         self.n_weights = 0
 
-    def add(self, call: Call) -> None:
+    def count(self, calls: Iterable[Call]) -> dict[str, float]:
+        """The amount of each term that is not zero, per sample. A tally counts one model."""
+        for call in calls:
+            if call.kind != "constant" and call.output_elements:
+                self._add(call)
+        return self._finish()
+
+    def _add(self, call: Call) -> None:
         if call.conv is not None:
             self._convolution(call, call.conv)
         elif not self._is_fused(call):
@@ -72,7 +70,7 @@ class _Tally:
             self._other(call)
         self.n_elements = call.output_elements
 
-    def finish(self) -> dict[str, float]:
+    def _finish(self) -> dict[str, float]:
         self._use_layout(False, self.n_elements)
         # Weights are read once per run, so all of them together must fit to stay in a cache.
         self.terms["weights_beyond_l2"] = max(self.n_weights - _NEAR_ELEMENTS, 0)
@@ -229,9 +227,13 @@ class _Tally:
             self.terms["global_pool_inputs"] += n_in
             return
         self._use_layout(fits, n_in)
-        # The window is not recorded. One that does not shrink the input is nearly always 3 x 3.
-        reads = max(n_in, 9 * n_out if n_in < 2 * n_out else 0)
-        self.terms["pool_reads" if fits else "unblocked_pool_reads"] += reads
+        self.terms["pool_reads" if fits else "unblocked_pool_reads"] += self._reads(call)
+
+    @staticmethod
+    def _reads(call: Call) -> int:
+        """The window is not recorded. One that does not shrink its input is nearly always 3 x 3."""
+        n_in, n_out = call.input_elements, call.output_elements
+        return 9 * n_out if n_in < 2 * n_out else n_in
 
     def _product(self, call: Call) -> None:
         terms = self.terms

@@ -118,7 +118,7 @@ class LatencyConstraint(Constraint):
         # Another release of the runtime moves costs a little, which measurements then correct.
         self._mismatch = "; ".join(dataclasses.replace(made, runtime=None).differences(wanted))
         if not self._base._model.n_timings:
-            self._mismatch = "no device: it is not calibrated"
+            self._mismatch = "another device"
             warnings.warn(self._base._not_calibrated(), stacklevel=3)
 
     def _local_settings(self, provider: str | None) -> Settings | None:
@@ -176,6 +176,9 @@ class LatencyConstraint(Constraint):
         result = measure(subject, self._here)
         if is_doubtful(result) and self.max_ms < result.ms < _MAX_SLOWDOWN * self.max_ms:
             result = min(result, measure(subject, self._here), key=lambda one: one.ms)
+        # A drifting clock would otherwise give one model a verdict that its twin does not get.
+        slowdown = pace.slowdown(result._pace) if self._here.provider == CPU else 1.0
+        result = dataclasses.replace(result, ms=result.ms / slowdown)
         if result.busy:
             self._warn_once("busy", "The machine is busy, so measured latencies may be too high.")
         with self._lock:

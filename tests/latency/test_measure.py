@@ -1,0 +1,145 @@
+import copy
+import threading
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import nas_surrogate as ns
+from nas_surrogate.latency.export import Subject, export
+
+pytestmark = pytest.mark.filterwarnings("ignore:The machine was busy")
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(20, 8)
+
+    def forward(self, tokens, *, extra, unused, scale):
+        return {"out": self.embed(tokens) * scale + extra["bias"]}
+
+
+class Spectrum(nn.Module):
+    def forward(self, x):
+        return torch.linalg.svdvals(x)
+
+
+def exported(tmp_path, model, shape=None, precision="fp32", **options):
+    path = tmp_path / "model.onnx"
+    feeds = export(Subject.of(model, shape, **options), path, precision)
+    session = onnxruntime.InferenceSession(path)
+    outputs = session.run(None, {value.name: feeds[value.name] for value in session.get_inputs()})
+    return onnx.load(path).graph, feeds, outputs[0]
+
+
+def test_reports_the_time_its_spread_and_the_settings():
+    result = ns.measure_latency(nn.Conv2d(3, 8, 3), (3, 8, 8), batch_size=4, provider="CPU")
+    assert min(result.rounds_ms) <= result.ms <= max(result.rounds_ms)
+    assert result.ms > 0 and result.spread_ms >= 0 and len(result.rounds_ms) >= 3
+    settings = result.settings
+    assert (settings.threads, settings.batch_size, settings.precision) == (1, 4, "fp32")
+    assert settings.provider == "CPUExecutionProvider"
+    assert settings.runtime == f"onnxruntime {onnxruntime.__version__}"
+
+
+def test_the_model_and_the_random_state_are_left_alone():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout()).half()
+    model[1].eval()
+    weights, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    ns.measure_latency(model, (3, 8, 8))
+    assert [module.training for module in model] == [True, False, True]
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert np.float32(1e-38) / np.float32(100) > 0
+
+
+def test_the_export_computes_what_the_model_does_in_eval_mode(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.ReLU())
+    _, feeds, output = exported(tmp_path, model, (3, 8, 8), batch_size=5)
+    expected = model.eval()(torch.from_numpy(feeds["input_0"])).detach()
+    assert output.shape == (5, 4, 6, 6)
+    np.testing.assert_allclose(output, expected, atol=1e-5)
+
+
+def test_int8_runs_integer_kernels(tmp_path, cnn):
+    exported(tmp_path, cnn(0), (3, 16, 16), "int8")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
+    operators = {node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node}
+    assert "QLinearConv" in operators and not operators & {"Conv", "FusedConv"}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize(
+    ("build", "shape", "output_shape"),
+    [
+        (lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), (8, 16), (1, 8, 16)),
+        (lambda: nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2)), (6,), (1, 6, 2)),
+        (lambda: nn.LSTM(4, 5, batch_first=True), (6, 4), (1, 6, 5)),
+        (lambda: nn.LazyLinear(3), (7,), (1, 3)),
+        (lambda: nn.Linear(7, 3, device="meta"), (7,), (1, 3)),
+        (lambda: nn.DataParallel(nn.Linear(7, 3).double()), (7,), (1, 3)),
+        (lambda: torch.jit.trace(nn.Linear(7, 3), torch.ones(1, 7)), (7,), (1, 3)),
+    ],
+    ids=["transformer", "tokens", "lstm", "lazy", "meta", "wrapped", "scripted"],
+)
+def test_awkward_models_export(tmp_path, build, shape, output_shape, precision):
+    model = build()
+    with torch.inference_mode():
+        assert exported(tmp_path, model, shape, precision)[2].shape == output_shape
+
+
+def test_example_inputs_set_the_batch_size():
+    kwargs = {"extra": {"bias": torch.ones(3, 5, 8)}, "unused": torch.ones(2), "scale": 2.0}
+    result = ns.measure_latency(TwoInputs(), args=(torch.ones(3, 5).long(),), kwargs=kwargs)
+    assert result.settings.batch_size == 3
+
+
+def test_an_export_failure_names_the_operator_and_spoils_nothing():
+    with pytest.raises(ValueError, match=r"Spectrum could not be exported.*svd") as raised:
+        ns.measure_latency(Spectrum(), (4, 4))
+    assert "\n" not in str(raised.value)
+    assert not torch.onnx.is_in_onnx_export()
+    assert ns.measure_latency(nn.Linear(4, 4), (4,)).ms > 0
+
+
+def test_threads_may_measure_at_once():
+    results = []
+
+    def work():
+        results.append(ns.measure_latency(nn.Linear(4, 4), (4,)))
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(results) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"threads": 0}, "threads must be a whole number from 1, but got 0"),
+        ({"threads": None}, "threads must be a whole number"),
+        ({"batch_size": 1.5}, "batch_size must be a positive integer"),
+        ({"precision": "fp16"}, "'fp32' or 'int8', but got 'fp16'"),
+        ({"provider": "abacus"}, "'abacus' is not installed.*CPUExecutionProvider"),
+        ({"input_shape": (5,)}, r"input_shape \(5,\)"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        ns.measure_latency(nn.Linear(4, 4), **{"input_shape": (4,), **options})
+
+
+def test_more_threads_than_cores_warns(monkeypatch):
+    monkeypatch.setattr("nas_surrogate.latency.measure.n_usable_cores", lambda: 1)
+    with pytest.warns(UserWarning, match="threads is 2, but this process may use 1"):
+        assert ns.measure_latency(nn.Linear(4, 4), (4,), threads=2).settings.threads == 2

@@ -1,0 +1,233 @@
+"""Timings are real, but limits are set so that no outcome depends on the machine's pace."""
+
+import dataclasses
+import math
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import optuna
+import pytest
+import torch
+from torch import nn
+
+import nas_surrogate as ns
+from nas_surrogate.latency.settings import Settings
+from nas_surrogate.optuna import gate
+from nas_surrogate.pruning import latency_constraint
+from nas_surrogate.pruning.constraints import check_constraints
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:The machine is busy")
+
+SHAPE = (3, 8, 8)
+
+
+def cnn(width):
+    return nn.Sequential(nn.Conv2d(3, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3))
+
+
+class Unexportable(nn.Sequential):
+    def forward(self, x):
+        if torch.jit.is_tracing():
+            raise RuntimeError("no ONNX form")
+        return super().forward(x)
+
+
+def make_profile(**settings):
+    """Of a device so slow, at seconds a model, that any real measurement is far under it."""
+    features = [ns.extract_features(cnn(width), SHAPE) for width in range(8, 168, 8)]
+    ms = np.array([1e3 + 0.01 * one.macs for one in features])
+    ms *= np.random.default_rng(0).lognormal(0, 0.03, len(ms))
+    precision = settings.get("precision", "fp32")
+    profile = ns.calibrate_device(features, timings=ms, name="slow", precision=precision)
+    profile.settings = dataclasses.replace(Settings.here(), **settings)
+    return profile
+
+
+@pytest.fixture(scope="module")
+def local():
+    return make_profile()
+
+
+@pytest.fixture(scope="module")
+def remote():
+    return make_profile(machine=None, runtime=None)
+
+
+@pytest.fixture
+def calm(monkeypatch):
+    """Learn from every measurement, however loaded the machine that runs the tests."""
+    monkeypatch.setattr(latency_constraint, "is_doubtful", lambda measurement: False)
+
+
+def check(constraint, model, shape=SHAPE, *, at_hand=True):
+    features = ns.extract_features(model, shape)
+    [finding] = check_constraints([constraint], features, model if at_hand else None)
+    return finding
+
+
+def predicted(profile, width):
+    return profile.predict_ms(ns.extract_features(cnn(width), SHAPE))
+
+
+def test_sure_cases_are_not_measured(local):
+    constraint = ns.LatencyConstraint(predicted(local, 64), local)
+    under, over = check(constraint, cnn(32)), check(constraint, cnn(128))
+    assert (under.broken, over.broken, under.verified, over.verified) == (False, True, True, True)
+    assert (under.name, under.value) == ("latency_ms", predicted(local, 32))
+    assert over.reason.startswith("predicted") and "over the limit of" in over.reason
+    assert over.violation == pytest.approx(predicted(local, 128) / predicted(local, 64) - 1)
+
+
+def test_a_close_call_is_measured_once_and_teaches_the_profile(local, calm):
+    before = predicted(local, 64)
+    constraint = ns.LatencyConstraint(0.99 * before, local)
+    finding = check(constraint, cnn(64))
+    assert finding.reason.startswith("measured") and finding.verified and not finding.broken
+    assert check(constraint, cnn(64)) == finding
+    assert "21 timings" in repr(constraint.profile)
+    assert predicted(local, 64) == before
+
+
+def test_a_measurement_can_reject(local):
+    transformer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    finding = check(ns.LatencyConstraint(1e-6, local), transformer, (8, 16))
+    assert finding.reason.startswith("measured") and finding.broken and finding.verified
+
+
+@pytest.mark.parametrize("on_unknown", ["keep", "reject"])
+def test_out_of_range_on_a_remote_device_follows_on_unknown(remote, on_unknown):
+    constraint = ns.LatencyConstraint(1e-6, remote, risk=0.01, on_unknown=on_unknown)
+    transformer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    with pytest.warns(UserWarning, match="no timed model had attention"):
+        finding = check(constraint, transformer, (8, 16))
+    assert (finding.broken, finding.verified) == (on_unknown == "reject", False)
+    assert check(constraint, transformer, (8, 16)) == finding
+
+
+@pytest.mark.parametrize(
+    ("factor", "options", "broken"),
+    [
+        (0.99, {}, False),
+        (1.01, {"on_unknown": "reject"}, True),
+        (1.01, {"risk": 0.5}, False),
+        (0.99, {"risk": 0.5}, True),
+        (1.01, {"risk": 0.1}, True),
+        (0.99, {"risk": 0.9}, False),
+    ],
+)
+def test_the_user_picks_the_risk_of_a_close_call(remote, factor, options, broken):
+    finding = check(
+        ns.LatencyConstraint(factor * predicted(remote, 64), remote, **options), cnn(64)
+    )
+    assert (finding.broken, finding.verified) == (broken, False)
+    assert "chance of being over; the device is remote" in finding.reason
+
+
+def test_features_alone_cannot_be_measured(local):
+    finding = check(ns.LatencyConstraint(predicted(local, 64), local), cnn(64), at_hand=False)
+    assert not finding.verified and "not at hand" in finding.reason
+
+
+def test_a_failed_export_warns_once_and_the_search_goes_on(local):
+    constraint = ns.LatencyConstraint(predicted(local, 64), local)
+
+    def objective(trial):
+        return gate(trial, Unexportable(*cnn(64)), SHAPE, constraints=[constraint]).ms
+
+    study = optuna.create_study()
+    with pytest.warns(UserWarning, match="could not be exported.*no ONNX form") as caught:
+        study.optimize(objective, n_trials=3)
+    assert len(caught) == 1
+    assert [trial.value for trial in study.trials] == [predicted(local, 64)] * 3
+
+
+def test_an_uncalibrated_formula_never_decides():
+    with pytest.warns(UserWarning, match="describes another device"):
+        constraint = ns.LatencyConstraint(1e-6, "latency-gpu")
+    large, tiny = check(constraint, cnn(256), (3, 32, 32)), check(constraint, cnn(8))
+    assert large.value > 1 and math.isnan(tiny.value)
+    for finding in (large, tiny):
+        assert (finding.broken, finding.verified, finding.violation) == (False, False, 0)
+        assert "not calibrated" in finding.reason
+
+
+def test_measuring_here_replaces_a_profile_of_something_else(calm):
+    with pytest.warns(UserWarning, match="describes another device"):
+        constraint = ns.LatencyConstraint(1e7, "latency-cpu", measure=True)
+    reasons = [check(constraint, cnn(width)).reason for width in (*range(8, 136, 16), 64)]
+    assert [reason.split()[0] for reason in reasons] == ["measured"] * 8 + ["predicted"]
+    assert constraint.profile.settings == Settings.here()
+
+
+@pytest.mark.parametrize(
+    ("made", "message", "evidence"),
+    [
+        ({"runtime": "onnxruntime 1.0"}, "runtime 'onnxruntime 1.0', not", "predicted"),
+        ({"threads": 4}, "threads 4, not 1", "measured"),
+        ({"precision": "int8"}, "precision 'int8', not 'fp32'", "measured"),
+        ({"machine": "Abacus"}, "made on Abacus.*nothing will be measured", "predicted"),
+        ({"provider": "AbacusExecutionProvider"}, "not measured.*not installed", "predicted"),
+    ],
+)
+def test_a_mismatch_warns(made, message, evidence, tmp_path):
+    make_profile(**made).save(tmp_path / "device.json")
+    with pytest.warns(UserWarning, match=message):
+        constraint = ns.LatencyConstraint(
+            1e9, tmp_path / "device.json", threads=1, precision="fp32"
+        )
+    assert check(constraint, cnn(64)).reason.startswith(evidence)
+
+
+def test_another_machine_may_be_the_device():
+    ns.LatencyConstraint(1.0, make_profile(machine="Abacus"), measure=False)
+
+
+def test_a_phone_is_asked_in_the_wanted_precision():
+    model, shape = nn.Sequential(cnn(128), nn.Conv2d(128, 128, 3)), (3, 32, 32)
+    finding = check(ns.LatencyConstraint(1e4, "sm-p613-cpu", precision="int8"), model, shape)
+    features = ns.extract_features(model, shape)
+    assert finding.value == ns.load("sm-p613-cpu").predict_ms(features, precision="int8")
+
+
+def test_threads_share_it_and_a_pickle_keeps_what_it_learned(local, calm):
+    constraint = ns.LatencyConstraint(1e9, local)
+    models = [nn.LSTM(4, width, batch_first=True) for width in (4, 8, 16)]
+    features = [ns.extract_features(model, (5, 4)) for model in models]
+    with ThreadPoolExecutor(3) as pool:
+        findings = list(pool.map(constraint._check, features, models))
+    n_measured = sum(finding.reason.startswith("measured") for [finding] in findings)
+    copy = pickle.loads(pickle.dumps(constraint))
+    assert n_measured and f"{20 + n_measured} timings" in repr(copy.profile)
+    assert copy._check(features[0], models[0]) == constraint._check(features[0], models[0])
+
+
+def test_a_worker_on_another_machine_does_not_measure(local, monkeypatch):
+    data = pickle.dumps(ns.LatencyConstraint(predicted(local, 64), local))
+    monkeypatch.setattr(latency_constraint, "machine_name", lambda: "Abacus")
+    assert "the device is remote" in check(pickle.loads(data), cnn(64)).reason
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"max_ms": 0}, ValueError, "max_ms must be positive"),
+        ({"max_ms": "5"}, TypeError, "max_ms must be a number"),
+        ({"risk": 5}, ValueError, "risk must be between 0 and 1"),
+        ({"on_unknown": "drop"}, ValueError, "'keep' or 'reject'"),
+        ({"measure": "yes"}, TypeError, "measure must be"),
+        ({"precision": "fp16"}, ValueError, "precision must be"),
+        ({"device": "laptop.json"}, ValueError, "nas-surrogate calibrate"),
+        ({"device": ns.load("mnist")}, ValueError, "not a device profile"),
+        ({"device": None}, TypeError, "A device must be"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        ns.LatencyConstraint(**{"max_ms": 5, "device": "sm-p613-cpu", **options})
+
+
+def test_a_profile_of_columns_that_models_lack_is_refused_at_once():
+    profile = ns.calibrate_device(timings={"n_cells": [1, 2, 3], "ms": [1, 2, 3]})
+    with pytest.raises(ValueError, match="reads n_cells"):
+        ns.LatencyConstraint(5, profile)
