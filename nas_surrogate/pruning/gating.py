@@ -44,9 +44,12 @@ def lowest_percentile(
     been seen. It also falls when few rejections are left, since a middling candidate now is better
     than whichever one the cap forces next.
     """
-    confidence = assessment.skill * min(assessment.signal / rule.full_signal, 1.0) ** 2
-    odds = rule.gate_strength * confidence * max_reject_rate / (1 - max_reject_rate)
-    odds = min(odds / (1 + odds * rule.gate_thrift / n_left), 2.0 * assessment.n_compared)
+    strength = (assessment.signal - rule.chance_signal) / (rule.full_signal - rule.chance_signal)
+    confidence = assessment.skill * min(max(strength, 0.0), 1.0) ** 2
+    cap_odds = max_reject_rate / (1 - max_reject_rate)
+    odds = rule.gate_strength * confidence * cap_odds
+    odds /= 1 + odds * rule.gate_thrift / n_left
+    odds = min(odds, rule.max_gate_strength * cap_odds, 2.0 * assessment.n_compared)
     return odds / (1 + odds)
 
 

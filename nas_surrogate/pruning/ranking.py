@@ -26,7 +26,7 @@ from nas_surrogate.pruning.trial import Trial
 
 _MAX_STANDARD_SCORE = 2.5
 _N_TYPICAL = 12
-_CHANCE_Z, _SURE_Z = 0.5, 2.0
+_CHANCE_Z, _SURE_Z = 1.0, 2.5
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,6 @@ class Rule:
     learns_parameters: bool = True
 
     # The gate.
-    full_signal: float = 0.31
     gate_strength: float = 4.1
     gate_thrift: float = 0.63
 
@@ -53,7 +52,10 @@ class Rule:
     # The share of a full run that the first trial is given, as a yardstick for the next ones.
     yardstick_share: float = 0.04
 
-    # Safeguards.
+    # Safeguards. Fitting pure noise spreads the expected scores by about chance_signal.
+    chance_signal: float = 0.15
+    full_signal: float = 0.4
+    max_gate_strength: float = 1.75  # By default, the best fifth of candidates always pass.
     gate_audit_share: float = 0.1  # Of the share of candidates that must be accepted anyway.
     stop_audit_share: float = 0.03
     n_trained_before_audits: int = 20

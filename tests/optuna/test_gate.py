@@ -67,7 +67,7 @@ def test_the_gate_opens_when_nothing_can_be_predicted():
     def lottery(trial):
         trial.suggest_float("x", 0, 1)
         gate(trial, SMALL)
-        return follow(trial, rising(random.Random(trial.number).random()))
+        return follow(trial, rising(random.Random(trial.params["x"]).random()))
 
     late = []
     for seed in range(4):

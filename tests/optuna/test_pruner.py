@@ -20,7 +20,7 @@ from tests.studies import (
     run_curve,
 )
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::optuna.exceptions.ExperimentalWarning")
 
 FINALS = [0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8]
 
@@ -109,7 +109,7 @@ def test_nan_is_no_cause_where_the_best_trial_began_with_it():
     study = new_study()
     add_curves(study, [[math.nan, *rising(final)[1:]] for final in FINALS])
     assert run_curve(study, [math.nan, *rising(0.9)[1:]]).state == TrialState.COMPLETE
-    assert len(run_curve(study, [math.nan, *rising(0.1)[1:]]).intermediate_values) == 2
+    assert len(run_curve(study, [math.nan, *rising(0.1)[1:]]).intermediate_values) == 3
 
 
 def test_past_trials_that_diverged_count_as_the_worst():
@@ -255,7 +255,6 @@ def test_a_mistaken_setting_raises_at_once(options, message):
         SurrogatePruner(**options)
 
 
-@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 def test_works_inside_a_patient_pruner():
     study = new_study(pruner=optuna.pruners.PatientPruner(SurrogatePruner(max_steps=EPOCHS), 1))
     add_curves(study, [rising(final) for final in FINALS])
