@@ -13,6 +13,7 @@ import dataclasses
 import hashlib
 import json
 import math
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -40,6 +41,7 @@ TARGETS = [
         for variant in ("strict", "default")
     ),
     ("taskset", "default"),
+    *((group, "finish_by=30") for group in pools.GROUPS),
     ("lemur5", "flipped"),
     ("lemur50", "flipped"),
 ]
@@ -51,7 +53,9 @@ load_pool = cache(pools.load_pool)
 def digest() -> str:
     """Changes whenever our decisions might."""
     package = Path(nas_surrogate.__file__).parent
-    files = [*package.glob("pruning/*.py"), package / "accuracy/lemur-prior.json"]
+    patterns = ["pruning/*.py", "optuna/*.py", "replay/search.py", "accuracy/*.json"]
+    files = [path for pattern in patterns for path in package.glob(pattern)]
+    files += [Path(__file__).with_name(name) for name in ("variants.py", "pools.py")]
     deciding = sorted(path for path in files if "constraint" not in path.name)
     return hashlib.sha256(b"".join(path.read_bytes() for path in deciding)).hexdigest()[:8]
 
@@ -117,11 +121,12 @@ def report_targets(bench: Bench) -> None:
         mean = _mean(ratios, with_interval=True)
         rows.append([group, variant, mean, f"{worst:.2f}", _mean(ratios[is_unseen]), seconds])
     print_table(["Pools", "Variant", "All pools", "Worst", "Not tuned on", "In seconds"], rows)
-    report_pools(bench, ["default", "strict"])
+    report_pools(bench, ["default", "finish_by=30", "strict"])
 
 
 def report_pools(bench: Bench, variants: list[str]) -> None:
     rows, lost = [], []
+    gave_up: Counter[str] = Counter()
     for group, names in pools.GROUPS.items():
         everyone: dict[str, list[Search]] = {}
         for name in names:
@@ -130,8 +135,10 @@ def report_pools(bench: Bench, variants: list[str]) -> None:
             rows.append([name + " *" * (name in pools.TUNING), *cells])
             for pruner, searches in results.items():
                 everyone.setdefault(pruner, []).extend(searches)
+                gave_up[pruner] += sum(not one.is_reached for one in searches)
         shares = [winners_lost(searches) for searches in everyone.values()]
         lost.append([group, *(f"{a:.0%} + {b:.0%}" if a else f"{b:.0%}" for a, b in shares)])
+    print(f"Searches that gave up, and count at that cost: {dict(+gave_up)}\n")
     print_table(["Epochs to a winner", *PEERS, *variants], rows)
     print_table(["Winners rejected + stopped", *PEERS, *variants], lost)
 

@@ -7,6 +7,7 @@ import math
 from functools import cache
 from pathlib import Path
 
+from benchmarks.starting_rule import StartingPruner
 from nas_surrogate import catalog
 from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.optuna import SurrogatePruner
@@ -23,6 +24,7 @@ WITHOUT: dict[str, dict[str, float]] = {
 }
 FINISH_BY = {"finish_by=1": 1, "finish_by=30": 30}
 ABLATIONS = ["no-gate", "no-stopping", "no-prior", "no-formula", *WITHOUT, *FINISH_BY]
+ABLATIONS += ["starting-rule"]
 
 
 class _GateOnly(SurrogatePruner):
@@ -44,7 +46,8 @@ def _prior(pool: str, is_flipped: bool) -> Surrogate:
 
 def make_ours(variant: str, pool: str, n_steps: int, seed: int) -> SurrogatePruner:
     """``variant`` is "default", "strict" (a cap of 0.95), "flipped" or one of ``ABLATIONS``."""
-    pruner = (_GateOnly if variant == "no-stopping" else SurrogatePruner)(
+    kind = {"no-stopping": _GateOnly, "starting-rule": StartingPruner}.get(variant, SurrogatePruner)
+    pruner = kind(
         _prior(pool, variant == "flipped"),
         max_steps=n_steps,
         max_reject_rate=0.95 if variant == "strict" else 0.7,

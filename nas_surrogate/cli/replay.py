@@ -19,6 +19,7 @@ _OURS = "surrogate"
 _TABLE_OPTIONS = ("direction", "run", "step", "value", "seconds", "params", "where")
 # Each search goes on for this many full runs, so that its best value can be compared at that cost.
 _BUDGET_FULL_RUNS = 10
+_MIN_WINNERS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--surrogate", metavar="NAME_OR_FILE", help="our pruner's prior (default: lemur-prior)")
     add("--max-reject-rate", type=float, default=0.7, help="our gate's cap (default: %(default)s)")
+    add("--finish-by", type=int, metavar="N", help="our pruner's finish_by (default: its own)")
     add("--no-gate", action="store_true", help="use our pruner without gate()")
 
     add = parser.add_argument_group(
@@ -84,7 +86,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     searches: dict[str, list[Search]] = {name: [] for name in (_OURS, *PEERS)}
     for seed in tqdm(range(args.seeds), desc="Replaying", unit="seed", leave=False, disable=None):
         ours = SurrogatePruner(
-            args.surrogate, max_steps=pool.n_steps, max_reject_rate=args.max_reject_rate, seed=seed
+            args.surrogate,
+            max_steps=pool.n_steps,
+            max_reject_rate=args.max_reject_rate,
+            seed=seed,
+            finish_by=args.finish_by,
         )
         for name, results in searches.items():
             pruner = ours if name == _OURS else make_peer(name, pool.n_steps)
@@ -103,7 +109,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "winning_value": pool.sign * pool.winning_score(args.top),
         "seeds": args.seeds,
         "budget_steps": budget,
-        "notes": pool.notes,
+        "notes": [*pool.notes, *_cautions(pool, args.top)],
         "pruners": {name: _summarise(pool, s, units, budget) for name, s in searches.items()},
         "saving": {unit: _saving(searches, unit) for unit in units},
         "plot": args.plot,
@@ -172,6 +178,17 @@ def _read_pool(args: argparse.Namespace) -> Pool:
     if given := [name for name, value in options.items() if value is not None]:
         raise ValueError(f"--{given[0]} is for tables, but the source is an Optuna storage.")
     return pool_from_storage(args.source, args.study)
+
+
+def _cautions(pool: Pool, top: float) -> list[str]:
+    n_winners = int((pool.scores >= pool.winning_score(top)).sum())
+    if n_winners >= _MIN_WINNERS:
+        return []
+    return [
+        f"Caution: only {n_winners} of these runs count as winners, so the costs hinge on how each "
+        "pruner treats those few, and ours can learn them by heart. Record more runs, raise --top, "
+        "or go by the last column."
+    ]
 
 
 def _summarise(

@@ -8,22 +8,23 @@ from itertools import takewhile
 from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
 
-from nas_surrogate.optuna._record import Record, split_decision
+from nas_surrogate.optuna._record import GAVE_UP_KEY, Record, split_decision
 from nas_surrogate.pruning.settings import check_count
 
-_MAX_EXTRA_TRIALS = 5
+# Far past the point where our pruner finishes a trial, yet an end if the objective never does.
+_MAX_EXTRA_TRIALS = 100
 
 
 class MaxTrainedTrials:
     """Stops a study after a number of trials that trained, however many were rejected.
 
     A trial counts if it completed, or was pruned after a report. Those of earlier runs and of
-    other workers count too. If none has completed by then, up to five more are run until one has.
+    other workers count too. If none has completed by then, it goes on until one has.
 
     Args:
         n: The number of trials to train.
-        max_infeasible: After this many trials in a row that break a limit, the study stops with a
-            warning that gives the nearest miss.
+        max_infeasible: After this many trials in a row that break a limit or fail, the study
+            stops with a warning that gives the nearest miss.
 
     Example:
         >>> import optuna
@@ -40,25 +41,22 @@ class MaxTrainedTrials:
         self._max_infeasible = max_infeasible
 
     def __call__(self, study: Study, trial: FrozenTrial) -> None:
-        states = (TrialState.COMPLETE, TrialState.PRUNED)
+        states = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
         ended = study.get_trials(deepcopy=False, states=states)
-        trained = [t for t in ended if t.intermediate_values or t.state == TrialState.COMPLETE]
-        trained = [t for t in trained if not _is_infeasible(t)]
-        has_result = any(t.state == TrialState.COMPLETE for t in trained)
-        if len(trained) >= self._n + (0 if has_result else _MAX_EXTRA_TRIALS):
+        useful = [t for t in ended if not _is_futile(t)]
+        n_complete = sum(t.state == TrialState.COMPLETE for t in useful)
+        n_stopped = sum(t.state == TrialState.PRUNED and t.last_step is not None for t in useful)
+        if n_complete + n_stopped >= self._n + (0 if n_complete else _MAX_EXTRA_TRIALS):
             study.stop()
             return
-        misses = list(takewhile(_is_infeasible, reversed(ended)))
-        if len(misses) >= self._max_infeasible:
+        futile = list(takewhile(_is_futile, reversed(ended)))
+        # After such a stop the user changes something, which deserves a whole new allowance.
+        gave_up_at = study.user_attrs.get(GAVE_UP_KEY, -1)
+        futile = [t for t in futile if t.number > gave_up_at]
+        if len(futile) >= self._max_infeasible:
             study.stop()
-            nearest = min(misses, key=lambda t: max(constraints_func(t)))
-            warnings.warn(
-                f"The study stops, as {len(misses)} trials in a row broke a limit. The nearest "
-                f"miss, by {max(constraints_func(nearest)):.1%}, was trial {nearest.number}: "
-                f"{split_decision(nearest.user_attrs)[1]} Raise the limit, or let the search "
-                "space hold smaller models.",
-                stacklevel=2,
-            )
+            study.set_user_attr(GAVE_UP_KEY, futile[0].number)
+            warnings.warn(_why_it_stops(futile), stacklevel=2)
 
 
 def constraints_func(trial: FrozenTrial) -> list[float]:
@@ -69,5 +67,18 @@ def constraints_func(trial: FrozenTrial) -> list[float]:
     return list(Record.from_attrs(trial.user_attrs).violations.values()) or [0.0]
 
 
-def _is_infeasible(trial: FrozenTrial) -> bool:
-    return split_decision(trial.user_attrs)[0] == "infeasible"
+def _is_futile(trial: FrozenTrial) -> bool:
+    return trial.state == TrialState.FAIL or split_decision(trial.user_attrs)[0] == "infeasible"
+
+
+def _why_it_stops(futile: list[FrozenTrial]) -> str:
+    misses = [trial for trial in futile if trial.state != TrialState.FAIL]
+    if not misses:
+        return f"The study stops, as {len(futile)} trials in a row failed."
+    nearest = min(misses, key=lambda trial: max(constraints_func(trial)))
+    return (
+        f"The study stops, as {len(futile)} trials in a row broke a limit or failed. The nearest "
+        f"miss, by {max(constraints_func(nearest)):.1%}, was trial {nearest.number}: "
+        f"{split_decision(nearest.user_attrs)[1]} Raise the limit, or let the search space hold "
+        "smaller models."
+    )

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _COLUMNS = [
     *("number", "state", "gate", "decision", "prediction", "low", "high", "value", "steps"),
-    *("params", "macs", "ms", "ahead_of_best", "reason"),
+    *("params", "macs", "ms", "verified", "ahead_of_best", "reason"),
 ]
 
 
@@ -38,6 +38,7 @@ def explain(study: Study) -> pd.DataFrame:
           90% interval. They are NaN until one trial has finished and three have trained.
         - ``value``: the first objective, if the trial completed. ``steps``: its number of reports.
         - ``params``, ``macs``, ``ms``: the model's size and latency, where known.
+        - ``verified``: False if some limit could not be settled.
         - ``ahead_of_best``: True for a trial that was stopped while ahead of where the best trial
           stood at that step. These are the ones worth a second run.
         - ``reason``: the decision in words.
@@ -77,6 +78,7 @@ def _row(trial: FrozenTrial, record: Record, pace: Curve, sign: int) -> dict[str
         "params": record.features.get("nn_total_params", math.nan),
         "macs": record.features.get("true_macs", math.nan),
         "ms": record.features.get("latency_ms", math.nan),
+        "verified": record.is_verified,
         "ahead_of_best": to_beat is not None and curve.values[-1] > to_beat,
         "reason": reason or "nas-surrogate neither gated nor stopped it.",
     }

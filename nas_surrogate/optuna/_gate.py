@@ -24,8 +24,9 @@ from nas_surrogate.optuna._record import (
     RECORD_KEY,
     Record,
     decision_text,
+    split_decision,
 )
-from nas_surrogate.pruning.candidate import feature_columns
+from nas_surrogate.pruning.candidate import LATENCY, feature_columns
 from nas_surrogate.pruning.constraints import (
     Constraint,
     Finding,
@@ -36,7 +37,6 @@ from nas_surrogate.pruning.constraints import (
 if TYPE_CHECKING:
     from torch import nn
 
-_LATENCY = "latency_ms"
 _SAMPLERS_BLIND_TO_PRUNED = ("GPSampler", "NSGAIISampler", "NSGAIIISampler")
 
 _logger = logging.getLogger("nas_surrogate")
@@ -50,12 +50,14 @@ class Decision:
 
     Attributes:
         feasible: Whether the model meets every limit.
+        verified: False if some limit could not be settled, and a default or a risk decided it.
         reason: The decision in words, as stored with the trial.
         features: The model's features, or None if there was no model.
         ms: The latency that a ``LatencyConstraint`` predicted or measured, or None without one.
     """
 
     feasible: bool
+    verified: bool
     reason: str
     features: Features | None
     ms: float | None
@@ -81,7 +83,7 @@ def gate(
         input_shape: The shape of one sample, without the batch dimension.
         constraints: Limits such as ``SizeConstraint``. How far each is missed or met is recorded
             as an Optuna constraint.
-        force: Train this trial whatever is found, as for a baseline that you enqueued.
+        force: Neither reject nor stop this trial, as for a baseline that you enqueued.
         prune_infeasible: If False, a model that breaks a limit is returned with ``feasible`` False,
             for you to end untrained with a poor value. Samplers other than TPE learn only from
             such completed trials.
@@ -104,32 +106,37 @@ def gate(
         )
     features, findings = _examine(model_or_features, input_shape, as_constraints(constraints))
     broken = [finding for finding in findings if finding.broken]
-    ms = next((f.value for f in findings if f.name == _LATENCY and math.isfinite(f.value)), None)
+    ms = next((f.value for f in findings if f.name == LATENCY and math.isfinite(f.value)), None)
     limits = [finding.reason for finding in broken or findings]
+    is_feasible, is_verified = not broken, all(finding.verified for finding in findings)
 
     if isinstance(trial, Trial):
         columns = {} if features is None else feature_columns(features)
         if ms is not None:
-            columns[_LATENCY] = float(ms)
+            columns[LATENCY] = float(ms)
         before = Record.from_attrs(trial.user_attrs)
+        if is_feasible and before.is_infeasible:
+            is_feasible, limits = False, [split_decision(trial.user_attrs)[1].rstrip(".")]
+        is_verified = is_verified and before.is_verified
         record = Record(
-            gate="forced" if force else "infeasible" if broken else "passed",
+            gate="forced" if force else "passed" if is_feasible else "infeasible",
+            is_verified=is_verified,
             n_gated_params=len(trial.params),
             violations=_set_constraints(trial, findings, before.violations),
             features=columns or before.features,
         )
         outcome, text = _decide(trial, record, limits, before)
     else:
-        outcome, text = (
-            "forced",
-            decision_text("forced", "; ".join(["not a live trial", *limits]), None),
-        )
+        outcome = "forced"
+        text = decision_text(outcome, "; ".join(["not a live trial", *limits]), None)
 
     if outcome == "rejected" or (outcome == "infeasible" and prune_infeasible):
         assert isinstance(trial, Trial)
         _mention_blind_sampler(trial.study)
         raise TrialPruned(text)
-    return Decision(feasible=not broken, reason=text, features=features, ms=ms)
+    return Decision(
+        feasible=is_feasible, verified=is_verified, reason=text, features=features, ms=ms
+    )
 
 
 def _examine(
@@ -166,7 +173,9 @@ def _decide(trial: Trial, record: Record, limits: list[str], before: Record) -> 
     """Put a feasible trial to the pruner, and save the outcome."""
     if before.gate in ("passed", "audited", "forced") and record.gate == "passed":
         # The first call decided. A later one only adds its limits.
-        again = dataclasses.replace(before, violations=record.violations, features=record.features)
+        again = dataclasses.replace(
+            record, gate=before.gate, n_gated_params=before.n_gated_params, forecast=before.forecast
+        )
         trial.set_user_attr(RECORD_KEY, again.to_text())
         return before.gate, trial.user_attrs[DECISION_KEY]
     pruner = trial.study.pruner

@@ -80,6 +80,7 @@ class Mirror:
             curve=Curve(frozen.intermediate_values, self._signs[0]),
             results=tuple(map(as_score, values or (), self._signs)),
             is_limited=bool(record.violations),
+            is_forced=record.gate == "forced",
             is_rejected=record.gate == "rejected",
         )
 

@@ -12,6 +12,7 @@ from nas_surrogate.pruning.forecast import Forecast
 DECISION_KEY = "ns_decision"
 RECORD_KEY = "ns_record"
 PRUNER_KEY = "ns_pruner"
+GAVE_UP_KEY = "ns_gave_up_at"
 
 _VERSION = 1
 _FORECAST_FIELDS = ("forecast_low", "forecast", "forecast_high")
@@ -26,6 +27,7 @@ class Record:
         gate: The gate's outcome, or None if the trial has not been there.
         n_gated_params: The number of parameters that had been suggested by then.
         violations: For each limit, the excess as a share of it. Positive if it is broken.
+        is_verified: False if some limit could not be settled.
         features: The model's features, and its ``latency_ms`` if a limit gave one.
         forecast: The latest forecast of the final value.
     """
@@ -33,6 +35,7 @@ class Record:
     gate: str | None = None
     n_gated_params: int = 0
     violations: Mapping[str, float] = field(default_factory=dict)
+    is_verified: bool = True
     features: Mapping[str, float] = field(default_factory=dict)
     forecast: Forecast | None = None
 
@@ -48,6 +51,8 @@ class Record:
             fields.update(zip(_FORECAST_FIELDS, self.forecast, strict=True))
         if self.gate is not None:
             fields.update(gate=self.gate, n_gated_params=self.n_gated_params)
+        if not self.is_verified:
+            fields["verified"] = False
         fields.update({_VIOLATION + name: value for name, value in self.violations.items()})
         fields.update({name: int(v) if v.is_integer() else v for name, v in self.features.items()})
         return json.dumps({**fields, "version": _VERSION})
@@ -65,6 +70,7 @@ class Record:
             return cls(
                 gate=fields.pop("gate", None),
                 n_gated_params=int(fields.pop("n_gated_params", 0)),
+                is_verified=bool(fields.pop("verified", True)),
                 forecast=Forecast(*bounds) if bounds else None,
                 violations={
                     name.removeprefix(_VIOLATION): float(value)

@@ -12,6 +12,8 @@ from typing import Any
 
 from nas_surrogate.features import Features
 
+LATENCY = "latency_ms"
+
 _USUAL_NAMES = {
     "lr": r"(\w+_)?(lr|learning_?rate)(_init|_0)?|lr0|eta0?",
     "batch": r"(\w*train_|mini_?)?(batch(_?size)?|bsz?)",
@@ -42,12 +44,17 @@ class Candidate:
     @cached_property
     def key(self) -> int:
         """Equal for repeats of one candidate."""
-        return hash((repr(sorted(self.position.items())), *sorted(self.features.items())))
+        return hash((repr(sorted(self.position.items())), self._counts))
 
     @cached_property
     def architecture(self) -> int:
         """Equal for candidates that share a model."""
-        return hash(tuple(sorted(self.features.items()))) if self.features else self.key
+        return hash(self._counts) if self.features else self.key
+
+    @property
+    def _counts(self) -> frozenset[tuple[str, float]]:
+        # One model's latency changes as its profile learns, so that is no part of its identity.
+        return frozenset(item for item in self.features.items() if item[0] != LATENCY)
 
     @cached_property
     def choices(self) -> frozenset[tuple[str, str]]:

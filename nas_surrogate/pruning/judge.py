@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -19,6 +20,9 @@ from nas_surrogate.pruning.stopping import reason_to_stop
 from nas_surrogate.pruning.trial import Trial
 
 _T = TypeVar("_T")
+_MAX_SHORTFALL = 10
+
+_logger = logging.getLogger("nas_surrogate")
 
 
 class Verdict(NamedTuple):
@@ -79,7 +83,7 @@ class Judge:
         if n_steps is None or not 0 < n_reports < n_steps or n_reports in history.lengths:
             return None
         n_until_deadline = self._n_until_deadline(trial)
-        if n_until_deadline == 0:
+        if n_until_deadline == 0 or trial.is_forced:
             return None
         is_audit_time = (
             history.n_trained >= rule.n_trained_before_audits and n_reports < n_steps // 2
@@ -93,6 +97,7 @@ class Judge:
             lambda: self._assess(trial),
             n_steps=n_steps,
             n_until_deadline=n_until_deadline,
+            is_yardstick=self._is_yardstick(trial),
             rule=rule,
         )
         if reason is None:
@@ -171,7 +176,21 @@ class Judge:
         return [other.candidate for other in self.history.last_trained(count - 1)]
 
     def _n_steps(self) -> int | None:
-        return self._settings.max_steps or max(self.history.lengths, default=0) or None
+        given, longest = self._settings.max_steps, max(self.history.lengths, default=0)
+        if given is None or not 0 < longest * _MAX_SHORTFALL < given:
+            return given or longest or None
+        # Elsewhere max_steps often means optimiser steps, which would turn all stopping off here.
+        message = "max_steps is %d, but counts reports, and finished trials made %d. Using that."
+        self._kept("shortfall", None, lambda: _logger.warning(message, given, longest))
+        return longest
+
+    def _is_yardstick(self, trial: Trial) -> bool:
+        if self.history.n_finished:
+            return False
+        # Trials that began before it count whether or not they have reported, for parallel workers.
+        running = self.history.running()
+        n_before = sum(t.number < trial.number and not t.is_rejected for t in running)
+        return self.history.n_trained + n_before < self._settings.n_yardsticks
 
     def _n_until_deadline(self, trial: Trial) -> int | None:
         if self.history.n_finished:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 import numbers
 import threading
@@ -18,6 +19,7 @@ from nas_surrogate.latency.built_in import Device, as_profile
 from nas_surrogate.latency.profile import DeviceProfile, Estimate, Precision
 from nas_surrogate.latency.settings import CPU, Settings, machine_name
 from nas_surrogate.latency.timing import Measurement, is_doubtful
+from nas_surrogate.pruning.candidate import LATENCY
 from nas_surrogate.pruning.constraints import Constraint, Finding, check_limit
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ _SURE_LEVEL = 0.98
 _MIN_FRESH_TIMINGS = 8
 # A disturbance can double a timing, but hardly more.
 _MAX_SLOWDOWN = 2.0
+
+_logger = logging.getLogger("nas_surrogate")
 
 
 class LatencyConstraint(Constraint):
@@ -217,6 +221,12 @@ class LatencyConstraint(Constraint):
             chance = estimate.chance_over(self.max_ms)
             broken = self._on_unknown == "reject" if self._risk is None else chance > self._risk
             why = f"a {chance:.0%} chance of being over; {note}"
+            if self._risk is None and not broken and chance > 0.5 and self._is_news("risk"):
+                _logger.warning(
+                    "A model that is probably over %.4g ms was kept, as the profile cannot be "
+                    "sure. Pass risk=0.5 to go by the prediction, or less to be stricter.",
+                    self.max_ms,
+                )
         return self._finding(estimate.ms, broken, self._describe(estimate), why)
 
     def _describe(self, estimate: Estimate) -> str:
@@ -236,7 +246,7 @@ class LatencyConstraint(Constraint):
         else:
             verdict = f"{'over' if broken else 'within'} {limit}"
         return Finding(
-            name="latency_ms",
+            name=LATENCY,
             value=ms,
             limit=self.max_ms,
             broken=bool(broken),
@@ -244,11 +254,14 @@ class LatencyConstraint(Constraint):
             reason=f"{evidence}, {verdict}",
         )
 
-    def _warn_once(self, topic: str, message: str) -> None:
+    def _is_news(self, topic: str) -> bool:
         with self._lock:
             is_new = topic not in self._warned
             self._warned.add(topic)
-        if is_new:
+        return is_new
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if self._is_news(topic):
             warnings.warn(message, stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -49,8 +49,9 @@ class Rule:
     margin: float = 0.88
     # A trial is stopped once it trails where the best stood after this many times fewer steps.
     max_lag: int = 3
-    # The share of a full run that the first trial is given, as a yardstick for the next ones.
+    # The share of a full run that the first trials are given, as yardsticks for the next ones.
     yardstick_share: float = 0.04
+    max_yardsticks: int = 3
 
     # Safeguards. Fitting pure noise spreads the expected scores by about chance_signal.
     chance_signal: float = 0.15

@@ -75,6 +75,12 @@ class Settings:
             columns=_checked_columns({} if columns is None else columns, surrogates),
         )
 
+    @property
+    def n_yardsticks(self) -> int:
+        """How many first trials are cut short: one by default, more if the deadline leaves room."""
+        n_accepted_by_deadline = self.finish_by * (1 - self.max_reject_rate)
+        return min(max(int(n_accepted_by_deadline / 2), 1), self.rule.max_yardsticks)
+
 
 def check_count(name: str, value: object) -> None:
     """Raise unless ``value`` is a whole number from 1."""

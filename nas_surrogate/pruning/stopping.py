@@ -25,6 +25,7 @@ def reason_to_stop(
     *,
     n_steps: int,
     n_until_deadline: int | None,
+    is_yardstick: bool,
     rule: Rule,
 ) -> str | None:
     """The reason in words, or None to let the trial go on.
@@ -35,6 +36,7 @@ def reason_to_stop(
         assess: Gives what was expected of the trial. It is called only if that matters.
         n_steps: The number of reports of a full trial.
         n_until_deadline: While none has finished, the number of trials until one must.
+        is_yardstick: Whether it is one of the first trials, which only set a standard.
         rule: The constants.
     """
     curve = trial.curve
@@ -53,9 +55,8 @@ def reason_to_stop(
         return None
 
     rivals = _rivals(trial, history, rule)
-    is_first = trial.number == 0 and not history.n_trained
-    if is_first and len(curve) == math.ceil(rule.yardstick_share * n_steps):
-        return "the first trial is cut short, as a yardstick for choosing one to finish"
+    if is_yardstick and len(curve) == math.ceil(rule.yardstick_share * n_steps):
+        return "this early trial is cut short, as a yardstick for choosing one to finish"
     standings = [b for rival in rivals if (b := rival.curve.best_at(step)) is not None]
     n_ahead = sum(b > best for b in standings)
     if not n_ahead:

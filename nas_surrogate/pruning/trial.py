@@ -59,6 +59,7 @@ class Trial:
         gated_as: What was known of it at the gate, or None if it has not been there.
         results: For a finished trial, its score on each objective.
         is_limited: Whether it was checked against limits.
+        is_forced: Whether the user wants it trained to the end.
         is_rejected: Whether the surrogates turned it away before training.
     """
 
@@ -69,6 +70,7 @@ class Trial:
     gated_as: Candidate | None = None
     results: tuple[float, ...] = ()
     is_limited: bool = False
+    is_forced: bool = False
     is_rejected: bool = False
 
     @property

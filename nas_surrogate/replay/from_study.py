@@ -101,6 +101,7 @@ def _run(trial: FrozenTrial) -> Run:
         params=trial.params,
         steps=sorted(trial.intermediate_values),
         values=values,
+        result=trial.value,
         features=Record.from_attrs(trial.user_attrs).features or None,
         seconds=[seconds * (n + 1) / len(values) for n in range(len(values))] if seconds else None,
     )

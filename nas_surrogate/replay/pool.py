@@ -21,7 +21,8 @@ class Run:
     Attributes:
         params: Its hyperparameters.
         steps: The step of each report, rising.
-        values: The value of each report. The last one is the run's result.
+        values: The value of each report.
+        result: What the run is judged by, if that is not its last report.
         features: The columns of its model's features, if known.
         seconds: The time from its start to each report, if recorded.
     """
@@ -29,6 +30,7 @@ class Run:
     params: Mapping[str, Any]
     steps: Sequence[int]
     values: Sequence[float]
+    result: float | None = None
     features: Mapping[str, float] | None = None
     seconds: Sequence[float] | None = None
 
@@ -63,7 +65,7 @@ class Pool:
     @cached_property
     def scores(self) -> np.ndarray[Any, np.dtype[np.float64]]:
         """Each run's result, with greater as better and one that is not finite as the worst."""
-        last = [run.values[-1] for run in self.runs]
+        last = [run.values[-1] if run.result is None else run.result for run in self.runs]
         return np.array([self.sign * v if math.isfinite(v) else -math.inf for v in last])
 
     @cached_property
@@ -96,5 +98,8 @@ def infer_distributions(runs: Sequence[Run]) -> dict[str, BaseDistribution]:
             is_log = low > 0 and bool(np.median(values) < low + (high - low) / 3)
             distributions[name] = FloatDistribution(low, high, log=is_log)
         else:
-            distributions[name] = CategoricalDistribution(list(dict.fromkeys(values)))
+            # A choice may be a list, which cannot be hashed.
+            distributions[name] = CategoricalDistribution(
+                list({repr(v): v for v in values}.values())
+            )
     return distributions

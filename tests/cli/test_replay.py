@@ -6,8 +6,10 @@ import pytest
 from optuna.storages.journal import JournalFileBackend
 
 from nas_surrogate.cli.main import main
-from nas_surrogate.replay.from_study import pool_from_storage
-from tests.studies import add_curves, new_study, objective, rising
+from nas_surrogate.optuna import SurrogatePruner
+from nas_surrogate.replay.from_study import pool_from_storage, pool_from_study
+from nas_surrogate.replay.search import search
+from tests.studies import add_curves, follow, new_study, objective, rising
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +39,7 @@ def test_compares_pruners_on_a_table_and_plots_them(folder, capsys):
     for part in ("20 runs", "surrogate", "hyperband", "Winners stopped", "95% interval"):
         assert part in out
     assert "Seconds" not in out
+    assert "Caution: only 1 of these runs" in out
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
@@ -58,6 +61,21 @@ def test_a_journal_and_a_database_give_the_same_runs(folder):
     )
     assert from_journal.runs == from_database.runs
     assert from_journal.runs[0].features["true_macs"] == 1000
+
+
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+def test_a_study_is_judged_by_its_values_and_may_have_lists_as_choices():
+    def overfits(trial):
+        trial.suggest_categorical("hidden", [[64], [64, 64]])
+        peak = trial.suggest_float("peak", 0, 1)
+        follow(trial, [peak, -peak])
+        return peak
+
+    study = new_study(pruner=optuna.pruners.NopPruner())
+    study.optimize(overfits, n_trials=12)
+    pool = pool_from_study(study)
+    assert pool.scores.argmax() == study.best_trial.number
+    assert search(pool, SurrogatePruner(max_steps=2), 0).is_reached
 
 
 @pytest.mark.parametrize(

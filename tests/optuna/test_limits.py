@@ -96,6 +96,33 @@ def test_an_impossible_limit_ends_with_the_nearest_miss():
     assert f"{nearest} parameters, over the limit of 50" in str(caught[0].message)
     assert len(study.trials) == 200
 
+    study.optimize(sized(1100), callbacks=[MaxTrainedTrials(8)])
+    assert (explain(study)["steps"] > 0).sum() == 8
+
+
+def test_a_study_of_failures_ends():
+    study = new_study()
+    with pytest.warns(UserWarning, match="20 trials in a row failed"):
+        callbacks = [MaxTrainedTrials(8, max_infeasible=20)]
+        study.optimize(lambda t: 1 / 0, n_trials=99, catch=ZeroDivisionError, callbacks=callbacks)
+    assert len(study.trials) == 20
+
+
+def test_a_second_call_does_not_hide_a_broken_limit():
+    study, model = new_study(), Features(params=50, macs=50)
+    trial = study.ask()
+    for limit in (SizeConstraint(max_params=10), SizeConstraint(max_macs=100)):
+        assert not gate(trial, model, constraints=limit, prune_infeasible=False).feasible
+    assert trial.user_attrs["ns_decision"] == "infeasible: 50 parameters, over the limit of 10."
+
+
+def test_a_limit_that_cannot_be_settled_shows_as_unverified():
+    study, limit = new_study(), SizeConstraint(max_macs=100)
+    for uncounted in ((), ("fft",)):
+        model = Features(params=1, macs=50, uncounted=uncounted)
+        assert gate(study.ask(), model, constraints=limit).verified == (not uncounted)
+    assert explain(study)["verified"].tolist() == [True, False]
+
 
 def test_max_trained_trials_counts_earlier_runs_and_no_rejections():
     study = new_study(surrogate=formula("x"), max_reject_rate=0.95)
@@ -105,9 +132,9 @@ def test_max_trained_trials_counts_earlier_runs_and_no_rejections():
 
 
 def test_max_trained_trials_goes_on_until_there_is_a_result():
-    study = new_study()
-    study.optimize(objective, callbacks=[MaxTrainedTrials(1)])
-    assert study.trials[-1] == study.best_trial
+    study = new_study(max_reject_rate=0.95)
+    study.optimize(lambda t: follow(t, rising(1 / (1 + t.number))), callbacks=[MaxTrainedTrials(3)])
+    assert study.best_trial.number == len(study.trials) - 1 > 10
 
 
 def test_says_once_that_nsga_ignores_rejections(caplog):

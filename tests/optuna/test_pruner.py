@@ -6,7 +6,7 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
-from nas_surrogate.optuna import SurrogatePruner, explain
+from nas_surrogate.optuna import SurrogatePruner, explain, gate
 from nas_surrogate.pruning.judge import Judge
 from tests.studies import (
     EPOCHS,
@@ -59,6 +59,29 @@ def test_five_ever_worse_trials_finish_one():
 def test_finish_by_one_finishes_the_first_trial():
     assert run_curve(new_study(finish_by=1), rising(0.5)).state == TrialState.COMPLETE
     assert run_curve(new_study(), rising(0.5)).state == TrialState.PRUNED
+
+
+def test_a_later_deadline_spends_the_first_full_run_on_a_better_trial():
+    study = new_study(finish_by=30)
+    for final in (0.1, 0.2, 0.3, 0.25, 0.15, 0.4):
+        run_curve(study, rising(final))
+    assert [state for state, _ in outcomes(study)] == ["PRUNED"] * 5 + ["COMPLETE"]
+
+
+def test_a_forced_trial_is_never_stopped():
+    def baseline(trial):
+        gate(trial, None, force=True)
+        return follow(trial, rising(0.01))
+
+    for study in (new_study(), seasoned()):
+        study.optimize(baseline, n_trials=1)
+        assert study.trials[-1].state == TrialState.COMPLETE
+
+
+def test_max_steps_given_in_optimiser_steps_is_noticed(caplog):
+    study = seasoned(max_steps=5000)
+    assert [run_curve(study, rising(0.1)).state for _ in range(2)] == [TrialState.PRUNED] * 2
+    assert caplog.text.count("max_steps is 5000, but counts reports") == 1
 
 
 def test_never_prunes_at_the_last_step():

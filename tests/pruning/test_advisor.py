@@ -29,6 +29,11 @@ def test_usual_names(role, names):
     assert {name: role_of(name) for name in names} == dict.fromkeys(names, role)
 
 
+def test_a_new_latency_estimate_makes_no_new_model():
+    one, two = (Candidate({}, {}, {**MODEL, "latency_ms": ms}) for ms in (1.0, 1.1))
+    assert (one.key, one.architecture) == (two.key, two.architecture)
+
+
 def test_a_formula_gets_the_first_and_the_last_epoch_within_its_range():
     surrogate = formula("epoch", epoch=(1, 50))
     assert opinion(surrogate, {}, n_steps=10)[:2] == (1, 10)

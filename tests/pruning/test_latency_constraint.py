@@ -116,12 +116,13 @@ def test_out_of_range_on_a_remote_device_follows_on_unknown(remote, on_unknown):
         (0.99, {"risk": 0.9}, False),
     ],
 )
-def test_the_user_picks_the_risk_of_a_close_call(remote, factor, options, broken):
+def test_the_user_picks_the_risk_of_a_close_call(remote, factor, options, broken, caplog):
     finding = check(
         ns.LatencyConstraint(factor * predicted(remote, 64), remote, **options), cnn(64)
     )
     assert (finding.broken, finding.verified) == (broken, False)
     assert "chance of being over; the device is remote" in finding.reason
+    assert ("Pass risk=0.5" in caplog.text) == (not options)
 
 
 def test_features_alone_cannot_be_measured(local):
