@@ -13,12 +13,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nas_surrogate.cli.inspect import (
-    _importable,
+from nas_surrogate.cli.user_code import import_object, importable, users_code
+    importable,
     _positive_count,
     _positive_number,
     _shape,
-    _users_code,
+    users_code,
 )
 from nas_surrogate.cli.output import format_table
 
@@ -77,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Export the probes, or fit and save a profile."""
     _check_combination(args)
-    with _importable(os.getcwd()):
+    with importable(os.getcwd()):
         try:
             return _export(args) if args.export else _calibrate(args)
         except TypeError as error:
@@ -178,21 +178,13 @@ def _export(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _models(spec: str) -> Any:
-    module_name, _, attribute = spec.rpartition(":")
-    module_name = re.sub(r"[/\\]", ".", os.path.normpath(module_name).removesuffix(".py"))
-    if module_name.startswith(".") or not attribute:
-        raise ValueError(
-            f"Cannot import {spec!r}. Write module:callable, such as search:samples, "
-            "and run the command in a folder from which that module can be imported."
-        )
-    with _users_code(f"Getting models from {spec}"):
-        module = importlib.import_module(module_name)
-        found = functools.reduce(getattr, attribute.split("."), module)
+    found = import_object(spec)
+    with users_code(f"Getting models from {spec}"):
         found = found() if callable(found) and not hasattr(found, "forward") else found
     return _guarded(found, spec) if isinstance(found, Iterator) else found
 
 
 def _guarded(models: Iterator[Any], spec: str) -> Iterator[Any]:
     """A generator runs the user's code only as its models are asked for."""
-    with _users_code(f"Getting models from {spec}"):
+    with users_code(f"Getting models from {spec}"):
         yield from models

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import argparse
 import difflib
-import functools
-import importlib
 import math
 import os
 import re
-import sys
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from nas_surrogate import catalog
 from nas_surrogate.cli.output import format_table
+from nas_surrogate.cli.user_code import import_object, importable, users_code
 from nas_surrogate.extras import import_extra
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.formula.surrogate import Surrogate
@@ -82,9 +79,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Count the model and ask each surrogate."""
     surrogates = _load_surrogates(args.surrogate)
-    with _importable(os.getcwd()):
+    with importable(os.getcwd()):
         model = _build_model(args.model)
-        with _users_code(f"Counting {args.model}"):
+        with users_code(f"Counting {args.model}"):
             features = extract_features(model, args.input_shape, counter=args.counter)
     settings = {"lr": args.lr, "batch": args.batch, "epoch": args.epoch, **dict(args.set)}
     row = {**features.columns(), **settings}
@@ -196,21 +193,11 @@ def _predict_latency(
 def _build_model(spec: str) -> nn.Module:
     if ":" not in spec:
         return _torchvision_model(spec)
-    module_name, _, attribute = spec.rpartition(":")
-    module_name = re.sub(r"[/\\]", ".", os.path.normpath(module_name).removesuffix(".py"))
-    if module_name.startswith(".") or not attribute:
-        raise ValueError(
-            f"Cannot import {spec!r}. Write module:callable, such as models.cnn:build, "
-            "and run the command in a folder from which that module can be imported."
-        )
-    with _users_code(f"Importing {spec} from {os.getcwd()}"):
-        found = functools.reduce(
-            getattr, attribute.split("."), importlib.import_module(module_name)
-        )
+    found = import_object(spec)
     from torch import nn
 
     if callable(found) and not isinstance(found, nn.Module):
-        with _users_code(f"Calling {spec} with no arguments"):
+        with users_code(f"Calling {spec} with no arguments"):
             found = found()
     if not isinstance(found, nn.Module):
         raise ValueError(
@@ -235,26 +222,6 @@ def _torchvision_model(name: str) -> nn.Module:
     # Counts do not depend on the weights, and these two warn about theirs unless told.
     options = {"init_weights": False} if name.lower() in ("googlenet", "inception_v3") else {}
     return models.get_model(name.lower(), weights=None, **options)
-
-
-@contextmanager
-def _importable(folder: str) -> Iterator[None]:
-    """Unlike ``python -m``, an installed command does not search the current folder."""
-    sys.path.insert(0, folder)
-    try:
-        yield
-    finally:
-        if folder in sys.path:
-            sys.path.remove(folder)
-
-
-@contextmanager
-def _users_code(doing: str) -> Iterator[None]:
-    """Whatever the user's code raises, even a script's ``sys.exit``, is bad input to us."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        raise ValueError(f"{doing} failed with {type(error).__name__}: {error}") from error
 
 
 def _shape(text: str) -> tuple[int, ...]:
