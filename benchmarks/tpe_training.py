@@ -1,6 +1,6 @@
 """Real training with TPE choosing the candidates: our pruner against Hyperband and halving.
 
-    python -m benchmarks.tpe_training DATA [--seeds 12]
+    python -m benchmarks.tpe_training DATA [--seeds 10]
 
 Each search runs until it has spent the budget of epochs and also made the number of trials, and
 is scored at both points. Searches are kept in build/tpe, so an interrupted run goes on.
@@ -71,7 +71,7 @@ def score(log: Log, budget: int) -> tuple[float, float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--seeds", type=int, default=12)
+    parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--space", choices=SPACES, default="cnn")
     parser.add_argument("--datasets", nargs="+", default=["fashion_mnist", "cifar10"])
     args = parser.parse_args()
