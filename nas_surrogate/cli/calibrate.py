@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import functools
-import importlib
 import os
-import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nas_surrogate.cli.user_code import import_object, importable, users_code
-    importable,
-    _positive_count,
-    _positive_number,
-    _shape,
-    users_code,
-)
+from nas_surrogate.cli.inspect import _positive_count, _positive_number, _shape
 from nas_surrogate.cli.output import format_table
+from nas_surrogate.cli.user_code import import_object, importable, users_code
 
 _SCORES = {
     "held_out_median_error": "Median error",
