@@ -17,6 +17,8 @@ from nas_surrogate.pruning.trial import Trial
 MIN_FINISHED = 15
 _N_STANDARD_ERRORS = 3.0
 _NOISE = 0.02
+# Normal scores stretch the gaps among the best few, so the model underrates a new best.
+_TOP_TENTH = 1.28
 
 
 class Dominance:
@@ -42,7 +44,7 @@ class Dominance:
         """A finished trial that is no worse than the candidate's best case on any objective."""
         mean, variance = self._process.predict(candidate, self._scores)
         error = self._error_scale * math.sqrt(variance + _NOISE)
-        outcomes = compare(self._scores, mean + _N_STANDARD_ERRORS * error)
+        outcomes = compare(np.minimum(self._scores, _TOP_TENTH), mean + _N_STANDARD_ERRORS * error)
         for objective, known in enumerate(self._known):
             if known is not None and known[0] in candidate.features:
                 name, sign, values = known
