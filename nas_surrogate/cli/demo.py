@@ -18,7 +18,7 @@ _MAX_IMAGES = 3000
 _MAX_SIDE = 32
 _MIN_IMAGES = 8
 # Tiny images train so quickly that more trials fit in the same time.
-_TINY_AREA, _N_TRIALS_TINY, _N_TRIALS = 256, 300, 100
+_TINY_AREA, _N_TRIALS_TINY, _N_TRIALS = 256, 150, 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +66,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"The demo needs {_MIN_IMAGES} images or more, but got {len(images.y)}.")
 
     import optuna
+    import torch
 
     from nas_surrogate.cli.cnn_search import split
     from nas_surrogate.optuna import SurrogatePruner
@@ -74,7 +75,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     data = split(images)
     _, height, width = shape = images.x.shape[1:]
-    n_trials = args.trials or (_N_TRIALS_TINY if height * width <= _TINY_AREA else _N_TRIALS)
+    is_tiny = height * width <= _TINY_AREA
+    n_trials = args.trials or (_N_TRIALS_TINY if is_tiny else _N_TRIALS)
+    if is_tiny:
+        torch.set_num_threads(1)  # On such small tensors, more threads only wait for each other.
     pruners: dict[str, BasePruner] = {
         "surrogate": SurrogatePruner(max_steps=args.epochs, seed=args.seed)
     }
