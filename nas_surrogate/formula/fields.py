@@ -59,11 +59,3 @@ def check_record(
             f"Its fields are {', '.join(known)}."
         )
     return record
-
-
-def check_count(name: str, value: object) -> int:
-    """Return ``value`` as a plain int if it is a whole number from 1."""
-    number = check_number(name, value)
-    if number < 1 or not number.is_integer():
-        raise wrong_field(name, "a whole number from 1", value)
-    return int(number)

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from nas_surrogate.formula.columns import Floats, Table, read_columns
 from nas_surrogate.formula.fields import (
     check_choice,
-    check_count,
     check_mapping,
     check_number,
     check_record,
@@ -62,7 +61,7 @@ class Card:
         check_choice("card.direction", self.direction, ("maximize", "minimize"))
         # Plain copies, so that numpy scalars can be saved and a loaded card equals the saved one.
         if self.epoch is not None:
-            object.__setattr__(self, "epoch", check_count("card.epoch", self.epoch))
+            object.__setattr__(self, "epoch", _check_count("card.epoch", self.epoch))
         if not isinstance(self.limits, list | tuple):
             raise wrong_field("card.limits", "a list of sentences", self.limits)
         limits = tuple(check_text("Each of card.limits", limit) for limit in self.limits)
@@ -138,7 +137,7 @@ def _check_header(document: Any) -> Mapping[str, Any]:
             "Give a file that a surrogate's save() wrote."
         )
     # The version comes before the other fields, which a newer format may have changed.
-    version = check_count("version", document.get("version"))
+    version = _check_count("version", document.get("version"))
     if version > _VERSION:
         raise ValueError(
             f"It has format version {version}, but this release reads up to version {_VERSION}. "
@@ -147,6 +146,13 @@ def _check_header(document: Any) -> Mapping[str, Any]:
     return check_record(
         "The file", document, required=("format", "version", "kind", "card", "model")
     )
+
+
+def _check_count(name: str, value: object) -> int:
+    number = check_number(name, value)
+    if number < 1 or not number.is_integer():
+        raise wrong_field(name, "a whole number from 1", value)
+    return int(number)
 
 
 def _check_range(name: str, value: object) -> tuple[float, float]:
