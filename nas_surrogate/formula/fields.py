@@ -59,3 +59,10 @@ def check_record(
             f"Its fields are {', '.join(known)}."
         )
     return record
+
+
+def check_count(name: str, value: object) -> int:
+    """Return ``value`` as a plain int if it is an integer from 1. A float is refused."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise wrong_field(name, "a whole number from 1", value)
+    return int(value)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import numbers
 import os
 import platform
 import subprocess
@@ -14,7 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from nas_surrogate.extras import import_extra
-from nas_surrogate.formula.fields import check_choice, check_record, check_text, wrong_field
+from nas_surrogate.formula.fields import (
+    check_choice,
+    check_count,
+    check_record,
+    check_text,
+)
 
 CPU = "CPUExecutionProvider"
 PRECISIONS = ("fp32", "int8")
@@ -45,7 +49,7 @@ class Settings:
             if value is None:
                 continue
             if name in ("threads", "batch_size"):
-                object.__setattr__(self, name, _check_count(name, value))
+                object.__setattr__(self, name, check_count(name, value))
             elif name == "precision":
                 check_choice(name, value, PRECISIONS)
             else:
@@ -61,8 +65,8 @@ class Settings:
             machine=machine_name(),
             runtime=f"onnxruntime {runtime.__version__}",
             provider=_find_provider(provider, runtime.get_available_providers()),
-            threads=_check_count("threads", threads),
-            batch_size=_check_count("batch_size", batch_size),
+            threads=check_count("threads", threads),
+            batch_size=check_count("batch_size", batch_size),
             precision=check_choice("precision", precision, PRECISIONS),
         )
 
@@ -106,12 +110,6 @@ def machine_name() -> str:
 def n_usable_cores() -> int:
     """The number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def _check_count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise wrong_field(name, "a whole number from 1", value)
-    return int(value)
 
 
 def _find_provider(name: str, available: list[str]) -> str:

@@ -8,8 +8,8 @@ from itertools import takewhile
 from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
 
+from nas_surrogate.formula.fields import check_count
 from nas_surrogate.optuna._record import GAVE_UP_KEY, Record, split_decision
-from nas_surrogate.pruning.settings import check_count
 
 # Far past the point where our pruner finishes a trial, yet an end if the objective never does.
 _MAX_EXTRA_TRIALS = 100

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Self
 
 from nas_surrogate import catalog
+from nas_surrogate.formula.fields import check_count
 from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.pruning.candidate import is_number
 from nas_surrogate.pruning.rule import Rule
@@ -80,12 +81,6 @@ class Settings:
         """How many first trials are cut short: one by default, more if the deadline leaves room."""
         n_accepted_by_deadline = self.finish_by * (1 - self.max_reject_rate)
         return min(max(int(n_accepted_by_deadline / 2), 1), self.rule.max_yardsticks)
-
-
-def check_count(name: str, value: object) -> None:
-    """Raise unless ``value`` is a whole number from 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-        raise ValueError(f"{name} must be a whole number from 1, but got {value!r}.")
 
 
 def _load_prior(surrogate: Surrogate | str | os.PathLike[str] | None) -> Surrogate:
