@@ -9,7 +9,7 @@ from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.formula.fields import check_count
-from nas_surrogate.optuna._record import GAVE_UP_KEY, Record, split_decision
+from nas_surrogate.pruning.record import GAVE_UP_KEY, Record, split_decision
 
 # Far past the point where our pruner finishes a trial, yet an end if the objective never does.
 _MAX_EXTRA_TRIALS = 100

@@ -10,7 +10,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.optuna._compat import breaks_a_constraint
 from nas_surrogate.optuna._mirror import signs_of
-from nas_surrogate.optuna._record import Record, split_decision
+from nas_surrogate.pruning.record import Record, split_decision
 from nas_surrogate.pruning.trial import Curve
 
 if TYPE_CHECKING:

@@ -18,20 +18,20 @@ from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.optuna._compat import set_constraint
 from nas_surrogate.optuna._pruner import SurrogatePruner
-from nas_surrogate.optuna._record import (
-    DECISION_KEY,
-    PRUNER_KEY,
-    RECORD_KEY,
-    Record,
-    decision_text,
-    split_decision,
-)
 from nas_surrogate.pruning.candidate import LATENCY, feature_columns
 from nas_surrogate.pruning.constraints import (
     Constraint,
     Finding,
     as_constraints,
     check_constraints,
+)
+from nas_surrogate.pruning.record import (
+    DECISION_KEY,
+    PRUNER_KEY,
+    RECORD_KEY,
+    Record,
+    decision_text,
+    split_decision,
 )
 
 if TYPE_CHECKING:

@@ -18,9 +18,9 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.optuna._compat import breaks_a_constraint
-from nas_surrogate.optuna._record import Record
 from nas_surrogate.pruning.candidate import Candidate, is_number
 from nas_surrogate.pruning.judge import Judge
+from nas_surrogate.pruning.record import Record
 from nas_surrogate.pruning.settings import Settings
 from nas_surrogate.pruning.trial import Curve, Status, Trial, as_score
 

@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.optuna._compat import set_user_attr
 from nas_surrogate.optuna._mirror import Mirror
-from nas_surrogate.optuna._record import (
+from nas_surrogate.pruning.record import (
     DECISION_KEY,
     PRUNER_KEY,
     RECORD_KEY,

@@ -18,7 +18,7 @@ from sqlalchemy.engine import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from nas_surrogate.optuna._compat import breaks_a_constraint
-from nas_surrogate.optuna._record import Record
+from nas_surrogate.pruning.record import Record
 from nas_surrogate.replay.pool import Pool, Run, infer_distributions
 
 _SQLITE_HEADER = b"SQLite format 3\0"

@@ -1,0 +1,1 @@
+"""Limits, the gate and early stopping for NNI."""

@@ -1,0 +1,74 @@
+"""The rows that a refit learns from."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nas_surrogate.formula.columns import Floats
+
+EPOCH = "epoch"
+
+Rows = NDArray[np.intp]
+Labels = NDArray[np.object_]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Observations:
+    """One row per report of a trial, or per trial where there are no curves.
+
+    Attributes:
+        inputs: What a formula may read, by the user's names: finite, and none constant. A
+            category is a column of 0 and 1 named ``optimizer=adam``. ``"epoch"`` is among them
+            if it varies.
+        context: Every numeric column that is known, constant or not, with NaN for unknown, and
+            also under LEMUR's names where one is recognised. Shipped surrogates read these.
+        target: The observed values, finite, in their own units.
+        is_latency: Whether the target is a time in ms, which is fitted as log(1 + ms).
+        epoch: Each row's ordinal within its curve, from 1, if known.
+        is_final: Whether the row is the last of a trial that completed.
+        run: For each row, the number of its trial. Repeats of one candidate share a number.
+        architecture: For each row, the number of its model, if models can be told apart.
+        group: Each row's dataset or device, from the column ``group_name``.
+        family: Each row's family of architectures, if a column gives it.
+        sources: What was read, without passwords.
+        counts: Trials by state and dropped rows by cause, such as ``{"pruned trials": 12}``.
+        notes: What the user should know about the reading, a sentence each.
+        warnings: Those notes that call the result into question, such as survivor bias.
+    """
+
+    inputs: Mapping[str, Floats]
+    context: Mapping[str, Floats]
+    target: Floats
+    target_name: str
+    direction: Literal["maximize", "minimize"]
+    is_latency: bool = False
+    epoch: Floats | None = None
+    is_final: NDArray[np.bool_]
+    run: Rows
+    architecture: Rows | None = None
+    group: Labels | None = None
+    group_name: str | None = None
+    family: Labels | None = None
+    sources: Sequence[str] = ()
+    counts: Mapping[str, int] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.target)
+
+    def take(self, rows: Rows) -> Self:
+        """Some of the rows. An input may be constant among them."""
+        changes: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                changes[name] = value[rows]
+            elif name in ("inputs", "context"):
+                changes[name] = {key: column[rows] for key, column in value.items()}
+        return dataclasses.replace(self, **changes)

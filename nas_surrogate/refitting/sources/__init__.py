@@ -1,0 +1,1 @@
+"""Readers of trial logs. None of them changes what it reads."""

@@ -1,0 +1,1 @@
+"""Symbolic regression: engines behind one interface, and the checks on what they find."""
