@@ -1,0 +1,184 @@
+"""The maximal information coefficient, by ApproxMaxMI (Reshef et al. 2011, supplement).
+
+One axis is cut into rows of equal counts, and dynamic programming finds the columns that share
+the most information with them. MIC is the best such score, normalised, over all grid sizes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+from nas_surrogate.formula.columns import Floats
+from nas_surrogate.refitting.screening.compiling import compiled
+
+N_PERMUTATIONS = 200
+
+_GRID_EXPONENT = 0.6
+_CLUMP_FACTOR = 15
+
+Counts = NDArray[np.int64]
+
+
+def mic(x: Floats, y: Floats) -> float:
+    """From 0 to 1, which any noiseless function reaches. Chance alone gives 0.24 at 100 rows."""
+    n = len(x)
+    max_cells = max(int(n**_GRID_EXPONENT), 4)
+    k_log_k = special.xlogy(np.arange(n + 1), np.arange(n + 1))
+    _, x_level, x_ties = np.unique(x, return_inverse=True, return_counts=True)
+    _, y_level, y_ties = np.unique(y, return_inverse=True, return_counts=True)
+    best = max(
+        _best_score(x_ties, y_ties, y_level[np.argsort(x_level)], max_cells, k_log_k),
+        _best_score(y_ties, x_ties, x_level[np.argsort(y_level)], max_cells, k_log_k),
+    )
+    return min(best, 1.0)
+
+
+def permutation_test(value: float, n_rows: int, seed: int) -> float:
+    """The p-value of a MIC. It errs on the large side where there are ties, which lower MIC."""
+    null = _null(n_rows, seed)
+    n_as_large = int(np.sum(null >= value - 1e-12))
+    p = (1 + n_as_large) / (1 + N_PERMUTATIONS)
+    if n_as_large:
+        return p
+    # 1/201 could never survive a correction for many inputs. MIC is a maximum, so a Gumbel
+    # distribution with the permutations' mean and variance continues their tail.
+    z = (value - null.mean()) / null.std() * math.pi / math.sqrt(6) + np.euler_gamma
+    return min(p, -math.expm1(-math.exp(-z)))
+
+
+@functools.lru_cache(maxsize=256)
+def _null(n_rows: int, seed: int) -> Floats:
+    """MIC reads only ranks, so one set of permutations serves all columns of a length."""
+    rng = np.random.default_rng(seed)
+    ranks = np.arange(n_rows, dtype=float)
+    return np.array([mic(ranks, rng.permutation(ranks)) for _ in range(N_PERMUTATIONS)])
+
+
+@compiled
+def _best_score(
+    x_ties: Counts, y_ties: Counts, y_level: Counts, max_cells: int, k_log_k: Floats
+) -> float:
+    """The best score with rows along y.
+
+    Args:
+        x_ties: How many points have each distinct x, in order. ``y_ties`` is the same for y.
+        y_level: Which distinct y each point has, in order of x.
+        max_cells: The most cells that a grid may have.
+        k_log_k: k log k for each count k.
+    """
+    n = len(y_level)
+    # Allocated here alone, as each use of numpy adds to the time to compile.
+    row_of, row = np.empty(n, np.int64), np.empty(n, np.int64)
+    clumps, part = np.empty(n, np.int64), np.empty(n, np.int64)
+    below = np.empty(2 * _CLUMP_FACTOR * max_cells, np.int64)
+    gain = np.empty(_CLUMP_FACTOR * max_cells, np.float64)
+    table = np.empty(_CLUMP_FACTOR * max_cells * max_cells, np.float64)
+    best = 0.0
+    for wanted_rows in range(2, max_cells // 2 + 1):
+        max_columns = max_cells // wanted_rows
+        n_rows = _equipartition(y_ties, len(y_ties), n, wanted_rows, row_of)
+        if n_rows < 2:
+            continue
+        for i in range(n):
+            row[i] = row_of[y_level[i]]
+        n_clumps = _find_clumps(x_ties, row, clumps)
+        n_parts = n_clumps
+        if n_clumps > _CLUMP_FACTOR * max_columns:
+            n_parts = _equipartition(clumps, n_clumps, n, _CLUMP_FACTOR * max_columns, part)
+        else:
+            for clump in range(n_clumps):
+                part[clump] = clump
+
+        # below[r * width + t] counts row r's points in the first t parts. Row n_rows is the total.
+        width = n_parts + 1
+        for i in range((n_rows + 1) * width):
+            below[i] = 0
+        point = 0
+        for clump in range(n_clumps):
+            for _ in range(clumps[clump]):
+                below[row[point] * width + part[clump] + 1] += 1
+                point += 1
+            below[n_rows * width + part[clump] + 1] = point
+        for r in range(n_rows):
+            for t in range(1, width):
+                below[r * width + t] += below[r * width + t - 1]
+
+        _optimise_columns(below, n_rows, width, max_columns, k_log_k, gain, table)
+        for n_columns in range(2, max_columns + 1):
+            information = (table[(n_columns - 1) * width + n_parts] - table[n_parts]) / n
+            score = information / math.log(n_columns if n_columns < n_rows else n_rows)
+            best = score if score > best else best
+    return best
+
+
+@compiled
+def _equipartition(sizes: Counts, n_blocks: int, n: int, n_parts: int, part: Counts) -> int:
+    """Put consecutive blocks of ``n`` points in all into even parts. Returns how many it made."""
+    current, filled, left = 0, 0, n
+    wanted = n / n_parts
+    for block in range(n_blocks):
+        size = sizes[block]
+        # With this block, the part would be no nearer to the size wanted.
+        if filled > 0 and 2 * filled + size >= 2 * wanted:
+            current, filled = current + 1, 0
+            wanted = left / (n_parts - current)
+        part[block] = current
+        filled += size
+        left -= size
+    return current + 1
+
+
+@compiled
+def _find_clumps(x_ties: Counts, row: Counts, clumps: Counts) -> int:
+    """The sizes of the runs that no best column splits: points in one row, or with one x."""
+    n_clumps, start, previous = 0, 0, -1
+    for level in range(len(x_ties)):
+        size, shared_row = x_ties[level], row[start]
+        for point in range(start + 1, start + size):
+            if row[point] != shared_row:
+                shared_row = -1
+        if shared_row >= 0 and shared_row == previous:
+            clumps[n_clumps - 1] += size
+        else:
+            clumps[n_clumps] = size
+            n_clumps += 1
+        start, previous = start + size, shared_row
+    return n_clumps
+
+
+@compiled
+def _optimise_columns(
+    below: Counts,
+    n_rows: int,
+    width: int,
+    max_columns: int,
+    k_log_k: Floats,
+    gain: Floats,
+    table: Floats,
+) -> None:
+    """Set ``table[c * width + t]`` to the most that c + 1 columns gain from the first t parts.
+
+    A column's gain is minus its count times the entropy of its rows, so gains add up.
+    Unsigned indices spare numba a check for negative ones, which would stop vectorisation.
+    """
+    for t in range(width):
+        counts = below[n_rows * width :]
+        for s in range(t + 1):
+            gain[s] = -k_log_k[np.uint64(counts[t] - counts[s])]
+        for r in range(n_rows):
+            counts = below[r * width :]
+            for s in range(t):
+                gain[s] += k_log_k[np.uint64(counts[t] - counts[s])]
+        table[t] = gain[0]
+        for c in range(1, max_columns):
+            fewer = table[(c - 1) * width :]
+            best = fewer[t]
+            for s in range(t):
+                total = fewer[s] + gain[s]
+                best = total if total > best else best
+            table[c * width + t] = best
