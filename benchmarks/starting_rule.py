@@ -46,14 +46,14 @@ class StartingJudge(Judge):
         n_better = sum(other.curve.best_at(epoch) > best for other in earlier)
         leader = self.history.best_finished(1)
         is_stopped = (
-            (len(earlier) < 3 and epoch >= self._n_steps() / 10)
+            (len(earlier) < 3 and epoch >= self.n_steps() / 10)
             or n_better > (0.2 + 0.2 * self._trust()) * (len(earlier) + 1) / math.sqrt(epoch)
             or (epoch >= 3 and leader and best < leader[0].curve.best_at(epoch // 3))
         )
         return Verdict("stopped", "behind") if is_stopped else None
 
     def _prior(self, trials: list[Trial]) -> np.ndarray:
-        opinions = self._advisors[0].opinions([t.candidate for t in trials], self._n_steps())
+        opinions = self._advisors[0].opinions([t.candidate for t in trials], self.n_steps())
         return np.array([opinion.last for opinion in opinions])
 
     def _trust(self) -> float:

@@ -9,6 +9,7 @@ from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.formula.fields import check_count
+from nas_surrogate.pruning.examination import Miss, nearest_miss
 from nas_surrogate.pruning.record import GAVE_UP_KEY, Record, split_decision
 
 # Far past the point where our pruner finishes a trial, yet an end if the objective never does.
@@ -75,10 +76,8 @@ def _why_it_stops(futile: list[FrozenTrial]) -> str:
     misses = [trial for trial in futile if trial.state != TrialState.FAIL]
     if not misses:
         return f"The study stops, as {len(futile)} trials in a row failed."
-    nearest = min(misses, key=lambda trial: max(constraints_func(trial)))
-    return (
-        f"The study stops, as {len(futile)} trials in a row broke a limit or failed. The nearest "
-        f"miss, by {max(constraints_func(nearest)):.1%}, was trial {nearest.number}: "
-        f"{split_decision(nearest.user_attrs)[1]} Raise the limit, or let the search space hold "
-        "smaller models."
+    nearest = nearest_miss(
+        Miss(f"trial {t.number}", max(constraints_func(t)), split_decision(t.user_attrs)[1])
+        for t in misses
     )
+    return f"The study stops, as {len(futile)} trials in a row broke a limit or failed. {nearest}"

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.optuna._compat import breaks_a_constraint
 from nas_surrogate.optuna._mirror import signs_of
+from nas_surrogate.pruning.explanation import Account, decision_table
 from nas_surrogate.pruning.record import Record, split_decision
-from nas_surrogate.pruning.trial import Curve
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_COLUMNS = [
-    *("number", "state", "gate", "decision", "prediction", "low", "high", "value", "steps"),
-    *("params", "macs", "ms", "verified", "ahead_of_best", "reason"),
-]
 
 
 def explain(study: Study) -> pd.DataFrame:
@@ -43,42 +37,21 @@ def explain(study: Study) -> pd.DataFrame:
           stood at that step. These are the ones worth a second run.
         - ``reason``: the decision in words.
     """
-    import pandas as pd  # Slow to import, and a search does not need it.
-
-    sign = signs_of(study)[0]
-    trials = study.get_trials(deepcopy=False)
-    records = [Record.from_attrs(trial.user_attrs) for trial in trials]
-    finished = [
-        trial
-        for trial, record in zip(trials, records, strict=True)
-        if trial.state == TrialState.COMPLETE
-        and not (record.is_infeasible or breaks_a_constraint(trial))
-    ]
-    best = max(finished, key=lambda trial: sign * trial.values[0], default=None)
-    pace = Curve(best.intermediate_values if best else {}, sign)
-    rows = [_row(trial, record, pace, sign) for trial, record in zip(trials, records, strict=True)]
-    return pd.DataFrame(rows, columns=_COLUMNS)
+    accounts = [_account(trial) for trial in study.get_trials(deepcopy=False)]
+    return decision_table(accounts, signs_of(study)[0])
 
 
-def _row(trial: FrozenTrial, record: Record, pace: Curve, sign: int) -> dict[str, Any]:
+def _account(trial: FrozenTrial) -> Account:
+    record = Record.from_attrs(trial.user_attrs)
     outcome, reason = split_decision(trial.user_attrs)
-    low, prediction, high = record.forecast or (math.nan,) * 3
-    curve = Curve(trial.intermediate_values, sign)
-    to_beat = pace.best_at(curve.steps[-1]) if curve and trial.state == TrialState.PRUNED else None
-    return {
-        "number": trial.number,
-        "state": trial.state.name,
-        "gate": record.gate,
-        "decision": outcome or "kept",
-        "prediction": prediction,
-        "low": low,
-        "high": high,
-        "value": trial.values[0] if trial.state == TrialState.COMPLETE else math.nan,
-        "steps": len(curve),
-        "params": record.features.get("nn_total_params", math.nan),
-        "macs": record.features.get("true_macs", math.nan),
-        "ms": record.features.get("latency_ms", math.nan),
-        "verified": record.is_verified,
-        "ahead_of_best": to_beat is not None and curve.values[-1] > to_beat,
-        "reason": reason or "nas-surrogate neither gated nor stopped it.",
-    }
+    is_complete = trial.state == TrialState.COMPLETE
+    return Account(
+        number=trial.number,
+        state=trial.state.name,
+        record=record,
+        outcome=outcome,
+        reason=reason,
+        reports=trial.intermediate_values,
+        value=trial.values[0] if is_complete else None,
+        is_feasible=not (record.is_infeasible or (is_complete and breaks_a_constraint(trial))),
+    )

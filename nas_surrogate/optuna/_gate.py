@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import logging
-import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,16 +13,11 @@ from weakref import WeakSet
 from optuna import Study, Trial, TrialPruned
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 
-from nas_surrogate.features import Features, extract_features
+from nas_surrogate.features import Features
 from nas_surrogate.optuna._compat import set_constraint
 from nas_surrogate.optuna._pruner import SurrogatePruner
-from nas_surrogate.pruning.candidate import LATENCY, feature_columns
-from nas_surrogate.pruning.constraints import (
-    Constraint,
-    Finding,
-    as_constraints,
-    check_constraints,
-)
+from nas_surrogate.pruning.constraints import Constraint, as_constraints
+from nas_surrogate.pruning.examination import Examination, examine
 from nas_surrogate.pruning.record import (
     DECISION_KEY,
     PRUNER_KEY,
@@ -104,16 +97,10 @@ def gate(
             f"gate needs the objective's own trial, but got a {type(trial).__name__}."
             " In distributed training, call it before the ranks start."
         )
-    features, findings = _examine(model_or_features, input_shape, as_constraints(constraints))
-    broken = [finding for finding in findings if finding.broken]
-    ms = next((f.value for f in findings if f.name == LATENCY and math.isfinite(f.value)), None)
-    limits = [finding.reason for finding in broken or findings]
-    is_feasible, is_verified = not broken, all(finding.verified for finding in findings)
+    found = _examine(model_or_features, input_shape, as_constraints(constraints))
+    is_feasible, is_verified, limits = found.is_feasible, found.is_verified, found.reasons
 
     if isinstance(trial, Trial):
-        columns = {} if features is None else feature_columns(features)
-        if ms is not None:
-            columns[LATENCY] = float(ms)
         before = Record.from_attrs(trial.user_attrs)
         if is_feasible and before.is_infeasible:
             is_feasible, limits = False, [split_decision(trial.user_attrs)[1].rstrip(".")]
@@ -122,8 +109,8 @@ def gate(
             gate="forced" if force else "passed" if is_feasible else "infeasible",
             is_verified=is_verified,
             n_gated_params=len(trial.params),
-            violations=_set_constraints(trial, findings, before.violations),
-            features=columns or before.features,
+            violations=_set_constraints(trial, found, before.violations),
+            features=found.columns or before.features,
         )
         outcome, text = _decide(trial, record, limits, before)
     else:
@@ -135,7 +122,11 @@ def gate(
         _mention_blind_sampler(trial.study)
         raise TrialPruned(text)
     return Decision(
-        feasible=is_feasible, verified=is_verified, reason=text, features=features, ms=ms
+        feasible=is_feasible,
+        verified=is_verified,
+        reason=text,
+        features=found.features,
+        ms=found.ms,
     )
 
 
@@ -143,30 +134,23 @@ def _examine(
     subject: nn.Module | Features | None,
     input_shape: Sequence[int] | None,
     constraints: Sequence[Constraint],
-) -> tuple[Features | None, list[Finding]]:
-    if subject is None:
-        if constraints:
-            raise ValueError("gate cannot check constraints without a model or its features.")
-        return None, []
-    if isinstance(subject, Features):
-        return subject, check_constraints(constraints, subject, None)
-    features = extract_features(subject, input_shape)
-    return features, check_constraints(constraints, features, subject)
+) -> Examination:
+    if subject is not None:
+        return examine(subject, input_shape, constraints)
+    if constraints:
+        raise ValueError("gate cannot check constraints without a model or its features.")
+    return Examination()
 
 
 def _set_constraints(
-    trial: Trial, findings: Sequence[Finding], earlier: Mapping[str, float]
+    trial: Trial, found: Examination, earlier: Mapping[str, float]
 ) -> dict[str, float]:
-    """Optuna's constraints are write-once, so a second limit of one kind gets a numbered key."""
-    violations: dict[str, float] = {}
-    for finding in findings:
-        keys = itertools.chain([finding.name], (f"{finding.name}_{n}" for n in itertools.count(2)))
-        value = finding.violation
-        key = next(k for k in keys if k not in violations and earlier.get(k, value) == value)
-        violations[key] = value
+    """Optuna's constraints are write-once, so only the new ones are set."""
+    violations = found.violations(earlier)
+    for key, value in violations.items():
         if key not in earlier:
             set_constraint(trial, f"ns_{key}", value)
-    return {**earlier, **violations}
+    return violations
 
 
 def _decide(trial: Trial, record: Record, limits: list[str], before: Record) -> tuple[str, str]:

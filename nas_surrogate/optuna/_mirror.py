@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from itertools import islice
 from typing import Any
@@ -18,8 +17,9 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.optuna._compat import breaks_a_constraint
-from nas_surrogate.pruning.candidate import Candidate, is_number
+from nas_surrogate.pruning.candidate import Candidate
 from nas_surrogate.pruning.judge import Judge
+from nas_surrogate.pruning.placing import place_among, place_in_range
 from nas_surrogate.pruning.record import Record
 from nas_surrogate.pruning.settings import Settings
 from nas_surrogate.pruning.trial import Curve, Status, Trial, as_score
@@ -98,15 +98,8 @@ class Mirror:
 def _place(value: Any, distribution: BaseDistribution) -> float | str:
     """Where a value lies in its range, from 0 to 1, or the name of its category."""
     if isinstance(distribution, FloatDistribution | IntDistribution):
-        low, high = distribution.low, distribution.high
-        # An enqueued value may lie outside the range.
-        value = min(max(value, low), high)
-        scale = math.log if distribution.log else float
-        return (scale(value) - scale(low)) / (scale(high) - scale(low)) if low < high else 0.5
+        return place_in_range(value, distribution.low, distribution.high, log=distribution.log)
     if isinstance(distribution, CategoricalDistribution):
-        choices: Any = distribution.choices
-        # Choices such as batch sizes have an order, which is worth more than their identity.
-        if all(map(is_number, choices)):
-            return (sum(int(choice < value) for choice in choices) + 0.5) / len(choices)
-        return str(distribution.to_internal_repr(value))
+        place = place_among(value, distribution.choices)
+        return str(distribution.to_internal_repr(value)) if place is None else place
     return str(value)

@@ -35,16 +35,18 @@ class Candidate:
         position: For each parameter, its place in its range from 0 to 1, or the name of its
             category.
         features: The columns of its model's features. Empty if the model is unknown.
+        identity: What tells it from other candidates where its position and features cannot.
     """
 
     params: Mapping[str, Any]
     position: Mapping[str, float | str]
     features: Mapping[str, float] = field(default_factory=dict)
+    identity: str = ""
 
     @cached_property
     def key(self) -> int:
         """Equal for repeats of one candidate."""
-        return hash((repr(sorted(self.position.items())), self._counts))
+        return hash((repr(sorted(self.position.items())), self._counts, self.identity))
 
     @cached_property
     def architecture(self) -> int:

@@ -77,7 +77,7 @@ class Judge:
 
     def stop(self, trial: Trial) -> Verdict | None:
         """The verdict if a running trial is to be stopped, and None if it may go on."""
-        history, rule, n_steps = self.history, self._rule, self._n_steps()
+        history, rule, n_steps = self.history, self._rule, self.n_steps()
         n_reports = len(trial.curve)
         # Stopping at the last step would save nothing, and hide the result from the study.
         if n_steps is None or not 0 < n_reports < n_steps or n_reports in history.lengths:
@@ -111,8 +111,18 @@ class Judge:
         landscape = self._kept("landscape", self.history.n_trained, self._landscape)
         if len(self._signs) > 1 or landscape is None:
             return None
-        situation = situation_of(trial.curve, self._assess(trial), landscape, self._n_steps())
+        situation = situation_of(trial.curve, self._assess(trial), landscape, self.n_steps())
         return forecast(situation, landscape, self._signs[0]) if situation else None
+
+    def n_steps(self) -> int | None:
+        """The number of reports of a full trial, if it was given or has been seen."""
+        given, longest = self._settings.max_steps, max(self.history.lengths, default=0)
+        if given is None or not 0 < longest * _MAX_SHORTFALL < given:
+            return given or longest or None
+        # Elsewhere max_steps often means optimiser steps, which would turn all stopping off here.
+        message = "max_steps is %d, but counts reports, and finished trials made %d. Using that."
+        self._kept("shortfall", None, lambda: _logger.warning(message, given, longest))
+        return longest
 
     def _gate_by_rank(self, trial: Trial, n_left: int) -> Verdict:
         assessment = self._assess(trial)
@@ -136,7 +146,7 @@ class Judge:
         )
 
     def _assess(self, trial: Trial) -> Assessment:
-        history, rule, n_steps = self.history, self._rule, self._n_steps()
+        history, rule, n_steps = self.history, self._rule, self.n_steps()
         # Late in a search, one more trial changes little, so the ranking is refitted less often.
         n_used = history.n_trained
         n_used -= n_used % min(1 + n_used // rule.n_evidence, rule.max_refit_interval)
@@ -174,15 +184,6 @@ class Judge:
                 1 - count :
             ]
         return [other.candidate for other in self.history.last_trained(count - 1)]
-
-    def _n_steps(self) -> int | None:
-        given, longest = self._settings.max_steps, max(self.history.lengths, default=0)
-        if given is None or not 0 < longest * _MAX_SHORTFALL < given:
-            return given or longest or None
-        # Elsewhere max_steps often means optimiser steps, which would turn all stopping off here.
-        message = "max_steps is %d, but counts reports, and finished trials made %d. Using that."
-        self._kept("shortfall", None, lambda: _logger.warning(message, given, longest))
-        return longest
 
     def _is_yardstick(self, trial: Trial) -> bool:
         if self.history.n_finished:
