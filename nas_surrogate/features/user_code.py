@@ -1,4 +1,4 @@
-"""Importing and running what a user names on the command line as ``module:callable``."""
+"""Importing and running what a user names as ``module:callable``, in a command or a config."""
 
 from __future__ import annotations
 
