@@ -10,9 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nas_surrogate.cli.inspect import _positive_count, _positive_number, _shape
+from nas_surrogate.cli.option_types import positive_count, positive_number, shape
 from nas_surrogate.cli.output import format_table
-from nas_surrogate.cli.user_code import import_object, importable, users_code
+from nas_surrogate.features.user_code import import_object, importable, users_code
 
 _SCORES = {
     "held_out_median_error": "Median error",
@@ -35,17 +35,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a function that returns samples of your search space: a list of torch modules, or "
         "of (module, input shape) pairs",
     )
-    add("--input-shape", type=_shape, metavar="SHAPE", help="one sample's shape, such as 3x32x32")
+    add("--input-shape", type=shape, metavar="SHAPE", help="one sample's shape, such as 3x32x32")
     add(
         "--time-budget",
-        type=_positive_number,
+        type=positive_number,
         metavar="SECONDS",
         help="time no more models after this (default: 270 for the probes, else no limit)",
     )
 
     add = parser.add_argument_group("how models are run").add_argument
-    add("--threads", type=_positive_count, default=1, help="(default: %(default)s)")
-    add("--batch-size", type=_positive_count, default=1, help="(default: %(default)s)")
+    add("--threads", type=positive_count, default=1, help="(default: %(default)s)")
+    add("--batch-size", type=positive_count, default=1, help="(default: %(default)s)")
     add("--precision", choices=("fp32", "int8"), default="fp32", help="(default: %(default)s)")
     add("--provider", default="cpu", help="ONNX Runtime's execution provider (default: cpu)")
 

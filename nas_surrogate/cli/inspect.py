@@ -6,16 +6,16 @@ import argparse
 import difflib
 import math
 import os
-import re
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from nas_surrogate import catalog
+from nas_surrogate.cli.option_types import positive_count, positive_number, setting, shape
 from nas_surrogate.cli.output import format_table
-from nas_surrogate.cli.user_code import import_object, importable, users_code
 from nas_surrogate.extras import import_extra
 from nas_surrogate.features import Features, extract_features
+from nas_surrogate.features.user_code import import_object, importable, users_code
 from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.latency.profile import DeviceProfile
 
@@ -40,23 +40,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--input-shape",
-        type=_shape,
+        type=shape,
         default="3x224x224",
         metavar="SHAPE",
         help="the shape of one sample, without the batch (default: %(default)s)",
     )
     parser.add_argument(
-        "--lr", type=_positive_number, default=0.01, help="learning rate (default: %(default)s)"
+        "--lr", type=positive_number, default=0.01, help="learning rate (default: %(default)s)"
     )
     parser.add_argument(
-        "--batch", type=_positive_count, default=64, help="batch size (default: %(default)s)"
+        "--batch", type=positive_count, default=64, help="batch size (default: %(default)s)"
     )
     parser.add_argument(
-        "--epoch", type=_positive_count, default=50, help="epochs trained (default: %(default)s)"
+        "--epoch", type=positive_count, default=50, help="epochs trained (default: %(default)s)"
     )
     parser.add_argument(
         "--set",
-        type=_setting,
+        type=setting,
         action="append",
         default=[],
         metavar="COLUMN=NUMBER",
@@ -222,36 +222,3 @@ def _torchvision_model(name: str) -> nn.Module:
     # Counts do not depend on the weights, and these two warn about theirs unless told.
     options = {"init_weights": False} if name.lower() in ("googlenet", "inception_v3") else {}
     return models.get_model(name.lower(), weights=None, **options)
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    sizes = re.split(r"[xX,\s]+", text.strip("()[], "))
-    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise argparse.ArgumentTypeError(f"expected positive sizes such as 3x32x32, got {text!r}")
-    return tuple(map(int, sizes))
-
-
-def _positive_count(text: str) -> int:
-    if not text.isdecimal() or not 0 < _number(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1, got {text!r}")
-    return int(text)
-
-
-def _positive_number(text: str) -> float:
-    if not 0 < _number(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
-    return float(text)
-
-
-def _setting(text: str) -> tuple[str, float]:
-    name, _, value = text.rpartition("=")
-    if not name or not math.isfinite(_number(value)):
-        raise argparse.ArgumentTypeError(f"expected COLUMN=NUMBER, got {text!r}")
-    return name, float(value)
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
