@@ -48,18 +48,12 @@ def extract_features(
         >>> features.params, features.macs
         (112, 3888)
     """
-    from torch import nn
-
     from nas_surrogate.features.counting import count_operators
-    from nas_surrogate.features.inputs import Inputs
+    from nas_surrogate.features.inputs import Inputs, check_model
     from nas_surrogate.features.randomness import restore_global_generators
     from nas_surrogate.features.thop_counter import count_with_thop
 
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"model must be a torch.nn.Module, but got {model!r:.80}. "
-            "If that builds a model, call it first."
-        )
+    check_model(model)
     if counter not in ("operators", "thop"):
         raise ValueError(f"counter must be 'operators' or 'thop', but got {counter!r}.")
     inputs = Inputs.checked(input_shape, args, kwargs, batch_size)

@@ -63,9 +63,12 @@ def restore_global_generators() -> Iterator[None]:
         return
     python_state, torch_state = random.getstate(), torch.get_rng_state()
     numpy_state = np.random.get_state(legacy=False)
+    # Asking any sooner would start CUDA, which takes seconds and rules out a later fork.
+    cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
         yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.set_rng_state(torch_state)
+        torch.cuda.set_rng_state_all(cuda_states)

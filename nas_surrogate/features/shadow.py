@@ -40,13 +40,15 @@ class Shadow:
 
     Args:
         real: Whether to copy the tensors' values. If not, they become meta tensors.
+        device: Where copied values go. By default each stays on its own device.
 
     Attributes:
         has_lazy: Whether any tensor copied so far is still waiting for its shape.
     """
 
-    def __init__(self, *, real: bool) -> None:
+    def __init__(self, *, real: bool, device: torch.device | None = None) -> None:
         self.real = real
+        self._device = device
         self._copies: dict[int, Any] = {}
         # Keeps the originals alive, so that their ids cannot be reused.
         self._originals: list[Any] = []
@@ -116,7 +118,7 @@ class Shadow:
             value = 0.01 if tensor.is_floating_point() else 0
             twin = torch.full(tensor.shape, value, dtype=tensor.dtype, device="cpu")
         else:
-            twin = tensor.detach().clone()
+            twin = tensor.detach().to(self._device, copy=True)
         if isinstance(tensor, nn.Parameter):
             twin = nn.Parameter(twin, requires_grad=False)
         if type(tensor) in (Tensor, nn.Parameter) or not self.real:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
+import logging
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,7 @@ from torch.utils import _pytree as pytree
 from nas_surrogate.extras import import_extra
 from nas_surrogate.features import Features
 from nas_surrogate.features.counting import count_operators
-from nas_surrogate.features.inputs import Inputs, tensors_in
+from nas_surrogate.features.inputs import Inputs, check_model, tensors_in
 from nas_surrogate.features.randomness import restore_global_generators
 from nas_surrogate.features.shadow import Shadow
 
@@ -52,11 +55,7 @@ class Subject:
         batch_size: int | None = None,
     ) -> Subject:
         """Check the arguments as ``extract_features`` does, with the same errors."""
-        if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"model must be a torch.nn.Module, but got {model!r:.80}. "
-                "If that builds a model, call it first."
-            )
+        check_model(model)
         asked = Inputs.checked(input_shape, args, kwargs, batch_size)
         with restore_global_generators():
             features, inputs = count_operators(model, asked)
@@ -77,11 +76,11 @@ def export(subject: Subject, path: Path, precision: str) -> Feeds:
         warnings.simplefilter("ignore")
         step = "exported to ONNX"
         try:
-            with torch.inference_mode(False), torch.enable_grad():
-                feeds = _trace(subject, path)
+            feeds = _trace_on_some_device(subject, path)
             if precision == "int8":
                 step = "quantised to INT8"
-                _quantize(path, feeds)
+                with _root_logger_left_alone():
+                    _quantize(path, feeds)
         except Exception as error:
             raise MeasurementError(
                 f"{type(subject.model).__name__} could not be {step}: {first_line(error)}. "
@@ -112,14 +111,38 @@ class _Flat(nn.Module):
         return tuple(tensors_in(self.model(*args, **kwargs)))
 
 
-def _trace(subject: Subject, path: Path) -> Feeds:
-    shadow = Shadow(real=True)
-    twin = shadow.model(subject.model).to("cpu", torch.float32)
+def _trace_on_some_device(subject: Subject, path: Path) -> Feeds:
+    """On the CPU, which spares an accelerator's memory, unless the model's code is tied to one."""
+    try:
+        return _trace(subject, path, torch.device("cpu"))
+    except RuntimeError:
+        state = itertools.chain(subject.model.parameters(), subject.model.buffers())
+        own = next((t.device for t in state if t.device.type not in ("cpu", "meta")), None)
+        if own is None:
+            raise
+    return _trace(subject, path, own)
+
+
+def _trace(subject: Subject, path: Path, device: torch.device) -> Feeds:
+    # The caller's modes must not shape the graph. Leaving `autocast` also switches its cache back
+    # on, which a failed export would leave off.
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        device if torch.get_default_device() != device else contextlib.nullcontext(),
+    ):
+        return _trace_copy(subject, path, device)
+
+
+def _trace_copy(subject: Subject, path: Path, device: torch.device) -> Feeds:
+    shadow = Shadow(real=True, device=device)
+    twin = shadow.model(subject.model).to(device, torch.float32)
     if any(parameter.is_meta for parameter in subject.model.parameters()):
         _randomize(twin)
     leaves, structure = pytree.tree_flatten(subject.inputs.build(twin, shadow))
     tensors = tuple(
-        (leaf.float() if leaf.is_floating_point() else leaf).cpu()
+        (leaf.float() if leaf.is_floating_point() else leaf).to(device)
         for leaf in leaves
         if isinstance(leaf, Tensor)
     )
@@ -138,7 +161,7 @@ def _trace(subject: Subject, path: Path) -> Feeds:
     torch.onnx.export(
         root, tensors, str(path), input_names=names, opset_version=_OPSET, dynamo=False
     )
-    return {name: tensor.numpy() for name, tensor in zip(names, tensors, strict=True)}
+    return {name: tensor.numpy(force=True) for name, tensor in zip(names, tensors, strict=True)}
 
 
 def _randomize(twin: nn.Module) -> None:
@@ -168,3 +191,14 @@ def _quantize(path: Path, feeds: Feeds) -> None:
         activation_type=tools.QuantType.QUInt8,
         weight_type=tools.QuantType.QInt8,
     )
+
+
+@contextlib.contextmanager
+def _root_logger_left_alone() -> Iterator[None]:
+    """The quantiser's ``logging.warning`` would configure logging for the user's whole program."""
+    handler = logging.NullHandler()
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)

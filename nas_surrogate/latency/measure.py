@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import sys
 import tempfile
 import threading
@@ -16,14 +15,12 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from nas_surrogate.extras import import_extra
 from nas_surrogate.latency.export import MeasurementError, Subject, export, first_line
 from nas_surrogate.latency.settings import CPU, Settings, n_usable_cores
 from nas_surrogate.latency.timing import Measurement, time_interleaved
 
 # Two measurements at once would slow each other down.
 _MEASURING = threading.Lock()
-_LOG_FATAL_ONLY = 4
 
 
 def measure_latency(
@@ -110,36 +107,23 @@ def measure_together(
 
 def _load(subject: Subject, settings: Settings) -> Callable[[], object]:
     """Return a function that runs the model once."""
-    runtime = import_extra("onnxruntime", extra="latency")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = settings.threads
-    options.log_severity_level = _LOG_FATAL_ONLY
-    options.add_session_config_entry("session.set_denormal_as_zero", "1")
-    # Otherwise an idle session's threads spin on, and take the cores from the next one's.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Imported late, as it needs the runtime, whose absence `Settings.here` explains.
+    from nas_surrogate.latency.time_probes import IdleProviderError, load_model
+
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         feeds = export(subject, path, settings.precision or "fp32")
         try:
             with _denormals_flushed():
-                providers = list(dict.fromkeys([settings.provider, CPU]))
-                session = runtime.InferenceSession(str(path), options, providers=providers)
-                session.disable_fallback()
-                used = {value.name: feeds[value.name] for value in session.get_inputs()}
-                run = functools.partial(session.run, None, used)
-                run()
+                return load_model(path, settings.provider or CPU, settings.threads or 1, feeds)
+        except IdleProviderError as error:
+            raise MeasurementError(str(error)) from None
         except Exception as error:
             raise MeasurementError(
                 f"ONNX Runtime could not run {type(subject.model).__name__} with "
                 f"{settings.provider}: {first_line(error)}. Replace that operator, or choose "
                 "another provider or precision."
             ) from error
-    if settings.provider not in session.get_providers():
-        raise MeasurementError(
-            f"{settings.provider} is installed but did not start, so the CPU would have been "
-            "timed in its place. Check its drivers and libraries."
-        )
-    return run
 
 
 @contextmanager

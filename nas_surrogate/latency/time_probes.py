@@ -1,38 +1,85 @@
 """Times the probes in this folder and fills in timings.csv. Needs only numpy and onnxruntime.
 
 This file is copied beside exported probes, to be run on the device. Probes that already have a
-timing are skipped, so a stopped run goes on where it was.
+timing are skipped, so a stopped run goes on where it was. ``measure_latency`` loads its models
+through it too, so that both time the same thing.
 """
+
+from __future__ import annotations
 
 import argparse
 import csv
+import functools
+import json
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
 
 COLUMNS = ["probe", "ms", "runtime", "provider", "threads"]
+_CPU = "CPUExecutionProvider"
+_LOG_FATAL_ONLY = 4
+
+
+class IdleProviderError(RuntimeError):
+    """ONNX Runtime gave the whole model to the CPU, which it does without complaint."""
+
+
+def load_model(
+    path: Path, provider: str, threads: int, feeds: Mapping[str, Any] | None = None
+) -> Callable[[], object]:
+    """Run the model once, on ``feeds`` or else on ones, and return a function that does so."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _LOG_FATAL_ONLY
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    # Otherwise an idle session's threads spin on, and take the cores from the next one's.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # In every release, a profile tells which provider ran each node.
+    options.enable_profiling = provider != _CPU
+    options.profile_file_prefix = str(path)
+    providers = list(dict.fromkeys([provider, _CPU]))
+    session = onnxruntime.InferenceSession(str(path), options, providers, enable_fallback=False)
+    session.disable_fallback()  # Older releases ignore the keyword.
+    used = {v.name: _ones(v) if feeds is None else feeds[v.name] for v in session.get_inputs()}
+    run = functools.partial(session.run, None, used)
+    run()
+    if provider != _CPU:
+        _check_that_it_ran(provider, session)
+    return run
+
+
+def _ones(value: Any) -> Any:
+    name = value.type[len("tensor(") : -1]
+    return np.ones(value.shape, "float32" if name == "float" else name)
+
+
+def _check_that_it_ran(provider: str, session: Any) -> None:
+    profile = Path(session.end_profiling())
+    events = json.loads(profile.read_text(encoding="utf-8"))
+    profile.unlink()
+    if provider not in session.get_providers():
+        raise IdleProviderError(
+            f"{provider} is installed but did not start, so the CPU would have been timed in its "
+            "place. Check its drivers and libraries."
+        )
+    if not any(event.get("args", {}).get("provider") == provider for event in events):
+        raise IdleProviderError(
+            f"{provider} took none of the model's operators, so the CPU would have been timed in "
+            "its place. Choose another provider or precision."
+        )
 
 
 def time_model(path: Path, provider: str, threads: int) -> float:
     """The lower quartile, in ms, of at least five runs and half a second, after a warm-up."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.set_denormal_as_zero", "1")
-    session = onnxruntime.InferenceSession(str(path), options, providers=[provider])
-    if provider not in session.get_providers():
-        raise SystemExit(f"{provider} did not start. Choose one of {session.get_providers()}.")
-    types = {"tensor(float)": "float32"}
-    feeds = {
-        value.name: np.ones(value.shape, types.get(value.type, value.type[len("tensor(") : -1]))
-        for value in session.get_inputs()
-    }
-    session.run(None, feeds)
+    run = load_model(path, provider, threads)
     seconds: list[float] = []
     end = time.perf_counter() + 0.5
     while (start := time.perf_counter()) < end or len(seconds) < 5:
-        session.run(None, feeds)
+        run()
         seconds.append(time.perf_counter() - start)
     return 1e3 * float(np.percentile(seconds, 25))
 
@@ -40,7 +87,7 @@ def time_model(path: Path, provider: str, threads: int) -> float:
 def main() -> None:
     """Time each probe that has no timing yet, and save after each."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--provider", default="CPUExecutionProvider")
+    parser.add_argument("--provider", default=_CPU, choices=onnxruntime.get_available_providers())
     parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
     table = Path(__file__).with_name("timings.csv")
@@ -61,6 +108,8 @@ def main() -> None:
             writer.writeheader()
             writer.writerows(rows)
         table.with_suffix(".tmp").replace(table)
+    if not any(row["ms"] for row in rows):
+        raise SystemExit("No probe could be timed.")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from nas_surrogate.latency import pace
 from nas_surrogate.latency.settings import CPU, Settings
 
@@ -94,7 +92,8 @@ def summarize(rounds: Sequence[Round], settings: Settings) -> Measurement:
     if busy and settings.threads == 1 and settings.provider == CPU:
         # One thread does all the work, so its CPU time is what it would take if not kept waiting.
         values = [min(one.ms, 1e3 * (one.cpu + _CPU_TICK_SECONDS) / one.n_runs) for one in kept]
-    low, high = map(float, np.percentile(values, [25, 75]))
+    # Not numpy: while denormals are flushed, older releases record wrong float limits for good.
+    low, _, high = statistics.quantiles(values, n=4, method="inclusive")
     return Measurement(
         ms=low,
         spread_ms=high - low,

@@ -104,6 +104,7 @@ def test_a_global_cache_stays_fit_for_training(module):
     assert model.a.bias.grad.tolist() == [0, 0.5]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="rand_like takes no generator")
 def test_other_threads_see_nothing_during_a_count(module, run_on):
     inside, resume = threading.Event(), threading.Event()
 

@@ -1,4 +1,5 @@
 import copy
+import logging
 import threading
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import nas_surrogate as ns
+from nas_surrogate.latency import time_probes
 from nas_surrogate.latency.export import Subject, export
 
 pytestmark = pytest.mark.filterwarnings("ignore:The machine was busy")
@@ -107,6 +109,35 @@ def test_an_export_failure_names_the_operator_and_spoils_nothing():
     assert "\n" not in str(raised.value)
     assert not torch.onnx.is_in_onnx_export()
     assert ns.measure_latency(nn.Linear(4, 4), (4,)).ms > 0
+
+
+def test_a_provider_that_runs_no_operator_is_refused():
+    # It comes with the usual build, starts without fault, and has no kernels for a network.
+    if "AzureExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs a provider without kernels")
+    with pytest.raises(ValueError, match=r"took none of the model's operators.*CPU"):
+        ns.measure_latency(nn.Linear(4, 4), (4,), provider="azure")
+
+
+def test_a_provider_that_runs_the_model_passes_that_check(tmp_path, monkeypatch):
+    feeds = export(Subject.of(nn.Linear(4, 4), (4,)), tmp_path / "model.onnx", "fp32")
+    monkeypatch.setattr(time_probes, "_CPU", "AzureExecutionProvider")  # So the CPU is checked.
+    run = time_probes.load_model(tmp_path / "model.onnx", "CPUExecutionProvider", 1, feeds)
+    assert run()[0].shape == (1, 4)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_the_caller_s_modes_do_not_reach_the_export(tmp_path):
+    model = nn.Conv2d(3, 4, 3)
+    with torch.autocast("cpu"), torch.device("meta"):
+        graph, _, _ = exported(tmp_path, model, (3, 8, 8))
+    assert [node.op_type for node in graph.node] == ["Conv"]
+
+
+def test_quantising_does_not_configure_logging(tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    exported(tmp_path, nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), (8, 16), "int8")
+    assert logging.root.handlers == []
 
 
 def test_threads_may_measure_at_once():
