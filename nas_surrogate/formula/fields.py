@@ -66,3 +66,11 @@ def check_count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise wrong_field(name, "a whole number from 1", value)
     return int(value)
+
+
+def check_whole_number(name: str, value: object, least: int = 1) -> int:
+    """As ``check_count``, but for JSON, in which 3.0 is 3."""
+    number = check_number(name, value)
+    if number < least or not number.is_integer():
+        raise wrong_field(name, f"a whole number from {least}", value)
+    return int(number)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import reprlib
 import shutil
 import uuid
@@ -12,28 +13,36 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 MAX_FILE_BYTES = 16 * 2**20
+MAX_DEPTH = 32
+# An empty list takes 3 bytes in a file, and over 60 in memory.
+MAX_CONTAINERS = 1_000_000
+
+# Group 1 is a bracket outside any string.
+_BRACKET = re.compile(r'(?:[^][{}"]++|"(?:[^"\\]++|\\.)*+"?)*+(.?)', re.DOTALL)
 
 
 def read_json(path: Path) -> Any:
-    """The file's value. Raises ``ValueError`` if it is too large or not strict JSON."""
+    """The file's value. Raises ``ValueError`` if it passes a limit or is not strict JSON."""
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
-    _check_size(data)
     try:
-        return json.loads(data, parse_constant=_refuse_constant, object_pairs_hook=_unique_keys)
+        text = _within_limits(data)
+        return json.loads(text, parse_constant=_refuse_constant, object_pairs_hook=_unique_keys)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(
             f"It is not valid JSON ({error}). If it was cut short, copy or save it again."
         ) from error
-    except RecursionError:
-        raise ValueError("Its JSON is nested too deeply to be a surrogate.") from None
 
 
 def write_json(path: Path, value: Any) -> None:
     """Write ``value``, leaving any old file whole if that fails."""
     data = (_layout(value, indent="") + "\n").encode()
-    _check_size(data)
+    _within_limits(data)
     target = path.resolve()  # Replace what a link points to, not the link.
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise ValueError(
+            f"{str(path)!r} is a device or a pipe, which saving would replace. Name a file."
+        )
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         with draft.open("xb") as file:
@@ -64,9 +73,23 @@ def _layout(value: Any, indent: str) -> str:
     return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"
 
 
-def _check_size(data: bytes) -> None:
+def _within_limits(data: bytes) -> str:
+    """The text of a file, checked before anything is built from it."""
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"The file is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
+    text = data.decode(json.detect_encoding(data))
+    depth = n_containers = 0
+    for match in _BRACKET.finditer(text):
+        is_opening = match[1] in ("[", "{")
+        depth += 1 if is_opening else -1
+        n_containers += is_opening
+        if depth < 0:
+            break  # This is the end, or where the parser will complain.
+        if depth > MAX_DEPTH:
+            raise ValueError(f"Its JSON is nested too deeply: the limit is {MAX_DEPTH} levels.")
+        if n_containers > MAX_CONTAINERS:
+            raise ValueError(f"Its JSON passes the limit of {MAX_CONTAINERS:,} lists and objects.")
+    return text
 
 
 def _refuse_constant(text: str) -> NoReturn:

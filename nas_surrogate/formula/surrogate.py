@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -19,14 +19,17 @@ from nas_surrogate.formula.fields import (
     check_number,
     check_record,
     check_text,
+    check_whole_number,
     wrong_field,
 )
-from nas_surrogate.formula.json_file import read_json, write_json
+from nas_surrogate.formula.file_format import FileFormat
 
 __all__ = ["Card", "Floats", "Surrogate", "Table", "read_columns", "read_surrogate"]
 
-_FORMAT = "nas-surrogate"
-_VERSION = 1
+MAX_TEXTS = 50_000
+MAX_TEXT_CHARACTERS = 1_000_000
+
+_FORMAT = FileFormat("nas-surrogate", "a surrogate", ("kind", "card", "model"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +64,7 @@ class Card:
         check_choice("card.direction", self.direction, ("maximize", "minimize"))
         # Plain copies, so that numpy scalars can be saved and a loaded card equals the saved one.
         if self.epoch is not None:
-            object.__setattr__(self, "epoch", _check_count("card.epoch", self.epoch))
+            object.__setattr__(self, "epoch", check_whole_number("card.epoch", self.epoch))
         if not isinstance(self.limits, list | tuple):
             raise wrong_field("card.limits", "a list of sentences", self.limits)
         limits = tuple(check_text("Each of card.limits", limit) for limit in self.limits)
@@ -97,10 +100,9 @@ class Surrogate(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file for ``nas_surrogate.load``. A failed save leaves the old file whole."""
-        body = self._body()
-        self._from_body(self.card, body)  # Refuse now what could not be loaded later.
-        header = {"format": _FORMAT, "version": _VERSION, "kind": self.kind}
-        write_json(Path(path).expanduser(), {**header, "card": asdict(self.card), "model": body})
+        document = {"kind": self.kind, "card": asdict(self.card), "model": self._body()}
+        _from_document(document, {self.kind: type(self)})  # Refuse what could not be loaded.
+        _FORMAT.write(Path(path).expanduser(), document)
 
     @abstractmethod
     def _body(self) -> dict[str, Any]:
@@ -114,45 +116,42 @@ class Surrogate(ABC):
 
 def read_surrogate(path: Path, kinds: Mapping[str, type[Surrogate]]) -> Surrogate:
     """The inverse of ``Surrogate.save``, given the class of each kind."""
-    try:
-        document = _check_header(read_json(path))
-        kind = check_text("kind", document["kind"])
-        if kind not in kinds:
-            raise ValueError(
-                f"Its kind is {kind[:40]!r}, but this release reads {', '.join(map(repr, kinds))}. "
-                "If a later release wrote it, upgrade nas-surrogate."
-            )
-        required = ("name", "target", "direction", "units")
-        optional = [entry.name for entry in fields(Card) if entry.name not in required]
-        card = Card(**check_record("card", document["card"], required=required, optional=optional))
-        return kinds[kind]._from_body(card, check_mapping("model", document["model"]))
-    except ValueError as error:
-        raise ValueError(f"Cannot load {str(path)!r}: {error}") from error
+    return _FORMAT.read(path, lambda document: _from_document(document, kinds))
 
 
-def _check_header(document: Any) -> Mapping[str, Any]:
-    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+def _from_document(document: Mapping[str, Any], kinds: Mapping[str, type[Surrogate]]) -> Surrogate:
+    _check_amount_of_text(document)
+    kind = check_text("kind", document["kind"])
+    if kind not in kinds:
         raise ValueError(
-            f'It is not a surrogate: it lacks "format": "{_FORMAT}". '
-            "Give a file that a surrogate's save() wrote."
+            f"Its kind is {kind[:40]!r}, but this release reads {', '.join(map(repr, kinds))}. "
+            "If a later release wrote it, upgrade nas-surrogate."
         )
-    # The version comes before the other fields, which a newer format may have changed.
-    version = _check_count("version", document.get("version"))
-    if version > _VERSION:
-        raise ValueError(
-            f"It has format version {version}, but this release reads up to version {_VERSION}. "
-            "Upgrade nas-surrogate."
-        )
-    return check_record(
-        "The file", document, required=("format", "version", "kind", "card", "model")
-    )
+    required = ("name", "target", "direction", "units")
+    optional = [entry.name for entry in fields(Card) if entry.name not in required]
+    card = Card(**check_record("card", document["card"], required=required, optional=optional))
+    return kinds[kind]._from_body(card, check_mapping("model", document["model"]))
 
 
-def _check_count(name: str, value: object) -> int:
-    number = check_number(name, value)
-    if number < 1 or not number.is_integer():
-        raise wrong_field(name, "a whole number from 1", value)
-    return int(number)
+def _check_amount_of_text(document: Mapping[str, Any]) -> None:
+    """Bound the parsing that a file of many formulas can ask for, whatever its kind."""
+    n_texts = n_characters = 0
+    waiting: list[Iterable[Any]] = [[document]]
+    while waiting:
+        for value in waiting.pop():
+            if type(value) in (float, int):
+                continue
+            if isinstance(value, str):
+                n_texts, n_characters = n_texts + 1, n_characters + len(value)
+                if n_texts > MAX_TEXTS or n_characters > MAX_TEXT_CHARACTERS:
+                    raise ValueError(
+                        f"Its names and formulas pass the limit of {MAX_TEXTS:,} texts or of "
+                        f"{MAX_TEXT_CHARACTERS:,} characters in all. Use a smaller model."
+                    )
+            elif isinstance(value, Mapping):
+                waiting += [value.keys(), value.values()]
+            elif isinstance(value, list | tuple):
+                waiting.append(value)
 
 
 def _check_range(name: str, value: object) -> tuple[float, float]:

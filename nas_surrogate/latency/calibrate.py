@@ -185,20 +185,14 @@ def _fit_file(
             probes = beside
     if probes is not None:
         features, settings = remote.match_probes(timings, Path(probes).expanduser())
-        return _fit_models(features, timings.ms, _merged(settings, stated), base, name)
+        return _fit_models(features, timings.ms, settings.filled_from(stated), base, name)
 
     terms = [] if base else timings.terms(texts)
     inputs = list(base.inputs if base else {n: None for term in terms for n in term.inputs})
-    settings = _merged(timings.settings(may_vary=inputs), stated)
+    settings = timings.settings(may_vary=inputs).filled_from(stated)
     table = timings.columns(inputs, settings.precision)
     if "fp32" in table and np.ptp(table["fp32"]) > 0:
         settings = dataclasses.replace(settings, precision=None)
     if base is None:
         return fitting.fit_table(table, timings.ms, terms, settings, name)
     return fitting.update(base, table, timings.ms, settings, name)
-
-
-def _merged(found: Settings, stated: Settings) -> Settings:
-    """What the table says, and the arguments where it is silent."""
-    known = {k: v for k, v in dataclasses.asdict(found).items() if v is not None}
-    return dataclasses.replace(stated, **known)

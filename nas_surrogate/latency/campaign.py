@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 
 from nas_surrogate.features import Features
 from nas_surrogate.formula.fields import check_mapping, check_number, wrong_field
-from nas_surrogate.latency.documents import read_document, write_document
+from nas_surrogate.formula.file_format import FileFormat
 from nas_surrogate.latency.export import MeasurementError, Subject
 from nas_surrogate.latency.feature_records import to_record
 from nas_surrogate.latency.measure import measure_together
@@ -26,7 +26,7 @@ from nas_surrogate.latency.probes import N_PROBES, built_in_probes
 from nas_surrogate.latency.settings import Settings
 from nas_surrogate.latency.timing import Measurement, is_doubtful
 
-_FORMAT = "nas-surrogate-progress"
+_FORMAT = FileFormat("nas-surrogate-progress", "a calibration's progress", ("settings", "ms"))
 # Models that take turns are in memory together, and are lost together if the run is stopped.
 _GROUP_SIZE = 6
 _GROUP_PARAMS = 50_000_000
@@ -116,7 +116,7 @@ class _Log:
         self.ms: dict[str, float] = {}
         self.busy: set[str] = set()
         if path is not None and path.exists():
-            self.ms = read_document(path, _FORMAT, ("settings", "ms"), self._parse)
+            self.ms = _FORMAT.read(path, self._parse)
         elif path is not None and not path.parent.is_dir():
             raise ValueError(f"resume must be a file in a folder that exists, not {str(path)!r}.")
 
@@ -150,7 +150,7 @@ class _Log:
             # A disturbed timing is not worth resuming from.
             calm = {key: ms for key, ms in self.ms.items() if key not in self.busy}
             fields = {"settings": dataclasses.asdict(self.settings), "ms": calm}
-            write_document(self.path, _FORMAT, fields)
+            _FORMAT.write(self.path, fields)
 
 
 def _keyed(subjects: Iterable[Subject]) -> Iterator[tuple[str, Subject]]:

@@ -11,10 +11,18 @@ import numpy as np
 
 from nas_surrogate.formula.columns import Floats, Table, read_columns
 from nas_surrogate.formula.expression import Expression
-from nas_surrogate.formula.fields import check_number, check_record, check_text, wrong_field
+from nas_surrogate.formula.fields import (
+    check_number,
+    check_record,
+    check_text,
+    check_whole_number,
+    wrong_field,
+)
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
 
+# The covariance of the costs grows with the square of this.
+MAX_TERMS = 1_000
 # A term may matter this many times more than in any timed model before it counts as new ground.
 _SHARE_MARGIN = 2.0
 # Doubt added for each factor of e by which a prediction lies outside the timed range.
@@ -95,30 +103,28 @@ class CostModel:
         """The inverse of ``to_json``. Raises ``ValueError`` on a malformed one."""
         check_record("model.sum", record, required=[f.name for f in dataclasses.fields(cls)])
         texts = record["terms"]
-        if not isinstance(texts, list) or not texts:
-            raise wrong_field("terms", "a list of formulas", texts)
+        if not isinstance(texts, list) or not 0 < len(texts) <= MAX_TERMS:
+            raise wrong_field("terms", f"a list of 1 to {MAX_TERMS:,} formulas", texts)
         n_terms = len(texts)
         entries = _numbers("root", record["root"], n_terms * (n_terms + 1) // 2)
         root = np.zeros((n_terms, n_terms))
         root[np.tril_indices(n_terms)] = entries
         costs = _numbers("costs", record["costs"], n_terms)
         low, high = _numbers("ms_range", record["ms_range"], 2)
-        noise, n_timings = (check_number(name, record[name]) for name in ("noise", "n_timings"))
+        noise = check_number("noise", record["noise"])
         if (costs <= 0).any():
             raise wrong_field("costs", "positive", record["costs"])
         if not 0 < low <= high:
             raise wrong_field("ms_range", "[low, high] with 0 < low <= high", record["ms_range"])
         if noise <= 0:
             raise wrong_field("noise", "positive", noise)
-        if n_timings < 0 or not n_timings.is_integer():
-            raise wrong_field("n_timings", "a whole number from 0", n_timings)
         return cls(
             terms=tuple(parse(check_text("Each of terms", text)) for text in texts),
             costs=costs,
             max_shares=_numbers("max_shares", record["max_shares"], n_terms),
             root=root,
             noise=noise,
-            n_timings=int(n_timings),
+            n_timings=check_whole_number("n_timings", record["n_timings"], least=0),
             ms_range=(float(low), float(high)),
         )
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from nas_surrogate.features import Features
 from nas_surrogate.formula.fields import check_mapping
-from nas_surrogate.latency.documents import read_document, write_document
+from nas_surrogate.formula.file_format import FileFormat
 from nas_surrogate.latency.feature_records import from_record, to_record
 from nas_surrogate.latency.settings import Settings
 from nas_surrogate.latency.timings_table import Timings
@@ -24,7 +24,7 @@ MANIFEST = "probes.json"
 TIMINGS = "timings.csv"
 SCRIPT = "time_probes.py"
 
-_FORMAT = "nas-surrogate-probes"
+_FORMAT = FileFormat("nas-surrogate-probes", "a list of probes", ("settings", "probes"))
 
 
 def export_probes(subjects: Iterable[Subject], folder: Path, settings: Settings) -> list[str]:
@@ -52,9 +52,7 @@ def export_probes(subjects: Iterable[Subject], folder: Path, settings: Settings)
             warnings.warn(f"Model {index + 1} is left out. {error}", stacklevel=2)
     if not probes:
         raise ValueError("No model could be exported. The warnings above say why.")
-    write_document(
-        folder / MANIFEST, _FORMAT, {"settings": dataclasses.asdict(settings), "probes": probes}
-    )
+    _FORMAT.write(folder / MANIFEST, {"settings": dataclasses.asdict(settings), "probes": probes})
     (folder / TIMINGS).write_text("probe,ms\n" + "".join(f"{name},\n" for name in probes))
     shutil.copyfile(Path(__file__).with_name(SCRIPT), folder / SCRIPT)
     return list(probes)
@@ -71,7 +69,7 @@ def match_probes(timings: Timings, folder: Path) -> tuple[list[Features], Settin
         raise ValueError(
             f"{str(folder)!r} has no {MANIFEST}. Give the folder that the probes were exported to."
         )
-    exported, probes = read_document(folder / MANIFEST, _FORMAT, ("settings", "probes"), _parse)
+    exported, probes = _FORMAT.read(folder / MANIFEST, _parse)
     column = probe_column(timings)
     if column is None:
         raise ValueError(
@@ -91,8 +89,7 @@ def match_probes(timings: Timings, folder: Path) -> tuple[list[Features], Settin
             f"The probes were exported with {differences[0]} as the timings say. "
             "Export them again with that setting."
         )
-    known = {k: v for k, v in dataclasses.asdict(exported).items() if v is not None}
-    return [probes[name] for name in names], dataclasses.replace(stated, **known)
+    return [probes[name] for name in names], exported.filled_from(stated)
 
 
 def _parse(document: Mapping[str, Any]) -> tuple[Settings, dict[str, Features]]:

@@ -85,9 +85,15 @@ class Settings:
             if None not in (value, theirs[name]) and value != theirs[name]
         ]
 
+    def filled_from(self, other: Settings) -> Settings:
+        """These settings, and the other's where these are unknown."""
+        return dataclasses.replace(other, **self._known())
+
+    def _known(self) -> dict[str, Any]:
+        return {k: v for k, v in dataclasses.asdict(self).items() if v is not None}
+
     def __str__(self) -> str:
-        known = {k: v for k, v in dataclasses.asdict(self).items() if v is not None}
-        return ", ".join(f"{name} {value}" for name, value in known.items()) or "unknown settings"
+        return ", ".join(f"{k} {v}" for k, v in self._known().items()) or "unknown settings"
 
 
 @functools.cache

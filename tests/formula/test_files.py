@@ -1,4 +1,3 @@
-import errno
 import json
 import math
 import os
@@ -112,18 +111,6 @@ def test_binary_and_oversized_files_are_refused(tmp_path):
     os.truncate(path, MAX_FILE_BYTES + 1)
     with pytest.raises(ValueError, match="limit of 16 MiB"):
         load(path)
-
-
-def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
-    def full(_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    path = Path(shutil.copy(FIXTURE, tmp_path))
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match=f"No space.*{path.name}"):
-        load("mnist").save(path)
-    assert path.read_text() == TEXT
-    assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX links and modes")

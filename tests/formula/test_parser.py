@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nas_surrogate.formula.parser import MAX_CHARACTERS, MAX_NESTING, parse
+from tests.stored_files import check_text
 
 
 @pytest.mark.parametrize(
@@ -87,9 +88,4 @@ def test_a_long_sum_is_not_nesting():
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from([*"x1e.+-*/^()` ,é", "log", "log("]), max_size=10).map("".join))
 def test_any_text_round_trips_or_is_refused_with_a_position(text):
-    try:
-        expression = parse(text)
-    except ValueError as error:
-        assert "at character" in str(error)
-    else:
-        assert parse(str(expression)) == expression
+    check_text(text)
