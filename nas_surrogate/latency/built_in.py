@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.surrogate import Surrogate, read_surrogate
+from nas_surrogate.latency.from_formula import profile_from_formula
 from nas_surrogate.latency.profile import DeviceProfile
 
 Device: TypeAlias = Surrogate | str | os.PathLike[str]
@@ -23,7 +24,7 @@ PROFILES = {
 
 
 def as_profile(device: Device) -> DeviceProfile:
-    """The profile that a user means by a profile, a path or a built-in name."""
+    """The profile that a user means by a profile, a formula in ms, a path or a built-in name."""
     if isinstance(device, str) and device in PROFILES:
         device = Path(__file__).parents[1] / PROFILES[device]
     if isinstance(device, str | os.PathLike):
@@ -37,6 +38,8 @@ def as_profile(device: Device) -> DeviceProfile:
         device = read_surrogate(Path(path), kinds)
     if isinstance(device, DeviceProfile):
         return device
+    if isinstance(device, Formula) and device.card.units == "ms":
+        return profile_from_formula(device)
     if isinstance(device, Surrogate):
         raise ValueError(
             f"{device.card.name!r} is a surrogate of {device.card.target}, not a device profile. "

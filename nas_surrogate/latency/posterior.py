@@ -16,7 +16,7 @@ from nas_surrogate.formula.columns import Floats
 
 DEGREES_OF_FREEDOM = 4
 # Even a perfect fit cannot predict the next measurement better than it repeats.
-_MIN_NOISE = 0.01
+MIN_NOISE = 0.01
 _MAX_STEPS = 60
 
 
@@ -91,7 +91,7 @@ def fit_costs(
         z = z + step
         squares = weights @ errors**2 + prior_noise_weight * prior_noise**2
         n_free = n_rows - leverage.sum() + prior_noise_weight
-        previous, noise = noise, max(float(np.sqrt(squares / n_free)), _MIN_NOISE)
+        previous, noise = noise, max(float(np.sqrt(squares / n_free)), MIN_NOISE)
         if np.abs(step).max() < 3e-3 and abs(noise / previous - 1) < 3e-3:
             break
 

@@ -27,6 +27,8 @@ Precision = Literal["fp32", "int8"]
 _MAX_NOVEL_SHARE = 0.15
 # A sum of costs holds this factor beyond its columns' ranges, which a few timings understate.
 _RANGE_MARGIN = 2.0
+# In the provenance of a profile made from a searched formula, which holds only within its ranges.
+SEARCHED = "formula"
 _NOT_CALIBRATED = "it is not calibrated"
 
 
@@ -166,7 +168,8 @@ class DeviceProfile(Surrogate):
                 return f"no timed model had {kind} operators"
         if features.uncounted:
             return f"{', '.join(features.uncounted)} could not be counted"
-        margin = _RANGE_MARGIN if self._model.n_timings else 1.0
+        extends = self._model.n_timings and SEARCHED not in self.card.provenance
+        margin = _RANGE_MARGIN if extends else 1.0
         for name, (low, high) in self.card.ranges.items():
             if name in row and not low / margin <= row[name] <= high * margin:
                 return f"{name} is {row[name]:g}, outside its range of {low:g} to {high:g}"
