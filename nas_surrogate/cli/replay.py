@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "source",
-        help="an Optuna database URL, SQLite file or journal file, or a table of curves as CSV, "
-        "Parquet, JSON or JSON Lines",
+        help="an Optuna database URL, SQLite file or journal file; an NNI experiment's folder, "
+        "database or export; or a table of curves as CSV, Parquet, JSON or JSON Lines",
     )
     add("--study", help="the study's name, if the storage holds several")
     add("--seeds", type=int, default=100, help="searches per pruner (default: %(default)s)")
@@ -167,28 +167,43 @@ def _new_figure(path: Path) -> Any:
 
 
 def _read_pool(args: argparse.Namespace) -> Pool:
+    from nas_surrogate.refitting.sources.nni_log import read_nni_log
+    from nas_surrogate.refitting.sources.reading import is_nni
+    from nas_surrogate.replay.from_log import pool_from_log
     from nas_surrogate.replay.from_study import is_storage, pool_from_storage
     from nas_surrogate.replay.from_table import pool_from_table
 
     options = {name: getattr(args, name) for name in _TABLE_OPTIONS}
-    if not is_storage(args.source):
-        if args.study is not None:
-            raise ValueError(f"--study is for Optuna storages, but {args.source} is not one.")
+    given = [name for name, value in options.items() if value is not None]
+    is_experiment = is_nni(args.source)
+    if not is_experiment and is_storage(args.source):
+        if given:
+            raise ValueError(f"--{given[0]} is for tables, but the source is an Optuna storage.")
+        return pool_from_storage(args.source, args.study)
+    if args.study is not None:
+        raise ValueError(f"--study is for Optuna storages, but {args.source} is not one.")
+    if not is_experiment:
         return pool_from_table(args.source, **{**options, "where": dict(args.where or ())})
-    if given := [name for name, value in options.items() if value is not None]:
-        raise ValueError(f"--{given[0]} is for tables, but the source is an Optuna storage.")
-    return pool_from_storage(args.source, args.study)
+    if given := [name for name in given if name != "direction"]:
+        raise ValueError(f"--{given[0]} is for tables, but the source is an NNI experiment.")
+    return pool_from_log(read_nni_log(Path(args.source).expanduser()), args.direction)
 
 
 def _cautions(pool: Pool, top: float) -> list[str]:
-    n_winners = int((pool.scores >= pool.winning_score(top)).sum())
-    if n_winners >= _MIN_WINNERS:
-        return []
-    return [
-        f"Caution: only {n_winners} of these runs count as winners, so the costs hinge on how each "
-        "pruner treats those few, and ours can learn them by heart. Record more runs, raise --top, "
-        "or go by the last column."
-    ]
+    cautions = []
+    if (n_winners := int((pool.scores >= pool.winning_score(top)).sum())) < _MIN_WINNERS:
+        cautions.append(
+            f"Caution: only {n_winners} of these runs count as winners, so the costs hinge on how "
+            "each pruner treats those few, and ours can learn them by heart. Record more runs, "
+            "raise --top, or go by the last column."
+        )
+    longest = max((run.steps for run in pool.runs), key=len)
+    if n_others := sum(tuple(r.steps) != tuple(longest[: len(r.steps)]) for r in pool.runs):
+        cautions.append(
+            f"Caution: {n_others} runs report at other steps than the longest. Replay compares "
+            "first reports with first reports, and so on, whatever their steps."
+        )
+    return cautions
 
 
 def _summarise(

@@ -31,6 +31,8 @@ class Observations:
         target: The observed values, finite, in their own units.
         is_latency: Whether the target is a time in ms, which is fitted as log(1 + ms).
         epoch: Each row's ordinal within its curve, from 1, if known.
+        epoch_name: The input that holds the epoch. A table's own column keeps its name and its
+            values there, which may start at 0 or count steps.
         is_final: Whether the row is the last of a trial that completed.
         run: For each row, the number of its trial. Repeats of one candidate share a number.
         architecture: For each row, the number of its model, if models can be told apart.
@@ -49,6 +51,7 @@ class Observations:
     direction: Literal["maximize", "minimize"]
     is_latency: bool = False
     epoch: Floats | None = None
+    epoch_name: str = EPOCH
     is_final: NDArray[np.bool_]
     run: Rows
     architecture: Rows | None = None

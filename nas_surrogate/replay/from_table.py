@@ -11,17 +11,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from nas_surrogate.refitting.sources.column_kinds import find_feature_columns
+from nas_surrogate.refitting.sources.names import LENGTH_NAMES, TASK_NAMES, listing, named_column
 from nas_surrogate.replay.pool import Pool, Run, infer_distributions
-from nas_surrogate.replay.table_columns import (
-    LENGTH_NAMES,
-    Roles,
-    find_direction,
-    find_roles,
-    holds_lists,
-    list_text,
-    listing,
-    named_column,
-)
+from nas_surrogate.replay.table_columns import Roles, find_direction, find_roles
 from nas_surrogate.replay.table_curves import (
     Reports,
     check_reports,
@@ -33,14 +26,12 @@ from nas_surrogate.replay.table_curves import (
 from nas_surrogate.replay.table_settings import (
     default_params,
     features_of,
-    find_feature_columns,
     given_params,
     params_of,
     per_run,
 )
 from nas_surrogate.tables import TableSource, find_column, read_table
-
-_TASK = ["dataset", "dataset_name", "task", "task_name"]
+from nas_surrogate.tables.lists import holds_lists, list_text
 
 
 def pool_from_table(
@@ -163,7 +154,7 @@ def _number_runs(table: pd.DataFrame, roles: Roles) -> tuple[NDArray[np.intp], l
 
 
 def _refuse_mixed_tasks(table: pd.DataFrame) -> None:
-    for name in _TASK:
+    for name in TASK_NAMES:
         column = find_column(table, name, f"params.{name}", f"config.{name}")
         tasks = [] if column is None else list(table[column].dropna().map(list_text).unique())
         if len(tasks) > 1:

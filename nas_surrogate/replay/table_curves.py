@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,9 +10,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from nas_surrogate.refitting.sources.names import words_of
 from nas_surrogate.replay.pool import MIN_RUNS
-from nas_surrogate.replay.table_columns import Roles, holds_lists, words_of
+from nas_surrogate.replay.table_columns import Roles
 from nas_surrogate.tables import numeric_column
+from nas_surrogate.tables.lists import holds_lists, number_lists
 
 # A report is a row of run, step, value and seconds. Runs are numbered from 0.
 Reports = pd.DataFrame
@@ -40,12 +41,12 @@ def row_reports(table: pd.DataFrame, row_runs: NDArray[np.intp], roles: Roles) -
 
 
 def list_reports(table: pd.DataFrame, row_runs: NDArray[np.intp], roles: Roles) -> Reports:
-    curves = _lists(table, roles.value)
+    curves = number_lists(table, roles.value)
     lengths = [len(curve) for curve in curves]
     parts = {"run": np.repeat(row_runs, lengths), "value": np.concatenate(curves)}
     for part, column in (("step", roles.step), ("seconds", roles.seconds)):
         if column is not None and holds_lists(table[column]):
-            lists = _lists(table, column)
+            lists = number_lists(table, column)
             for row, (cells, length) in enumerate(zip(lists, lengths, strict=True)):
                 if len(cells) != length:
                     raise ValueError(
@@ -58,24 +59,6 @@ def list_reports(table: pd.DataFrame, row_runs: NDArray[np.intp], roles: Roles) 
         else:
             parts[part] = np.repeat(_numbers(table, column, "--seconds"), lengths)
     return pd.DataFrame(parts)
-
-
-def _lists(table: pd.DataFrame, column: str) -> list[NDArray[np.float64]]:
-    lists = []
-    for row, (cell, is_missing) in enumerate(zip(table[column], table[column].isna(), strict=True)):
-        items = [] if is_missing else cell
-        if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
-            # JSON, or a list or array as Python prints it.
-            inner = re.sub("null|None", "nan", cell[1:-1])
-            items = inner.split("," if "," in inner else None)
-        try:
-            lists.append(np.array(items, float).reshape(len(items)))
-        except (TypeError, ValueError):
-            raise ValueError(
-                f"Row {row + 1} has {cell!r:.60} in {column}. "
-                "Write a list of numbers there, such as [0.5, 0.7]."
-            ) from None
-    return lists
 
 
 def check_reports(reports: Reports, labels: Sequence[str], roles: Roles) -> Reports:

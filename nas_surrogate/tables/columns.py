@@ -46,6 +46,8 @@ def numeric_column(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
     column = table[name]
     if pd.api.types.is_timedelta64_dtype(column):
         column = column.dt.total_seconds()
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        return column.to_numpy(np.float64)
     if not pd.api.types.is_numeric_dtype(column):
         odd = [cell for cell in column.dropna() if not isinstance(cell, int | float | np.number)]
         if odd:

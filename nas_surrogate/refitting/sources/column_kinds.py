@@ -1,0 +1,118 @@
+"""Telling a table's identifiers, outcomes and model features from its settings."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nas_surrogate.features.record import Features
+from nas_surrogate.refitting.sources.names import (
+    FALLING,
+    HELD_OUT,
+    LATENCY_WORDS,
+    RISING,
+    RUN_NAMES,
+    SECONDS_NAMES,
+    words_in_order,
+    words_of,
+)
+from nas_surrogate.tables import find_column, numeric_column
+
+_IDENTIFIER_WORDS = {"id", "uid", "uuid", "run", "trial", "index", "idx", "unnamed", "seed", "hash"}
+_ID_NAMES = [*RUN_NAMES, "fold", "repetition", "rep", "row", "row_number", "level_0", "pid"]
+_ROW_NUMBER_NAMES = ["#", "no", "nr", "num", "i", "iter", "iteration", "step"]
+_OUTCOME_WORDS = {
+    *("final", "best", "last", "rank", "result", "objective", "state", "status", "complete"),
+    *("completed", "finished", "pruned", "stopped", "diverged", "failed", "duration", "time"),
+    *("seconds", "elapsed", "runtime", "timestamp", "date", "datetime", "created", "trained"),
+}
+_MEASURE_WORDS = {
+    *(*RISING, *FALLING, *HELD_OUT, *LATENCY_WORDS, "test", "value", "values", "top5", "metric"),
+    *("metrics", "recall", "bleu", "ms", "sec", "secs", "minutes", "hours", "fps", "throughput"),
+    *("energy", "stdev", "stddev", "stderr", "reported", "predicted", "forecast", "intermediate"),
+}
+# They make a setting of a name that would be an outcome, as in loss_scale, lora_rank or val_split.
+_SETTING_WORDS = {
+    *("weight", "scale", "threshold", "split", "size", "lr", "channels", "dim", "steps", "layer"),
+    *("layers", "units", "decay", "clip", "coef", "lora", "hidden", "alpha", "beta", "lambda"),
+    *("gamma", "margin", "fn", "dropout", "width", "depth", "filters", "activation", "fraction"),
+    *("interval", "freq", "every", "patience", "smoothing", "init", "kernel", "stride", "batch"),
+}
+_INPUT_WORDS = {"x", "feature", "momentum", "params", "macs", "flops", "gmacs", "gflops", "mflops"}
+_TIME_WORDS = {*LATENCY_WORDS, "ms", "sec", "seconds", "duration"}
+
+COUNT_NAMES = {"nn_total_params": ["params", "n_params", "num_params"], "true_macs": ["macs"]}
+SHAPE_NAMES = ["channels", "height", "width"]
+_LEMUR = ["nn_flops", "nn_total_layers", "nn_max_depth", "nn_has_attention", "nn_has_residual"]
+_LEMUR += ["nn_dropout_count"]
+
+
+def is_identifier(cells: pd.Series[Any]) -> bool:
+    """Whether a column names or numbers the rows."""
+    table = cells.to_frame()
+    words = words_of(str(cells.name))
+    if (words & _IDENTIFIER_WORDS and not words & _SETTING_WORDS) or find_column(table, *_ID_NAMES):
+        return True
+    is_whole = pd.api.types.is_integer_dtype(cells) and find_column(table, *_ROW_NUMBER_NAMES)
+    return bool(is_whole) and cells.is_unique
+
+
+def is_outcome(cells: pd.Series[Any], siblings: pd.DataFrame) -> bool:
+    """Whether a column's name or type says that it is known only after training."""
+    name = str(cells.name)
+    if cells.dtype.kind in "mM":
+        return True
+    words = words_of(name)
+    if is_in_a_series(name, siblings) or (words & _SETTING_WORDS and not _is_measured(name)):
+        return False
+    if words & _OUTCOME_WORDS:
+        return True
+    # As text, "loss" is the choice of a loss function.
+    if not pd.api.types.is_numeric_dtype(cells):
+        return False
+    return bool(words & _MEASURE_WORDS or find_column(cells.to_frame(), *SECONDS_NAMES))
+
+
+def _is_measured(name: str) -> bool:
+    """Whether a name such as ``batch_loss`` is a measurement, despite the setting in it."""
+    last = words_in_order(name)[-1]
+    return last in {*RISING, *FALLING, "time"} or bool(words_of(name) & _TIME_WORDS)
+
+
+def is_in_a_series(name: str, siblings: pd.DataFrame) -> bool:
+    """Whether ``f1`` is the first of several features, and so no F1 score."""
+    return bool(re.fullmatch("[fF]1", name) and find_column(siblings, "f0", "f2"))
+
+
+def is_copy(cells: pd.Series[Any], results: pd.DataFrame) -> bool:
+    """Whether a column repeats one of the results, perhaps rounded, rescaled or as an error."""
+    # A result may well follow a setting that closely.
+    words = words_of(str(cells.name))
+    if not pd.api.types.is_numeric_dtype(cells) or words & (_SETTING_WORDS | _INPUT_WORDS):
+        return False
+    numbers = numeric_column(cells.to_frame("cells"), "cells")
+    for name in results:
+        result = results[name].to_numpy(float)
+        is_known = np.isfinite(numbers) & np.isfinite(result)
+        x, y = numbers[is_known], result[is_known]
+        if len(y) < 3:
+            continue
+        for form in (x, -x, 1 - x, 100 - x, x / 100, x * 100, 1 - x / 100, x / 1e3, x * 1e3):
+            if np.abs(form - y).mean() < 0.02 * np.abs(y - np.median(y)).mean():
+                return True
+    return False
+
+
+def find_feature_columns(table: pd.DataFrame) -> dict[str, str]:
+    """The column of each model feature that the table has."""
+    names = [*Features(params=0, macs=0).columns(), *_LEMUR, *SHAPE_NAMES, *COUNT_NAMES]
+    numeric = table.iloc[:0].select_dtypes(["number", "bool"], exclude="timedelta")
+    found = {n: c for n in names if (c := find_column(numeric, n, *COUNT_NAMES.get(n, ())))}
+    # These are also common names of hyperparameters, so they count only in their usual company.
+    doubtful = [] if found.keys() >= set(SHAPE_NAMES) else [*SHAPE_NAMES]
+    if find_column(numeric, "true_macs") is None:
+        doubtful.append("depth")
+    return {name: column for name, column in found.items() if name not in doubtful}

@@ -1,0 +1,31 @@
+"""Numbering the rows that belong together."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from nas_surrogate.refitting.observations import Rows
+
+
+def number_rows(table: pd.DataFrame) -> Rows:
+    """A number from 0 for each row, which equal rows share. Missing cells equal each other."""
+    numbers = np.zeros(len(table), np.intp)
+    for _, cells in table.items():
+        codes, levels = pd.factorize(cells, use_na_sentinel=False)
+        numbers = pd.factorize(numbers * len(levels) + codes)[0]
+    return numbers
+
+
+def link(*numberings: Rows) -> Rows:
+    """A number from 0 for each row, shared by rows that any chain of the numberings joins."""
+    n_rows = len(numberings[0])
+    firsts = []
+    for numbers in numberings:
+        _, first, inverse = np.unique(numbers, return_index=True, return_inverse=True)
+        firsts.append(first[inverse])
+    ends = np.tile(np.arange(n_rows), len(numberings)), np.concatenate(firsts)
+    graph = coo_array((np.ones(len(ends[0]), bool), ends), shape=(n_rows, n_rows))
+    return np.asarray(connected_components(graph, directed=False)[1], np.intp)

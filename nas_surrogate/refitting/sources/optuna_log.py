@@ -1,0 +1,156 @@
+"""An Optuna study, or its ``trials_dataframe()``, as a trial log."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import optuna
+import pandas as pd
+from optuna.study import StudyDirection
+
+from nas_surrogate.pruning.record import (
+    DECISION_KEY,
+    GAVE_UP_KEY,
+    PRUNER_KEY,
+    RECORD_KEY,
+    Record,
+)
+from nas_surrogate.refitting.sources.names import STEP_NAMES, Direction
+from nas_surrogate.refitting.sources.states import State, state_of
+from nas_surrogate.refitting.sources.trial_log import LoggedTrial, TrialLog
+from nas_surrogate.tables import find_column, numeric_column
+
+_OWN_KEYS = (DECISION_KEY, RECORD_KEY, PRUNER_KEY, GAVE_UP_KEY)
+_GROUP = re.compile(
+    r"(params|user.attrs|system.attrs|intermediate.values|distributions|values?)[_. ](.+)",
+    re.IGNORECASE | re.DOTALL,
+)
+_BOOKKEEPING = ("number", "state", "value", "datetime_start", "datetime_complete", "duration")
+
+
+def read_study(study: optuna.Study) -> TrialLog:
+    """All trials of a study. Its own attributes, such as a dataset's name, apply to each."""
+    names = study.metric_names or [f"values_{i}" for i in range(len(study.directions))]
+    names = ["value"] if names == ["values_0"] else names
+    objectives: dict[str, Direction | None] = {
+        name: "maximize" if direction == StudyDirection.MAXIMIZE else "minimize"
+        for name, direction in zip(names, study.directions, strict=True)
+    }
+    shared = study.user_attrs
+    trials = [
+        dataclasses.replace(
+            _trial(
+                str(trial.number),
+                state_of(trial.state.name) or "running",
+                trial.params,
+                dict(zip(names, trial.values or (), strict=False)),
+                {**shared, **trial.user_attrs},
+                trial.system_attrs,
+            ),
+            curve=trial.intermediate_values,
+            seconds=trial.duration.total_seconds() if trial.duration else None,
+        )
+        for trial in study.get_trials(deepcopy=False)
+    ]
+    return TrialLog(name=study.study_name, objectives=objectives, trials=trials)
+
+
+def is_trials_dataframe(table: pd.DataFrame) -> bool:
+    """Whether a table has the columns of ``trials_dataframe()``, and a row per trial."""
+    groups = _groups(table)
+    has_values = bool(find_column(table, "value")) or bool(groups.keys() & {"value", "values"})
+    is_marked = bool(find_column(table, "number") and find_column(table, "state"))
+    has_params = "params" in groups or (is_marked and "user_attrs" in groups)
+    return has_values and has_params and not find_column(table, *STEP_NAMES)
+
+
+def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
+    """The trials of an export. Columns that the user added become attributes."""
+    groups = _groups(table)
+    own = {role: find_column(table, role) for role in _BOOKKEEPING}
+    values = {"value": own["value"]} if own["value"] else {}
+    for key, column in {**groups.get("value", {}), **groups.get("values", {})}.items():
+        values[f"values_{key}" if key.isdigit() else key] = column
+    grouped = {column for group in groups.values() for column in group.values()}
+    added = {c: c for c in map(str, table) if c not in grouped and c not in own.values()}
+    steps = {k: c for k, c in groups.get("intermediate_values", {}).items() if k.isdigit()}
+    for column in (*values.values(), *steps.values()):
+        table = table.assign(**{column: numeric_column(table, column)})
+
+    trials = []
+    for position, row in enumerate(table.to_dict("records")):
+
+        def cells(columns: Mapping[str, str], row: Any = row) -> dict[str, Any]:
+            return {key: row[c] for key, c in columns.items() if pd.isna(row[c]) is not True}
+
+        state = state_of(row[own["state"]]) if own["state"] else "complete"
+        if state is None:
+            raise ValueError(
+                f"Row {position + 1} has the state {row[own['state']]!r}. Write COMPLETE, PRUNED, "
+                "FAIL, RUNNING or WAITING there."
+            )
+        trial = _trial(
+            str(row[own["number"]] if own["number"] else position),
+            state,
+            cells(groups.get("params", {})),
+            cells(values),
+            cells({**added, **groups.get("user_attrs", {})}),
+            cells(groups.get("system_attrs", {})),
+        )
+        curve = {int(step): value for step, value in cells(steps).items()}
+        trials.append(dataclasses.replace(trial, curve=curve))
+    return TrialLog(name=name, objectives=dict.fromkeys(values), trials=trials)
+
+
+def _groups(table: pd.DataFrame) -> dict[str, dict[str, str]]:
+    """By group, such as ``params``, the column of each of its keys."""
+    groups: dict[str, dict[str, str]] = {}
+    for column in map(str, table):
+        if match := _GROUP.fullmatch(column):
+            groups.setdefault(re.sub(r"\W", "_", match[1].lower()), {})[match[2]] = column
+    return groups
+
+
+def _trial(
+    name: str,
+    state: State,
+    params: Mapping[str, Any],
+    values: Mapping[str, float],
+    user_attrs: Mapping[str, Any],
+    system_attrs: Mapping[str, Any],
+) -> LoggedTrial:
+    attrs = {key.lower() if key.lower() in _OWN_KEYS else key: v for key, v in user_attrs.items()}
+    record = Record.from_attrs(attrs)
+    return LoggedTrial(
+        name=name,
+        state=state,
+        params=params,
+        features=record.features,
+        # A pruned trial's value is only its last report.
+        results=values if state == "complete" else {},
+        attrs=_flat({key: value for key, value in attrs.items() if key not in _OWN_KEYS}),
+        is_feasible=not record.is_infeasible and not _breaks_a_constraint(system_attrs),
+    )
+
+
+def _flat(attrs: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in attrs.items():
+        is_nested = isinstance(value, Mapping)
+        flat |= _flat(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def _breaks_a_constraint(system_attrs: Mapping[str, Any]) -> bool:
+    """From the attributes, as those are all that an export has: a list, or a key for each."""
+    for key, value in system_attrs.items():
+        if key.partition(":")[0].lower() == "constraints" and value is not None:
+            if isinstance(value, str):
+                value = re.findall(r"[^\s,()\[\]]+", value)
+            if (np.asarray(value, float) > 0).any():
+                return True
+    return False

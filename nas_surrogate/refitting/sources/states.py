@@ -1,0 +1,62 @@
+"""How trials ended, in the words of the usual frameworks."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from nas_surrogate.refitting.sources.names import listing
+from nas_surrogate.refitting.sources.sheet import Remarks
+from nas_surrogate.tables import find_column
+
+State: TypeAlias = Literal["complete", "pruned", "failed", "running"]
+
+_WORDS: dict[State, str] = {
+    "complete": "completed?|finished|succe(ss|ssful|eded)|done|ok|terminated|converged|trained",
+    "pruned": "pruned|(early)?stop(ped)?|killed|(user|sys)?cancell?ed|rejected|timed?out|aborted",
+    "failed": "fail(ed|ure)?|error(ed)?|crash(ed)?|oom|diverged",
+    "running": "running|waiting|pending|queued|paused|scheduled",
+}
+_STATE_NAMES = ["state", "status", "trial_state", "trial_status", "run_state", "run_status"]
+# Each flag with the state that it shows, and the value that shows it.
+_FLAGS: dict[str, tuple[State, bool]] = {
+    "complete": ("pruned", False),
+    "completed": ("pruned", False),
+    "pruned": ("pruned", True),
+    "failed": ("failed", True),
+}
+
+
+def state_of(word: object) -> State | None:
+    """The state that a word such as ``EARLY_STOPPED`` stands for, if it is a known one."""
+    key = re.sub(r"[\W_]", "", str(word).lower()).removeprefix("trialstate")
+    return next((state for state, words in _WORDS.items() if re.fullmatch(words, key)), None)
+
+
+def row_states(table: pd.DataFrame, remarks: Remarks) -> NDArray[np.str_] | None:
+    """The state on each row, if a column of words or of flags gives it."""
+    states = None
+    if (column := find_column(table, *_STATE_NAMES)) is not None:
+        codes, words = pd.factorize(table[column], use_na_sentinel=False)
+        known = [state_of(word) for word in words]
+        unknown = listing([repr(w) for w, state in zip(words, known, strict=True) if not state], 5)
+        if not any(known):
+            remarks.warnings.append(
+                f"The column {column} has {unknown}, which are not known states, so every trial "
+                "counts as complete. Write complete, pruned, failed or running there."
+            )
+        else:
+            states = np.array([state or "failed" for state in known], "U8")[codes]
+            if unknown:
+                remarks.warnings.append(f"Trials whose {column} is {unknown} count as failed.")
+    for name, (state, shown_by) in _FLAGS.items():
+        column = find_column(table, name, f"is_{name}")
+        if column is not None and table[column].dropna().isin([0, 1, False, True]).all():
+            is_shown = table[column].astype("Float64").eq(shown_by).fillna(False).to_numpy(bool)
+            before = np.full(len(table), "complete") if states is None else states
+            states = np.where(is_shown & (before == "complete"), state, before)
+    return states

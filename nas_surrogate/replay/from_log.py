@@ -1,0 +1,62 @@
+"""A pool from the trials of a search, whichever framework ran it."""
+
+from __future__ import annotations
+
+from nas_surrogate.refitting.sources.names import Direction
+from nas_surrogate.refitting.sources.trial_log import LoggedTrial, TrialLog
+from nas_surrogate.replay.pool import Pool, Run, infer_distributions
+
+
+def is_replayable(trial: LoggedTrial) -> bool:
+    """Whether a trial completed within its limits, and reported a curve."""
+    return trial.state == "complete" and bool(trial.curve) and trial.is_feasible
+
+
+def pool_from_log(log: TrialLog, direction: Direction | None = None) -> Pool:
+    """The log's replayable trials. ``direction`` is needed if the log records none."""
+    if len(log.objectives) > 1:
+        raise ValueError(
+            f"Replay compares pruners, which need one objective, but {log.name} has "
+            f"{len(log.objectives)}."
+        )
+    [(objective, recorded)] = log.objectives.items()
+    direction = direction or recorded
+    if direction is None:
+        raise ValueError(
+            f"{log.name} does not record whether more is better. "
+            "Add --direction maximize or --direction minimize."
+        )
+    runs = [_run(trial, objective) for trial in log.trials if is_replayable(trial)]
+    notes = [f"{len(runs)} of {len(log.trials)} trials completed with a curve, and are replayed."]
+    notes += log.notes
+    if n_pruned := sum(trial.state == "pruned" and bool(trial.curve) for trial in log.trials):
+        notes.append(
+            f"{n_pruned} pruned trials are left out, as their ends are unknown. The rest survived "
+            "that pruner, which biases the comparison: a search that stops no trial is fairer."
+        )
+    if any(run.features is None for run in runs):
+        notes.append(
+            "Some trials have no model features, so the prior has no say on them. gate() records "
+            "features under any pruner, and report() does in NNI."
+        )
+    return Pool(
+        name=log.name,
+        direction=direction,
+        runs=runs,
+        distributions=infer_distributions(runs),
+        notes=notes,
+    )
+
+
+def _run(trial: LoggedTrial, objective: str) -> Run:
+    steps = sorted(trial.curve)
+    # A log knows how long a trial took, but not when it made each report.
+    seconds = trial.seconds
+    return Run(
+        params=trial.params,
+        steps=steps,
+        values=[trial.curve[step] for step in steps],
+        result=trial.results.get(objective),
+        features=trial.features or None,
+        seconds=[seconds * (n + 1) / len(steps) for n in range(len(steps))] if seconds else None,
+    )
