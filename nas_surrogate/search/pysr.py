@@ -26,7 +26,11 @@ _SETTINGS = {
     "binary_operators": list(INFIX),
     "unary_operators": list(FUNCTIONS),
     "populations": 30,
+    # A refit makes dozens of searches, so an iteration is about a fiftieth of PySR's own (550
+    # cycles in 0.16). Constants are tuned once per iteration, which would then take most of the
+    # time, so the share of formulas that are tuned falls in proportion.
     "ncycles_per_iteration": 10,
+    "optimize_probability": 0.003,
 }
 _WAY_OUT = (
     'In the folder that you installed from, run: pip install ".[pysr]". Or set '
