@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from nas_surrogate.cli.images import load_images
+from nas_surrogate.images import load_images
 
 LABELS = np.arange(12) % 3
 # Each image's first pixel gives away its index, so that a sample can be checked against its source.
@@ -45,7 +45,7 @@ def folder(tmp_path):
 
 
 def test_the_default_is_the_digits():
-    x, y, classes = load_images(None, max_images=200, max_side=32, seed=0)
+    x, y, classes, *_ = load_images(None, max_images=200, max_side=32, seed=0)
     assert (x.shape, x.min(), x.max()) == ((200, 1, 8, 8), 0, 1)
     assert classes == tuple("0123456789")
     assert set(np.bincount(y)) <= {19, 20, 21}
@@ -178,7 +178,7 @@ def test_mixed_sizes_and_modes(tmp_path):
     for name, (image, _) in files.items():
         (tmp_path / name).mkdir()
         image.save(tmp_path / name / "image.png")
-    x, y, classes = load(tmp_path, max_side=16)
+    x, y, classes, *_ = load(tmp_path, max_side=16)
     assert x.shape == (5, 3, 16, 16)
     assert_allclose(x.mean(axis=(2, 3)), [files[classes[label]][1] for label in y], atol=1e-5)
 
