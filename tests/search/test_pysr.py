@@ -157,6 +157,20 @@ def test_searches_and_copies_share_one_process_until_it_is_closed(python):
     assert pid_of(engine.search(task())) != pid
 
 
+def test_a_dask_worker_keeps_one_process_and_takes_it_along(python, tmp_path):
+    import dask
+    from distributed import Client
+
+    engine = PySREngine(python)
+    with (
+        dask.config.set(temporary_directory=str(tmp_path)),
+        Client(n_workers=1, threads_per_worker=1, dashboard_address="127.0.0.1:0") as client,
+    ):
+        fronts = client.gather(client.map(engine.search, [task(), task(), task()], pure=False))
+    (pid,) = set(map(pid_of, fronts))
+    assert_all_end([pid])
+
+
 def test_an_idle_process_ends_by_itself(python, monkeypatch):
     monkeypatch.setattr(pysr_process, "_IDLE_SECONDS", 0.05)
     engine = PySREngine(python)
