@@ -55,6 +55,8 @@ class PySREngine:
         ImportError: If that interpreter cannot be run or has no PySR.
     """
 
+    seconds_per_iteration = 0.2
+
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
         name = os.environ.get(PYTHON_VARIABLE) if python is None else os.fspath(python)
         self._chosen = _locate(name) if name else None
