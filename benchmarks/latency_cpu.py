@@ -18,7 +18,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import nas_surrogate as ns
-from benchmarks.latency_baselines import predict_baselines
+from nas_surrogate.refitting.latency_baselines import predict_baselines
 from benchmarks.latency_record import FOLDER, read
 from benchmarks.latency_spaces import HELD_OUT, classifier_names
 from nas_surrogate.latency.costs import DEFAULT_MS

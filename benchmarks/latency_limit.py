@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 import nas_surrogate as ns
-from benchmarks.latency_baselines import predict_baselines
+from nas_surrogate.refitting.latency_baselines import predict_baselines
 from benchmarks.latency_record import FOLDER, read
 from benchmarks.latency_spaces import sample
 from nas_surrogate.latency.fitting import as_table

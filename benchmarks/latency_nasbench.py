@@ -19,7 +19,7 @@ from scipy.stats import spearmanr
 from torch import Tensor, nn
 
 import nas_surrogate as ns
-from benchmarks.latency_baselines import predict_baselines
+from nas_surrogate.refitting.latency_baselines import predict_baselines
 from nas_surrogate.latency.fitting import as_table
 from nas_surrogate.latency.probe_blocks import Apply
 

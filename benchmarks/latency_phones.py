@@ -16,7 +16,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 import nas_surrogate as ns
-from benchmarks.latency_baselines import predict_baselines
+from nas_surrogate.refitting.latency_baselines import predict_baselines
 from nas_surrogate.latency.built_in import PROFILES
 from nas_surrogate.latency.cost_model import evaluate_terms
 from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM

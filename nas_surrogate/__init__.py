@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from nas_surrogate.latency.measure import measure_latency
     from nas_surrogate.pruning.constraints import SizeConstraint
     from nas_surrogate.pruning.latency_constraint import LatencyConstraint
+    from nas_surrogate.refitting.run import refit
 
 __all__ = [
     "Features",
@@ -21,6 +22,7 @@ __all__ = [
     "extract_features",
     "load",
     "measure_latency",
+    "refit",
 ]
 
 # Each name is imported on first use, so that importing the package stays quick.
@@ -32,6 +34,7 @@ _MODULES = {
     "extract_features": "features",
     "load": "catalog",
     "measure_latency": "latency.measure",
+    "refit": "refitting.run",
 }
 
 

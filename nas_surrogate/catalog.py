@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nas_surrogate.accuracy.trees import TreeEnsemble
 from nas_surrogate.formula.formula import Formula
+from nas_surrogate.formula.grouped import GroupedFormula
 from nas_surrogate.formula.surrogate import Surrogate, read_surrogate
 from nas_surrogate.latency.built_in import PROFILES
 from nas_surrogate.latency.profile import DeviceProfile
@@ -14,6 +15,7 @@ from nas_surrogate.latency.profile import DeviceProfile
 # The "kind" field of a stored file, and the class that reads it.
 KINDS: dict[str, type[Surrogate]] = {
     Formula.kind: Formula,
+    GroupedFormula.kind: GroupedFormula,
     TreeEnsemble.kind: TreeEnsemble,
     DeviceProfile.kind: DeviceProfile,
 }

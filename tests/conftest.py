@@ -1,5 +1,9 @@
+import os
+
 import optuna
 import pytest
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 @pytest.fixture(autouse=True)

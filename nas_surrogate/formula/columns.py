@@ -17,11 +17,15 @@ if TYPE_CHECKING:
 Table: TypeAlias = "pd.DataFrame | Mapping[str, ArrayLike]"
 Floats: TypeAlias = NDArray[np.float64]
 
+# Exports of trial logs put these before a parameter's name.
+_EXPORT_PREFIXES = ("", "params_", "params.", "config/", "user_attrs_")
+
 
 def read_columns(table: Table, names: Iterable[str]) -> tuple[dict[str, Floats], int]:
     """Read some columns of a table.
 
-    A scalar stands for the same value in every row, and missing values become NaN.
+    A scalar stands for the same value in every row, and missing values become NaN. A column named
+    ``optimizer=adam`` that the table lacks is 1 where ``optimizer`` is ``"adam"``, and else 0.
 
     Returns:
         One read-only array per name, all of one length, and that length.
@@ -35,18 +39,37 @@ def read_columns(table: Table, names: Iterable[str]) -> tuple[dict[str, Floats],
             f"but got a {type(table).__name__}."
         )
     names = list(names)
-    if missing := [name for name in names if name not in table]:
+    derived = {name: _derive(table, name) for name in names if name not in table}
+    if missing := [name for name, values in derived.items() if values is None]:
         present = ", ".join(map(repr, table.keys())) or "none"
         raise ValueError(
             f"The table has no column {', '.join(map(repr, missing))}. Add it, or rename one of "
             f"its columns: {present[:500]}."
         )
-    columns = {name: _as_floats(name, table[name]) for name in names}
+    columns = {
+        name: _as_floats(name, (derived if name in derived else table)[name]) for name in names
+    }
     lengths = {name: len(column) for name, column in columns.items() if column.ndim}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"Columns must be scalars or equally long, but the lengths are {lengths}.")
     n_rows = next(iter(lengths.values())) if lengths else _count_rows(table)
     return {name: _read_only(column, n_rows) for name, column in columns.items()}, n_rows
+
+
+def read_labels(values: Any) -> NDArray[np.str_]:
+    """Categories as text, the form in which surrogates store them."""
+    return np.asarray(values, dtype=object).astype(str)
+
+
+def _derive(table: Any, name: str) -> Any:
+    """The values of a column that the table has in another form, or None."""
+    for prefix in _EXPORT_PREFIXES:
+        if prefix + name in table:
+            return table[prefix + name]
+        for place in (index for index, character in enumerate(name) if character == "="):
+            if prefix + name[:place] in table:
+                return read_labels(table[prefix + name[:place]]) == name[place + 1 :]
+    return None
 
 
 def _read_only(column: Floats, n_rows: int) -> Floats:

@@ -101,7 +101,7 @@ class Surrogate(ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file for ``nas_surrogate.load``. A failed save leaves the old file whole."""
         document = {"kind": self.kind, "card": asdict(self.card), "model": self._body()}
-        _from_document(document, {self.kind: type(self)})  # Refuse what could not be loaded.
+        from_document(document, {self.kind: type(self)})  # Refuse what could not be loaded.
         _FORMAT.write(Path(path).expanduser(), document)
 
     @abstractmethod
@@ -116,10 +116,10 @@ class Surrogate(ABC):
 
 def read_surrogate(path: Path, kinds: Mapping[str, type[Surrogate]]) -> Surrogate:
     """The inverse of ``Surrogate.save``, given the class of each kind."""
-    return _FORMAT.read(path, lambda document: _from_document(document, kinds))
+    return _FORMAT.read(path, lambda document: from_document(document, kinds))
 
 
-def _from_document(document: Mapping[str, Any], kinds: Mapping[str, type[Surrogate]]) -> Surrogate:
+def from_document(document: Mapping[str, Any], kinds: Mapping[str, type[Surrogate]]) -> Surrogate:
     _check_amount_of_text(document)
     kind = check_text("kind", document["kind"])
     if kind not in kinds:

@@ -16,6 +16,8 @@ from nas_surrogate.pruning.candidate import Candidate, is_number
 
 _ADAPTIVE_OPTIMIZER = re.compile("adam|rmsprop", re.IGNORECASE)
 _LONG_RUN_EPOCHS = 50
+# The key of a card's provenance that names its epoch input, if that is not "epoch".
+EPOCH_COLUMN = "epoch_column"
 
 
 class Opinion(NamedTuple):
@@ -41,6 +43,7 @@ class Advisor:
         self.name = surrogate.card.name
         self._surrogate = surrogate
         self._columns = columns
+        self._epoch = surrogate.card.provenance.get(EPOCH_COLUMN, "epoch")
         self._stand_ins = {name: self._stand_in(name) for name in surrogate.inputs}
         self._is_from_lemur = self.name in catalog.BUILT_IN
         self._fails_on_depthwise = any("depthwise" in limit for limit in surrogate.card.limits)
@@ -74,9 +77,10 @@ class Advisor:
         values = np.array([[row.get(name, v) for name, v in stand_ins] for row in rows] * 2, float)
         table = dict(zip(self._stand_ins, values.T, strict=True))
         # Formulas do not extrapolate in time, so a longer run is asked about their last epoch.
-        first, last = surrogate.card.ranges.get("epoch", (1, math.inf))
-        last = max(first, min(self._n_steps or _LONG_RUN_EPOCHS, last))
-        table["epoch"] = np.array([first] * len(rows) + [last] * len(rows), dtype=float)
+        first, last = surrogate.card.ranges.get(self._epoch, (1, math.inf))
+        # An epoch column that starts at 100 counts in hundreds.
+        last = max(first, min(max(first, 1) * (self._n_steps or _LONG_RUN_EPOCHS), last))
+        table[self._epoch] = np.array([first] * len(rows) + [last] * len(rows), dtype=float)
         sign = 1 if surrogate.card.direction == "maximize" else -1
         scores = (sign * surrogate.predict(table)).reshape(2, -1).T.tolist()
 
@@ -96,14 +100,25 @@ class Advisor:
         if self._is_from_lemur:
             row = {**roles, **candidate.features}
         else:
-            row = {**candidate.features, **roles, **numeric}
+            row = {**candidate.features, **roles, **numeric, **self._categories(candidate)}
         for column, source in self._columns.items():
             if (value := numeric.get(source) if isinstance(source, str) else source) is not None:
                 row[column] = value
         if self._is_from_lemur and "lr" in row and _ADAPTIVE_OPTIMIZER.search(optimizer):
             # LEMUR trained with SGD, whose usual 0.01 with momentum stands for Adam's 0.001.
             row.update(lr=10 * row["lr"], momentum=0.9)
-        row.pop("epoch", None)
+        row.pop(self._epoch, None)
+        return row
+
+    def _categories(self, candidate: Candidate) -> dict[str, float]:
+        """Flags under their own names, and inputs such as ``optimizer=adam``, as 0 or 1."""
+        row = {}
+        for name, value in candidate.params.items():
+            if isinstance(value, bool):
+                row[name] = float(value)
+            for column in self._stand_ins:
+                if column.startswith(f"{name}="):
+                    row[column] = float(column == f"{name}={value}")
         return row
 
     def _stand_in(self, name: str) -> float:
@@ -126,6 +141,6 @@ class Advisor:
                 )
         if not isinstance(self._surrogate, TreeEnsemble):
             for name in self._stand_ins:
-                if name not in row and name not in ranges and name != "epoch":
+                if name not in row and name not in ranges and name != self._epoch:
                     return f"{self.name} reads {name}, which no parameter or feature supplies"
         return ""

@@ -9,11 +9,20 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from nas_surrogate.formula.columns import Floats
 from nas_surrogate.formula.formula import Formula
 from nas_surrogate.refitting.observations import Labels
+from nas_surrogate.search.staged import Stage
 
 if TYPE_CHECKING:
     from nas_surrogate.refitting.screening import Screening
 
 FORMULA = "formula"
+
+VerdictName = Literal[
+    "useful",
+    "no better than shipped",
+    "no better than the epoch",
+    "no better than the mean",
+    "not validated",
+]
 
 
 class Score(NamedTuple):
@@ -63,13 +72,6 @@ class Convergence(NamedTuple):
     is_chosen: bool
 
 
-class Stage(NamedTuple):
-    """One stage of the search."""
-
-    inputs: Sequence[str]
-    r2: float
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Findings:
     """One formula and the evidence for it. A refit has one, or one per device.
@@ -91,7 +93,7 @@ class Findings:
 
     label: str
     formula: Formula
-    verdict: Literal["useful", "no better than shipped", "no better than the mean"]
+    verdict: VerdictName
     summary: Sequence[str]
     screening: Screening
     stages: Sequence[Stage]

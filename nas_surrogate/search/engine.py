@@ -33,7 +33,12 @@ class Engine(Protocol):
     """A search with the operators + - * / ^ sqrt log abs exp square.
 
     It can be pickled and called from several threads. Making one raises if it cannot run here.
+
+    Attributes:
+        seconds_per_iteration: Its usual pace on 1,000 rows, by which work is shared out.
     """
+
+    seconds_per_iteration: float
 
     def search(self, task: Task) -> list[Expression]:
         """Its front of size against error. Equal tasks that end in time give equal fronts."""

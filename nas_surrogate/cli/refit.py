@@ -1,0 +1,160 @@
+"""``nas-surrogate refit``: from trial logs to a saved formula and its report."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import re
+import textwrap
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nas_surrogate.cli.option_types import positive_count, positive_number
+from nas_surrogate.cli.output import format_table
+
+if TYPE_CHECKING:
+    from nas_surrogate.formula.surrogate import Surrogate
+    from nas_surrogate.refitting.findings import Comparison, Findings
+
+_WIDTH = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options."""
+    add = parser.add_argument
+    add(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="an Optuna database URL or file, an NNI experiment's folder or export, or a table",
+    )
+    add("-o", "--out", default="formula.json", metavar="FILE", help="(default: %(default)s)")
+    add("--report", metavar="FILE", help="also write the analysis as an HTML file")
+    add("--base", metavar="FILE", help="a dataset surrogate to update, in place of a search")
+
+    add = parser.add_argument_group("what to fit (default: recognised by name)").add_argument
+    add("--target", metavar="COLUMN", help="the column or objective to predict")
+    add("--features", nargs="+", metavar="COLUMN", help="the columns that the formula may read")
+    add("--group", nargs="+", metavar="COLUMN", help="names each row's dataset or device")
+    add("--family", metavar="COLUMN", help="names each row's family of architectures")
+    add("--direction", choices=("maximize", "minimize"), help="which way the target is better")
+    add("--study", nargs="+", metavar="NAME", help="if the storage has several")
+
+    add = parser.add_argument_group("the search").add_argument
+    add("--time-budget", type=positive_number, metavar="SECONDS", help="(default: about 2 minutes)")
+    add("--engine", choices=("operon", "pysr"), default="operon", help="(default: %(default)s)")
+    add("--max-nodes", type=positive_count, default=30, metavar="N", help="(default: %(default)s)")
+    add("--n-jobs", type=int, default=-1, metavar="N", help="workers (default: one per core)")
+    add("--seed", type=int, default=42, metavar="N", help="(default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    """Refit, then save the surrogate and the report."""
+    from nas_surrogate.refitting.result import Refit
+    from nas_surrogate.refitting.run import refit
+
+    _check_outputs([args.out, *filter(None, [args.report])], args.sources)
+    options = ["target", "features", "group", "family", "direction", "study", "base"]
+    options += ["time_budget", "engine", "max_nodes", "n_jobs", "seed"]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        result = refit(args.sources, **{name: getattr(args, name) for name in options})
+    files = _save(result.surrogate, Path(args.out))
+    if args.report:
+        result.report(args.report)
+    output = {
+        "files": files,
+        "report": args.report,
+        "warnings": list(dict.fromkeys(str(warning.message) for warning in caught)),
+    }
+    if not isinstance(result, Refit):
+        return {**output, "summary": str(result)}
+    account = result._account
+    return {
+        **output,
+        "formulas": [_describe(findings) for findings in account.findings],
+        "comparisons": [_scores(comparison) for comparison in account.comparisons],
+        **{name: getattr(account, name) for name in ("sources", "counts", "notes", "settings")},
+    }
+
+
+def render(result: Mapping[str, Any]) -> str:
+    """Each formula with its verdict and its R² beside the baselines, then what was written."""
+    blocks = [result.get("summary", "")]
+    if counts := result.get("counts"):
+        counted = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+        blocks.append("\n".join(map(_wrap, [f"{counted}.", *result["notes"]])))
+    for one in result.get("formulas", ()):
+        where = f" on {one['label']}" if one["label"] else ""
+        blocks += [f"{one['target']}{where} = {one['formula']}", _wrap(" ".join(one["summary"]))]
+        blocks += [_table(one["comparisons"])] if len(result["formulas"]) == 1 else []
+    said = [text for one in result.get("formulas", ()) for text in one["summary"]]
+    new = [text for text in result["warnings"] if not text.endswith(tuple(said))]
+    blocks.append("\n".join(_wrap(f"Warning: {text}") for text in new))
+    blocks.append(f"Wrote {', '.join([*result['files'], *filter(None, [result['report']])])}.")
+    return "\n\n".join(filter(None, blocks))
+
+
+def _check_outputs(outputs: list[str], sources: list[str]) -> None:
+    """Refuse now what would fail, or destroy a log, after minutes of searching."""
+    read = {Path(source.removeprefix("sqlite:///")).expanduser().resolve() for source in sources}
+    paths = [Path(output).expanduser().resolve() for output in outputs]
+    if len(set(paths)) < len(paths):
+        raise ValueError(f"--out and --report are both {outputs[0]!r}. Name two files.")
+    for output, path in zip(outputs, paths, strict=True):
+        if path in read:
+            raise ValueError(f"{output!r} is one of the sources. Write to another file.")
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise ValueError(f"Cannot write {output!r}. Name a file in a folder that exists.")
+
+
+def _save(surrogate: Surrogate, path: Path) -> list[str]:
+    """A latency limit takes one device's formula, so each of those also gets a file."""
+    from nas_surrogate.formula.grouped import GroupedFormula
+
+    files: dict[Path, Surrogate] = {path: surrogate}
+    if isinstance(surrogate, GroupedFormula) and surrogate.fallback is None:
+        for number, (label, formula) in enumerate(surrogate.formulas.items()):
+            words = re.findall(r"\w+", label.lower()[:80])
+            own = path.with_stem("-".join([path.stem, *words]))
+            files[own.with_stem(f"{own.stem}-{number}") if own in files else own] = formula
+    for target, each in files.items():
+        each.save(target)
+    return list(map(str, files))
+
+
+def _describe(findings: Findings) -> dict[str, Any]:
+    return {
+        "label": findings.label,
+        "target": findings.formula.card.target,
+        "formula": str(findings.formula),
+        "verdict": findings.verdict,
+        "summary": findings.summary,
+        "comparisons": [_scores(comparison) for comparison in findings.comparisons],
+        "notes": [*findings.screening.notes, *findings.notes],
+    }
+
+
+def _scores(comparison: Comparison) -> dict[str, Any]:
+    scores = {
+        predictor: {measure: score._asdict() for measure, score in own.items()}
+        for predictor, own in comparison.scores.items()
+    }
+    return {**dataclasses.asdict(comparison), "scores": scores}
+
+
+def _table(comparisons: list[dict[str, Any]]) -> str:
+    names = dict.fromkeys(name for comparison in comparisons for name in comparison["scores"])
+    rows = [["R²", *(comparison["title"] for comparison in comparisons)]]
+    for name in names:
+        found = (comparison["scores"].get(name) for comparison in comparisons)
+        cells = [f"{own['R²']['value']:.3f}" if own else "" for own in found]
+        rows.append([name[0].upper() + name[1:], *cells])
+    return format_table(rows, right=range(1, len(rows[0]))) if names else ""
+
+
+def _wrap(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)

@@ -1,0 +1,125 @@
+"""One formula, from the searches to the findings."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from nas_surrogate.formula.expression import Expression
+from nas_surrogate.formula.surrogate import Surrogate
+from nas_surrogate.refitting import confounding
+from nas_surrogate.refitting.cards import Maker, make_card
+from nas_surrogate.refitting.findings import FORMULA, Findings, FrontPoint
+from nas_surrogate.refitting.observations import Observations
+from nas_surrogate.refitting.problem import N_FOLDS, Problem, from_scale
+from nas_surrogate.refitting.scoring import R2, SPEARMAN
+from nas_surrogate.refitting.searches import Searches, Setup, run_searches
+from nas_surrogate.refitting.splits import MAX_TRAINING_ROWS
+from nas_surrogate.refitting.validation import HeldOut, Validation, finished
+from nas_surrogate.refitting.verdict import judge
+from nas_surrogate.search.constants import tune
+
+_N_PLOTTED = 2000
+
+
+class Analysis(NamedTuple):
+    """A surrogate, the evidence for it, and what the user must be warned of."""
+
+    surrogate: Surrogate
+    findings: Findings
+    warnings: list[str]
+
+
+def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
+    """Search, validate and choose. ``label`` names the device, if there are several."""
+    problem = Problem.of(rows)
+    searches = run_searches(problem, setup, f" {label}".rstrip())
+    front, validation = searches.final.front, None
+    if len(finished(searches.schemes[0], searches)) > 1:
+        validation = Validation(problem, searches, setup.max_nodes, setup.seed)
+    index = validation.choice.index if validation else len(front) - 1
+    chosen = _refined(front[index].expression, problem, searches, setup.seed)
+    scored = [validation.held_out(s, chosen) for s in searches.schemes] if validation else [None]
+    folds = scored[0]
+
+    verdict = judge(folds, is_constant=index == 0)
+    if verdict.name == "no better than the mean":
+        index, chosen = 0, Expression((float(problem.weights @ problem.y),))
+    scores = {"n_rows": len(problem), **(_card_scores(folds) if folds else {})}
+    how = f"{setup.engine.describe()}, seed {setup.seed}"
+    card = make_card(problem, label, scores=scores, limits=verdict.warnings, how=how)
+    maker = Maker(problem, searches.domain, card)
+
+    variance = front[0].error or 1.0
+    unknown = np.full(len(front), math.nan)
+    errors, margins = validation.choice[:2] if validation else (unknown, unknown)
+    points = [
+        FrontPoint(
+            n_nodes=point.n_nodes,
+            formula=maker.formula(chosen if place == index else point.expression),
+            training_error=point.error / variance,
+            validation_error=float(errors[place]) / variance,
+            standard_error=float(margins[place]) / variance,
+            is_chosen=place == index,
+        )
+        for place, point in enumerate(front)
+    ]
+    inflation = confounding.variance_inflation(problem, searches.domain) if rows.is_latency else {}
+    size_notes = confounding.describe_input_size(problem, inflation) if inflation else []
+    plotted = folds.rows.thin(np.arange(len(folds.rows)), _N_PLOTTED, 0) if folds else np.arange(0)
+    shown = (folds.rows if folds else problem).take(plotted)
+    findings = Findings(
+        label=label,
+        formula=points[index].formula,
+        verdict=verdict.name,
+        summary=[*verdict.summary, *size_notes],
+        screening=searches.screening,
+        stages=searches.final.stages,
+        front=points,
+        convergence=searches.convergence,
+        scale=problem.scale,
+        actual=shown.y,
+        predicted=folds.predicted[FORMULA][plotted] if folds else shown.y,
+        groups=shown.rows.group,
+        comparisons=[held_out.comparison for held_out in scored if held_out],
+        n_refused=searches.final.n_refused,
+        inflation=inflation,
+        notes=[*_notes(problem), *searches.notes],
+    )
+    return Analysis(maker.surrogate(chosen), findings, verdict.warnings)
+
+
+def _refined(expression: Expression, problem: Problem, searches: Searches, seed: int) -> Expression:
+    """The expression with its constants fitted to more rows than the search had time for."""
+    sample = problem.sample(MAX_TRAINING_ROWS, seed)
+    tuned, domain = tune(expression, sample), searches.domain
+    return expression if domain.has_pole(tuned) or domain.is_wild(tuned, sample.target) else tuned
+
+
+def _card_scores(folds: HeldOut) -> dict[str, float]:
+    own, rows = folds.comparison.scores[FORMULA], folds.rows
+    r2 = dict(zip(("r2_held_out", "r2_held_out_low", "r2_held_out_high"), own[R2], strict=True))
+    if not rows.rows.is_latency:
+        return {**r2, "spearman_held_out": own[SPEARMAN].value}
+    ratios = from_scale(folds.predicted[FORMULA], rows.link) / rows.rows.target
+    return {**r2, "log_error_sd": math.sqrt(np.mean(np.square(np.log(np.maximum(ratios, 0.01)))))}
+
+
+def _notes(problem: Problem) -> list[str]:
+    rows, notes = problem.rows, []
+    if problem.link == "log":
+        cause = "many are under 1 ms" if rows.is_latency else "a few are far above the rest"
+        notes.append(f"The values are fitted on a log scale, because {cause}.")
+    if rows.architecture is not None and 1 < len(np.unique(rows.architecture)) < N_FOLDS:
+        notes.append(
+            f"With fewer than {N_FOLDS} architectures, the folds keep only trials together, so "
+            "the scores hold for these architectures alone."
+        )
+    if problem.levels:
+        notes.append(
+            f"The formula is shown for the average {rows.group_name}. The surrogate scales it to "
+            f"each known one when the table has the column {rows.group_name!r}."
+        )
+    return notes

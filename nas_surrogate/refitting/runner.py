@@ -1,0 +1,67 @@
+"""Runs jobs through joblib, with a progress bar, a deadline and Ctrl-C."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+from joblib import Parallel, delayed
+from threadpoolctl import threadpool_limits
+from tqdm.auto import tqdm
+
+from nas_surrogate.search.clock import Clock
+
+
+class Job(NamedTuple):
+    """A call, and whether to make it even after the deadline."""
+
+    call: Callable[[], Any]
+    is_needed: bool = False
+
+
+class Runner:
+    """Runs batches of jobs in order, on whichever backend ``joblib.parallel_config`` has chosen.
+
+    Attributes:
+        is_interrupted: Whether Ctrl-C was pressed. No job starts after that.
+        was_cut_short: Whether a deadline passed before a batch had ended.
+    """
+
+    def __init__(self, *, n_jobs: int, use_threads: bool, progress: bool | None) -> None:
+        self.is_interrupted = False
+        self.was_cut_short = False
+        self._options = {"n_jobs": n_jobs, "prefer": "threads" if use_threads else "processes"}
+        self._is_hidden = None if progress is None else not progress
+
+    def run(self, label: str, jobs: Mapping[Hashable, Job], clock: Clock) -> dict[Hashable, Any]:
+        """The result of each job that ran to its end."""
+        results: dict[Hashable, Any] = {}
+        if self.is_interrupted:
+            return results
+        parallel = Parallel(
+            **self._options, return_as="generator_unordered", batch_size=1, max_nbytes=None
+        )
+        with tqdm(desc=label, total=len(jobs), leave=False, disable=self._is_hidden) as bar:
+            try:
+                for key, result in parallel(
+                    delayed(_run)(k, job, clock) for k, job in jobs.items()
+                ):
+                    if result is not None:
+                        results[key] = result
+                    bar.update()
+            except KeyboardInterrupt:
+                self.is_interrupted = True
+                clock.stop()  # Threads cannot be killed, but they watch the clock.
+            except BaseException:
+                clock.stop()
+                raise
+        self.was_cut_short |= clock.is_over()
+        return results
+
+
+def _run(key: Hashable, job: Job, clock: Clock) -> tuple[Hashable, Any]:
+    if clock.is_over() and not job.is_needed:
+        return key, None
+    # One thread each keeps sums in one order, and so the results repeatable.
+    with threadpool_limits(1):
+        return key, job.call()

@@ -1,0 +1,93 @@
+"""Turns the searches on held-out splits into a choice of size, and into comparisons."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nas_surrogate.formula.columns import Floats
+from nas_surrogate.formula.expression import Expression
+from nas_surrogate.refitting.baselines import MEAN, MEAN_BY_EPOCH, rescaled
+from nas_surrogate.refitting.choice import choose_size, size_limits, within
+from nas_surrogate.refitting.findings import FORMULA, Comparison, Score
+from nas_surrogate.refitting.problem import Problem
+from nas_surrogate.refitting.scoring import SPEARMAN, Scorer, r_squared
+from nas_surrogate.refitting.searches import Searches
+from nas_surrogate.refitting.splits import Scheme, Split
+
+FIXED = "Fixed formula, rescaled"
+
+
+class HeldOut(NamedTuple):
+    """A scheme's test rows, each predictor's values for them, and the scores."""
+
+    rows: Problem
+    predicted: Mapping[str, Floats]
+    scorer: Scorer
+    comparison: Comparison
+
+
+class Validation:
+    """Needs two or more folds that were searched.
+
+    Attributes:
+        choice: The size of formula, as an index into the final front.
+    """
+
+    def __init__(self, problem: Problem, searches: Searches, max_nodes: int, seed: int) -> None:
+        self._problem, self._searches, self._seed = problem, searches, seed
+        self._limits = size_limits(searches.final.front, max_nodes)
+        folds = finished(searches.schemes[0], searches)
+        self._rows = np.concatenate([fold.test for fold in folds])
+        self._tested = problem.take(self._rows)
+        self._by_size = np.hstack([self._predict(fold, self._limits) for fold in folds])
+        self.choice = choose_size(self._by_size, self._tested, np.ones(len(self._rows), bool))
+
+    def held_out(self, scheme: Scheme, chosen: Expression) -> HeldOut | None:
+        """Score a scheme's finished splits, if it has any."""
+        if not (splits := finished(scheme, self._searches)):
+            return None
+        each = [self._predictors(split, chosen if scheme.is_by_group else None) for split in splits]
+        names = [name for name in each[0] if all(name in own for own in each)]
+        predicted = {name: np.concatenate([own[name] for own in each]) for name in names}
+        rows = self._problem.take(np.concatenate([split.test for split in splits]))
+        scorer = Scorer(rows, self._seed)
+        parts = {}
+        for split, own in zip(splits, each, strict=True) if len(splits) > 1 else ():
+            test = self._problem.take(split.test)
+            parts[split.name] = {name: r_squared(test, own[name]) for name in names}
+        method = scheme.method
+        if len(splits) < len(scheme.splits):
+            method += f" Only {len(splits)} of its {len(scheme.splits)} searches ended in time."
+        scores = {name: scorer.scores(values) for name, values in predicted.items()}
+        for name in scores.keys() & {MEAN, MEAN_BY_EPOCH}:
+            if SPEARMAN in scores[name]:  # They rank nothing, but differ a little between folds.
+                scores[name][SPEARMAN] = Score(math.nan)
+        comparison = Comparison(title=scheme.title, method=method, scores=scores, parts=parts)
+        return HeldOut(rows, predicted, scorer, comparison)
+
+    def _predictors(self, split: Split, fixed: Expression | None) -> dict[str, Floats]:
+        # The rows that a size is scored on have no say in choosing it.
+        is_used: NDArray[np.bool_] = ~np.isin(self._rows, split.test)
+        if fixed is not None:
+            is_used = ~np.isin(self._tested.group, self._problem.group[split.test[0]])
+        index = choose_size(self._by_size, self._tested, is_used).index if is_used.any() else 0
+        predicted = {FORMULA: self._predict(split, [self._limits[index]])[0]}
+        train, test = self._problem.take(split.train), self._problem.take(split.test)
+        if fixed is not None:
+            predicted[FIXED] = rescaled(train.predict(fixed), train, test.predict(fixed))
+        mean = {MEAN: np.full(len(test), train.weights @ train.y)}
+        return {**predicted, **self._searches.baselines.get(split, {}), **mean}
+
+    def _predict(self, split: Split, limits: Sequence[int]) -> Floats:
+        test, front = self._problem.take(split.test), self._searches.found[split].front
+        return np.array([test.predict(within(front, limit).expression) for limit in limits])
+
+
+def finished(scheme: Scheme, searches: Searches) -> list[Split]:
+    """The splits that there was time to search."""
+    return [split for split in scheme.splits if split in searches.found]

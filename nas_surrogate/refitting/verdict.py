@@ -1,0 +1,62 @@
+"""Says plainly whether a formula is of any use."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from nas_surrogate.refitting.baselines import MEAN, MEAN_BY_EPOCH, SHIPPED
+from nas_surrogate.refitting.findings import FORMULA, Score, VerdictName
+from nas_surrogate.refitting.scoring import R2
+from nas_surrogate.refitting.validation import HeldOut
+
+
+class Verdict(NamedTuple):
+    """The verdict, all its sentences, and those among them that are warnings."""
+
+    name: VerdictName
+    summary: list[str]
+    warnings: list[str]
+
+
+def judge(held_out: HeldOut | None, *, is_constant: bool) -> Verdict:
+    """A formula beats a rival if the whole 95% interval of its gain in R² is above zero."""
+    if held_out is None:
+        text = "The formula is not validated: the refit ended before two folds were searched."
+        return Verdict("not validated", [text], [text])
+    r2 = {name: scores[R2] for name, scores in held_out.comparison.scores.items()}
+
+    def beats(rival: str) -> bool:
+        return held_out.scorer.gain(held_out.predicted[FORMULA], held_out.predicted[rival]).low > 0
+
+    rivals = [name for name in r2 if name != FORMULA and not name.startswith((MEAN, SHIPPED))]
+    others = []
+    if best := max(rivals, key=lambda name: r2[name].value, default=None):
+        others.append(f"The best baseline is {best.lower()}, with {_text(r2[best])}.")
+    if is_constant or not beats(MEAN):
+        text = (
+            f"No formula beats the mean: the cross-validated R² is {_text(r2[FORMULA])}. The "
+            "surrogate is that constant."
+        )
+        return Verdict("no better than the mean", [text, *others], [text])
+
+    name: VerdictName = "useful"
+    summary, warnings = [f"The cross-validated R² is {_text(r2[FORMULA])}.", *others], []
+    shipped = [rival for rival in r2 if rival.startswith(SHIPPED)]
+    if rival := max(shipped, key=lambda name: r2[name].value, default=None):
+        text = f"the shipped {rival.removeprefix(SHIPPED)}, which has {r2[rival].value:.3f} here."
+        if beats(rival):
+            summary.append(f"It beats {text}")
+        else:
+            name = "no better than shipped"
+            warnings.append(f"The new formula is no better than {text}")
+    if MEAN_BY_EPOCH in r2 and not beats(MEAN_BY_EPOCH):
+        name = "no better than the epoch"
+        warnings.append(
+            f"The formula is no better than the mean at each epoch, which has "
+            f"{r2[MEAN_BY_EPOCH].value:.3f}, so it cannot be relied on to rank trials."
+        )
+    return Verdict(name, [*summary, *warnings], warnings)
+
+
+def _text(score: Score) -> str:
+    return f"{score.value:.3f} (95% interval {score.low:.3f} to {score.high:.3f})"

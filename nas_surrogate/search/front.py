@@ -1,0 +1,118 @@
+"""The best formula of each size found so far."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nas_surrogate.formula.expression import Expression
+from nas_surrogate.formula.operators import Operator
+from nas_surrogate.search.algebra import Nodes, simplify, spans, weighted_size
+from nas_surrogate.search.constants import tune
+from nas_surrogate.search.domain import Domain
+from nas_surrogate.search.sample import Sample
+from nas_surrogate.search.terms import Library, terms_of
+
+# A node must lower the deviance by this times log(n), which is BIC at three nodes per constant.
+_PRICE_OF_NODE = 0.3
+_EXACT = 1e-12
+_ROUGH_ROWS = 400
+
+
+class Point(NamedTuple):
+    """A formula, its size and its mean squared error on the rows that it was fitted to."""
+
+    n_nodes: int
+    error: float
+    expression: Expression
+
+
+class Front:
+    """Takes in formulas, and keeps those that no smaller one matches.
+
+    It starts with the mean, and never holds a formula with a pole in the domain.
+
+    Attributes:
+        n_refused: How many would have joined it but for a pole, or wild values next to one.
+    """
+
+    def __init__(self, sample: Sample, domain: Domain, max_nodes: int) -> None:
+        self.n_refused = 0
+        self._sample = sample
+        self._domain = domain
+        self._max_nodes = max_nodes
+        self._best = {1: Point(1, sample.variance, Expression((sample.mean,)))}
+        self._library = Library(sample)
+        self._terms: set[Nodes] = set()
+        self._tuned: set[Expression] = set()
+
+    def points(self) -> list[Point]:
+        """From the smallest up, each better than the last by more than chance would make it."""
+        n = max(self._sample.n_independent, 2)
+        floor = _EXACT * self._sample.variance
+        points: list[Point] = []
+        least = math.inf
+        for point in sorted(self._best.values()):
+            price = _PRICE_OF_NODE * math.log(n) * point.n_nodes
+            if (cost := n * math.log(max(point.error, floor, 1e-300)) + price) < least:
+                least = cost
+                points.append(point)
+        return points
+
+    def offer(self, expression: Expression) -> None:
+        """Keep a formula if it is the best of its size."""
+        simple = simplify(expression)
+        if simple is None or (size := len(simple.nodes)) > self._max_nodes:
+            return
+        error = self._sample.error(simple)
+        if any(point.error <= error for n, point in self._best.items() if n <= size):
+            return
+        if self._domain.is_wild(simple, self._sample.target) or self._domain.has_pole(simple):
+            self.n_refused += 1
+        else:
+            self._best[size] = Point(size, error, simple)
+
+    def add_terms(self, terms: Iterable[Nodes]) -> None:
+        """Make terms available to ``recombine``."""
+        for term in terms:
+            if term not in self._terms and weighted_size(term) < self._max_nodes:
+                self._terms.add(term)
+                if not self._domain.has_pole(Expression(term)):
+                    self._library.add(term)
+
+    def recombine(self, n_tuned: int) -> None:
+        """Offer the best sums of the known terms, and tune the largest few of the formulas."""
+        for expression in self._library.best_sums(self._max_nodes):
+            self.offer(expression)
+        for point in self.points()[-n_tuned:]:
+            self.offer_tuned(point.expression)
+
+    def offer_tuned(self, expression: Expression, n_steps: int = 10) -> None:
+        """Offer a formula with its constants fitted afresh, and keep its terms."""
+        if expression not in self._tuned:
+            tuned = tune(expression, self._sample, n_steps=n_steps)
+            self._tuned.update((expression, tuned))
+            self.offer(tuned)
+            self.add_terms(terms_of(tuned))
+
+    def trim(self, n_tried: int) -> None:
+        """Try the largest formula without each of its parts, since engines leave idle ones in."""
+        largest = self.points()[-1].expression
+        smaller = dict.fromkeys(filter(None, map(simplify, self._trimmed(largest.nodes))))
+        rough = self._sample.draw(_ROUGH_ROWS, np.random.default_rng(0))
+        tuned = [tune(e, rough, n_steps=3) for e in smaller if len(e.nodes) < len(largest.nodes)]
+        for expression in sorted(tuned, key=rough.error)[:n_tried]:
+            self.offer_tuned(expression)
+
+    def _trimmed(self, nodes: Nodes) -> Iterator[Expression]:
+        for span in spans(nodes):
+            before, part, after = nodes[: span.start], nodes[span], nodes[span.stop :]
+            stand_ins: list[Nodes] = [(0.0,), (1.0,)]
+            if not isinstance(part[-1], float):
+                stand_ins = [(float(np.median(self._sample.predict(Expression(part)))),)]
+            if isinstance(part[-1], Operator) and part[-1].arity == 1:
+                stand_ins.append(part[:-1])
+            yield from (Expression((*before, *stand_in, *after)) for stand_in in stand_ins)

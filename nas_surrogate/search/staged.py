@@ -1,0 +1,192 @@
+"""The staged search: a few inputs, then more, then whatever the formula still misses."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import fdtrc
+
+from nas_surrogate.formula.columns import Floats
+from nas_surrogate.formula.expression import Expression
+from nas_surrogate.formula.operators import Operator
+from nas_surrogate.search import shapes
+from nas_surrogate.search.algebra import Sum, as_sum, simplify, substitute
+from nas_surrogate.search.clock import Clock
+from nas_surrogate.search.constants import tune
+from nas_surrogate.search.domain import Domain
+from nas_surrogate.search.engine import Engine, Task
+from nas_surrogate.search.front import Front
+from nas_surrogate.search.sample import Sample
+from nas_surrogate.search.terms import terms_of
+
+_STAGE_SIZES = (3, 5)
+_MIN_GAIN = 0.05
+_ENGINE_ROWS = 1000
+_NODES_PER_TERM = 20
+_N_REFITTED = 3
+_N_NEW_INPUTS = 3
+_MAX_NEW_PAIRED = 6
+_SIGNIFICANCE = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What one staged search may use and spend.
+
+    Attributes:
+        always: Inputs that every stage has, such as the epoch.
+        ranked: The inputs that the target depends on, strongest first.
+        kept: Those that passed every gate of the screening.
+        n_rounds: How many searches for single terms follow the stages.
+        is_cost: Whether the target is the logarithm of a time.
+    """
+
+    always: Sequence[str]
+    ranked: Sequence[str]
+    kept: Sequence[str]
+    max_nodes: int
+    n_iterations: int
+    n_rounds: int
+    is_cost: bool = False
+
+
+class Stage(NamedTuple):
+    """One stage's inputs, and the R² on the training rows after it."""
+
+    inputs: Sequence[str]
+    r2: float
+
+
+class Search:
+    """One run of the stages.
+
+    Attributes:
+        front: The best formulas so far.
+        stages: Those that have run.
+    """
+
+    def __init__(
+        self,
+        sample: Sample,
+        domain: Domain,
+        plan: Plan,
+        engine: Engine,
+        clock: Clock,
+        seed: Sequence[int],
+    ) -> None:
+        self.front = Front(sample, domain, plan.max_nodes)
+        self.stages: list[Stage] = []
+        self._sample, self._domain, self._plan = sample, domain, plan
+        self._engine, self._clock = engine, clock
+        self._rng = np.random.default_rng(seed)
+        self._names: list[str] = []
+
+    def run(self) -> None:
+        """Go through the stages, or as many as the clock allows."""
+        plan = self._plan
+        order = list(dict.fromkeys([*plan.kept, *plan.ranked]))
+        for size in _STAGE_SIZES:
+            self._stage([*plan.always, *order[:size]])
+        if len(self.stages) > 1 and self.stages[-1].r2 - self.stages[-2].r2 >= _MIN_GAIN:
+            self._stage([*plan.always, *plan.kept])
+        if not self._names:
+            return
+        for number in range(plan.n_rounds):
+            if not self._clock.is_over():
+                self._search_for_term(number)
+        self._record(self._names)
+
+    def _stage(self, names: list[str]) -> None:
+        # The first stage makes a formula from plain terms, however little time there is.
+        if set(names) <= set(self._names) or (self.stages and self._clock.is_over()):
+            return
+        self._admit(names)
+        self._ask_engine(names, self._sample.target, self._plan.max_nodes)
+        self._record(self._names)
+
+    def _search_for_term(self, number: int) -> None:
+        """Search for what the best formula misses, and by turns for a better one of its terms."""
+        best = self.front.points()[-1].expression
+        missed = self._sample.target - self._sample.predict(best)
+        others = [name for name in self._sample.columns if name not in best.inputs]
+        new = _related(others, missed, self._sample)[:_N_NEW_INPUTS]
+        self._admit(new)
+        parts = as_sum(best)
+        if number % 2 and parts and parts.weights:
+            term = list(parts.weights)[self._rng.integers(len(parts.weights))]
+            own = Expression(Sum({term: parts.weights[term]}).nodes())
+            missed = missed + self._sample.predict(own)
+        names = list(dict.fromkeys([*best.inputs, *new])) or self._names
+        for term in parts.weights if parts else ():
+            self.front.add_terms(shapes.variations(term, names, self._sample, self._domain))
+        self._ask_engine(names, missed, min(_NODES_PER_TERM, self._plan.max_nodes))
+        if (number % 2 or number == self._plan.n_rounds - 1) and not self._clock.is_over():
+            self.front.trim(n_tried=3)
+
+    def _admit(self, names: Sequence[str]) -> None:
+        if set(names) <= set(self._names):
+            return
+        self._names = list(dict.fromkeys([*self._names, *names]))
+        # Only the first few are paired: the new ones, then those that have proved themselves.
+        in_use = self.front.points()[-1].expression.inputs
+        order = list(dict.fromkeys([*names[:_MAX_NEW_PAIRED], *in_use, *self._names]))
+        self.front.add_terms(shapes.plain_terms(order, self._sample, self._domain))
+        if self._plan.is_cost:
+            for expression in shapes.cost_sums(self._names, self._sample, self._domain):
+                self.front.offer_tuned(expression)
+
+    def _ask_engine(self, names: Sequence[str], target: Floats, max_nodes: int) -> None:
+        aim = dataclasses.replace(self._sample, target=target)
+        rows = aim.draw(_ENGINE_ROWS, self._rng)
+        offered = shapes.engine_inputs(names, rows, self._domain)
+        inputs = {f"x{index}": expression for index, expression in enumerate(offered)}
+        task = Task(
+            columns={name: rows.predict(expression) for name, expression in inputs.items()},
+            target=(rows.target - rows.mean) / (math.sqrt(rows.variance) or 1.0),
+            max_nodes=max_nodes,
+            n_iterations=self._plan.n_iterations,
+            seed=int(self._rng.integers(2**31)),
+            deadline=self._clock.deadline,
+        )
+        found = self._engine.search(task) if rows.variance and not self._clock.is_over() else []
+        named = (self._domain.straighten(substitute(one, inputs)) for one in found)
+        usable = list(filter(None, map(simplify, named)))
+        # The engine saw a scaled target and few rows, so its best are fitted again.
+        for expression in sorted(usable, key=lambda one: len(one.nodes))[-_N_REFITTED:]:
+            spread = math.sqrt(rows.variance)
+            scaled = (*expression.nodes, spread, Operator.MULTIPLY, rows.mean, Operator.ADD)
+            usable.append(tune(simplify(Expression(scaled)) or expression, aim))
+        for expression in usable:
+            self.front.offer(expression)
+            self.front.add_terms(terms_of(expression))
+        self.front.recombine(n_tuned=4)
+
+    def _record(self, names: Sequence[str]) -> None:
+        error = self.front.points()[-1].error
+        self.stages.append(Stage(tuple(names), 1 - error / (self._sample.variance or 1.0)))
+
+
+def _related(names: Sequence[str], values: Floats, sample: Sample) -> list[str]:
+    """The inputs across whose quantiles ``values`` differ significantly, the clearest first."""
+    centred = values - sample.weights @ values
+    total = float(sample.weights @ np.square(centred))
+    found = []
+    for name in names if total else ():
+        column = sample.columns[name]
+        edges = np.unique(np.quantile(column, np.linspace(0, 1, 6)))
+        bins = np.searchsorted(edges[:-1] if len(edges) > 2 else edges[:1], column)
+        mass = np.bincount(bins, sample.weights)
+        sums = np.bincount(bins, sample.weights * centred)
+        share = min(float(np.square(sums[mass > 0]) @ (1 / mass[mass > 0])) / total, 1 - 1e-12)
+        n_between = int((mass > 0).sum()) - 1
+        n_within = sample.n_independent - n_between - 1
+        if n_between and n_within > 0:
+            ratio = share / n_between / ((1 - share) / n_within)
+            if fdtrc(n_between, n_within, ratio) < _SIGNIFICANCE / len(names):
+                found.append((-share, name))
+    return [name for _, name in sorted(found)]
