@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import reprlib
-import shutil
-import uuid
 from collections import Counter
 from pathlib import Path
 from typing import Any, NoReturn
+
+from nas_surrogate.formula.atomic_file import write_atomically
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_DEPTH = 32
@@ -38,25 +37,7 @@ def write_json(path: Path, value: Any) -> None:
     """Write ``value``, leaving any old file whole if that fails."""
     data = (_layout(value, indent="") + "\n").encode()
     _within_limits(data)
-    target = path.resolve()  # Replace what a link points to, not the link.
-    if target.exists() and not (target.is_file() or target.is_dir()):
-        raise ValueError(
-            f"{str(path)!r} is a device or a pipe, which saving would replace. Name a file."
-        )
-    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
-    except OSError as error:
-        # The caller never heard of the draft's name.
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, data)
 
 
 def _layout(value: Any, indent: str) -> str:
