@@ -9,7 +9,7 @@ _ESCAPES = str.maketrans(
     {character: "\\" + character for character in "#$%&_{}"}
     | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-    | {chr(code): " " for code in range(32)}
+    | {chr(code): " " for code in (*range(32), 127)}
 )
 
 

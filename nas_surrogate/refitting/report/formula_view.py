@@ -48,7 +48,7 @@ def usage(findings: Findings, *, is_grouped: bool) -> Content:
         lines[:1] = ["import optuna", lines[0], "from nas_surrogate.optuna import SurrogatePruner"]
         lines.append("pruner = SurrogatePruner(surrogate=surrogate)")
         lines.append(f'study = optuna.create_study(direction="{card.direction}", pruner=pruner)')
-    saving = [
+    saving: list[Content] = [
         "Save it with ",
         element("code", "-o formula.json"),
         " or ",

@@ -34,6 +34,6 @@ def quantity(value: float, digits: int = 4) -> str:
 def rounded(constant: float) -> float:
     """Four digits, and more near 1: as the base of a power, 0.99996 is nothing like 1."""
     gap = abs(abs(constant) - 1)
-    digits = 3 - math.floor(math.log10(gap)) if 0 < gap < 0.1 else 4
+    digits = 2 - math.floor(math.log10(gap)) if 0 < gap < 0.01 else 4
     shortened = float(f"{constant:.{digits}g}")
     return shortened if math.isfinite(shortened) else constant

@@ -9,7 +9,12 @@ from scipy import special, stats
 
 from nas_surrogate.formula.columns import Floats
 from nas_surrogate.refitting.screening import distance
-from nas_surrogate.refitting.screening.mic import N_PERMUTATIONS, mic, permutation_test
+from nas_surrogate.refitting.screening.mic import (
+    N_PERMUTATIONS,
+    from_subsample,
+    mic,
+    permutation_test,
+)
 from nas_surrogate.refitting.screening.pooling import simes
 from nas_surrogate.refitting.screening.results import Cell, Measure
 from nas_surrogate.refitting.screening.samples import Sample
@@ -42,13 +47,16 @@ def measure_cells(
             x = column[rows]
             if x.min() < x.max() and y.min() < y.max():
                 places.append((name, sample, len(rows)))
-                figures.append(_measure(x, y, max_mic_rows, seed))
+                figures.append(_measure(x, y, min(len(x), max_mic_rows), len(sample.rows), seed))
 
-    notes = [
-        f"{measures} used a random {limit:,} rows of each cell that had more."
-        for measures, limit in (("dCor and Spearman", max_rows), ("MIC", max_mic_rows))
-        if limit < max(sizes, default=0)
-    ]
+    notes = []
+    if max_rows < max(sizes, default=0):
+        notes.append(f"dCor and Spearman used a random {max_rows:,} rows of each larger cell.")
+    if max_mic_rows < max(sizes, default=0):
+        notes.append(
+            f"MIC used a random {max_mic_rows:,} rows of each larger cell, and is given less the "
+            "extra that chance adds in a smaller sample."
+        )
     if not figures:
         return [], notes
     values, p_values, strict = (np.array(part) for part in zip(*figures, strict=True))
@@ -82,13 +90,14 @@ def _mic_work(sizes: list[int], n_inputs: int) -> float:
 
 
 def _measure(
-    x: Floats, y: Floats, max_mic_rows: int, seed: int
+    x: Floats, y: Floats, n_mic_rows: int, n_all_rows: int, seed: int
 ) -> tuple[list[float], list[float], float]:
     """dCor, MIC and Spearman of shuffled rows, their p-values, and the strict p-value."""
     x_ranks, y_ranks = stats.rankdata([x, y], axis=1)
     rho, rho_p = _spearman(x_ranks, y_ranks)
-    information = mic(x[:max_mic_rows], y[:max_mic_rows])
-    information_p = permutation_test(information, min(len(x), max_mic_rows), seed)
+    information = mic(x[:n_mic_rows], y[:n_mic_rows])
+    information_p = permutation_test(information, n_mic_rows, seed)
+    information = from_subsample(information, n_mic_rows, n_all_rows, seed)
     # On ranks, since two outliers that meet by chance would pass any test of the values.
     strict_p = simes([distance.chi_square_test(x_ranks, y_ranks), information_p, rho_p])
     values = [distance.distance_correlation(x, y), information, rho]

@@ -20,6 +20,7 @@ N_PERMUTATIONS = 200
 
 _GRID_EXPONENT = 0.6
 _CLUMP_FACTOR = 15
+_CHANCE_EXPONENT = 0.32  # Noise has a MIC of 0.19 at 300 rows, and 0.078 at 5,000.
 
 Counts = NDArray[np.int64]
 
@@ -49,6 +50,14 @@ def permutation_test(value: float, n_rows: int, seed: int) -> float:
     # distribution with the permutations' mean and variance continues their tail.
     z = (value - null.mean()) / null.std() * math.pi / math.sqrt(6) + np.euler_gamma
     return min(p, -math.expm1(-math.exp(-z)))
+
+
+def from_subsample(value: float, n_rows: int, n_all_rows: int, seed: int) -> float:
+    """What a subsample's MIC would be on all the rows, where chance adds less to it."""
+    chance = float(_null(n_rows, seed).mean())
+    # By experiment, chance and dependence add as squares.
+    excess = chance**2 * (1 - (n_rows / n_all_rows) ** (2 * _CHANCE_EXPONENT))
+    return math.sqrt(max(value**2 - excess, 0.0) / (1 - excess))
 
 
 @functools.lru_cache(maxsize=256)

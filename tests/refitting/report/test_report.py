@@ -1,0 +1,195 @@
+import math
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+from nas_surrogate.refitting.findings import FORMULA, Comparison, Convergence, Score, Stage
+from nas_surrogate.refitting.report import write_report
+from nas_surrogate.refitting.report.chart import Axis
+from nas_surrogate.refitting.report.numbers import figure, rounded
+from nas_surrogate.refitting.screening import Screening
+from tests.refitting.report.accounts import (
+    account,
+    comparison,
+    findings,
+    formula,
+    front,
+    screening,
+)
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+NAN = math.nan
+ODD = "</style><script>alert('x')</script><img src=\"//a\"> $a\\b$ &amp; {0} 学习率"
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(source)
+        self.text = "\n".join(self.texts)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        if self.tags and self.tags[-1][0] != "style":
+            self.texts.append(data)
+
+    def find(self, tag, style=None):
+        return [a for t, a in self.tags if t == tag and style in (None, a.get("class"))]
+
+
+@pytest.fixture
+def render(tmp_path):
+    def render(account):
+        write_report(account, tmp_path / "report.html")
+        source = (tmp_path / "report.html").read_text(encoding="utf-8")
+        page = Page(source)
+        assert not {tag for tag, _ in page.tags} & {"script", "img", "link", "iframe"}
+        assert all(link["href"].startswith("#") for link in page.find("a"))
+        assert not re.search(r"url\(|@import|\b(nan|inf)\b", source)
+        return page
+
+    return render
+
+
+def test_it_leads_with_the_verdict_and_holds_all_the_evidence(render):
+    page = render(account())
+    expected = [
+        "The formula is useful",
+        "Late epochs hold only survivors.",
+        "0.01235",
+        str(formula()),
+        "How to use it",
+        "Size against error",
+        "Predicted against actual",
+        "0.770 to 0.850",
+        "0.000412",
+        "epoch 20",
+        "12.5",
+        "Convergence",
+        "The search saw 500 rows.",
+        "sqlite:///study.db",
+        "12,345",
+        "operon",
+    ]
+    assert [text for text in dict.fromkeys(page.texts) if text in expected] == expected
+    assert len(page.find("td", "heat chance")) == 4  # The weakest input's dCor, in each cell.
+
+
+def test_the_ring_is_on_the_smallest_formula_under_the_line(render):
+    page = render(account())
+    line = float(page.find("polyline", "line guide")[0]["points"].split(",")[-1])
+    under = [dot for dot in page.find("circle", "c0")[:4] if float(dot["cy"]) > line]
+    assert len(under) == 2 and page.find("circle", "ring")[0]["cx"] == under[0]["cx"]
+
+
+@pytest.mark.parametrize("n_findings", [1, 2])
+def test_users_text_stays_text(render, n_findings):
+    def written(text):
+        fitted = formula(f"log(`{text}`)", target=text, units=text, ranges={text: (1, 2)})
+        item = findings(
+            label=text,
+            formula=fitted,
+            summary=[text],
+            screening=screening([text], groups=[text], note=text),
+            stages=[Stage([text], 0.5)],
+            scale=text,
+            groups=np.array([text, "b"] * 100, dtype=object),
+            comparisons=[comparison(text, text, text)],
+            inflation={text: 2.0},
+        )
+        lists = {name: [text] for name in ("sources", "warnings", "notes")}
+        return render(
+            account(*[item] * n_findings, counts={text: 1}, settings={text: text}, **lists)
+        )
+
+    odd, plain = written(ODD), written("PLAIN")
+    assert [tag for tag, _ in odd.tags] == [tag for tag, _ in plain.tags]
+    assert odd.texts.count(ODD) == plain.texts.count("PLAIN") > 15
+
+
+def test_an_undecodable_file_name_is_written(render):
+    assert "log\ufffd\ufffd.csv" in render(account(sources=["log\udcff\x00.csv"])).texts
+
+
+def test_the_code_on_the_page_runs(render, tmp_path, monkeypatch):
+    fitted = formula(f"2*`{ODD}`", ranges={ODD: (1, 3)})
+    [code] = [t for t in render(account(findings(formula=fitted))).texts if "ns.load(" in t]
+    monkeypatch.chdir(tmp_path)
+    fitted.save("formula.json")
+    names = {}
+    exec(code, names)
+    assert names["study"].pruner is names["pruner"]
+
+
+def test_many_devices_and_inputs(render):
+    wide = screening([f"x{index}" for index in range(100)], groups=[None])
+    fitted = formula("log(macs)", link="log1p", target="ms", units="ms")
+    items = [findings(label=f"phone {i}", formula=fitted, screening=wide) for i in range(3)]
+    page = render(account(*items, comparisons=[comparison("One formula for all")]))
+    anchors = [f"#{section['id']}" for section in page.find("section") if "id" in section]
+    assert [link["href"] for link in page.find("a")] == anchors and len(anchors) == 3
+    assert {"x99", "The other 85 inputs", "One formula for all"} <= set(page.texts)
+    assert "LatencyConstraint" in page.text and "SurrogatePruner" not in page.text
+
+
+def test_a_constant_with_no_evidence_has_no_empty_sections(render):
+    nothing = dict.fromkeys(("stages", "front", "convergence", "comparisons", "notes"), ())
+    item = findings(
+        formula=formula("0.5", ranges={}),
+        verdict="no better than the mean",
+        screening=Screening(pooled={}, cells=(), notes=()),
+        actual=np.empty(0),
+        predicted=np.empty(0),
+        groups=None,
+        n_refused=0,
+        inflation={},
+        **nothing,
+    )
+    page = render(account(item, warnings=(), notes=(), sources=(), counts={}, settings={}))
+    assert "No formula beats the mean" in page.texts and "ns.load" not in page.text
+    assert len(page.find("h2")) == 2 and not page.find("table") and not page.find("svg")
+
+
+@pytest.mark.parametrize("bad", [NAN, math.inf, 1e300, 0.0])
+def test_scores_that_could_not_be_had(render, bad):
+    scores = {FORMULA: {"R²": Score(-bad, -bad, bad)}, "ridge": {"RMSE": Score(bad)}}
+    item = findings(
+        front=front([bad, bad], chosen=0),
+        convergence=[Convergence(50, -bad, -bad, True)],
+        actual=np.ones(200),
+        predicted=np.full(200, bad),
+        comparisons=[Comparison(title="t", method="m", scores=scores, parts={"p": {"ridge": bad}})],
+        inflation={"macs": bad},
+    )
+    assert "\N{EN DASH}" in render(account(item)).texts
+
+
+def test_wild_predictions_are_counted_and_leave_the_scale_alone(render):
+    predicted = np.r_[1e9, -1e9, NAN, findings().predicted[3:]]
+    page = render(account(findings(predicted=predicted)))
+    assert "beyond it (2)" in page.text and "no finite prediction: 1" in page.text
+    assert "0.8" in page.texts and "e+" not in page.text
+
+
+def test_a_failed_write_names_the_file_and_leaves_nothing(tmp_path):
+    (tmp_path / "taken").mkdir()
+    with pytest.raises(OSError, match="taken"):
+        write_report(account(), tmp_path / "taken")
+    assert [path.name for path in tmp_path.iterdir()] == ["taken"]
+
+
+@pytest.mark.parametrize("ends", [(0, 1), (3, 3), (0, 0), (-5e8, 2e9), (0.99991, 0.99993)])
+def test_ticks_are_few_and_distinct(ends):
+    labels = list(Axis("", ends).ticks().values())
+    assert 2 <= len(set(labels)) == len(labels) <= 7
+
+
+def test_rounding_keeps_what_a_reader_needs():
+    assert [rounded(x) for x in (123456.7, 0.999961234, -1.0, 0.0)] == [123500, 0.9999612, -1, 0]
+    assert [figure(x) for x in (-1e-9, 12.345, 1234.5678)] == ["0.000", "12.35", "1,235"]
