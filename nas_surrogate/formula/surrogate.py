@@ -124,7 +124,7 @@ def from_document(document: Mapping[str, Any], kinds: Mapping[str, type[Surrogat
     kind = check_text("kind", document["kind"])
     if kind not in kinds:
         raise ValueError(
-            f"Its kind is {kind[:40]!r}, but this release reads {', '.join(map(repr, kinds))}. "
+            f"Its kind is {kind[:40]!r}, but only {', '.join(map(repr, kinds))} can be used here. "
             "If a later release wrote it, upgrade nas-surrogate."
         )
     required = ("name", "target", "direction", "units")

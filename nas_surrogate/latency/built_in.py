@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from nas_surrogate.formula.formula import Formula
+from nas_surrogate.formula.grouped import GroupedFormula
 from nas_surrogate.formula.surrogate import Surrogate, read_surrogate
 from nas_surrogate.latency.from_formula import profile_from_formula
 from nas_surrogate.latency.profile import DeviceProfile
@@ -22,6 +23,8 @@ PROFILES = {
     **{f"{p}-{unit}": f"latency/phones/{p}-{unit}.json" for p in PHONES for unit in BACKENDS},
 }
 
+_KINDS: dict[str, type[Surrogate]] = {c.kind: c for c in (DeviceProfile, Formula, GroupedFormula)}
+
 
 def as_profile(device: Device) -> DeviceProfile:
     """The profile that a user means by a profile, a formula in ms, a path or a built-in name."""
@@ -34,12 +37,16 @@ def as_profile(device: Device) -> DeviceProfile:
                 f"{os.fspath(device)!r} is neither a file nor a built-in device. Make a profile "
                 f"with `nas-surrogate calibrate`, or give one of: {', '.join(PROFILES)}."
             )
-        kinds: dict[str, type[Surrogate]] = {c.kind: c for c in (DeviceProfile, Formula)}
-        device = read_surrogate(Path(path), kinds)
+        device = read_surrogate(Path(path), _KINDS)
     if isinstance(device, DeviceProfile):
         return device
     if isinstance(device, Formula) and device.card.units == "ms":
         return profile_from_formula(device)
+    if isinstance(device, GroupedFormula) and device.card.units == "ms":
+        raise ValueError(
+            f"{device.card.name!r} has a formula for each {device.column}, but a limit is for one. "
+            f"Pass one of them, such as .formulas[{next(iter(device.formulas))!r}], or its file."
+        )
     if isinstance(device, Surrogate):
         raise ValueError(
             f"{device.card.name!r} is a surrogate of {device.card.target}, not a device profile. "

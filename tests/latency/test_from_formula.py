@@ -6,6 +6,7 @@ import pytest
 
 import nas_surrogate as ns
 from nas_surrogate.formula.formula import Formula
+from nas_surrogate.formula.grouped import GroupedFormula
 from nas_surrogate.formula.surrogate import Card
 from nas_surrogate.latency.built_in import as_profile
 from nas_surrogate.optuna import gate
@@ -61,6 +62,12 @@ def test_one_that_was_never_validated_rejects_nothing():
 def test_one_that_reads_other_columns_is_refused():
     with pytest.raises(ValueError, match="reads n_blocks, which a model's features do not have"):
         ns.LatencyConstraint(10, formula("log(n_blocks)"))
+
+
+def test_a_formula_for_each_of_several_devices_is_refused(tmp_path):
+    GroupedFormula("device", {"a": formula()}, None, formula().card).save(tmp_path / "all.json")
+    with pytest.raises(ValueError, match=r"each device.*\.formulas\['a'\]"):
+        ns.LatencyConstraint(10, tmp_path / "all.json")
 
 
 def test_new_timings_correct_its_scale():
