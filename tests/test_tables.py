@@ -38,9 +38,11 @@ SAVED = {
     "thousands": CSV.replace("1024", '"1,024"'),
     "thousands with points": SEMICOLONS.replace("1024", "1.024"),
     "words for missing": CSV.replace(",,", ",N/A,"),
+    "totals": CSV + "Total,0.00101,0.985,1024,\nAverage,0.0005,0.49,1024,\n",
     "json lines": "\n\n".join(map(json.dumps, RECORDS)),
     "json": json.dumps(RECORDS, indent=2),
     "quoted json numbers": json.dumps(RECORDS).replace("1024", '"1024"').replace("0.07", '"0.07"'),
+    "json words for missing": json.dumps(RECORDS).replace("null", '"n/a"'),
     "wrapped json": json.dumps({"version": 1, "rows": RECORDS}),
     "json columns": EXPECTED.to_json(),
     "json split": EXPECTED.to_json(orient="split"),
@@ -75,6 +77,7 @@ def test_every_form_gives_the_same_table(read, form):
         ("a,b\n9007199254740993,1\n", [2**53 + 1]),
         ('a,b\n"two\nlines",1\n', ["two\nlines"]),
         ("a,b\nx;y;z,1\nu;v;w,2\n", ["x;y;z", "u;v;w"]),
+        ("a,b\nmax,1\nsum,2\nmean,3\n", ["max", "sum", "mean"]),
         (",a,b\nfirst,x,y\n", ["x"]),
     ],
 )
@@ -102,6 +105,10 @@ def test_cells_keep_their_meaning(read, content, cells):
         ('{"a": 1}\n{"a": x}\n', "Line 2 is not valid JSON"),
         ('{"a": 1}\n[2]\n', r"Record 2 is \[2\]"),
         ('{"a": 1, "a": 2}', "'a' twice"),
+        pytest.param("a," * 10_001 + "\n1\n", "10,002 columns, over the limit", id="wide"),
+        pytest.param(
+            "".join(f'{{"k{i}": 1}}\n' for i in range(8000)), "8,000 different keys", id="sparse"
+        ),
         pytest.param('{"a":' * 100_000, "nested too deeply", id="nesting"),
     ],
 )
@@ -124,6 +131,15 @@ def test_nested_objects_become_columns_and_lists_stay(read):
     assert list(table) == ["p.n", "p.o.lr", "curve"]
     assert table["p.n"].dtype == "Int64"
     assert table["curve"].tolist() == [[1, 2], [3]]
+
+
+@pytest.mark.parametrize("names", [["lr"], ["lr", "units"]])
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_saved_multi_index_gives_the_same_columns(read, names, has_index):
+    table = pd.DataFrame({("value", ""): [0.5, 0.6], **{("params", n): [1, 2] for n in names}})
+    saved = read(table.to_csv(index=has_index)).drop(columns="Unnamed: 0", errors="ignore")
+    assert list(saved) == ["value", *(f"params.{name}" for name in names)]
+    pd.testing.assert_frame_equal(saved, read_table(table))
 
 
 def test_a_dataframe_gives_up_its_index_and_is_not_changed():

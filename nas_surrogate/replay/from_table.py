@@ -31,6 +31,7 @@ from nas_surrogate.replay.table_settings import (
     per_run,
 )
 from nas_surrogate.tables import TableSource, find_column, read_table
+from nas_surrogate.tables.columns import stray_word
 from nas_surrogate.tables.lists import holds_lists, list_text
 
 
@@ -96,6 +97,11 @@ def pool_from_table(
         chosen = default_params(settings.drop(columns=[*feature_columns.values()]), reports, notes)
         if changing := [column for column in others if column not in settings]:
             notes.append(f"Left out for changing within a run: {listing(changing)}.")
+    for column, cells in others.items():
+        if (params is None or column in chosen) and (word := stray_word(cells)):
+            notes.append(
+                f"Caution: {column} has {word!r} among its numbers, so it is read as text."
+            )
     # Sorted, so that a seeded replay does not depend on the order of the columns.
     chosen = sorted(chosen)
     notes.append(f"Parameters: {', '.join(chosen) or 'none; name them with --params'}.")

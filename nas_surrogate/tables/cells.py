@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 # Only among numbers: in a column of words, "none" is a choice like any other.
-_MISSING = {"", "-", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none"}
+MISSING = {"", "-", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none"}
 _BOOLEANS = {"true": True, "false": False}
 _GROUPING = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 
@@ -44,7 +44,7 @@ def parse_columns(
     # Most columns repeat a few values, so each distinct text is looked at once.
     factors = {name: pd.factorize(np.array(cells, object)) for name, cells in columns.items()}
     texts = {name: [clean(text) for text in unique] for name, (_, unique) in factors.items()}
-    filled = {name: [t for t in texts[name] if t.lower() not in _MISSING] for name in texts}
+    filled = {name: [t for t in texts[name] if t.lower() not in MISSING] for name in texts}
     marks = {name: _possible_marks(filled[name]) for name in texts}
     shown = {possible for possible in marks.values() if len(possible) == 1}
 
@@ -58,7 +58,7 @@ def parse_columns(
         values: Sequence[object]
         if mark := _decimal_mark(filled[name], marks[name], shown, delimiter, locate):
             _check_percent_signs(filled[name], locate)
-            values = [None if t.lower() in _MISSING else _number(t, mark) for t in texts[name]]
+            values = [None if t.lower() in MISSING else _number(t, mark) for t in texts[name]]
         elif all(text.lower() in _BOOLEANS for text in filled[name]):
             values = [_BOOLEANS.get(text.lower()) for text in texts[name]]
         else:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -60,5 +62,15 @@ def numeric_column(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
     return np.asarray(column.astype("Float64").to_numpy(float, na_value=np.nan), np.float64)
 
 
+def stray_word(cells: pd.Series[Any]) -> str | None:
+    """The word that keeps a column of mostly numbers as text, if it is such a column."""
+    if not pd.api.types.is_string_dtype(cells.dtype):
+        return None
+    levels = [str(level) for level in cells.dropna().astype(str).unique()[:1000]]
+    words = [level for level in levels if not is_number(level)]
+    return words[0][:40] if 0 < len(words) < len(levels) / 2 else None
+
+
+@lru_cache(maxsize=2**14)
 def _key(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", name).casefold())

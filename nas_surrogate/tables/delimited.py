@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import csv
 import io
+import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -11,10 +13,16 @@ from itertools import islice
 import pandas as pd
 
 from nas_surrogate.tables.cells import clean, is_number, parse_columns
+from nas_surrogate.tables.limits import check_size
 
 # In the order that settles a tie: a comma is the likeliest to be part of a cell.
 _DELIMITERS = "\t;|,"
 _N_SAMPLE_ROWS = 100
+
+_GROUPS = {"params", "user_attrs", "system_attrs", "value", "values"}
+_SUMMARY = re.compile(
+    r"((grand |sub)?totals?|sum|mean|average|avg|median|min|max|std|stdev|count):?", re.IGNORECASE
+)
 
 _Row = tuple[int, list[str]]
 
@@ -23,15 +31,22 @@ def parse_delimited(text: str) -> pd.DataFrame:
     """Read delimited text. Unlike ``pandas.read_csv``, refuse a row that has lost cells."""
     samples = {delimiter: _sample(text, delimiter) for delimiter in _DELIMITERS}
     delimiter = max(samples, key=lambda delimiter: _fit(samples[delimiter]))
+    check_size(0, max((len(cells) for _, cells in samples[delimiter]), default=0))
     rows = list(_rows(text, delimiter))
     if not rows:
         return pd.DataFrame()
     start = _header_position(rows[:_N_SAMPLE_ROWS])
     header_line, header = rows[start]
-    names = _names(rows[start], above=rows[:start])
+    headers = [header]
+    if start + 1 < len(rows) and _is_second_level(header, below := rows[start + 1][1]):
+        headers.append(below)
+        header = [".".join(filter(None, map(clean, pair))) for pair in zip(*headers, strict=True)]
+    names = _names((header_line, header), above=rows[:start])
 
     # Logs that were joined or appended to repeat their header.
-    body = [row for row in rows[start + 1 :] if row[1] != header]
+    body = [row for row in rows[start + 1 :] if row[1] not in headers]
+    while len(body) > 1 and _is_summary(body):
+        body.pop()
     width = max(i for i, name in enumerate(names, 1) if name)
     for line, cells in body:
         if len(cells) < width or any(map(str.strip, cells[len(names) :])):
@@ -101,6 +116,30 @@ def _header_position(rows: list[_Row]) -> int:
     return start
 
 
+def _is_second_level(header: list[str], below: list[str]) -> bool:
+    """Whether a row names the columns within groups, as pandas saves a multi-index."""
+    if len(below) != len(header):
+        return False
+    counts = Counter(header)
+    is_group = [bool(name) and (counts[name] > 1 or name in _GROUPS) for name in header]
+    is_filled = [bool(cell.strip()) for cell in below]
+    has_gap = any(name and not filled for name, filled in zip(header, is_filled, strict=True))
+    is_within = all(group for group, filled in zip(is_group, is_filled, strict=True) if filled)
+    return has_gap and is_within and _n_words(below) > 0
+
+
+def _is_summary(body: list[_Row]) -> bool:
+    """Whether the last row holds a spreadsheet's totals or averages."""
+    *rows, (_, cells) = body
+    place, label = next((i, cell.strip()) for i, cell in enumerate(cells) if cell.strip())
+    if not _SUMMARY.fullmatch(label):
+        return False
+    above = {row[place].strip() for _, row in rows if place < len(row)}
+    # "mean" and "sum" are also among the few choices of a pooling layer.
+    is_choice = len(above) <= 12 and not any(map(is_number, above)) and all(map(str.strip, cells))
+    return label not in above and ("total" in label.lower() or not is_choice)
+
+
 def _names(header: _Row, *, above: list[_Row]) -> list[str]:
     line, cells = header
     names = [clean(cell) for cell in cells]
@@ -110,7 +149,7 @@ def _names(header: _Row, *, above: list[_Row]) -> list[str]:
             f"Line {line} should name the columns, but has the number {number!r}. "
             "Start the table with a row of names."
         )
-    if repeated := next((name for name in named if named.count(name) > 1), None):
+    if repeated := next((name for name, count in Counter(named).items() if count > 1), None):
         raise ValueError(f"Line {line} names two columns {repeated!r}. Rename or delete one.")
     for other, cells in above:
         if sum(bool(cell.strip()) for cell in cells) >= len(named):

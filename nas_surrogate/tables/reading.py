@@ -12,13 +12,10 @@ import pandas as pd
 from nas_surrogate.extras import import_extra
 from nas_surrogate.tables.cells import clean
 from nas_surrogate.tables.delimited import parse_delimited
+from nas_surrogate.tables.limits import MAX_BYTES, MAX_PARQUET_CELLS, check_size
 from nas_surrogate.tables.records import from_records, parse_records
 
 TableSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame
-
-MAX_BYTES = 200_000_000
-# Parquet compresses so well that its size says little about the memory that it needs.
-MAX_PARQUET_CELLS = 200_000_000
 
 
 def read_table(source: TableSource) -> pd.DataFrame:
@@ -66,6 +63,7 @@ def _read_file(path: Path) -> pd.DataFrame:
 def _parse_parquet(data: bytes) -> pd.DataFrame:
     arrow = import_extra("pyarrow", extra="parquet")
     file = import_extra("pyarrow.parquet", extra="parquet").ParquetFile(arrow.BufferReader(data))
+    check_size(0, file.metadata.num_columns)
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     n_cells = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
     if n_cells > MAX_PARQUET_CELLS:

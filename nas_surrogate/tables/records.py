@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from nas_surrogate.tables.cells import clean, typed_series
+from nas_surrogate.tables.cells import MISSING, clean, typed_series
+from nas_surrogate.tables.limits import check_size
 
 _NOT_SPACE = re.compile(r"\S")
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
@@ -30,15 +31,18 @@ def parse_records(text: str) -> pd.DataFrame:
 def from_records(records: list[dict[str, Any]]) -> pd.DataFrame:
     """A table with a column for each key that any record has."""
     names = dict.fromkeys(name for record in records for name in record)
+    check_size(len(records), len(names))
     columns = {name: _column([record.get(name) for record in records]) for name in names}
     return pd.DataFrame(columns, index=range(len(records)))
 
 
 def _column(values: list[Any]) -> pd.Series[Any]:
     cells = [(clean(value) or None) if isinstance(value, str) else value for value in values]
-    # Converters from CSV leave numbers in quotes.
-    if all(_JSON_NUMBER.fullmatch(cell) for cell in cells if isinstance(cell, str)):
-        cells = [json.loads(cell) if isinstance(cell, str) else cell for cell in cells]
+    # Converters from CSV leave numbers in quotes, and words such as "n/a" among them.
+    known = [None if isinstance(c, str) and c.lower() in MISSING else c for c in cells]
+    has_numbers = any(type(cell) in (str, int, float) for cell in known)
+    if has_numbers and all(_JSON_NUMBER.fullmatch(c) for c in known if isinstance(c, str)):
+        cells = [json.loads(cell) if isinstance(cell, str) else cell for cell in known]
     return typed_series(cells)
 
 

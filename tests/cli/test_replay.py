@@ -63,6 +63,30 @@ def test_a_journal_and_a_database_give_the_same_runs(folder):
     assert from_journal.runs[0].features["true_macs"] == 1000
 
 
+def test_replays_an_nni_export(tmp_path, capsys):
+    trials = [
+        {"parameter": {"lr": i / 100}, "value": i / 20, "trialJobId": f"t{i}"}
+        | {"intermediate": [*rising(i / 20, 3), i / 20]}
+        for i in range(1, 13)
+    ]
+    (tmp_path / "export.json").write_text(json.dumps(trials))
+    words = ["replay", str(tmp_path / "export.json"), "--seeds", "2", "--json"]
+    assert main(words) == 2
+    assert "Add --direction" in capsys.readouterr().err
+    assert main([*words, "--direction", "minimize"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["n_runs"], result["n_steps"], result["winning_value"]) == (12, 3, 0.05)
+
+
+def test_runs_that_report_at_other_steps_are_pointed_out(tmp_path, capsys):
+    journal = optuna.storages.JournalStorage(JournalFileBackend(str(tmp_path / "study.log")))
+    study = new_study(storage=journal)
+    add_curves(study, [rising(i / 20, 2) for i in range(9)], steps=[10, 20])
+    add_curves(study, [rising(0.9, 2)] * 2, steps=[5, 10])
+    assert main(["replay", str(tmp_path / "study.log"), "--seeds", "2"]) == 0
+    assert "2 runs report at other steps" in capsys.readouterr().out
+
+
 @pytest.mark.filterwarnings("ignore:Choices for a categorical")
 def test_a_study_is_judged_by_its_values_and_may_have_lists_as_choices():
     def overfits(trial):

@@ -111,6 +111,12 @@ def test_identifiers_and_outcomes_are_not_parameters():
     assert list(pool.distributions) == ["hidden", "loss", "lr", "optimizer"]
 
 
+def test_a_word_among_a_parameters_numbers_is_named():
+    table = long_table().astype({"lr": str})
+    table.loc[0, "lr"] = "#DIV/0!"
+    assert "lr has '#DIV/0!' among its numbers" in " ".join(pool_from_table(table).notes)
+
+
 def test_features_need_both_counts():
     table = list_table().assign(params=range(N_RUNS), width=range(8, 8 + N_RUNS), conv_count=2)
     assert pool_from_table(table).runs[0].features is None

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate.formula.columns import Floats
+from nas_surrogate.refitting.sources.inputs import warn_of_spellings
 from nas_surrogate.refitting.sources.names import DEVICE_NAMES, TASK_NAMES, listing, words_of
 from nas_surrogate.refitting.sources.sheet import Remarks, Sheet
 from nas_surrogate.tables import find_column
@@ -73,6 +74,8 @@ def warn_of_bias(sheet: Sheet, groups: Sequence[str], remarks: Remarks) -> None:
             f"Survivor bias: {' and '.join(lost)} trials have no final score. Those come only from "
             "trials that survived, so the formula may be too hopeful about settings like theirs."
         )
+    for name in groups:
+        warn_of_spellings(name, list(map(str, sheet.table[name].unique())), remarks)
     if groups:
         return
     for name in (*TASK_NAMES, *DEVICE_NAMES):

@@ -24,6 +24,10 @@ from nas_surrogate.tables import find_column, numeric_column
 _IDENTIFIER_WORDS = {"id", "uid", "uuid", "run", "trial", "index", "idx", "unnamed", "seed", "hash"}
 _ID_NAMES = [*RUN_NAMES, "fold", "repetition", "rep", "row", "row_number", "level_0", "pid"]
 _ROW_NUMBER_NAMES = ["#", "no", "nr", "num", "i", "iter", "iteration", "step"]
+_REMARK_WORDS = {
+    *("note", "notes", "remark", "remarks", "comment", "comments", "description", "tags", "path"),
+    *("file", "filename", "dir", "logdir", "url", "host", "hostname", "user", "author", "commit"),
+}
 _OUTCOME_WORDS = {
     *("final", "best", "last", "rank", "result", "objective", "state", "status", "complete"),
     *("completed", "finished", "pruned", "stopped", "diverged", "failed", "duration", "time"),
@@ -51,10 +55,12 @@ _LEMUR += ["nn_dropout_count"]
 
 
 def is_identifier(cells: pd.Series[Any]) -> bool:
-    """Whether a column names or numbers the rows."""
+    """Whether a column names, numbers or annotates the rows."""
     table = cells.to_frame()
     words = words_of(str(cells.name))
     if (words & _IDENTIFIER_WORDS and not words & _SETTING_WORDS) or find_column(table, *_ID_NAMES):
+        return True
+    if words & _REMARK_WORDS and not pd.api.types.is_numeric_dtype(cells):
         return True
     is_whole = pd.api.types.is_integer_dtype(cells) and find_column(table, *_ROW_NUMBER_NAMES)
     return bool(is_whole) and cells.is_unique

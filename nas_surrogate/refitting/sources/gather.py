@@ -97,12 +97,13 @@ def gather(
     has_epochs = bool(np.isfinite(sheet.epoch).any())
     if request.features is None:
         names = _default_inputs(sheet, groups, family, remarks)
-        names = [name for name in names if not (has_epochs and name == epoch_name)]
+        if has_epochs and epoch_name in names:
+            remarks.left_out("for having the name of the reports' ordinal", [epoch_name])
     else:
         names = _given_inputs(sheet, request.features, epoch_name if has_epochs else None)
         if has_epochs and epoch_name not in names:
             sheet, has_epochs = _final_rows(sheet, epoch_name, remarks), False
-        names = [name for name in names if not (has_epochs and name == epoch_name)]
+    names = [name for name in names if not (has_epochs and name == epoch_name)]
     checks.refuse_if_empty(sheet, remarks)
     names = usable_columns(sheet.table, names, is_given=features is not None, remarks=remarks)
     parts = [*groups, *([SOURCE] if len(sheets) > 1 else [])]

@@ -12,11 +12,14 @@ from nas_surrogate.refitting.observations import Rows
 
 def number_rows(table: pd.DataFrame) -> Rows:
     """A number from 0 for each row, which equal rows share. Missing cells equal each other."""
-    numbers = np.zeros(len(table), np.intp)
+    numbers, n_possible = np.zeros(len(table), np.int64), 1
     for _, cells in table.items():
-        codes, levels = pd.factorize(cells, use_na_sentinel=False)
-        numbers = pd.factorize(numbers * len(levels) + codes)[0]
-    return numbers
+        codes, levels = pd.factorize(cells)
+        base = len(levels) + 1
+        if n_possible * base >= 2**63:
+            numbers, n_possible = pd.factorize(numbers)[0], len(table)
+        numbers, n_possible = numbers * base + codes + 1, n_possible * base
+    return pd.factorize(numbers)[0]
 
 
 def link(*numberings: Rows) -> Rows:

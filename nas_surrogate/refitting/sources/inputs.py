@@ -15,6 +15,7 @@ from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.sources.sheet import Remarks
 from nas_surrogate.tables import numeric_column
 from nas_surrogate.tables.cells import is_number
+from nas_surrogate.tables.columns import stray_word
 
 MAX_LEVELS = 12
 # The share of rows that one column's gaps may cost, and that all columns' together may.
@@ -34,7 +35,8 @@ def as_numbers(cells: pd.Series[Any]) -> Floats | None:
     elif cells.dtype.kind not in "biufm":
         return None
     numbers = numeric_column(cells.to_frame("cells"), "cells")
-    return np.where(np.isfinite(numbers), numbers, np.nan)
+    is_infinite = np.isinf(numbers)
+    return np.where(is_infinite, np.nan, numbers) if is_infinite.any() else numbers
 
 
 def usable_columns(
@@ -52,24 +54,38 @@ def usable_columns(
             usable.append(name)
             continue
         levels = [str(level) for level in cells.dropna().unique()]
-        words = [level for level in levels[:1000] if not is_number(level)]
+        stray = stray_word(cells)
         limit = 10 * MAX_LEVELS if is_given else min(MAX_LEVELS, max(len(cells) // 2, 1))
-        is_spoiled = len(levels) > MAX_LEVELS and len(words) < min(len(levels), 1000) / 2
-        if len(levels) <= limit and not is_spoiled and cells.dtype.kind != "M":
+        is_numeric = stray is not None or all(map(is_number, levels))
+        if len(levels) <= (MAX_LEVELS if is_numeric else limit) and cells.dtype.kind != "M":
             usable.append(name)
+            if stray is not None:
+                remarks.warnings.append(
+                    f"The column {name} has {stray!r} among its numbers, so it is a category."
+                )
+            warn_of_spellings(name, levels, remarks)
             continue
-        problem = f"has {len(levels):,} different values that are not numbers, such as "
-        problem += repr(levels[0][:40])
-        if is_spoiled:
-            problem = f"has {words[0][:40]!r} among its numbers" if words else "has numbers as text"
+        problem = f"has {len(levels):,} values that are not numbers, such as {levels[0][:40]!r}"
+        if is_numeric:
+            problem = f"has {stray!r} among its numbers" if stray else "has its numbers as text"
         if is_given:
             raise ValueError(f"The feature {name!r} {problem}. Correct it, or leave it out.")
-        if is_spoiled:
+        if is_numeric:
             remarks.warnings.append(f"The column {name} is left out, since it {problem}.")
         else:
             texts.append(name)
     remarks.left_out("as text with too many different values", texts)
     return usable
+
+
+def warn_of_spellings(name: str, levels: Sequence[str], remarks: Remarks) -> None:
+    """Levels that differ only in letter case are kept apart, which may not be meant."""
+    seen: dict[str, str] = {}
+    for level in levels:
+        if (other := seen.setdefault(level.casefold(), level)) != level:
+            remarks.warnings.append(
+                f"The column {name} has both {other!r} and {level!r}, which are kept apart."
+            )
 
 
 def complete_rows(
@@ -140,7 +156,9 @@ def _filled(name: str, numbers: Floats, remarks: Remarks) -> dict[str, Floats]:
 def _indicators(cells: pd.Series[Any]) -> dict[str, Floats]:
     codes, levels = pd.factorize(cells)
     order = sorted(range(len(levels)), key=lambda code: str(levels[code]))
+    # A saved table has an empty cell for None, so both are the lack of every other level.
+    order = [code for code in order if str(levels[code]) != "None"]
     # Of two levels, either says all.
-    if len(levels) <= 2 and (codes >= 0).all():
+    if len(order) <= 2 and np.isin(codes, order).all():
         order = order[:-1]
     return {f"{cells.name}={levels[code]}": (codes == code).astype(float) for code in order}

@@ -64,10 +64,10 @@ def log_sheet(log: TrialLog, request: Request, remarks: Remarks) -> Sheet:
     epoch, values, is_final = np.array([row for own in rows for row in own]).reshape(-1, 3).T
 
     model = features.drop(columns=LATENCY, errors="ignore")
-    usable = [name for name in model if name not in attrs and name not in results]
-    settings = [n for n in dict.fromkeys([*params, *usable]) if n in table]
+    usable = [name for name in model.columns if name not in attrs and name not in results]
+    settings = [n for n in dict.fromkeys([*params.columns, *usable]) if n in table]
     if request.features is None:
-        others = [n for n in table if n not in settings]
+        others = [n for n in table.columns if n not in settings]
         others = [n for n in others if n not in request.group and table[n].nunique() > 1]
         remarks.left_out("as neither parameters nor model features", others)
     return Sheet(
@@ -87,8 +87,14 @@ def log_sheet(log: TrialLog, request: Request, remarks: Remarks) -> Sheet:
 def _table(records: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     columns = {}
     for name in dict.fromkeys(name for record in records for name in record):
-        cells = pd.Series([list_text(record.get(name)) for record in records], dtype=object)
-        columns[name] = cells.infer_objects()
+        cells = [list_text(record.get(name)) for record in records]
+        # Among words, None is a choice like any other.
+        if any(isinstance(cell, str) for cell in cells):
+            cells = [
+                str(c) if name in r and c is None else c
+                for c, r in zip(cells, records, strict=True)
+            ]
+        columns[name] = pd.Series(cells, dtype=object).infer_objects()
     return pd.DataFrame(columns, index=range(len(records)))
 
 
@@ -108,12 +114,12 @@ def _target(log: TrialLog, table: pd.DataFrame, given: str | None, remarks: Rema
     elif given is None and len(objectives) == 1:
         column = objectives[0]
     elif given is None:
-        column = choose_target(objectives or list(table), None)
+        column = choose_target(objectives or list(table.columns), None)
         remarks.notes.append(f"The target is {column}, out of {listing(objectives)}.")
     elif given not in table and (place := find_column(names_table(list(places)), given)):
         column = places[place]
     else:
-        column = choose_target(list(table), given)
+        column = choose_target(list(table.columns), given)
     return describe_target(column)
 
 

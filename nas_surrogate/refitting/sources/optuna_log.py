@@ -19,7 +19,7 @@ from nas_surrogate.pruning.record import (
     RECORD_KEY,
     Record,
 )
-from nas_surrogate.refitting.sources.names import STEP_NAMES, Direction
+from nas_surrogate.refitting.sources.names import STEP_NAMES, Direction, names_table
 from nas_surrogate.refitting.sources.states import State, state_of
 from nas_surrogate.refitting.sources.trial_log import LoggedTrial, TrialLog
 from nas_surrogate.tables import find_column, numeric_column
@@ -63,9 +63,15 @@ def is_trials_dataframe(table: pd.DataFrame) -> bool:
     """Whether a table has the columns of ``trials_dataframe()``, and a row per trial."""
     groups = _groups(table)
     has_values = bool(find_column(table, "value")) or bool(groups.keys() & {"value", "values"})
-    is_marked = bool(find_column(table, "number") and find_column(table, "state"))
-    has_params = "params" in groups or (is_marked and "user_attrs" in groups)
-    return has_values and has_params and not find_column(table, *STEP_NAMES)
+    if not has_values or find_column(table, *STEP_NAMES):
+        return False
+    if find_column(table, "number") and find_column(table, "state"):
+        return bool(groups.keys() & {"params", "user_attrs"})
+    # With fewer attrs than usual, it must not be a plain table with a column such as params_m.
+    params = groups.get("params", {}).values()
+    is_flat = bool(params) and all(column[len("params")] != "." for column in params)
+    is_bare = not _added(table) or find_column(table, "number", "state") is not None
+    return (is_flat and is_bare) or (bool(params) and "user_attrs" in groups)
 
 
 def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
@@ -75,8 +81,10 @@ def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
     values = {"value": own["value"]} if own["value"] else {}
     for key, column in {**groups.get("value", {}), **groups.get("values", {})}.items():
         values[f"values_{key}" if key.isdigit() else key] = column
-    grouped = {column for group in groups.values() for column in group.values()}
-    added = {c: c for c in map(str, table) if c not in grouped and c not in own.values()}
+    attrs = {**{column: column for column in _added(table)}, **groups.get("user_attrs", {})}
+    # A spreadsheet may have respelled the names of our own attributes too.
+    spelled = {find_column(names_table(list(attrs)), key): key for key in _OWN_KEYS}
+    attrs = {spelled.get(key, key): column for key, column in attrs.items()}
     steps = {k: c for k, c in groups.get("intermediate_values", {}).items() if k.isdigit()}
     for column in (*values.values(), *steps.values()):
         table = table.assign(**{column: numeric_column(table, column)})
@@ -98,12 +106,18 @@ def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
             state,
             cells(groups.get("params", {})),
             cells(values),
-            cells({**added, **groups.get("user_attrs", {})}),
+            cells(attrs),
             cells(groups.get("system_attrs", {})),
         )
         curve = {int(step): value for step, value in cells(steps).items()}
         trials.append(dataclasses.replace(trial, curve=curve))
     return TrialLog(name=name, objectives=dict.fromkeys(values), trials=trials)
+
+
+def _added(table: pd.DataFrame) -> list[str]:
+    """The columns that are neither Optuna's nor a saved index."""
+    own = {find_column(table, name) for name in (*_BOOKKEEPING, "Unnamed: 0")}
+    return [name for name in map(str, table) if name not in own and not _GROUP.fullmatch(name)]
 
 
 def _groups(table: pd.DataFrame) -> dict[str, dict[str, str]]:
@@ -123,8 +137,7 @@ def _trial(
     user_attrs: Mapping[str, Any],
     system_attrs: Mapping[str, Any],
 ) -> LoggedTrial:
-    attrs = {key.lower() if key.lower() in _OWN_KEYS else key: v for key, v in user_attrs.items()}
-    record = Record.from_attrs(attrs)
+    record = Record.from_attrs(user_attrs)
     return LoggedTrial(
         name=name,
         state=state,
@@ -132,7 +145,7 @@ def _trial(
         features=record.features,
         # A pruned trial's value is only its last report.
         results=values if state == "complete" else {},
-        attrs=_flat({key: value for key, value in attrs.items() if key not in _OWN_KEYS}),
+        attrs=_flat({key: value for key, value in user_attrs.items() if key not in _OWN_KEYS}),
         is_feasible=not record.is_infeasible and not _breaks_a_constraint(system_attrs),
     )
 

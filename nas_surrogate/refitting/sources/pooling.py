@@ -101,8 +101,10 @@ def _with_source(sheet: Sheet) -> Sheet:
 
 def _spelled_like(sheet: Sheet, first: Sheet) -> Sheet:
     """So that ``LR`` in one file and ``lr`` in the next are one column."""
-    spare = names_table([name for name in first.table if name not in sheet.table])
-    names = {n: c for n in sheet.table if n not in first.table and (c := find_column(spare, n))}
+    spare = names_table([name for name in first.table.columns if name not in sheet.table])
+    names = {
+        n: c for n in sheet.table.columns if n not in first.table and (c := find_column(spare, n))
+    }
     return dataclasses.replace(
         sheet,
         table=sheet.table.rename(columns=names),

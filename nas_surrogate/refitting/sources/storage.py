@@ -33,8 +33,6 @@ def without_password(source: str) -> str:
     scheme, _, rest = source.partition("://")
     login, at, place = rest.rpartition("@")
     user, colon, _ = login.partition(":")
-    if "?" in user:
-        return f"{scheme}://{rest.partition('?')[0]}"
     return f"{scheme}://{user}{':***' if colon else ''}{at}{place.partition('?')[0]}"
 
 

@@ -68,5 +68,5 @@ def ordinals(steps: Floats, curve: Rows, column: str, *, is_epoch: bool) -> Floa
             "1. Correct it, or rename the column if it is something else."
         )
     if is_epoch:
-        return steps + float((steps == 0).any())
+        return np.asarray(steps + (steps == 0).any(), np.float64)
     return pd.Series(steps).groupby(curve).rank(method="dense").to_numpy(float)

@@ -15,7 +15,7 @@ from nas_surrogate.refitting.sources.column_kinds import (
     is_identifier,
     is_outcome,
 )
-from nas_surrogate.refitting.sources.names import STEP_NAMES, words_in_order
+from nas_surrogate.refitting.sources.names import STEP_NAMES, listing, words_in_order
 from nas_surrogate.refitting.sources.sheet import Remarks
 from nas_surrogate.tables import find_column
 
@@ -49,10 +49,15 @@ def default_settings(
             identifiers.append(name)
         elif _is_statistic(name, target) or is_copy(cells.iloc[sample], results):
             copies.append(name)
+    kept = [name for name in names if name not in {*outcomes, *identifiers, *copies}]
+    # With nothing else to learn from, the user must mean the target to follow this column.
+    if copies and not roles and all(table[name].nunique() <= 1 for name in kept):
+        remarks.warnings.append(f"{listing(copies)} may only repeat {target}, but is all there is.")
+        kept, copies = kept + copies, []
     remarks.left_out("as identifiers", identifiers)
     remarks.left_out("as outcomes or times", outcomes)
     remarks.left_out(f"for repeating {target}", copies)
-    return [name for name in names if name not in {*outcomes, *identifiers, *copies}]
+    return kept
 
 
 def steady_settings(

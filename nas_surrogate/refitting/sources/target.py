@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -94,9 +95,8 @@ def describe_target(column: str, *, is_duration: bool = False) -> Target:
     scale = 1e3 if is_duration else _MS_PER_UNIT[unit]
     if _MS_PER_UNIT[unit] == 1:
         return Target(column, column, scale)
-    stem = re.sub(
-        rf"[\W_]*{unit}[\W_]*$", "", column.replace("\N{MICRO SIGN}", unit[0]), flags=re.I
-    )
+    plain = unicodedata.normalize("NFKC", column)
+    stem = re.sub(rf"[\W_]*{unit}(?:[\W_]*$|[)\]]?(?=[\W_]))", "", plain, flags=re.IGNORECASE)
     return Target(column, f"{stem}_ms", scale)
 
 
