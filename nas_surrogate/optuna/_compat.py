@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from optuna import Study, Trial
 from optuna.trial import FrozenTrial
 
@@ -17,8 +19,18 @@ def set_user_attr(study: Study, trial: FrozenTrial, key: str, value: str) -> Non
 
 def set_constraint(trial: Trial, key: str, value: float) -> None:
     """Tell the sampler of a violation. Optuna 4 asks for it later, through ``constraints_func``."""
-    if HAS_TRIAL_CONSTRAINTS:
+    # A retried trial starts with the constraints of the one that failed.
+    if HAS_TRIAL_CONSTRAINTS and f"constraints:{key}" not in _system_attrs(trial):
         trial.set_constraint(key, value)
+
+
+def was_queued(trial: Trial) -> bool:
+    """Whether the trial was enqueued or is a retry, and so may hold another's attributes."""
+    return not _system_attrs(trial).keys().isdisjoint(("fixed_params", "failed_trial"))
+
+
+def _system_attrs(trial: Trial) -> dict[str, Any]:
+    return trial._cached_frozen_trial.system_attrs
 
 
 def breaks_a_constraint(trial: FrozenTrial) -> bool:

@@ -14,7 +14,7 @@ from optuna import Study, Trial, TrialPruned
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 
 from nas_surrogate.features import Features
-from nas_surrogate.optuna._compat import set_constraint
+from nas_surrogate.optuna._compat import set_constraint, was_queued
 from nas_surrogate.optuna._pruner import SurrogatePruner
 from nas_surrogate.pruning.constraints import Constraint, as_constraints
 from nas_surrogate.pruning.examination import Examination, examine
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _SAMPLERS_BLIND_TO_PRUNED = ("GPSampler", "NSGAIISampler", "NSGAIIISampler")
 
 _logger = logging.getLogger("nas_surrogate")
+_gated: WeakSet[Trial] = WeakSet()
 _checked_for_pruner: WeakSet[Study] = WeakSet()
 _checked_for_sampler: WeakSet[Study] = WeakSet()
 
@@ -101,7 +102,7 @@ def gate(
     is_feasible, is_verified, limits = found.is_feasible, found.is_verified, found.reasons
 
     if isinstance(trial, Trial):
-        before = Record.from_attrs(trial.user_attrs)
+        before = _earlier_record(trial)
         if is_feasible and before.is_infeasible:
             is_feasible, limits = False, [split_decision(trial.user_attrs)[1].rstrip(".")]
         is_verified = is_verified and before.is_verified
@@ -140,6 +141,13 @@ def _examine(
     if constraints:
         raise ValueError("gate cannot check constraints without a model or its features.")
     return Examination()
+
+
+def _earlier_record(trial: Trial) -> Record:
+    """What an earlier call stored. A record that came with a queued trial is another trial's."""
+    is_copy = trial not in _gated and was_queued(trial)
+    _gated.add(trial)
+    return Record() if is_copy else Record.from_attrs(trial.user_attrs)
 
 
 def _set_constraints(

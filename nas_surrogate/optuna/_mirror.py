@@ -17,7 +17,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.optuna._compat import breaks_a_constraint
-from nas_surrogate.pruning.candidate import Candidate
+from nas_surrogate.pruning.candidate import Candidate, identity_of
 from nas_surrogate.pruning.judge import Judge
 from nas_surrogate.pruning.placing import place_among, place_in_range
 from nas_surrogate.pruning.record import Record
@@ -91,7 +91,8 @@ class Mirror:
         if n_params not in known or known[n_params].features != record.features:
             params = dict(islice(frozen.params.items(), n_params))
             position = {name: _place(v, frozen.distributions[name]) for name, v in params.items()}
-            known[n_params] = Candidate(params, position, record.features)
+            identity = identity_of(frozen.number, params, position, record.features)
+            known[n_params] = Candidate(params, position, record.features, identity)
         return known[n_params]
 
 

@@ -73,6 +73,18 @@ class Candidate:
         return roles
 
 
+def identity_of(
+    number: int,
+    params: Mapping[str, Any],
+    position: Mapping[str, float | str],
+    features: Mapping[str, float],
+) -> str:
+    """The parameters that have no place. A trial of which nothing is known is no repeat."""
+    if not params and not features:
+        return str(number)
+    return repr(sorted((name, value) for name, value in params.items() if name not in position))
+
+
 def feature_columns(features: Features) -> dict[str, float]:
     """``features.columns()``, without the counts that a hand-made ``Features`` left at zero."""
     columns = features.columns()

@@ -163,3 +163,26 @@ def test_a_forced_trial_trains_but_its_violation_is_recorded():
         n_trials=1,
     )
     assert (study.trials[0].state, recorded(study.trials[0])) == (TrialState.COMPLETE, [1.0])
+
+
+def test_a_trial_enqueued_with_anothers_attributes_is_checked_afresh():
+    study = study_with()
+    study.enqueue_trial({"params": 5000})
+    study.optimize(sized(1000), n_trials=1)
+    study.enqueue_trial(study.trials[0].params, user_attrs=study.trials[0].user_attrs)
+    study.optimize(sized(10_000), n_trials=1)
+    assert [trial.state for trial in study.trials] == [TrialState.PRUNED, TrialState.COMPLETE]
+    assert recorded(study.trials[1]) == [-0.5]
+
+
+def test_a_retried_trial_keeps_one_constraint_and_still_counts_a_second_call():
+    study, model = study_with(), Features(params=50, macs=300)
+    failed = study.ask()
+    gate(failed, model, constraints=SizeConstraint(max_params=100))
+    queue_again = optuna.storages.RetryHeartbeatStaleTrialCallback()
+    queue_again(study, study.tell(failed, state=TrialState.FAIL))
+    retry = study.ask()
+    gate(retry, model, constraints=SizeConstraint(max_params=100))
+    gate(retry, model, constraints=SizeConstraint(max_macs=400))
+    study.tell(retry, 1.0)
+    assert recorded(study.trials[1]) == [-0.5, -0.25]
