@@ -82,7 +82,8 @@ def _rows(path: Path) -> list[dict[str, Any]]:
         csv.field_size_limit(limit)
     known = {ID_COLUMN.lower(): ID_COLUMN}
     known |= {name: name for name in (_CURVE_COLUMN, DEFAULT, "reward", "value")}
-    names = {c: c if known.get(c.lower()) in table else known.get(c.lower(), c) for c in table}
+    known = {lower: name for lower, name in known.items() if name not in table}
+    names = {name: known.get(name.lower(), name) for name in map(str, table)}
     return [
         {
             names[str(name)]: cell

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
-from nas_surrogate.formula.fields import check_choice, check_mapping, check_text
-from nas_surrogate.formula.json_file import read_json, write_json
+from nas_surrogate.formula.fields import check_choice, check_mapping, check_text, check_whole_number
+from nas_surrogate.formula.file_format import FileFormat
 from nas_surrogate.pruning.record import RECORD_KEY, Record
+from nas_surrogate.refitting.sources.nni_metrics import plain
 
 State = Literal["complete", "pruned", "failed", "running"]
 Mode = Literal["maximize", "minimize"]
@@ -19,10 +19,6 @@ Mode = Literal["maximize", "minimize"]
 CHECKPOINTS = "checkpoint"
 LEDGER = "nas-surrogate"
 MODES = ("maximize", "minimize")
-
-_FORMAT = "nas-surrogate NNI trial"
-_VERSION = 1
-_STATES = ("complete", "pruned", "failed", "running")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -56,6 +52,11 @@ class Entry:
         return self.decision.partition(": ")[0]
 
     @property
+    def reason(self) -> str:
+        """The rest of the decision."""
+        return self.decision.partition(": ")[2]
+
+    @property
     def is_turned_away(self) -> bool:
         """Whether it was kept from becoming a trial."""
         return self.outcome in ("rejected", "infeasible", "broken")
@@ -68,42 +69,46 @@ class Entry:
         return self.curve[-1] if self.result is None and self.curve else self.result
 
     def to_json(self) -> dict[str, Any]:
-        """The content of its file."""
+        """The fields of its file."""
         return {
-            "format": _FORMAT,
-            "version": _VERSION,
             **vars(self),
             "record": json.loads(self.record.to_text()),
-            "curve": [_stored(value) for value in self.curve],
-            "result": None if self.result is None else _stored(self.result),
+            "curve": plain(self.curve),
+            "result": plain(self.result),
         }
 
     @classmethod
-    def from_json(cls, content: object) -> Self:
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """The inverse of :meth:`to_json`. Raises ``ValueError`` for anything else."""
-        fields = dict(check_mapping("The file", content))
-        check_choice("format", fields.pop("format", None), [_FORMAT])
-        if (version := fields.pop("version", None)) != _VERSION:
-            raise ValueError(f"It has format version {version!r}. Upgrade nas-surrogate.")
+        check_choice("state", stored["state"], get_args(State))
         try:
-            fields["number"] = int(fields["number"])
-            fields["record"] = Record.from_attrs({RECORD_KEY: json.dumps(fields["record"])})
-            fields["curve"] = [float(value) for value in fields["curve"]]
-            fields["result"] = None if fields["result"] is None else float(fields["result"])
-            entry = cls(**fields)
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"A field is missing or wrong: {error}.") from error
-        check_choice("state", entry.state, _STATES)
-        check_text("decision", entry.decision)
-        check_mapping("parameters", entry.parameters)
-        check_mapping("position", entry.position)
-        return entry
+            curve = [float(value) for value in stored["curve"]]
+            result = None if stored["result"] is None else float(stored["result"])
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"curve and result must hold numbers: {error}.") from error
+        return cls(
+            number=check_whole_number("number", stored["number"], least=0),
+            trial_id=stored["trial_id"] and check_text("trial_id", stored["trial_id"]),
+            state=stored["state"],
+            optimize_mode=stored["optimize_mode"],
+            parameters=check_mapping("parameters", stored["parameters"]),
+            position=check_mapping("position", stored["position"]),
+            record=Record.from_attrs({RECORD_KEY: json.dumps(stored["record"])}),
+            decision=check_text("decision", stored["decision"]),
+            curve=curve,
+            result=result,
+        )
+
+
+_FORMAT = FileFormat(
+    "nas-surrogate NNI trial", "an NNI trial", tuple(one.name for one in fields(Entry))
+)
 
 
 def write_entry(ledger: Path, entry: Entry) -> None:
     """Save an entry, or replace its earlier self."""
     ledger.mkdir(parents=True, exist_ok=True)
-    write_json(ledger / f"{entry.number:06}.json", entry.to_json())
+    _FORMAT.write(ledger / f"{entry.number:06}.json", entry.to_json())
 
 
 def read_ledger(ledger: Path) -> tuple[list[Entry], list[str]]:
@@ -111,9 +116,9 @@ def read_ledger(ledger: Path) -> tuple[list[Entry], list[str]]:
     entries, problems = [], []
     for path in _files(ledger):
         try:
-            entries.append(Entry.from_json(read_json(path)))
+            entries.append(_FORMAT.read(path, Entry.from_json))
         except (OSError, ValueError) as error:
-            problems.append(f"{path} is left out: {error}")
+            problems.append(f"One trial's record is left out. {error}")
     return sorted(entries, key=lambda entry: entry.number), problems
 
 
@@ -132,7 +137,3 @@ def find_ledger(folder: Path) -> Path | None:
 
 def _files(ledger: Path) -> list[Path]:
     return [path for path in ledger.glob("*.json") if path.stem.isdecimal()]
-
-
-def _stored(value: float) -> float | str:
-    return value if math.isfinite(value) else str(value)

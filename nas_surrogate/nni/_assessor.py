@@ -1,0 +1,115 @@
+"""The assessor."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nni.assessor import Assessor, AssessResult
+
+from nas_surrogate.formula.fields import check_choice, check_mapping
+from nas_surrogate.formula.surrogate import Surrogate
+from nas_surrogate.nni._session import Session
+from nas_surrogate.pruning.settings import Settings
+from nas_surrogate.refitting.sources.nni_ledger import MODES, Mode
+from nas_surrogate.refitting.sources.nni_metrics import cargo_of, value_of
+
+
+class SurrogateAssessor(Assessor):
+    """Stops trials from their curves, by the same rules as Optuna's ``SurrogatePruner``.
+
+    Trials that use :func:`report` are also judged by their parameters and their model. Beside a
+    :class:`GatedTuner`, it lets that tuner reject unpromising proposals before they train. Inside
+    an experiment it saves each decision, and a resumed experiment goes on from them.
+
+    Args:
+        optimize_mode: ``"maximize"`` or ``"minimize"``.
+        surrogate: The prior: a built-in name, a path, or what ``nas_surrogate.load`` returns.
+            By default it is ``"lemur-prior"``.
+        max_steps: The number of intermediate results of a full trial. If it is omitted, nothing
+            is stopped until a trial has finished and shown it.
+        max_reject_rate: The highest share of feasible proposals that the tuner may reject.
+        seed: Picks the few doubtful trials that are let through as a check.
+        finish_by: One of this many first proposals is sure to run to the end. By default it is 5,
+            and more at a higher ``max_reject_rate``. With 1, the first trial does.
+        columns: Tells the surrogate where its inputs are, if your names are unusual or a value is
+            fixed: ``{"lr": "step_size", "batch": 128}``.
+        search_space: The parameters' ranges, for use outside an experiment, which supplies them.
+
+    Example:
+        >>> assessor = SurrogateAssessor(max_steps=4, finish_by=1)
+        >>> assessor.assess_trial("a", [0.6, 0.8, 0.9, 0.9])
+        <AssessResult.Good: True>
+        >>> assessor.trial_end("a", True)
+        >>> assessor.assess_trial("b", [0.1, 0.1, 0.1])
+        <AssessResult.Bad: False>
+    """
+
+    def __init__(
+        self,
+        optimize_mode: Mode = "maximize",
+        surrogate: Surrogate | str | os.PathLike[str] | None = None,
+        max_steps: int | None = None,
+        *,
+        max_reject_rate: float = 0.7,
+        seed: int = 0,
+        finish_by: int | None = None,
+        columns: Mapping[str, str | float] | None = None,
+        search_space: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("optimize_mode", optimize_mode, MODES)
+        self._session = Session.join(self.get_checkpoint_path(), "assessor")
+        self._search = self._session.search
+        settings = Settings.from_options(
+            self._session.locate(surrogate),
+            max_steps=max_steps,
+            max_reject_rate=max_reject_rate,
+            seed=seed,
+            finish_by=finish_by,
+            columns=columns,
+        )
+        self._search.judge_by(settings, optimize_mode)
+        if search_space is not None:
+            self._search.space = check_mapping("search_space", search_space)
+
+    def assess_trial(self, trial_job_id: str, trial_history: Sequence[Any]) -> AssessResult:
+        """Whether the trial may go on. It never raises: what it cannot judge is kept."""
+        with self._search.lock, self._search.surviving("judge a trial, and keeps such trials"):
+            if self._should_stop(str(trial_job_id), trial_history):
+                return AssessResult.Bad
+        return AssessResult.Good
+
+    def trial_end(self, trial_job_id: str, success: bool) -> None:
+        """Learn from the trial. Only one that succeeded counts as finished."""
+        with self._search.lock, self._search.surviving("learn from a trial"):
+            if (entry := self._session.trial(str(trial_job_id))) is not None:
+                self._search.end(entry, success=success)
+
+    def load_checkpoint(self) -> None:
+        """Nothing is left to do: the saved decisions were read at the start."""
+
+    def save_checkpoint(self) -> None:
+        """Nothing is left to do: each decision was saved as it was made."""
+
+    def _should_stop(self, trial_id: str, history: Sequence[Any]) -> bool:
+        if len(history) == 0:
+            return False
+        cargo = next(filter(None, map(cargo_of, history)), None)
+        entry = self._session.trial(trial_id) or self._session.meet(trial_id, cargo)
+        if cargo and cargo.features and not entry.record.features:
+            entry.record = dataclasses.replace(entry.record, features=cargo.features)
+        values = [value_of(metric) for metric in history]
+        if None in values:
+            self._search.log_once(
+                "metric",
+                f"Trial {trial_id} reported {history[values.index(None)]!r:.80}, and such trials "
+                "are kept. Report a number, or a dict with a number under 'default'.",
+            )
+            entry.curve = []  # What is left of it would pass for a short, finished run.
+            self._search.save(entry)
+            return False
+        entry.curve = [value for value in values if value is not None]
+        return self._search.should_stop(entry)

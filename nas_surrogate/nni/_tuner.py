@@ -1,0 +1,255 @@
+"""The tuner that screens another tuner's proposals."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import nni
+from nni.tuner import Tuner
+
+from nas_surrogate.formula.fields import check_choice
+from nas_surrogate.nni._config import read_builder, read_constraints, read_shape, read_tuner
+from nas_surrogate.nni._inner import InnerTuner
+from nas_surrogate.nni._screen import Screen
+from nas_surrogate.nni._search import logger
+from nas_surrogate.nni._session import Session
+from nas_surrogate.refitting.sources.nni_ledger import MODES, Mode
+from nas_surrogate.refitting.sources.nni_metrics import plain, sample_of, value_of
+
+if TYPE_CHECKING:
+    from nas_surrogate.nni._assessor import SurrogateAssessor
+
+# The inner tuner needs a new id for each further attempt. NNI's own count up from 0.
+_FIRST_SPARE_ID = 1_000_000_000
+
+
+class _GaveUp(nni.NoMoreTrialError):
+    """Nothing feasible was found, as opposed to the inner tuner having nothing to propose."""
+
+
+class GatedTuner(Tuner):
+    """Asks another tuner until it proposes a model that is worth a trial.
+
+    Alone it enforces the limits. Beside a :class:`SurrogateAssessor` it also rejects unpromising
+    proposals, by that assessor's settings. The inner tuner is told of each rejection, and none
+    counts towards ``maxTrialNumber``.
+
+    Args:
+        tuner: A tuner, a name such as ``"TPE"``, or a mapping as under ``tuner:`` in a config.
+        build_model: A function from a trial's parameters to its model or its ``Features``, or the
+            function's name as ``"module:function"``.
+        input_shape: The shape of one sample, without the batch dimension.
+        constraints: Limits such as ``SizeConstraint``, or mappings of their arguments.
+        optimize_mode: Passed on to a tuner that is given by name. It is needed only if neither
+            that tuner nor an assessor shows the direction.
+        max_infeasible: After this many proposals in a row that break a limit or cannot be built,
+            it gives up and names the nearest miss. Once one has passed, after five times as many.
+        assessor: The assessor to work with, for use outside an experiment, where they cannot meet.
+
+    Example:
+        >>> from nas_surrogate import Features
+        >>> def build(parameters):
+        ...     return Features(params=parameters["width"] * 10, macs=0)
+        >>> tuner = GatedTuner("Random", build, None, {"max_params": 200})
+        >>> tuner.update_search_space({"width": {"_type": "choice", "_value": [16, 32, 64]}})
+        >>> tuner.generate_parameters(0)
+        {'width': 16}
+    """
+
+    def __init__(
+        self,
+        tuner: Tuner | str | Mapping[str, Any],
+        build_model: Callable[[Any], Any] | str,
+        input_shape: Sequence[int] | None,
+        constraints: Any = (),
+        *,
+        optimize_mode: Mode | None = None,
+        max_infeasible: int = 200,
+        assessor: SurrogateAssessor | None = None,
+    ) -> None:
+        super().__init__()
+        if optimize_mode is not None:
+            check_choice("optimize_mode", optimize_mode, MODES)
+        if assessor is not None and not hasattr(assessor, "_session"):
+            raise TypeError(f"assessor must be a SurrogateAssessor, but got {assessor!r}.")
+        self._session: Session = (
+            assessor._session if assessor else Session.join(self.get_checkpoint_path(), "tuner")
+        )
+        self._search = self._session.search
+        if (folder := self._session.code_folder) is not None:
+            sys.path.append(str(folder))
+        limits = read_constraints(constraints, self._session.locate)
+        self._screen = Screen(limits, read_shape(input_shape), max_infeasible)
+        self._build = read_builder(build_model)
+        self._inner = InnerTuner(read_tuner(tuner, optimize_mode), self._search)
+        if optimize_mode and self._inner.mode not in (None, optimize_mode):
+            raise ValueError(
+                f"optimize_mode is {optimize_mode!r}, but the inner tuner's is "
+                f"{self._inner.mode!r}. Give both the same."
+            )
+        self._search.mode = self._search.mode or optimize_mode or self._inner.mode
+        self._spare_ids = itertools.count(_FIRST_SPARE_ID)
+        self._inner_ids: dict[int, int] = {}
+        self._outer_ids: dict[int, int] = {}
+        self._late: deque[tuple[int, Any]] = deque()
+        self._send: Callable[[int, Any], None] | None = None
+        self._thread = threading.local()
+
+    def update_search_space(self, search_space: Mapping[str, Any]) -> None:
+        """Pass the search space on."""
+        self._inner.call("update_search_space", search_space)
+        self._search.space = search_space
+        if self._inner.mode not in (None, self._search.mode):
+            self._search.log_once(
+                "mode",
+                f"The inner tuner is set to {self._inner.mode}, but the assessor to "
+                f"{self._search.mode}. One of them works against you: set optimize_mode on both.",
+            )
+
+    def generate_parameters(self, parameter_id: int, **kwargs: Any) -> Any:
+        """The first proposal that passes. Raises ``NoMoreTrialError`` if none does."""
+        with self._serving():
+            return self._first_to_pass(parameter_id, kwargs, in_batch=False)
+
+    def generate_multiple_parameters(
+        self, parameter_id_list: Sequence[int], **kwargs: Any
+    ) -> list[Any]:
+        """A proposal for each id, or fewer if there are no more."""
+        results: list[Any] = []
+        with self._serving(), suppress(_GaveUp):
+            for index, parameter_id in enumerate(parameter_id_list):
+                try:
+                    parameters = self._first_to_pass(parameter_id, kwargs, in_batch=True)
+                except _GaveUp:
+                    raise
+                except nni.NoMoreTrialError:
+                    continue  # The inner tuner may note each id, and send its proposal later.
+                # NNI pairs the results with the first ids, so none may follow a gap.
+                if len(results) == index:
+                    results.append(parameters)
+                elif self._send is not None:
+                    self._send(parameter_id, parameters)
+        return results
+
+    def receive_trial_result(
+        self, parameter_id: int, parameters: Any, value: Any, **kwargs: Any
+    ) -> None:
+        """Learn from the result, and pass it on."""
+        with self._search.lock, self._search.surviving("learn from a trial"):
+            if (entry := self._session.proposals.get(parameter_id)) is not None:
+                if entry.trial_id is None and kwargs.get("trial_job_id"):
+                    self._session.name(entry, str(kwargs["trial_job_id"]))
+                entry.result = value_of(value)
+                self._search.end(entry, success=True)
+        with self._serving():
+            inner_id = self._inner_ids.get(parameter_id, parameter_id)
+            self._inner.result(inner_id, parameters, value, **kwargs)
+
+    def trial_end(self, parameter_id: int, success: bool, **kwargs: Any) -> None:
+        """Pass the end on, with its last report as the result if our assessor stopped the trial."""
+        parameter_id = self._session.received_id(parameter_id)
+        if (entry := self._session.proposals.get(parameter_id)) is not None:
+            with self._search.surviving("learn from a trial"):
+                self._search.end(entry, success=success)
+        with self._serving():
+            self._inner.end(self._inner_ids.get(parameter_id, parameter_id), success, entry)
+
+    def import_data(self, data: Sequence[Mapping[str, Any]]) -> None:
+        """Learn from earlier results, as NNI supplies them on a resume, and pass them on."""
+        search = self._search
+        with search.lock, search.surviving("learn from imported results"):
+            unmatched = [entry for entry in search.entries if not entry.is_turned_away]
+            for record in data:
+                parameters = plain(sample_of(record["parameter"]))
+                entry = next((e for e in unmatched if e.parameters == parameters), None)
+                if entry is None:
+                    entry = search.add(parameters)
+                else:
+                    unmatched.remove(entry)
+                if entry.state == "running":
+                    entry.result = value_of(record["value"])
+                    search.end(entry, success=True)
+        self._inner.call("import_data", data)
+
+    def load_checkpoint(self) -> None:
+        """Pass the call on. Our own decisions were read at the start."""
+        self._inner.call("load_checkpoint")
+
+    def save_checkpoint(self) -> None:
+        """Pass the call on. Our own decisions were saved as they were made."""
+        self._inner.call("save_checkpoint")
+
+    def _on_exit(self) -> None:
+        self._inner.call("_on_exit")
+
+    def _on_error(self) -> None:
+        self._inner.call("_on_error")
+
+    def _first_to_pass(self, outer_id: int, kwargs: Mapping[str, Any], *, in_batch: bool) -> Any:
+        if "st_callback" in kwargs:
+            self._send, kwargs = kwargs["st_callback"], {**kwargs, "st_callback": self._on_late}
+        screen = self._screen
+        # The first attempt has NNI's own id, so the inner tuner notices nothing if it passes.
+        inner_id = next(self._spare_ids) if outer_id in self._outer_ids else outer_id
+        while not screen.is_hopeless:
+            self._outer_ids[inner_id] = outer_id
+            try:
+                parameters = self._inner.propose(inner_id, kwargs, in_batch=in_batch)
+            except nni.NoMoreTrialError:
+                if screen.has_passed or not screen.futile:
+                    raise
+                break
+            if self._passes(inner_id, parameters):
+                return parameters
+            inner_id = next(self._spare_ids)
+        message = screen.why_it_stops()
+        screen.futile = []  # Asked again, perhaps with a new search space, it tries anew.
+        logger.error(message)
+        raise _GaveUp(message)
+
+    def _passes(self, inner_id: int, parameters: Any) -> bool:
+        entry = self._search.add(sample_of(parameters))
+        # A copy, since a builder may well pop what it uses.
+        if self._screen.admits(self._search, entry, lambda: self._build(copy.deepcopy(parameters))):
+            self._search.gate(entry)
+        if entry.is_turned_away:
+            self._inner.end(inner_id, False, entry)
+            return False
+        outer_id = self._outer_ids.get(inner_id, inner_id)
+        with self._search.lock:
+            self._inner_ids[outer_id], self._session.proposals[outer_id] = inner_id, entry
+        return True
+
+    def _on_late(self, inner_id: int, parameters: Any) -> None:
+        """Take a proposal that the inner tuner had put off, as Evolution and PBT do."""
+        with self._serving():
+            self._late.append((inner_id, parameters))
+
+    @contextmanager
+    def _serving(self) -> Iterator[None]:
+        """Late proposals wait for the outermost call to end, so no tuner is called from within."""
+        if getattr(self._thread, "is_serving", False):
+            yield
+            return
+        self._thread.is_serving = True
+        try:
+            yield
+            while self._late:
+                with suppress(IndexError, nni.NoMoreTrialError):  # Another thread may be first.
+                    self._send_late(*self._late.popleft())
+        finally:
+            self._thread.is_serving = False
+
+    def _send_late(self, inner_id: int, parameters: Any) -> None:
+        assert self._send is not None
+        outer_id = self._outer_ids.setdefault(inner_id, inner_id)
+        if not self._passes(inner_id, parameters):
+            parameters = self._first_to_pass(outer_id, {"st_callback": self._send}, in_batch=True)
+        self._send(outer_id, parameters)
