@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -99,7 +100,8 @@ def infer_distributions(runs: Sequence[Run]) -> dict[str, BaseDistribution]:
             distributions[name] = FloatDistribution(low, high, log=is_log)
         else:
             # A choice may be a list, which cannot be hashed.
-            distributions[name] = CategoricalDistribution(
-                list({repr(v): v for v in values}.values())
-            )
+            choices = list({repr(v): v for v in values}.values())
+            # Optuna warns that a list cannot be stored, but replay stores nothing.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                distributions[name] = CategoricalDistribution(choices)
     return distributions

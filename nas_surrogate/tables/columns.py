@@ -59,6 +59,8 @@ def numeric_column(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
                 f"Column {name!r} must hold numbers, but has {cell!r:.60}. "
                 "Write a plain number there, or leave the cell empty."
             )
+        if column.isna().all():
+            return np.full(len(column), np.nan)
     return np.asarray(column.astype("Float64").to_numpy(float, na_value=np.nan), np.float64)
 
 

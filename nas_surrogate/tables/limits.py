@@ -12,7 +12,7 @@ def check_size(n_records: int, n_columns: int) -> None:
     """Raise a ``ValueError`` for a table that is too wide, or has too many cells for records."""
     if n_columns > MAX_COLUMNS:
         raise ValueError(
-            f"The table has {n_columns:,} columns, over the limit of {MAX_COLUMNS:,}. "
+            f"The table has at least {n_columns:,} columns, over the limit of {MAX_COLUMNS:,}. "
             "Save a row per trial or epoch, with only the columns that you need."
         )
     if n_records * n_columns > MAX_RECORD_CELLS:

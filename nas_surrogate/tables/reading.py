@@ -41,6 +41,8 @@ def read_table(source: TableSource) -> pd.DataFrame:
         return _flatten(_read_file(path))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
+    except RecursionError:
+        raise ValueError(f"{path}: The table is nested too deeply. Save flat records.") from None
 
 
 def _read_file(path: Path) -> pd.DataFrame:

@@ -58,8 +58,6 @@ def _documents(text: str) -> list[Any]:
                 f"Line {error.lineno} is not valid JSON near {found!r}: {error.msg}. "
                 "Correct the line, or delete it if it was cut short."
             ) from error
-        except RecursionError:
-            raise ValueError("The JSON is nested too deeply. Save flat records.") from None
         documents.append(document)
     return documents
 

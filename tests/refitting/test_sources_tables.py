@@ -166,7 +166,13 @@ def test_ids_that_start_again_do_not_cost_the_inputs():
     assert (list(rows.inputs), rows.is_final.sum()) == (["lr", "units", "epoch"], N)
 
 
-@pytest.mark.parametrize(("name", "own"), [("Epoch", [0, 1, 2]), ("step", [100, 200, 300])])
+def test_short_curves_without_a_state_are_pointed_out():
+    assert "Curves end between epochs 2 and 3" in said(gather(CURVES[:-1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "own"), [("Epoch", [0, 1, 2]), ("step", [100, 200, 300]), ("epoch", [0.5, 1, 1.5])]
+)
 def test_a_tables_epoch_keeps_its_name_and_values(name, own):
     rows = gather(CURVES.drop(columns="epoch").assign(**{name: own * N}))
     assert (rows.epoch_name, rows.inputs[name].tolist()) == (name, own * N)
@@ -246,9 +252,12 @@ def test_latency_is_in_ms_and_has_no_epoch(column, name, ms):
 def test_context_has_the_names_that_shipped_surrogates_read():
     table = {"GMACs": [1.5, 2], "param_count": [1.25, 3], "img_size": [32, 64], "ms": [1, 2]}
     table |= {"precision": ["FP32", "int8"], "width": [0.5, 1], "Learning Rate": [0.1, 0.2]}
+    table |= {"optimizer": ["AdamW", "sgd"]}
     first = {name: column[0] for name, column in gather(table).context.items()}
     expected = {"true_macs": 1.5e9, "nn_flops": 3e9, "nn_total_params": 1.25e6, "lr": 0.1}
-    assert first.items() >= {**expected, "height": 32, "width": 32, "fp32": 1}.items()
+    assert (
+        first.items() >= {**expected, "height": 32, "width": 32, "fp32": 1, "adaptive": 1}.items()
+    )
 
 
 def test_sources_are_pooled_unless_their_scales_differ():

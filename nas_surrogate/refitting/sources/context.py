@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from nas_surrogate.accuracy.dataset.columns import is_adaptive
 from nas_surrogate.formula.columns import Floats
 from nas_surrogate.pruning.candidate import role_of
 from nas_surrogate.refitting.sources.column_kinds import SHAPE_NAMES
@@ -35,10 +36,16 @@ def context_of(sheet: Sheet) -> dict[str, Floats]:
         known.setdefault("nn_flops", 2 * known["true_macs"])
     elif "nn_flops" in known and "nn_flops" not in own:
         known["true_macs"] = known["nn_flops"] / 2
-    for name in sorted(own, key=lambda name: name not in sheet.settings):
-        if (role := role_of(name)) not in (None, "optimizer"):
-            is_likelier = role == name or (role not in own and str(role) not in known)
-            known |= {str(role): own[name]} if is_likelier and name not in sheet.features else {}
+    # Of several columns for one role, the one with its very name counts, or else the first setting.
+    for name in sorted(
+        columns, key=lambda name: (role_of(name) != name, name not in sheet.settings)
+    ):
+        role = role_of(name)
+        if role == "optimizer" and name not in own and "adaptive" not in own:
+            codes, words = pd.factorize(sheet.table[name], use_na_sentinel=False)
+            known.setdefault("adaptive", is_adaptive(words)[codes])
+        elif role not in (None, "optimizer") and name in own and name not in sheet.features:
+            known.setdefault(str(role), own[name])
     if "height" not in known:
         known |= _shape(own)
     if "fp32" not in own and (column := find_column(sheet.table, "precision", "dtype")):

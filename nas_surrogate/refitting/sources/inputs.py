@@ -57,7 +57,7 @@ def usable_columns(
         stray = stray_word(cells)
         limit = 10 * MAX_LEVELS if is_given else min(MAX_LEVELS, max(len(cells) // 2, 1))
         is_numeric = stray is not None or all(map(is_number, levels))
-        if len(levels) <= (MAX_LEVELS if is_numeric else limit) and cells.dtype.kind != "M":
+        if len(levels) <= (MAX_LEVELS if is_numeric else limit):
             usable.append(name)
             if stray is not None:
                 remarks.warnings.append(

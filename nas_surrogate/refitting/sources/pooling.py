@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate.formula.columns import Floats
+from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.sources.identity import link, number_rows
 from nas_surrogate.refitting.sources.names import (
     MODEL_NAMES,
@@ -146,15 +147,15 @@ def _compare_levels(sheets: Sequence[Sheet], is_grouped: bool, remarks: Remarks)
             )
 
 
-def _without_twins(sheet: Sheet, origin: Any, shared: list[str], remarks: Remarks) -> Sheet:
+def _without_twins(sheet: Sheet, origin: Rows, shared: list[str], remarks: Remarks) -> Sheet:
     """A study and its export hold the same trials, which must not sit in different folds."""
+    if not shared or not len(origin):
+        return sheet
     keys = pd.DataFrame({"value": _rounded(sheet.values), "is_final": sheet.is_final})
     for number, name in enumerate(shared):
         cells = sheet.table[name]
         is_numeric = pd.api.types.is_numeric_dtype(cells)
         keys[number] = _rounded(cells.to_numpy(float, na_value=np.nan)) if is_numeric else cells
-    if not shared:
-        return sheet
     key = number_rows(keys)
     # The source that knows the epoch is the one to keep.
     rank = pd.Series(origin + np.isnan(sheet.epoch) * (origin.max() + 1))

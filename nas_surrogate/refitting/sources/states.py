@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from nas_surrogate.refitting.sources.inputs import as_numbers
 from nas_surrogate.refitting.sources.names import listing
 from nas_surrogate.refitting.sources.sheet import Remarks
 from nas_surrogate.tables import find_column
@@ -55,8 +56,9 @@ def row_states(table: pd.DataFrame, remarks: Remarks) -> NDArray[np.str_] | None
                 remarks.warnings.append(f"Trials whose {column} is {unknown} count as failed.")
     for name, (state, shown_by) in _FLAGS.items():
         column = find_column(table, name, f"is_{name}")
-        if column is not None and table[column].dropna().isin([0, 1, False, True]).all():
-            is_shown = table[column].astype("Float64").eq(shown_by).fillna(False).to_numpy(bool)
+        flags = None if column is None else as_numbers(table[column])
+        if flags is not None and np.isin(flags[~np.isnan(flags)], [0, 1]).all():
+            is_shown = flags == shown_by
             before = np.full(len(table), "complete") if states is None else states
             states = np.where(is_shown & (before == "complete"), state, before)
     return states

@@ -67,6 +67,8 @@ def ordinals(steps: Floats, curve: Rows, column: str, *, is_epoch: bool) -> Floa
             f"The column {column!r} has {np.nanmin(steps):g}, but epochs and steps start at 0 or "
             "1. Correct it, or rename the column if it is something else."
         )
-    if is_epoch:
-        return np.asarray(steps + (steps == 0).any(), np.float64)
-    return pd.Series(steps).groupby(curve).rank(method="dense").to_numpy(float)
+    is_lone = len(np.unique(curve)) == len(curve)
+    # Trainers that report several times in an epoch write fractions of one.
+    if is_epoch and (is_lone or not (steps % 1 > 0).any()):
+        return np.asarray(np.ceil(steps) + (steps == 0).any(), np.float64)
+    return np.asarray(pd.Series(steps).groupby(curve).rank(method="dense"), np.float64)

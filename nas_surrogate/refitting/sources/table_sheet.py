@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
+from nas_surrogate.formula.columns import Floats
 from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.sources.column_kinds import find_feature_columns
 from nas_surrogate.refitting.sources.identity import link
@@ -76,11 +78,7 @@ def table_sheet(table: pd.DataFrame, name: str, request: Request, remarks: Remar
             settings += default_settings(table[[step]], values, target.column, set(), [], choices)
     step = step if np.isfinite(epoch).any() else None
 
-    is_final = is_kept = np.ones(len(table), bool)
-    if step is not None:
-        is_final = epoch == pd.Series(epoch).groupby(curve).transform("max").to_numpy()
-        is_kept = np.isfinite(epoch)
-        remarks.count(f"rows dropped for having no {step}", (~is_kept).sum())
+    is_final, is_kept = _ends(curve, epoch, step, remarks)
     if states is not None:
         # A log that grows says "running" until a trial's last row.
         ends = pd.Series(states).where(is_final | ~is_kept).groupby(curve).last()
@@ -88,11 +86,17 @@ def table_sheet(table: pd.DataFrame, name: str, request: Request, remarks: Remar
             remarks.count(f"{state} trials", number)
         finals = ["complete", "pruned"] if target.is_latency else ["complete"]
         is_final = is_final & np.isin(states, finals)
-        # The lone value of a trial that failed is more likely a placeholder than a report.
-        usable = [] if has_curves else [*finals, *(["pruned"] if step else [])]
-        for state in sorted({*states} - {*usable}) if usable else ():
-            remarks.count_without_value(state, (is_kept & (states == state)).sum())
-            is_kept = is_kept & (states != state)
+        if not has_curves:
+            # The lone value of a trial that failed is more likely a placeholder than a report.
+            is_usable = np.isin(states, [*finals, "pruned"] if step else finals)
+            for state, number in pd.Series(states[is_kept & ~is_usable]).value_counts().items():
+                remarks.count_without_value(str(state), number)
+            is_kept = is_kept & is_usable
+    elif has_curves and np.ptp(last := epoch[is_final]) > 0:
+        remarks.notes.append(
+            f"Curves end between epochs {last.min():g} and {last.max():g}, and all count as "
+            "complete. If some were stopped early, say so in a column named state."
+        )
 
     features = {name: numeric_column(table, c) for name, c in find_feature_columns(table).items()}
     return Sheet(
@@ -108,6 +112,16 @@ def table_sheet(table: pd.DataFrame, name: str, request: Request, remarks: Remar
         is_final=is_final,
         trial=curve if ids is None else link(ids, curve),
     ).take(is_kept)
+
+
+def _ends(
+    curve: Rows, epoch: Floats, step: str | None, remarks: Remarks
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """For each row, whether it is its curve's last, and whether its place is known."""
+    if step is None:
+        return np.ones(len(curve), bool), np.ones(len(curve), bool)
+    remarks.count(f"rows dropped for having no {step}", np.isnan(epoch).sum())
+    return epoch == pd.Series(epoch).groupby(curve).transform("max").to_numpy(), ~np.isnan(epoch)
 
 
 def _found(table: pd.DataFrame, *names: str) -> list[str]:
