@@ -43,6 +43,9 @@ class Axis:
         first, last = math.ceil(self._low / step), math.floor(self._high / step)
         values = [index * step for index in range(first, last + 1)]
         if self._is_log:
+            if self._high - self._low < 3:
+                halves = [power + math.log10(3) for power in range(first - 1, last + 1)]
+                values += [half for half in halves if self._low <= half <= self._high]
             return {10**value: quantity(10**value) for value in values}
         digits = max(len(str(max(abs(first), abs(last)))) + 1, 4)
         return {value: quantity(value, digits) for value in values}

@@ -70,8 +70,12 @@ def _scores(comparison: Comparison) -> Element | None:
     for predictor, own in scores.items():
         cells = [score_cell(own.get(name, _UNKNOWN), is_small=name in small) for name in measures]
         cells.insert(1, bar_cell(own.get(measures[0], _UNKNOWN)))
-        rows.append(row(predictor, *cells, is_marked=predictor == FORMULA))
+        rows.append(row(_title(predictor), *cells, is_marked=predictor == FORMULA))
     return table(["Predictor", measures[0], "", *measures[1:]], rows)
+
+
+def _title(predictor: str) -> str:
+    return "Formula" if predictor == FORMULA else predictor
 
 
 def _parts(comparison: Comparison) -> Element | None:
@@ -81,7 +85,7 @@ def _parts(comparison: Comparison) -> Element | None:
         row(part, *(figure(own.get(predictor, math.nan)) for predictor in predictors))
         for part, own in parts.items()
     ]
-    figures = table(["R² when held out", *predictors], rows)
+    figures = table(["R² when held out", *map(_title, predictors)], rows)
     if len(parts) > _MAX_OPEN_PARTS:
         return folded(f"Each of the {len(parts):,} parts", figures)
     return figures

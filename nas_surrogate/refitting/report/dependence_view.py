@@ -33,8 +33,9 @@ def dependence(screening: Screening) -> Content:
         remark(
             "Distance correlation (dCor) and the maximal information coefficient (MIC) see any "
             "shape of dependence, and Spearman's correlation its direction. Each is measured "
-            f"within a group and epoch, then pooled. Kept: {len(screening.kept):,} of "
-            f"{len(screening.ranked):,} inputs."
+            f"within a group and epoch, then pooled. {len(screening.kept):,} of "
+            f"{len(screening.ranked):,} inputs passed. The search takes those first, and may go on "
+            "to others."
         ),
         _strongest_first(screening.ranked, lambda names: _pooled(screening, names)),
     ]
@@ -70,9 +71,11 @@ def _pooled(screening: Screening, names: Sequence[str]) -> Element | None:
         cells: list[Content] = [_heat(value) for value in (item.dcor, item.mic, item.spearman)]
         if has_groups:
             cells.append(MISSING if math.isnan(item.i_squared) else f"{item.i_squared:.0%}")
-        fate = element("strong", "Kept") if item.is_kept else "Not kept"
-        rows.append(row(name, *cells, words(fate, f": {item.reason}")))
-    return table(["Input", "dCor", "MIC", "Spearman", *["I²"] * has_groups, "Outcome"], rows)
+        fate = element("strong", "Yes") if item.is_kept else "No"
+        rows.append(row(name, *cells, words(fate, f", {item.reason}")))
+    return table(
+        ["Input", "dCor", "MIC", "Spearman", *["I²"] * has_groups, "Passed the gates?"], rows
+    )
 
 
 def _heatmap(screening: Screening, title: str, pick: Callable[[Cell], Measure]) -> Content:

@@ -32,7 +32,9 @@ from nas_surrogate.refitting.report.search_view import search_details, size_agai
 _VERDICTS = {
     "useful": ("The formula is useful", "good"),
     "no better than shipped": ("No better than the shipped surrogate", "doubtful"),
+    "no better than the epoch": ("No better than the epoch alone", "doubtful"),
     "no better than the mean": ("No formula beats the mean", "bad"),
+    "not validated": ("The formula is not validated", "doubtful"),
 }
 
 
@@ -53,7 +55,7 @@ def _one(account: Account) -> Content:
     [findings] = account.findings
     return [
         _verdict(findings),
-        _warnings(account.warnings),
+        _warnings([warning for warning in account.warnings if warning not in findings.summary]),
         section(
             f"The formula for {findings.label}" if findings.label else "The formula",
             formula_views(findings.formula),
@@ -149,5 +151,5 @@ def _provenance(account: Account) -> Element | None:
     cards = [findings.formula.card for findings in account.findings]
     for name, value in cards[0].provenance.items() if cards else ():
         if all(card.provenance.get(name) == value for card in cards):
-            known.setdefault(name, value)
+            known.setdefault(name.replace("_", " "), value)
     return facts(known)

@@ -34,7 +34,8 @@ def usage(findings: Findings, *, is_grouped: bool) -> Content:
     if not formula.inputs:
         return element("p", "A constant cannot tell one trial from another, so do not use it.")
     pick = f".formulas[{findings.label!r}]" if is_grouped else ""
-    example = {name: [card.ranges.get(name, (1.0, 1.0))[1]] for name in formula.inputs}
+    # The top of a range is a value that occurs, even for a flag or a count.
+    example = {name: [rounded(card.ranges.get(name, (1.0, 1.0))[1])] for name in formula.inputs}
     lines = [
         "import nas_surrogate as ns",
         "",
@@ -43,7 +44,8 @@ def usage(findings: Findings, *, is_grouped: bool) -> Content:
         "",
     ]
     if card.units == "ms":
-        lines.append("limit = ns.LatencyConstraint(max_ms=5.0, device=surrogate)")
+        lines.append("# If its inputs are a model's features, such as macs and params:")
+        lines.append("# limit = ns.LatencyConstraint(max_ms=5.0, device=surrogate)")
     else:
         lines[:1] = ["import optuna", lines[0], "from nas_surrogate.optuna import SurrogatePruner"]
         lines.append("pruner = SurrogatePruner(surrogate=surrogate)")

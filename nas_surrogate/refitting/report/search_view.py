@@ -41,16 +41,19 @@ def size_against_error(front: Sequence[FrontPoint]) -> Element | None:
     legend = list(_LEGEND)
     scored = [p for p in front if math.isfinite(p.validation_error + p.standard_error)]
     if scored:
-        best = min(scored, key=lambda point: point.validation_error)
-        bar = best.validation_error + best.standard_error
-        chart.line([(-math.inf, bar), (math.inf, bar)], "guide")
-        legend.append(("guide", "best + one standard error"))
+        best = min(point.validation_error for point in scored)
+        chart.line([(-math.inf, best), (math.inf, best)], "guide")
+        legend.append(("guide", "best held out"))
     for point in scored:
         ends = [point.validation_error + sign * point.standard_error for sign in (-1, 1)]
         chart.line([(point.n_nodes, end) for end in ends], "c0 faint")
     _draw(chart, [(p.n_nodes, p.training_error, p.validation_error, p.is_chosen) for p in front])
-    caption = "The choice is the smallest formula within one standard error of the best. "
-    caption += "Predicting the mean scores 1."
+    caption = "Predicting the mean scores 1."
+    if scored:
+        caption += (
+            " A bar is one standard error of the gap to the best, and the choice is the smallest "
+            "formula whose bar reaches the line."
+        )
     if any(error > _WORST_SHOWN for error in errors):
         caption += f" Errors well above {_WORST_SHOWN} are drawn on the top edge."
     return chart.figure("Size against error", legend, caption)
@@ -75,7 +78,7 @@ def search_details(findings: Findings) -> Content:
     header = ["Nodes", "Training error", "Held-out error", "Formula"]
     refused = f"Formulas refused for a pole within the data's range: {findings.n_refused:,}."
     return [
-        table(["Stage", "Inputs", "R²"], stages),
+        table(["Stage", "Inputs", "Training R²"], stages),
         _convergence(findings.convergence),
         remark(refused) if findings.n_refused else None,
         folded("The best formula of each size", table(header, front)) if front else None,

@@ -22,21 +22,19 @@ from nas_surrogate.refitting.screening.samples import Sample
 _ROW_LIMITS = (50_000, 20_000, 10_000, 5000, 3000, 2000, 1500, 1000, 700, 500, 300, 200, 100)
 
 # Work is counted, never timed, so that a seed gives one result. Each is a few seconds in full.
-_DCOR_WORK = 1.5e6  # Rows, over all cells and inputs.
-_MIC_WORK = 2.5e8  # MIC's cost grows as rows^1.8.
-_QUICK_SHARE = 0.04
+_DCOR_WORK, _QUICK_DCOR_WORK = 1.5e6, 6e4  # Rows, over all cells and inputs.
+_MIC_WORK, _QUICK_MIC_WORK = 2.5e8, 5e6  # MIC's cost grows as rows^1.8.
 
 
 def measure_cells(
     inputs: Mapping[str, Floats], samples: Sequence[Sample], *, seed: int, quick: bool
 ) -> tuple[list[Cell], list[str]]:
     """Every input in every sample where it and the target vary, and notes on subsampling."""
-    share = _QUICK_SHARE if quick else 1.0
+    dcor_work = _QUICK_DCOR_WORK if quick else _DCOR_WORK
+    mic_work = _QUICK_MIC_WORK if quick else _MIC_WORK
     sizes = [len(sample.rows) for sample in samples]
-    max_rows = _row_limit(sizes, lambda ns: len(inputs) * sum(ns), share * _DCOR_WORK)
-    max_mic_rows = min(
-        max_rows, _row_limit(sizes, lambda ns: _mic_work(ns, len(inputs)), share * _MIC_WORK)
-    )
+    max_rows = _row_limit(sizes, lambda ns: len(inputs) * sum(ns), dcor_work)
+    max_mic_rows = min(max_rows, _row_limit(sizes, lambda ns: _mic_work(ns, len(inputs)), mic_work))
 
     rng = np.random.default_rng(seed)
     places, figures = [], []

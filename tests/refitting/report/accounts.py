@@ -12,9 +12,9 @@ from nas_surrogate.refitting.findings import (
     Findings,
     FrontPoint,
     Score,
-    Stage,
 )
 from nas_surrogate.refitting.screening.results import Cell, Measure, Pooled, Screening
+from nas_surrogate.search.staged import Stage
 
 
 def screening(names, groups=("mnist", "svhn"), note="MIC used 1,000 rows."):

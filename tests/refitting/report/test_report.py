@@ -1,15 +1,17 @@
 import math
 import re
 from html.parser import HTMLParser
+from typing import get_args
 
 import numpy as np
 import pytest
 
-from nas_surrogate.refitting.findings import FORMULA, Comparison, Convergence, Score, Stage
+from nas_surrogate.refitting.findings import FORMULA, Comparison, Convergence, Score, VerdictName
 from nas_surrogate.refitting.report import write_report
 from nas_surrogate.refitting.report.chart import Axis
 from nas_surrogate.refitting.report.numbers import figure, rounded
 from nas_surrogate.refitting.screening import Screening
+from nas_surrogate.search.staged import Stage
 from tests.refitting.report.accounts import (
     account,
     comparison,
@@ -81,11 +83,21 @@ def test_it_leads_with_the_verdict_and_holds_all_the_evidence(render):
     assert len(page.find("td", "heat chance")) == 4  # The weakest input's dCor, in each cell.
 
 
-def test_the_ring_is_on_the_smallest_formula_under_the_line(render):
+def test_each_verdict_has_its_own_headline_and_is_said_once(render):
+    headlines = set()
+    for verdict in get_args(VerdictName):
+        page = render(account(findings(verdict=verdict, summary=["Why."]), warnings=["Why."]))
+        assert page.texts.count("Why.") == 1
+        headlines.add(page.texts[page.texts.index("Why.") - 1])
+    assert len(headlines) == len(get_args(VerdictName))
+
+
+def test_the_ring_is_on_the_smallest_formula_whose_bar_reaches_the_line(render):
     page = render(account())
     line = float(page.find("polyline", "line guide")[0]["points"].split(",")[-1])
-    under = [dot for dot in page.find("circle", "c0")[:4] if float(dot["cy"]) > line]
-    assert len(under) == 2 and page.find("circle", "ring")[0]["cx"] == under[0]["cx"]
+    feet = [bar["points"].split()[0].split(",") for bar in page.find("polyline", "line c0 faint")]
+    reaching = [x for x, y in feet if float(y) >= line]
+    assert len(reaching) == 2 and page.find("circle", "ring")[0]["cx"] == reaching[0]
 
 
 @pytest.mark.parametrize("n_findings", [1, 2])
@@ -117,14 +129,16 @@ def test_an_undecodable_file_name_is_written(render):
     assert "log\ufffd\ufffd.csv" in render(account(sources=["log\udcff\x00.csv"])).texts
 
 
-def test_the_code_on_the_page_runs(render, tmp_path, monkeypatch):
-    fitted = formula(f"2*`{ODD}`", ranges={ODD: (1, 3)})
+@pytest.mark.parametrize("units", ["", "ms"])
+def test_the_code_on_the_page_runs(render, tmp_path, monkeypatch, units):
+    direction = "minimize" if units else "maximize"
+    fitted = formula(f"2*`{ODD}`", ranges={ODD: (1, 3)}, units=units, direction=direction)
     [code] = [t for t in render(account(findings(formula=fitted))).texts if "ns.load(" in t]
     monkeypatch.chdir(tmp_path)
     fitted.save("formula.json")
     names = {}
     exec(code, names)
-    assert names["study"].pruner is names["pruner"]
+    assert names["surrogate"].inputs == (ODD,) and ("pruner" in names) == (units != "ms")
 
 
 def test_many_devices_and_inputs(render):
