@@ -92,6 +92,11 @@ def main() -> None:
     args = parser.parse_args()
     table = Path(__file__).with_name("timings.csv")
     rows = list(csv.DictReader(table.read_text(encoding="utf-8-sig").splitlines()))
+    if not all({"probe", "ms"} <= set(row) <= set(COLUMNS) for row in rows):
+        raise SystemExit(
+            f"{table} must have the columns probe and ms, separated by commas, as when it was "
+            "exported. Copy that file here again."
+        )
     for row in rows:
         if row["ms"]:
             continue

@@ -16,6 +16,7 @@ from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.latency.settings import Settings
 from nas_surrogate.tables import TableSource, find_column, numeric_column, read_table
+from nas_surrogate.tables.columns import stray_word
 
 _MS_NAMES = ("ms", "latency_ms", "time_ms", "median_ms", "mean_ms", "milliseconds")
 # Outcomes and identifiers, which say nothing about a model that has not been run.
@@ -107,14 +108,19 @@ class Timings:
             return [Expression((text,)) if text in self.table else parse(text) for text in texts]
         settings = {find_column(self.table, *names) for names in _SETTING_NAMES.values()}
         counts = {find_column(self.table, name): name for name in _COUNT_NAMES}
-        names = [
-            counts.get(name, name)
-            for name in self.table.columns
-            if name not in settings
-            and not _NOT_WORK.search(name)
-            and (name in counts or pd.api.types.is_numeric_dtype(self.table[name]))
-            and self.table[name].nunique() > 1
-        ]
+        names = []
+        for name, cells in self.table.items():
+            column = str(name)
+            if column in settings or _NOT_WORK.search(column) or cells.nunique() <= 1:
+                continue
+            if column in counts or pd.api.types.is_numeric_dtype(cells):
+                names.append(counts.get(column, column))
+            elif word := stray_word(cells):
+                warnings.warn(
+                    f"The column {column!r} is not priced, as it holds {word!r} among its numbers. "
+                    "Correct that cell, or leave its row out.",
+                    stacklevel=2,
+                )
         if not names:
             raise ValueError(
                 "The timings have no numeric column that differs between models, such as macs. "

@@ -1,4 +1,5 @@
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -64,6 +65,20 @@ def test_the_exported_script_times_the_probes_without_this_package(capsys):
     assert (result["settings"]["threads"], result["settings"]["machine"]) == (1, None)
     assert main(["calibrate", *MODELS, "--export", "out"]) == 2
     assert pd.read_csv("out/timings.csv").ms.notna().all()
+
+
+def test_the_exported_script_refuses_a_table_that_was_saved_differently(capsys, monkeypatch):
+    run(capsys, "calibrate", *MODELS, "--export", "out")
+    Path("out/timings.csv").write_text("probe;ms\nprobe_000;1,5\nprobe_001;\n")
+    monkeypatch.setattr(sys, "argv", ["time_probes.py"])
+    with pytest.raises(SystemExit, match="separated by commas"):
+        runpy.run_path("out/time_probes.py", run_name="__main__")
+
+
+def test_a_column_spoilt_by_one_word_is_not_dropped_in_silence(capsys):
+    Path("t.csv").write_text("macs,width,ms\n1e6,1,1\n2e6,3,2\n4e6,oops,4\n8e6,5,8\n")
+    with pytest.warns(UserWarning, match="'width' is not priced.*'oops'"):
+        run(capsys, "calibrate", "--timings", "t.csv")
 
 
 def test_timings_are_matched_by_name_as_a_spreadsheet_saves_them(capsys):
