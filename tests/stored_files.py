@@ -64,6 +64,9 @@ def check_file(path):
         str(surrogate),
         repr(surrogate),
     )
+    if surrogate.kind == "grouped" and surrogate.fallback is None:
+        group = next(iter(surrogate.formulas))  # It rightly refuses rows that name no group.
+        surrogate, again = surrogate.formulas[group], again.formulas[group]
     table = {name: [0.0, 1.0, 300.0] for name in (*surrogate.inputs, *surrogate.card.ranges)}
     with warnings.catch_warnings(action="ignore"):
         np.testing.assert_array_equal(again.predict(table), surrogate.predict(table))
