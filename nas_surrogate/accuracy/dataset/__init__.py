@@ -1,0 +1,1 @@
+"""Baseline plus offset: the accuracy of a model on a dataset, before any training."""

@@ -1,0 +1,89 @@
+"""What Stage 2 reads from a table, any of which may be unknown, and what it derives from that."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from nas_surrogate.formula.columns import Floats, Table, _derive, read_columns
+
+ADAPTIVE_OPTIMIZER = re.compile("adam|rmsprop", re.IGNORECASE)
+
+SETTINGS = ("lr", "batch", "momentum", "dropout", "adaptive")
+FEATURES = (
+    *("nn_total_params", "true_macs", "leaf_layers", "activation_elements"),
+    *("conv_count", "linear_count", "norm_count", "height"),
+)
+INPUTS = (*SETTINGS, *FEATURES, "epoch")
+# A column that is absent is taken as unknown, so a usual spelling must not pass for absent.
+USUAL_NAMES = {
+    "lr": "learning_rate",
+    "batch": "batch_size",
+    "nn_total_params": "params",
+    "true_macs": "macs",
+    "epoch": "epochs",
+}
+
+# A learning rate times these is the rate of plain SGD that makes about as much progress.
+_ADAPTIVE_FACTOR, _SGD_FACTOR, _UNKNOWN_FACTOR = 100.0, 5.0, 20.0
+_USUAL_BATCH = 64.0
+
+
+def has_column(table: Table, name: str) -> bool:
+    return name in table or _derive(table, name) is not None
+
+
+def read_known(table: Table, names: Iterable[str], aliases: Mapping[str, str]) -> dict[str, Floats]:
+    """One array per name, all of NaN where the table has neither it nor its alias."""
+    names = list(names)
+    if not hasattr(table, "keys"):
+        read_columns(table, ())  # For its message.
+    sources = {
+        name: source
+        for name in names
+        for source in (USUAL_NAMES.get(name), aliases.get(name), name)
+        if source is not None and has_column(table, source)
+    }
+    if not sources:
+        raise ValueError(
+            f"The table has none of the columns {', '.join(names)}. Give it those of "
+            "Features.columns(), and the hyperparameters that you have."
+        )
+    found, n_rows = read_columns(table, sources.values())
+    unknown = np.full(n_rows, np.nan)
+    columns = {name: found[sources[name]] if name in sources else unknown for name in names}
+    if "adaptive" not in sources and "optimizer" in table:
+        columns["adaptive"] = np.broadcast_to(is_adaptive(table["optimizer"]), n_rows)
+    return columns
+
+
+def is_adaptive(optimizers: Any) -> Floats:
+    """For each name, 1 if it is like Adam, 0 if it is another, and NaN if it is no name."""
+    names = np.ravel(np.asarray(optimizers, dtype=object))
+    return np.array(
+        [bool(ADAPTIVE_OPTIMIZER.search(n)) if isinstance(n, str) else np.nan for n in names], float
+    )
+
+
+def derive(columns: Mapping[str, Floats], n_train: Floats | float) -> dict[str, Floats]:
+    """Add the products that decide how far a run gets, which trees could not form themselves."""
+    adaptive, momentum, batch = columns["adaptive"], columns["momentum"], columns["batch"]
+    is_like_adam, has_momentum = adaptive > 0.5, ~np.isnan(momentum)
+    with np.errstate(all="ignore"):
+        factor = np.where(adaptive <= 0.5, _SGD_FACTOR, _UNKNOWN_FACTOR)
+        factor = np.where(has_momentum, 1 / (1 - momentum), factor)
+        rate = columns["lr"] * np.where(is_like_adam, _ADAPTIVE_FACTOR, factor)
+        steps = columns["epoch"] * n_train / np.where(np.isnan(batch), _USUAL_BATCH, batch)
+        return {
+            **columns,
+            "adaptive": np.where(has_momentum, is_like_adam, adaptive),
+            "momentum": np.where(is_like_adam, np.nan, momentum),
+            "rate": rate,
+            "steps": steps,
+            "progress": rate * steps,
+            "macs_per_pixel": columns["true_macs"] / columns["height"] ** 2,
+            "macs_per_param": columns["true_macs"] / columns["nn_total_params"],
+        }
