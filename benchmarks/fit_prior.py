@@ -11,13 +11,13 @@ from __future__ import annotations
 import argparse
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 from sklearn.ensemble import HistGradientBoostingRegressor
 
+from benchmarks.export_trees import export_boosting
 from benchmarks.formula_scores import outer_range
 from benchmarks.lemur import read_curves
 from benchmarks.variants import FOLDS
@@ -67,34 +67,11 @@ def fit(rows: pd.DataFrame, card: Card) -> TreeEnsemble:
         early_stopping=False,
         random_state=0,
     ).fit(values, rows["score"], sample_weight=rows["weight"])
-    ensemble = export(model, card)
+    ensemble = export_boosting(model, TERMS, card)
     np.testing.assert_allclose(
         ensemble.predict(masked[::50]), model.predict(values[::50]), atol=1e-3
     )
     return ensemble
-
-
-def export(model: Any, card: Card) -> TreeEnsemble:
-    """Renumber scikit-learn's nodes breadth first, which puts the two children side by side."""
-    roots: list[int] = []
-    nodes: list[tuple[int, float, int, int]] = []
-    for [tree] in model._predictors:
-        roots.append(len(nodes))
-        queue = [tree.nodes[0]]
-        for node in queue:
-            if node["is_leaf"]:
-                nodes.append((-1, round(float(node["value"]), 6), 0, 0))
-                continue
-            # A split of known from unknown has an infinite threshold, which JSON cannot hold.
-            threshold = min(float(node["num_threshold"]), 1e300)
-            left = roots[-1] + len(queue)
-            nodes.append(
-                (int(node["feature_idx"]), threshold, left, int(node["missing_go_to_left"]))
-            )
-            queue += [tree.nodes[node["left"]], tree.nodes[node["right"]]]
-    names = ("term", "number", "left", "unknown_left")
-    columns = dict(zip(names, map(list, zip(*nodes, strict=True)), strict=True))
-    return TreeEnsemble(TERMS, model._baseline_prediction.item(), roots, columns, card)
 
 
 def main() -> None:

@@ -39,6 +39,7 @@ class TreeEnsemble(Surrogate):
     """
 
     kind = "trees"
+    accepts_unknown = True
 
     def __init__(
         self,

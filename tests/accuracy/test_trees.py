@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 
 import nas_surrogate as ns
 from benchmarks import fit_prior
+from benchmarks.export_trees import export_boosting, export_forest
 from nas_surrogate.accuracy.trees import TreeEnsemble, evaluate_terms
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.formula.surrogate import Card
@@ -42,9 +43,16 @@ def test_predicts_as_the_scikit_learn_model_that_it_was_exported_from():
     table = table.mask(rng.random(table.shape) < 0.1)
     values = evaluate_terms(terms, table)
     model = HistGradientBoostingRegressor(max_iter=20).fit(values, target)
-    assert fit_prior.export(model, CARD).predict(table) == pytest.approx(
+    assert export_boosting(model, fit_prior.TERMS, CARD).predict(table) == pytest.approx(
         model.predict(values), abs=1e-4
     )
+
+
+def test_an_exported_forest_predicts_as_scikit_learn_does():
+    table = pd.DataFrame(np.random.default_rng(0).random((300, 2)), columns=["a", "b"])
+    model = RandomForestRegressor(10, random_state=0).fit(table[:200], table["a"][:200] ** 2)
+    predicted = export_forest(model, ["a", "b"], CARD).predict(table)
+    assert predicted == pytest.approx(model.predict(table), abs=1e-5)
 
 
 @pytest.mark.parametrize(
