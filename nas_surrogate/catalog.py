@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from nas_surrogate.accuracy.dataset.surrogate import DatasetSurrogate
 from nas_surrogate.accuracy.trees import TreeEnsemble
 from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.grouped import GroupedFormula
@@ -17,6 +18,7 @@ KINDS: dict[str, type[Surrogate]] = {
     Formula.kind: Formula,
     GroupedFormula.kind: GroupedFormula,
     TreeEnsemble.kind: TreeEnsemble,
+    DatasetSurrogate.kind: DatasetSurrogate,
     DeviceProfile.kind: DeviceProfile,
 }
 

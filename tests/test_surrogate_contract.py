@@ -7,21 +7,28 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_digits
 
 from nas_surrogate import catalog
+from nas_surrogate.accuracy.dataset.description import describe_dataset
+from nas_surrogate.accuracy.dataset.surrogate import dataset_surrogate
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 N_ROWS = 16
+# It is made for a dataset, so it has no built-in name.
+FOR_A_DATASET = "baseline-plus-offset"
 
 
-@pytest.fixture(params=catalog.BUILT_IN, scope="module")
+@pytest.fixture(params=[*catalog.BUILT_IN, FOR_A_DATASET], scope="module")
 def name(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
 def surrogate(name):
+    if name == FOR_A_DATASET:
+        return dataset_surrogate(describe_dataset(load_digits(return_X_y=True), cache=False))
     return catalog.load(name)
 
 

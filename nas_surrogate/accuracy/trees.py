@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nas_surrogate.accuracy.leaf_tables import LeafTables, tabulate
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.fields import check_number, check_record, check_text, wrong_field
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.formula.surrogate import Card, Floats, Surrogate, Table, read_columns
 
 _BLOCK_ROWS = 512
+# Fewer rows than this would not repay the making of tables.
+_MIN_TABLE_ROWS = 32
 _NODE_FIELDS = ("term", "number", "left", "unknown_left")
 
 
@@ -82,20 +86,26 @@ class TreeEnsemble(Surrogate):
     def predict(self, table: Table) -> Floats:
         """One prediction per row."""
         values = evaluate_terms(self._terms, table)
-        # Two copies of each term: in the first, unknown goes right; in the second, left.
-        values = np.hstack([np.where(np.isnan(values), v, values) for v in (np.inf, -np.inf)])
+        tables = self._tables if len(values) >= _MIN_TABLE_ROWS else None
+        add_up = self._walk if tables is None else tables.add_up
         result = np.empty(len(values))
         for start in range(0, len(values), _BLOCK_ROWS):
-            result[start : start + _BLOCK_ROWS] = self._walk(values[start : start + _BLOCK_ROWS])
-        return result
+            result[start : start + _BLOCK_ROWS] = add_up(values[start : start + _BLOCK_ROWS])
+        return self._base + result
+
+    @cached_property
+    def _tables(self) -> LeafTables | None:
+        return tabulate(self._roots, self._term, self._number, self._left, self._unknown_left)
 
     def _walk(self, values: Floats) -> Floats:
+        # Two copies of each term: in the first, unknown goes right; in the second, left.
+        values = np.hstack([np.where(np.isnan(values), v, values) for v in (np.inf, -np.inf)])
         row_starts = np.arange(len(values))[:, None] * values.shape[1]
         node = np.tile(self._roots, (len(values), 1))
         while not self._is_leaf[node].all():
             value = values.take(row_starts + self._column[node])
             node = self._next[node] + (value > self._threshold[node])
-        return self._base + self._number[node].sum(axis=1)
+        return self._number[node].sum(axis=1)
 
     def __str__(self) -> str:
         return f"{len(self._roots)} boosted trees over {', '.join(map(str, self._terms))}"

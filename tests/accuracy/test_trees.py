@@ -48,6 +48,14 @@ def test_predicts_as_the_scikit_learn_model_that_it_was_exported_from():
     )
 
 
+def test_many_rows_at_once_predict_as_each_does_alone():
+    values = [math.nan, -math.inf, 0, 0.5, 1, 2, 3, 4, math.inf]
+    table = pd.DataFrame([(a, b) for a in values for b in values], columns=["a", "b"])
+    for trees in (toy(), toy(term=[-1, -1, -1, 1, -1, -1]), toy(term=[-1] * 6)):
+        alone = [trees.predict(row).item() for row in table.to_dict("records")]
+        assert trees.predict(table).tolist() == alone
+
+
 def test_an_exported_forest_predicts_as_scikit_learn_does():
     table = pd.DataFrame(np.random.default_rng(0).random((300, 2)), columns=["a", "b"])
     model = RandomForestRegressor(10, random_state=0).fit(table[:200], table["a"][:200] ** 2)

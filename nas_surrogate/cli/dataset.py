@@ -1,0 +1,127 @@
+"""``nas-surrogate dataset``: how hard an image set is, and what finding that out cost."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import timeit
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from nas_surrogate.cli.option_types import positive_count, positive_number
+from nas_surrogate.cli.output import format_table
+
+_CANDIDATES = (1, 100)
+_STEP_NAMES = {"reading": "reading the sample", "probe": "probe classifier"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options."""
+    add = parser.add_argument
+    add(
+        "data",
+        help="an .npz file, a folder with a subfolder of images per class, a torchvision dataset's "
+        "name, or module:name for a torch Dataset, an (x, y) pair or a function that returns one",
+    )
+    add("--out", metavar="FILE", help="save the dataset's surrogate as JSON")
+    add(
+        "--n-train",
+        type=positive_count,
+        metavar="N",
+        help="how many images a model will train on (default: all)",
+    )
+    add(
+        "--train-seconds",
+        type=positive_number,
+        metavar="SECONDS",
+        help="what one of your training runs takes (default: a small CNN is timed briefly)",
+    )
+    add("--seed", type=int, default=0, help="picks the sample (default: %(default)s)")
+    add("--no-cache", action="store_true", help="neither reuse nor keep the measures")
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    """Describe the dataset, and weigh the cost of that against training."""
+    from nas_surrogate.accuracy.dataset.cost import Payoff, time_training
+    from nas_surrogate.accuracy.dataset.description import UnfamiliarDataWarning, describe_dataset
+    from nas_surrogate.accuracy.dataset.surrogate import dataset_surrogate
+    from nas_surrogate.features.user_code import importable
+
+    if (
+        args.out
+        and len({os.path.realpath(os.path.expanduser(p)) for p in (args.out, args.data)}) < 2
+    ):
+        raise ValueError(f"--out {args.out!r} is the data. Write to another file.")
+    ignore_what_is_printed = warnings.catch_warnings(
+        action="ignore", category=UnfamiliarDataWarning
+    )
+    with importable(os.getcwd()), ignore_what_is_printed:
+        try:
+            description = describe_dataset(
+                _data(args.data), n_train=args.n_train, seed=args.seed, cache=not args.no_cache
+            )
+        except TypeError as error:  # What the user's code gave is no dataset.
+            raise ValueError(f"{args.data}: {error}") from error
+    surrogate = dataset_surrogate(description)
+    if args.out:
+        surrogate.save(args.out)
+    row = {name: low for name, (low, _) in surrogate.card.ranges.items()}
+    payoff = Payoff(
+        stage1_s=sum(description.seconds.values()),
+        stage2_s=min(timeit.repeat(lambda: surrogate.predict(row), number=1, repeat=20)),
+        training_s=args.train_seconds or time_training(description),
+    )
+    return {
+        "data": args.data,
+        "summary": str(description),
+        **vars(description),
+        "is_familiar": description.is_familiar,
+        "cost": {
+            **payoff._asdict(),
+            "is_training_measured": not args.train_seconds,
+            "break_even_k": payoff.break_even,
+            "speed_up": {str(n): payoff.speed_up(n) for n in _CANDIDATES},
+        },
+        "out": args.out,
+    }
+
+
+def render(result: Mapping[str, Any]) -> str:
+    """The baseline, then each measure with its time, then the cost."""
+    measures, cost = result["measures"], result["cost"]
+    rows = [
+        [
+            _STEP_NAMES.get(name, name),
+            f"{measures[name]:.4g}" if name in measures else "",
+            f"{seconds:.3f}",
+        ]
+        for name, seconds in result["seconds"].items()
+    ]
+    when = " when first run (the measures came from the cache)" if result["is_cached"] else ""
+    whose = "a small CNN's 20 epochs on this CPU" if cost["is_training_measured"] else "as given"
+    speed_ups = ", ".join(f"{x:,.1f}x at {n}" for n, x in cost["speed_up"].items())
+    lines = [
+        f"{result['data']}: {result['summary']}",
+        "",
+        format_table([["Measure", "Value", "Seconds"], *rows], right=(1, 2)),
+        "",
+        f"Stage 1 cost {cost['stage1_s']:.2f} s{when}. "
+        f"Stage 2 costs {1000 * cost['stage2_s']:.2f} ms per model.",
+        f"One training run takes {cost['training_s']:,.1f} s ({whose}).",
+        f"Break-even K = {cost['break_even_k']:.3g}. Speed-up: {speed_ups} candidates.",
+    ]
+    return "\n".join(lines + [f"Saved the surrogate as {result['out']}."] * bool(result["out"]))
+
+
+def _data(text: str) -> Any:
+    """The text itself, unless it names something in the user's code."""
+    from nas_surrogate.features.user_code import import_object, users_code
+
+    if os.path.exists(os.path.expanduser(text)) or ":" not in os.path.splitdrive(text)[1]:
+        return text
+    data = import_object(text)
+    if callable(data):
+        with users_code(f"Calling {text}"):
+            return data()
+    return data
