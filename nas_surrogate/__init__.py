@@ -6,6 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nas_surrogate.accuracy.dataset.description import describe_dataset
+    from nas_surrogate.accuracy.dataset.surrogate import dataset_surrogate
     from nas_surrogate.catalog import load
     from nas_surrogate.features import Features, extract_features
     from nas_surrogate.latency.calibrate import calibrate_device
@@ -19,6 +21,8 @@ __all__ = [
     "LatencyConstraint",
     "SizeConstraint",
     "calibrate_device",
+    "dataset_surrogate",
+    "describe_dataset",
     "extract_features",
     "load",
     "measure_latency",
@@ -31,6 +35,8 @@ _MODULES = {
     "LatencyConstraint": "pruning.latency_constraint",
     "SizeConstraint": "pruning.constraints",
     "calibrate_device": "latency.calibrate",
+    "dataset_surrogate": "accuracy.dataset.surrogate",
+    "describe_dataset": "accuracy.dataset.description",
     "extract_features": "features",
     "load": "catalog",
     "measure_latency": "latency.measure",

@@ -79,6 +79,8 @@ class Surrogate(ABC):
     """A cheap model that predicts one target from named columns."""
 
     kind: ClassVar[str]
+    # Whether an input that is NaN counts as unknown, and still gives a prediction.
+    accepts_unknown: ClassVar[bool] = False
     card: Card
 
     @property

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nas_surrogate import catalog
-from nas_surrogate.accuracy.trees import TreeEnsemble
+from nas_surrogate.accuracy.dataset.columns import ADAPTIVE_OPTIMIZER
 from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.pruning.candidate import Candidate, is_number
 
-_ADAPTIVE_OPTIMIZER = re.compile("adam|rmsprop", re.IGNORECASE)
 _LONG_RUN_EPOCHS = 50
 # The key of a card's provenance that names its epoch input, if that is not "epoch".
 EPOCH_COLUMN = "epoch_column"
@@ -37,9 +35,13 @@ class Advisor:
     Args:
         surrogate: What to ask.
         columns: For some of its inputs, the name of the parameter that holds it, or a constant.
+        share: Its part of the belief that a study starts with. At 0, it must earn its weight.
     """
 
-    def __init__(self, surrogate: Surrogate, columns: Mapping[str, str | float]) -> None:
+    def __init__(
+        self, surrogate: Surrogate, columns: Mapping[str, str | float], share: float = 1.0
+    ) -> None:
+        self.share = share
         self.name = surrogate.card.name
         self._surrogate = surrogate
         self._columns = columns
@@ -104,7 +106,10 @@ class Advisor:
         for column, source in self._columns.items():
             if (value := numeric.get(source) if isinstance(source, str) else source) is not None:
                 row[column] = value
-        if self._is_from_lemur and "lr" in row and _ADAPTIVE_OPTIMIZER.search(optimizer):
+        is_adaptive = bool(ADAPTIVE_OPTIMIZER.search(optimizer))
+        if optimizer:
+            row.setdefault("adaptive", float(is_adaptive))
+        if self._is_from_lemur and "lr" in row and is_adaptive:
             # LEMUR trained with SGD, whose usual 0.01 with momentum stands for Adam's 0.001.
             row.update(lr=10 * row["lr"], momentum=0.9)
         row.pop(self._epoch, None)
@@ -124,7 +129,7 @@ class Advisor:
     def _stand_in(self, name: str) -> float:
         """The value for an input that the study lacks. A constant keeps the ranking by the rest."""
         ranges = self._surrogate.card.ranges
-        if isinstance(self._surrogate, TreeEnsemble) or name not in ranges:
+        if self._surrogate.accepts_unknown or name not in ranges:
             return math.nan
         low, high = ranges[name]
         return math.sqrt(low * high) if low > 0 else (low + high) / 2
@@ -139,7 +144,7 @@ class Advisor:
                     f"{name} {row[name]:g} is outside the range that {self.name} was fitted on "
                     f"({low:g} to {high:g})"
                 )
-        if not isinstance(self._surrogate, TreeEnsemble):
+        if not self._surrogate.accepts_unknown:
             for name in self._stand_ins:
                 if name not in row and name not in ranges and name != self._epoch:
                     return f"{self.name} reads {name}, which no parameter or feature supplies"

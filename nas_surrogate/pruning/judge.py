@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar, cast
 
 from nas_surrogate.pruning import gating
-from nas_surrogate.pruning.advisor import Advisor
 from nas_surrogate.pruning.candidate import Candidate
 from nas_surrogate.pruning.dominance import MIN_FINISHED, Dominance
 from nas_surrogate.pruning.forecast import Forecast, Landscape, forecast, situation_of, survey
@@ -51,7 +50,7 @@ class Judge:
         self._settings = settings
         self._rule = settings.rule
         self._signs = signs
-        self._advisors = [Advisor(s, settings.columns) for s in settings.surrogates]
+        self._advisors = settings.advisors()
         self._made: dict[str, tuple[object, object]] = {}
 
     def gate(self, trial: Trial) -> Verdict:

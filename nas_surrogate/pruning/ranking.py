@@ -39,9 +39,9 @@ class Assessment:
         signal: The standard deviation of their expected scores. Near 0, ranks mean nothing.
         skill: How far the ranking has borne out on the study's own trials, from 0 to 1.
         edge: Its expected score, less that of the trials trained lately.
-        late_gain: How much better the first surrogate ranks it at the last step than at the first.
+        late_gain: How much better the believed surrogates rank it at the last step than at first.
         weights: Each surrogate that applies, by name, and its weight.
-        trust: The weight of the first surrogate.
+        trust: The weight of the surrogates that were believed from the start.
         doubt: Why it must not be rejected on this assessment, if there is a cause.
         n_evidence: The number of trained trials that were learned from.
     """
@@ -90,7 +90,7 @@ class Ranking:
 
     Args:
         evidence: The trained trials to learn from.
-        advisors: The surrogates. The first is believed from the start, and the others must earn it.
+        advisors: The surrogates. Those with a share are believed from the start.
         n_steps: The number of reports of a full trial, if known.
         rule: The constants.
     """
@@ -134,7 +134,9 @@ class Ranking:
 
         first, last = advice[:, :n_observed, 0], advice[:, :n_observed, 1]
         seen = first + self._progress * (last - first)
-        weights = self._weigh(seen, candidates) * applies
+        shares = np.array([advisor.share for advisor in self._advisors])
+        shares /= shares @ applies or 1.0
+        weights = self._weigh(seen, shares, candidates) * applies
         pull = self._process.precision @ (self._scores - weights @ seen)
         if not self._rule.learns_parameters:
             pull = np.zeros(n_observed)
@@ -146,10 +148,11 @@ class Ranking:
         # Rounding keeps repeats of one candidate tied, whatever order sums were taken in.
         outcomes = np.sign((expected[-1] - expected).round(9))
 
-        trust = float(weights[0]) if len(weights) else 0.0
+        believed = weights * (shares > 0)
+        trust = float(believed.sum())
         doubt = ""
-        if trust > 0 and is_unscored[0]:
-            doubt = self._advisors[0].opinions([candidate], self._n_steps)[0].doubt
+        if trust > 0 and is_unscored[leader := int(believed.argmax())]:
+            doubt = self._advisors[leader].opinions([candidate], self._n_steps)[0].doubt
         named = zip(self._advisors, weights.tolist(), applies, strict=True)
         return Assessment(
             percentile=float(outcomes.sum() / len(outcomes) + 1) / 2,
@@ -157,7 +160,7 @@ class Ranking:
             signal=float((advised if is_early else expected).std()),
             skill=1.0 if is_early else self._skill(weights @ seen, pull),
             edge=float(expected[-1] - typical.mean()) if n_observed else 0.0,
-            late_gain=trust * float(advice[0, -1, 1] - advice[0, -1, 0]) if trust else 0.0,
+            late_gain=float(believed @ (advice[:, -1, 1] - advice[:, -1, 0])),
             weights={advisor.name: weight for advisor, weight, is_used in named if is_used},
             trust=trust,
             doubt=doubt,
@@ -177,14 +180,13 @@ class Ranking:
         z = float(predicted @ self._scores) / scale if scale else 0.0
         return min(max((z - _CHANCE_Z) / (_SURE_Z - _CHANCE_Z), 0.0), 1.0)
 
-    def _weigh(self, seen: Floats, candidates: Sequence[Candidate]) -> Floats:
+    def _weigh(self, seen: Floats, shares: Floats, candidates: Sequence[Candidate]) -> Floats:
         """The posterior mean of each surrogate's weight, or 0 if that is negative."""
         rule = self._rule
-        belief = np.zeros(len(self._advisors))
-        variance = np.full(len(self._advisors), rule.formula_weight_variance)
-        if self._advisors:
-            belief[0] = 0.0 if self._advisors[0].is_suspect_on(candidates) else rule.prior_weight
-            variance[0] = rule.prior_weight_variance
+        is_suspect = [advisor.is_suspect_on(candidates) for advisor in self._advisors[:1]]
+        belief = rule.prior_weight * shares
+        belief[: sum(is_suspect)] = 0.0
+        variance = np.maximum(rule.prior_weight_variance * shares, rule.formula_weight_variance)
         if not rule.learns_weights:
             return belief
         whitened = seen @ self._process.precision

@@ -7,16 +7,23 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain, repeat
 from typing import Self
 
 from nas_surrogate import catalog
 from nas_surrogate.formula.fields import check_count
 from nas_surrogate.formula.surrogate import Surrogate
+from nas_surrogate.pruning.advisor import Advisor
 from nas_surrogate.pruning.candidate import is_number
 from nas_surrogate.pruning.rule import Rule
 
 _PRIOR = "lemur-prior"
 _FORMULA = "universal"
+# The scores on a refitted formula's card: its rank correlation, and the prior's on the same rows.
+SPEARMAN = "spearman_held_out"
+PRIOR_SPEARMAN = "spearman_held_out_of_prior"
+# A log that the prior gated understates it, as the trials that it rejected never ran.
+_PRIOR_HEAD_START = 0.05
 _MIN_DEADLINE = 5
 # The cap forces the gate to accept about this many trials before one of them must finish.
 _N_ACCEPTED_BY_DEADLINE = 1.5
@@ -29,7 +36,8 @@ class Settings:
     """What decisions depend on, apart from the trials.
 
     Attributes:
-        surrogates: The one to believe from the start, then those that must earn their weight.
+        surrogates: Those to believe from the start, then those that must earn their weight.
+        shares: How the belief is divided among the first of them.
         finish_by: The number of trials among which one is sure to finish.
         columns: For some of their inputs, the name of the parameter that holds it, or a constant.
     """
@@ -40,6 +48,7 @@ class Settings:
     seed: int
     finish_by: int
     columns: Mapping[str, str | float]
+    shares: Sequence[float] = (1.0,)
     rule: Rule = field(default_factory=Rule)
 
     @classmethod
@@ -65,16 +74,23 @@ class Settings:
         if finish_by is None:
             finish_by = max(_MIN_DEADLINE, round(_N_ACCEPTED_BY_DEADLINE / (1 - max_reject_rate)))
         check_count("finish_by", finish_by)
-        prior = _load_prior(surrogate)
-        surrogates = [prior] if prior.card.name == _FORMULA else [prior, _built_in(_FORMULA)]
+        shares, surrogates = map(list, zip(*_believed(_load_prior(surrogate)), strict=True))
+        if surrogates[0].card.name != _FORMULA:
+            surrogates.append(_built_in(_FORMULA))
         return cls(
             surrogates=surrogates,
+            shares=shares,
             max_steps=None if max_steps is None else int(max_steps),
             max_reject_rate=float(max_reject_rate),
             seed=int(seed),
             finish_by=int(finish_by),
             columns=_checked_columns({} if columns is None else columns, surrogates),
         )
+
+    def advisors(self) -> list[Advisor]:
+        """A new advisor for each surrogate."""
+        shares = chain(self.shares, repeat(0.0))
+        return [Advisor(s, self.columns, next(shares)) for s in self.surrogates]
 
     @property
     def n_yardsticks(self) -> int:
@@ -92,6 +108,17 @@ def _load_prior(surrogate: Surrogate | str | os.PathLike[str] | None) -> Surroga
             f"but got {surrogate!r}."
         )
     return surrogate if isinstance(surrogate, Surrogate) else catalog.load(surrogate)
+
+
+def _believed(surrogate: Surrogate) -> list[tuple[float, Surrogate]]:
+    """A refitted formula joins the built-in prior, by how well each ranked the held-out trials."""
+    scores = surrogate.card.scores
+    if PRIOR_SPEARMAN not in scores:
+        return [(1.0, surrogate)]
+    own, other = (max(scores.get(name, 0.0), 0.0) ** 2 for name in (SPEARMAN, PRIOR_SPEARMAN))
+    other += _PRIOR_HEAD_START
+    believed = [(own / (own + other), surrogate), (other / (own + other), _built_in(_PRIOR))]
+    return sorted(believed, key=lambda pair: -pair[0])
 
 
 def _checked_columns(

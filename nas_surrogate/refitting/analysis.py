@@ -9,7 +9,9 @@ import numpy as np
 
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.surrogate import Surrogate
+from nas_surrogate.pruning import settings
 from nas_surrogate.refitting import confounding
+from nas_surrogate.refitting.baselines import SHIPPED
 from nas_surrogate.refitting.cards import Maker, make_card
 from nas_surrogate.refitting.findings import FORMULA, Findings, FrontPoint
 from nas_surrogate.refitting.observations import Observations
@@ -88,7 +90,13 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
         inflation=inflation,
         notes=[*_notes(problem), *searches.notes],
     )
-    return Analysis(maker.surrogate(chosen), findings, verdict.warnings)
+    warnings = list(verdict.warnings)
+    if index and not searches.final.n_from_engine:
+        warnings.append(
+            f"{setup.engine.describe()} had no time to search, so the formula is made of "
+            "ready-made terms alone."
+        )
+    return Analysis(maker.surrogate(chosen), findings, warnings)
 
 
 def _refined(expression: Expression, problem: Problem, searches: Searches, seed: int) -> Expression:
@@ -102,7 +110,9 @@ def _card_scores(folds: HeldOut) -> dict[str, float]:
     own, rows = folds.comparison.scores[FORMULA], folds.rows
     r2 = dict(zip(("r2_held_out", "r2_held_out_low", "r2_held_out_high"), own[R2], strict=True))
     if not rows.rows.is_latency:
-        return {**r2, "spearman_held_out": own[SPEARMAN].value}
+        prior = folds.comparison.scores.get(f"{SHIPPED}lemur-prior")
+        of_prior = {settings.PRIOR_SPEARMAN: prior[SPEARMAN].value} if prior else {}
+        return {**r2, settings.SPEARMAN: own[SPEARMAN].value, **of_prior}
     ratios = from_scale(folds.predicted[FORMULA], rows.link) / rows.rows.target
     return {**r2, "log_error_sd": math.sqrt(np.mean(np.square(np.log(np.maximum(ratios, 0.01)))))}
 
@@ -112,6 +122,11 @@ def _notes(problem: Problem) -> list[str]:
     if problem.link == "log":
         cause = "many are under 1 ms" if rows.is_latency else "a few are far above the rest"
         notes.append(f"The values are fitted on a log scale, because {cause}.")
+    if problem.ceiling is not None:
+        worst = from_scale(np.array(problem.ceiling), problem.link)
+        notes.append(f"Values above {worst:.4g} are fitted and scored as that, as they diverged.")
+    if np.ptp(problem.share):
+        notes.append("Each trial counts equally in the fit and the scores, however long its curve.")
     if rows.architecture is not None and 1 < len(np.unique(rows.architecture)) < N_FOLDS:
         notes.append(
             f"With fewer than {N_FOLDS} architectures, the folds keep only trials together, so "

@@ -32,6 +32,8 @@ _START_UP_SECONDS = 4.0
 # The searches stop early enough to leave this share for scoring.
 _SCORING_SHARE = 0.12
 _MIN_DEFAULT_SECONDS_PER_DEVICE = 25.0
+# About 50 in each stage of each fold, for a slow engine.
+_MIN_DEFAULT_ITERATIONS = 3500
 # Worker processes take a few seconds to start, and threads share the GIL for a part of the work.
 _MIN_SECONDS_FOR_PROCESSES = 60.0
 
@@ -103,10 +105,14 @@ def _parts(rows: Observations, warnings: list[str]) -> dict[str | None, Observat
 
 
 def _setup(engine: Engine, options: Options, n_parts: int) -> Setup:
-    seconds = max(DEFAULT_CORE_SECONDS, _MIN_DEFAULT_SECONDS_PER_DEVICE * n_parts)
+    seconds = max(
+        DEFAULT_CORE_SECONDS,
+        _MIN_DEFAULT_SECONDS_PER_DEVICE * n_parts,
+        _MIN_DEFAULT_ITERATIONS * engine.seconds_per_iteration,
+    )
     clock = Clock()
     if (budget := options.time_budget) is not None:
-        usable = max(budget - _START_UP_SECONDS, 0) * _PLANNED_SHARE
+        usable = max(budget - _START_UP_SECONDS - engine.seconds_to_start, 0) * _PLANNED_SHARE
         seconds = usable * effective_n_jobs(options.n_jobs)
         clock = Clock(options.started + (1 - _SCORING_SHARE) * budget - 1)
     use_threads = options.engine == "pysr" or seconds < _MIN_SECONDS_FOR_PROCESSES

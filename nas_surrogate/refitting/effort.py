@@ -33,7 +33,7 @@ class Effort:
     @property
     def n_rounds(self) -> int:
         """The searches for single terms that follow the stages."""
-        return 4 if self.seconds >= 2 else 2
+        return 6 if self.seconds >= 10 else 4 if self.seconds >= 1 else 2
 
     @property
     def n_fitted_rows(self) -> int:
@@ -47,7 +47,7 @@ class Effort:
         return min(max(int(_SHARE_OF_BASELINES * self.seconds / per_tree), 20), 100)
 
     def lengths(self) -> list[int]:
-        """The numbers of iterations that are affordable: the method's own, or a single lesser one."""
+        """The affordable numbers of iterations: the method's own, or a single lesser one."""
         if affordable := [n for n in LENGTHS if self._n_affordable(n) >= (1 if n == 50 else 2)]:
             return affordable
         spare = self._seconds_to_search - self._cost(0)

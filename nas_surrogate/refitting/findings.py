@@ -43,12 +43,14 @@ class Comparison:
         scores: By predictor, then by measure. ``FORMULA`` is the first predictor, and ``"R²"``
             the first measure. A figure that could not be had is NaN.
         parts: By held-out part, such as a dataset's name, each predictor's R².
+        formulas: By held-out part, what the search without it found, on the fitted scale.
     """
 
     title: str
     method: str
     scores: Mapping[str, Mapping[str, Score]]
     parts: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    formulas: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

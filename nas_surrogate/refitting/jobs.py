@@ -26,6 +26,7 @@ class Found(NamedTuple):
     stages: Sequence[Stage]
     screening: Screening
     n_refused: int
+    n_from_engine: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,11 +63,14 @@ class Jobs:
         sample = train.sample(self.effort.n_fitted_rows, self.seed)
         search = Search(sample, self.domain, plan, self.engine, self.clock, (self.seed, restart))
         search.run()
-        return Found(search.front.points(), search.stages, screening, search.front.n_refused)
+        front = search.front
+        return Found(
+            front.points(), search.stages, screening, front.n_refused, search.n_from_engine
+        )
 
     def merge(self, train: Problem, restarts: Sequence[Found]) -> Found:
         """One front from those of a split's restarts, whose terms may go together."""
-        best = min(restarts, key=lambda found: found.front[-1].error)
+        best = min(restarts, key=lambda found: found.front[-1].cost)
         if len(restarts) == 1:
             return best
         front = Front(

@@ -20,6 +20,8 @@ MIN_ROWS = 30
 MIN_RUNS = 10
 # A loss whose worst is this many times further from the median than its best has diverged runs.
 _HEAVY_TAIL = 20.0
+# And so has one that lies this many times the width of the middle 80% above it.
+_DIVERGED = 4.0
 
 Link = Literal["identity", "log1p", "log"]
 
@@ -31,6 +33,8 @@ class Problem:
     Attributes:
         y: The target through ``link``, then standardised within each group if there are groups.
         unit: Rows with one number are one piece of evidence, and stay in one fold.
+        share: Each row's share of its trial. Counting rows alike would fit the few long survivors.
+        ceiling: The value that diverged runs were lowered to, if there were any.
         group: Each row's place in ``levels``, or 0.
         levels: By group, the mean and standard deviation that ``y`` was standardised with.
     """
@@ -39,6 +43,8 @@ class Problem:
     y: Floats
     link: Link
     unit: Rows
+    share: Floats
+    ceiling: float | None
     group: Rows
     levels: dict[str, tuple[float, float]]
 
@@ -48,6 +54,8 @@ class Problem:
         check_enough(rows)
         link = _choose_link(rows)
         y = to_scale(rows.target, link)
+        ceiling = _ceiling(rows, y)
+        y = y if ceiling is None else np.minimum(y, ceiling)
         group, levels = np.zeros(len(y), dtype=np.intp), {}
         if rows.group is not None:
             labels, group = np.unique(rows.group.astype(str), return_inverse=True)
@@ -61,7 +69,8 @@ class Problem:
         unit = rows.run
         if rows.architecture is not None and len(np.unique(rows.architecture)) >= N_FOLDS:
             unit = rows.architecture
-        return cls(rows, y, link, np.unique(unit, return_inverse=True)[1], group, levels)
+        unit, run = (np.unique(x, return_inverse=True)[1] for x in (unit, rows.run))
+        return cls(rows, y, link, unit, 1 / np.bincount(run)[run], ceiling, group, levels)
 
     def __len__(self) -> int:
         return len(self.y)
@@ -75,14 +84,20 @@ class Problem:
 
     @property
     def weights(self) -> Floats:
-        """They add up to 1, and each group has an equal share."""
-        weights: Floats = 1 / np.bincount(self.group)[self.group]
+        """They add up to 1. Groups count equally, and so do the trials of a group."""
+        weights: Floats = self.share / np.bincount(self.group, self.share)[self.group]
         return weights / weights.sum()
 
     def take(self, rows: Rows) -> Self:
         """Some of the rows, on the scale of the whole."""
-        parts = {"y": self.y[rows], "unit": self.unit[rows], "group": self.group[rows]}
-        return dataclasses.replace(self, rows=self.rows.take(rows), **parts)  # type: ignore[arg-type]
+        return dataclasses.replace(
+            self,
+            rows=self.rows.take(rows),
+            y=self.y[rows],
+            unit=self.unit[rows],
+            share=self.share[rows],
+            group=self.group[rows],
+        )
 
     def thin(self, rows: Rows, n_rows: int, seed: int) -> Rows:
         """At most ``n_rows`` of ``rows``: equally many of each group, and its epochs pro rata."""
@@ -142,6 +157,11 @@ def from_scale(values: Floats, link: Link) -> Floats:
 
 def check_enough(rows: Observations, *, label: str = "The log") -> None:
     """Raise unless there is something to fit, and enough of it to validate on."""
+    if len(rows) >= MIN_ROWS and not any(np.ptp(column) for column in rows.inputs.values()):
+        raise ValueError(
+            f"{label} has no input that varies: every column but the target is constant or "
+            f"unusable. {' '.join(rows.notes)}".strip()
+        )
     n_runs = len(np.unique(rows.run))
     if len(rows) < MIN_ROWS or n_runs < MIN_RUNS:
         raise ValueError(
@@ -154,11 +174,6 @@ def check_enough(rows: Observations, *, label: str = "The log") -> None:
             f"{label} has a constant target: {rows.target_name!r} is {rows.target[0]:g} in every "
             "row, so there is nothing to fit. Choose another target."
         )
-    if not any(np.ptp(column) for column in rows.inputs.values()):
-        raise ValueError(
-            f"{label} has no input that varies: every column but the target is constant or "
-            f"unusable. {' '.join(rows.notes)}".strip()
-        )
 
 
 def _choose_link(rows: Observations) -> Link:
@@ -168,3 +183,12 @@ def _choose_link(rows: Observations) -> Link:
         return "log1p" if tenth >= 1 else "log"
     has_tail = high - median > _HEAVY_TAIL * (median - low)
     return "log" if rows.direction == "minimize" and low > 0 and has_tail else "identity"
+
+
+def _ceiling(rows: Observations, y: Floats) -> float | None:
+    """Least squares would fit nothing but a few diverged losses, so those count as merely bad."""
+    if rows.direction != "minimize" or rows.is_latency or rows.group is not None:
+        return None
+    lower, upper = np.quantile(y, (0.1, 0.9)).tolist()
+    has_diverged = upper > lower and y.max() > upper + _DIVERGED * (upper - lower)
+    return 2 * upper - lower if has_diverged else None

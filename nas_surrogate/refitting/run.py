@@ -9,12 +9,14 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from nas_surrogate import catalog
 from nas_surrogate.formula.fields import check_choice, check_count
 from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.pruning.constraints import check_limit
 
 if TYPE_CHECKING:
     from nas_surrogate.refitting.result import Refit
+    from nas_surrogate.refitting.update import Update
 
 _MIN_NODES, _MAX_NODES = 7, 100
 
@@ -35,7 +37,7 @@ def refit(
     n_jobs: int = -1,
     progress: bool | None = None,
     base: Surrogate | str | os.PathLike[str] | None = None,
-) -> Refit:
+) -> Refit | Update:
     """Find a formula for accuracy or latency in trial logs, and validate it.
 
     If nothing beats the mean, the surrogate is that constant, with a warning. Ctrl-C ends the
@@ -77,6 +79,13 @@ def refit(
         direction=direction,
         study=study,
     )
+    if base is not None:
+        from nas_surrogate.refitting.update import update
+
+        updated = update(base if isinstance(base, Surrogate) else catalog.load(base), rows)
+        _warn(rows.warnings)
+        return updated
+
     from nas_surrogate.refitting.conduct import Options, conduct
 
     options = Options(
@@ -89,9 +98,13 @@ def refit(
         time_budget=time_budget,
     )
     result = conduct(rows, options)
-    for message in result._account.warnings:
-        warnings.warn(message, stacklevel=2)
+    _warn(result._account.warnings)
     return result
+
+
+def _warn(messages: Sequence[str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=3)
 
 
 def _check_numbers(seed: object, time_budget: object, max_nodes: int, n_jobs: object) -> None:

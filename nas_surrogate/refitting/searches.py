@@ -66,11 +66,7 @@ class Searches:
 
 
 def run_searches(problem: Problem, setup: Setup, label: str) -> Searches:
-    """Find the length of search, then search all rows and every split.
-
-    Raises:
-        KeyboardInterrupt: If it came before any search had ended.
-    """
+    """Find the length of search, then search all rows and every split."""
     notes: list[str] = []
     whole, schemes = splits.whole(problem, setup.seed), _affordable_schemes(problem, setup, notes)
     tested = [split for scheme in schemes for split in scheme.splits]
@@ -121,9 +117,8 @@ def run_searches(problem: Problem, setup: Setup, label: str) -> Searches:
     for split, train in trains.items():
         if restarts := [done[k] for r in range(n_restarts) if (k := (split.key, r)) in done]:
             found[split] = jobs.merge(train, restarts)
-    final = found.pop(whole, early)
-    if final is None:
-        raise KeyboardInterrupt
+    # After an early Ctrl-C the clock has stopped, so this last resort takes only a moment.
+    final = found.pop(whole, early) or jobs.search(trains[whole], n_iterations, 0)
     return Searches(
         final=final,
         domain=jobs.domain,
@@ -141,9 +136,9 @@ def _affordable_schemes(problem: Problem, setup: Setup, notes: list[str]) -> lis
     n_left = setup.core_seconds / _MIN_SECONDS_PER_SPLIT - N_FOLDS - 1 - _OVERHEAD_IN_SPLITS
     for scheme in splits.holdouts(problem, setup.seed) if setup.use_holdouts else ():
         if not scheme.splits:
-            notes.append(f"{scheme.title} was skipped, as it would leave too few rows.")
+            notes.append(f'Skipped "{scheme.title}", as it would leave too few rows.')
         elif len(scheme.splits) > n_left:
-            notes.append(f"{scheme.title} was skipped, as the time budget is too short for it.")
+            notes.append(f'Skipped "{scheme.title}", as the time budget is too short for it.')
         else:
             schemes.append(scheme)
             n_left -= len(scheme.splits)
@@ -159,9 +154,12 @@ def _converge(
     split = splits.cross_validation(problem, jobs.seed + 1).splits[0]
     train, test = problem.take(split.train), problem.take(split.test)
     # A slow machine must keep most of its time for the searches that count.
-    jobs = dataclasses.replace(jobs, clock=jobs.clock.share(0.3))
+    whole_clock = jobs.clock
+    jobs = dataclasses.replace(jobs, clock=whole_clock.share(0.3))
     work: dict[Hashable, Job] = {n: Job(partial(jobs.search, train, n, 0)) for n in lengths}
     done = runner.run(f"Convergence{label}", work, jobs.clock)
+    if runner.is_interrupted:
+        whole_clock.stop()
     tried = [
         Convergence(
             n,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -44,14 +44,16 @@ class Validation:
         folds = finished(searches.schemes[0], searches)
         self._rows = np.concatenate([fold.test for fold in folds])
         self._tested = problem.take(self._rows)
-        self._by_size = np.hstack([self._predict(fold, self._limits) for fold in folds])
+        self._by_size = np.hstack([self._predict_by_size(fold) for fold in folds])
         self.choice = choose_size(self._by_size, self._tested, np.ones(len(self._rows), bool))
 
     def held_out(self, scheme: Scheme, chosen: Expression) -> HeldOut | None:
         """Score a scheme's finished splits, if it has any."""
         if not (splits := finished(scheme, self._searches)):
             return None
-        each = [self._predictors(split, chosen if scheme.is_by_group else None) for split in splits]
+        fresh = {split: self._formula(split, scheme.is_by_group) for split in splits}
+        fixed = chosen if scheme.is_by_group else None
+        each = [self._predictors(split, formula, fixed) for split, formula in fresh.items()]
         names = [name for name in each[0] if all(name in own for own in each)]
         predicted = {name: np.concatenate([own[name] for own in each]) for name in names}
         rows = self._problem.take(np.concatenate([split.test for split in splits]))
@@ -67,25 +69,36 @@ class Validation:
         for name in scores.keys() & {MEAN, MEAN_BY_EPOCH}:
             if SPEARMAN in scores[name]:  # They rank nothing, but differ a little between folds.
                 scores[name][SPEARMAN] = Score(math.nan)
-        comparison = Comparison(title=scheme.title, method=method, scores=scores, parts=parts)
+        comparison = Comparison(
+            title=scheme.title,
+            method=method,
+            scores=scores,
+            parts=parts,
+            formulas={split.name: str(formula) for split, formula in fresh.items()},
+        )
         return HeldOut(rows, predicted, scorer, comparison)
 
-    def _predictors(self, split: Split, fixed: Expression | None) -> dict[str, Floats]:
-        # The rows that a size is scored on have no say in choosing it.
+    def _formula(self, split: Split, is_by_group: bool) -> Expression:
+        """The split's own formula. The rows that it is scored on have no say in its size."""
         is_used: NDArray[np.bool_] = ~np.isin(self._rows, split.test)
-        if fixed is not None:
-            is_used = ~np.isin(self._tested.group, self._problem.group[split.test[0]])
+        if is_by_group:
+            is_used = self._tested.group != self._problem.group[split.test[0]]
         index = choose_size(self._by_size, self._tested, is_used).index if is_used.any() else 0
-        predicted = {FORMULA: self._predict(split, [self._limits[index]])[0]}
+        return within(self._searches.found[split].front, self._limits[index]).expression
+
+    def _predictors(
+        self, split: Split, fresh: Expression, fixed: Expression | None
+    ) -> dict[str, Floats]:
         train, test = self._problem.take(split.train), self._problem.take(split.test)
+        predicted = {FORMULA: test.predict(fresh)}
         if fixed is not None:
             predicted[FIXED] = rescaled(train.predict(fixed), train, test.predict(fixed))
         mean = {MEAN: np.full(len(test), train.weights @ train.y)}
         return {**predicted, **self._searches.baselines.get(split, {}), **mean}
 
-    def _predict(self, split: Split, limits: Sequence[int]) -> Floats:
+    def _predict_by_size(self, split: Split) -> Floats:
         test, front = self._problem.take(split.test), self._searches.found[split].front
-        return np.array([test.predict(within(front, limit).expression) for limit in limits])
+        return np.array([test.predict(within(front, limit).expression) for limit in self._limits])
 
 
 def finished(scheme: Scheme, searches: Searches) -> list[Split]:

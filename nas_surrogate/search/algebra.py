@@ -17,6 +17,7 @@ from nas_surrogate.formula.operators import Operator
 Nodes: TypeAlias = tuple[Node, ...]
 
 _MAX_SHIFT_IN_EXP = 30.0
+_MAX_POWER = 5.0
 
 
 class Sum(NamedTuple):
@@ -122,12 +123,7 @@ def _apply(op: Operator, operands: list[Sum]) -> Sum:
     if op is Operator.POWER:
         return _power(a, b)
     if op is Operator.EXP:
-        shift = a.offset if abs(a.offset) < _MAX_SHIFT_IN_EXP else 0.0
-        if len(a.weights) == 1 and shift == a.offset:
-            [(term, weight)] = a.weights.items()
-            if term[-1] is Operator.LOG:
-                return _power(Sum({term[:-1]: 1.0}), Sum({}, weight)).scaled(math.exp(shift))
-        return Sum({(*Sum(a.weights, a.offset - shift).nodes(), op): math.exp(shift)})
+        return _exp(a)
     factor, term = _factor(a, keep_sign=op in (Operator.LOG, Operator.SQRT))
     if op is Operator.LOG:
         return Sum({(*term, op): 1.0}, math.log(factor))
@@ -147,6 +143,22 @@ def _product(op: Operator, a: Sum, b: Sum) -> Sum:
             Sum({(*above, Operator.SQUARE): left * right}) if is_product else Sum({}, left / right)
         )
     return Sum({(*above, *below, op): left * right if is_product else left / right})
+
+
+def _exp(exponent: Sum) -> Sum:
+    """The exponent's constant becomes a factor, and each of its logarithms a power."""
+    shift = exponent.offset if abs(exponent.offset) < _MAX_SHIFT_IN_EXP else 0.0
+    result, rest = Sum({}, math.exp(shift)), {}
+    for term, weight in exponent.weights.items():
+        if term[-1] is Operator.LOG and abs(weight) < _MAX_POWER and shift == exponent.offset:
+            power = _power(Sum({term[:-1]: 1.0}), Sum({}, weight))
+            result = _apply(Operator.MULTIPLY, [result, power])
+        else:
+            rest[term] = weight
+    if not rest:
+        return result
+    remainder = Sum({(*Sum(rest, exponent.offset - shift).nodes(), Operator.EXP): 1.0})
+    return _apply(Operator.MULTIPLY, [result, remainder])
 
 
 def _power(base: Sum, exponent: Sum) -> Sum:

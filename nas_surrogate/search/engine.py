@@ -36,9 +36,11 @@ class Engine(Protocol):
 
     Attributes:
         seconds_per_iteration: Its usual pace on 1,000 rows, by which work is shared out.
+        seconds_to_start: What passes before its first search begins.
     """
 
     seconds_per_iteration: float
+    seconds_to_start: float
 
     def search(self, task: Task) -> list[Expression]:
         """Its front of size against error. Equal tasks that end in time give equal fronts."""

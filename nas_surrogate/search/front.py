@@ -10,22 +10,24 @@ import numpy as np
 
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.search.algebra import Nodes, simplify, spans, weighted_size
+from nas_surrogate.search.algebra import Nodes, as_sum, simplify, spans, weighted_size
 from nas_surrogate.search.constants import tune
 from nas_surrogate.search.domain import Domain
 from nas_surrogate.search.sample import Sample
 from nas_surrogate.search.terms import Library, terms_of
 
-# A node must lower the deviance by this times log(n), which is BIC at three nodes per constant.
-_PRICE_OF_NODE = 0.3
 _EXACT = 1e-12
 _ROUGH_ROWS = 400
 
 
 class Point(NamedTuple):
-    """A formula, its size and its mean squared error on the rows that it was fitted to."""
+    """A formula, its size and its mean squared error on the rows that it was fitted to.
+
+    Formulas are compared by ``cost``, which is the error with a charge for fragile terms.
+    """
 
     n_nodes: int
+    cost: float
     error: float
     expression: Expression
 
@@ -44,7 +46,7 @@ class Front:
         self._sample = sample
         self._domain = domain
         self._max_nodes = max_nodes
-        self._best = {1: Point(1, sample.variance, Expression((sample.mean,)))}
+        self._best = {1: Point(1, sample.variance, sample.variance, Expression((sample.mean,)))}
         self._library = Library(sample)
         self._terms: set[Nodes] = set()
         self._tuned: set[Expression] = set()
@@ -56,24 +58,27 @@ class Front:
         points: list[Point] = []
         least = math.inf
         for point in sorted(self._best.values()):
-            price = _PRICE_OF_NODE * math.log(n) * point.n_nodes
-            if (cost := n * math.log(max(point.error, floor, 1e-300)) + price) < least:
-                least = cost
+            price = _price_of_node(n) * point.n_nodes
+            if (total := n * math.log(max(point.cost, floor, 1e-300)) + price) < least:
+                least = total
                 points.append(point)
         return points
 
     def offer(self, expression: Expression) -> None:
         """Keep a formula if it is the best of its size."""
-        simple = simplify(expression)
-        if simple is None or (size := len(simple.nodes)) > self._max_nodes:
+        if (parts := as_sum(expression)) is None or (size := len(parts.nodes())) > self._max_nodes:
             return
-        error = self._sample.error(simple)
-        if any(point.error <= error for n, point in self._best.items() if n <= size):
+        simple, sample = Expression(parts.nodes()), self._sample
+        to_beat = min(point.cost for n, point in self._best.items() if n <= size)
+        if (error := sample.error(simple)) >= to_beat:
+            return
+        charge = sum(sample.fragility(sample.predict(Expression(term))) for term in parts.weights)
+        if (cost := error * (1 + charge)) >= to_beat:
             return
         if self._domain.is_wild(simple, self._sample.target) or self._domain.has_pole(simple):
             self.n_refused += 1
         else:
-            self._best[size] = Point(size, error, simple)
+            self._best[size] = Point(size, cost, error, simple)
 
     def add_terms(self, terms: Iterable[Nodes]) -> None:
         """Make terms available to ``recombine``."""
@@ -116,3 +121,8 @@ class Front:
             if isinstance(part[-1], Operator) and part[-1].arity == 1:
                 stand_ins.append(part[:-1])
             yield from (Expression((*before, *stand_in, *after)) for stand_in in stand_ins)
+
+
+def _price_of_node(n_rows: int) -> float:
+    """In deviance: near BIC's with many rows, but with few that would leave nothing to validate."""
+    return max(0.45 * math.log(n_rows / 25), 0.5)

@@ -38,6 +38,7 @@ class OperonEngine:
     """Runs Operon on one thread, which makes it repeatable. It frees the GIL meanwhile."""
 
     seconds_per_iteration = 0.0026
+    seconds_to_start = 0.0
 
     def __init__(self) -> None:
         _import_operon()

@@ -56,6 +56,7 @@ class PySREngine:
     """
 
     seconds_per_iteration = 0.2
+    seconds_to_start = 25.0
 
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
         name = os.environ.get(PYTHON_VARIABLE) if python is None else os.fspath(python)

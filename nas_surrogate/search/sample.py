@@ -11,6 +11,8 @@ import numpy as np
 from nas_surrogate.formula.columns import Floats
 from nas_surrogate.formula.expression import Expression
 
+_FRAGILITY = 2.0
+
 
 @dataclass(frozen=True, eq=False)
 class Sample:
@@ -48,6 +50,17 @@ class Sample:
         with np.errstate(over="ignore"):
             error = float(self.weights @ np.square(self.predict(expression) - self.target))
         return error if math.isfinite(error) else math.inf
+
+    def fragility(self, values: Floats) -> float:
+        """The share by which a term with these values is charged for resting on few rows.
+
+        Among thousands of terms, some spike at just the rows that a formula misses. A term's
+        weight is settled by about n/kurtosis rows, so the charge vanishes as the rows grow many.
+        """
+        with np.errstate(all="ignore"):
+            squares = np.square(values - self.weights @ values)
+            kurtosis = self.weights @ np.square(squares / (self.weights @ squares))
+        return _FRAGILITY * float(np.nan_to_num(kurtosis) / self.n_independent) ** 2
 
     def draw(self, n_rows: int, rng: np.random.Generator) -> Sample:
         """At most ``n_rows`` rows of equal weight, each drawn in proportion to its own."""

@@ -34,14 +34,29 @@ def engine_inputs(names: Sequence[str], sample: Sample, domain: Domain) -> list[
     """
     inputs = []
     for name in names:
-        sizes = np.abs(sample.columns[name])
-        typical = float(np.median(sizes) or sizes.max() or 1.0)
-        inputs.append(Expression(Sum({(name,): 1 / typical}).nodes()))
+        inputs.append(of_unit_size(Expression((name,)), sample))
         if spans_decades(name, domain):
-            logs = np.log(sizes)
+            logs = np.log(sample.columns[name])
             standard = Sum({(name, Operator.LOG): 1.0}, -float(logs.mean()))
             inputs.append(Expression(standard.scaled(1 / float(logs.std() or 1.0)).nodes()))
     return inputs
+
+
+def of_unit_size(expression: Expression, sample: Sample) -> Expression:
+    """The expression over its median size."""
+    sizes = np.abs(sample.predict(expression))
+    typical = float(np.median(sizes) or sizes.max() or 1.0)
+    return Expression(Sum({expression.nodes: 1 / typical}).nodes())
+
+
+def bent(formula: Expression, sample: Sample) -> Iterator[Nodes]:
+    """Each pair of a formula's terms multiplied, and the whole with a floor or a ceiling."""
+    if (parts := as_sum(formula)) is None or not parts.weights:
+        return
+    yield from ((*a, *b, Operator.MULTIPLY) for a, b in combinations(parts.weights, 2))
+    spread = math.sqrt(sample.variance)
+    for rate in (-0.5, 0.5):
+        yield (*Sum(parts.weights).scaled(rate / spread).nodes(), Operator.EXP)
 
 
 def plain_terms(names: Sequence[str], sample: Sample, domain: Domain) -> Iterator[Nodes]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import fdtrc
 
 from nas_surrogate.formula.columns import Floats
 from nas_surrogate.formula.expression import Expression
@@ -21,6 +20,7 @@ from nas_surrogate.search.constants import tune
 from nas_surrogate.search.domain import Domain
 from nas_surrogate.search.engine import Engine, Task
 from nas_surrogate.search.front import Front
+from nas_surrogate.search.relevance import related, without_twins
 from nas_surrogate.search.sample import Sample
 from nas_surrogate.search.terms import terms_of
 
@@ -31,7 +31,6 @@ _NODES_PER_TERM = 20
 _N_REFITTED = 3
 _N_NEW_INPUTS = 3
 _MAX_NEW_PAIRED = 6
-_SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +67,7 @@ class Search:
     Attributes:
         front: The best formulas so far.
         stages: Those that have run.
+        n_from_engine: How many formulas the engine has returned.
     """
 
     def __init__(
@@ -81,6 +81,7 @@ class Search:
     ) -> None:
         self.front = Front(sample, domain, plan.max_nodes)
         self.stages: list[Stage] = []
+        self.n_from_engine = 0
         self._sample, self._domain, self._plan = sample, domain, plan
         self._engine, self._clock = engine, clock
         self._rng = np.random.default_rng(seed)
@@ -89,7 +90,7 @@ class Search:
     def run(self) -> None:
         """Go through the stages, or as many as the clock allows."""
         plan = self._plan
-        order = list(dict.fromkeys([*plan.kept, *plan.ranked]))
+        order = without_twins(list(dict.fromkeys([*plan.kept, *plan.ranked])), self._sample)
         for size in _STAGE_SIZES:
             self._stage([*plan.always, *order[:size]])
         if len(self.stages) > 1 and self.stages[-1].r2 - self.stages[-2].r2 >= _MIN_GAIN:
@@ -114,8 +115,9 @@ class Search:
         best = self.front.points()[-1].expression
         missed = self._sample.target - self._sample.predict(best)
         others = [name for name in self._sample.columns if name not in best.inputs]
-        new = _related(others, missed, self._sample)[:_N_NEW_INPUTS]
+        new = without_twins(related(others, missed, self._sample), self._sample)[:_N_NEW_INPUTS]
         self._admit(new)
+        self.front.add_terms(shapes.bent(best, self._sample))
         parts = as_sum(best)
         if number % 2 and parts and parts.weights:
             term = list(parts.weights)[self._rng.integers(len(parts.weights))]
@@ -124,7 +126,9 @@ class Search:
         names = list(dict.fromkeys([*best.inputs, *new])) or self._names
         for term in parts.weights if parts else ():
             self.front.add_terms(shapes.variations(term, names, self._sample, self._domain))
-        self._ask_engine(names, missed, min(_NODES_PER_TERM, self._plan.max_nodes))
+        # Given the terms as inputs, the engine can build on them without finding them again.
+        built = [Expression(term) for term in parts.weights if len(term) > 2] if parts else []
+        self._ask_engine(names, missed, min(_NODES_PER_TERM, self._plan.max_nodes), built)
         if (number % 2 or number == self._plan.n_rounds - 1) and not self._clock.is_over():
             self.front.trim(n_tried=3)
 
@@ -140,10 +144,13 @@ class Search:
             for expression in shapes.cost_sums(self._names, self._sample, self._domain):
                 self.front.offer_tuned(expression)
 
-    def _ask_engine(self, names: Sequence[str], target: Floats, max_nodes: int) -> None:
+    def _ask_engine(
+        self, names: Sequence[str], target: Floats, max_nodes: int, built: Sequence[Expression] = ()
+    ) -> None:
         aim = dataclasses.replace(self._sample, target=target)
         rows = aim.draw(_ENGINE_ROWS, self._rng)
         offered = shapes.engine_inputs(names, rows, self._domain)
+        offered += [shapes.of_unit_size(term, rows) for term in built]
         inputs = {f"x{index}": expression for index, expression in enumerate(offered)}
         task = Task(
             columns={name: rows.predict(expression) for name, expression in inputs.items()},
@@ -154,6 +161,7 @@ class Search:
             deadline=self._clock.deadline,
         )
         found = self._engine.search(task) if rows.variance and not self._clock.is_over() else []
+        self.n_from_engine += len(found)
         named = (self._domain.straighten(substitute(one, inputs)) for one in found)
         usable = list(filter(None, map(simplify, named)))
         # The engine saw a scaled target and few rows, so its best are fitted again.
@@ -169,24 +177,3 @@ class Search:
     def _record(self, names: Sequence[str]) -> None:
         error = self.front.points()[-1].error
         self.stages.append(Stage(tuple(names), 1 - error / (self._sample.variance or 1.0)))
-
-
-def _related(names: Sequence[str], values: Floats, sample: Sample) -> list[str]:
-    """The inputs across whose quantiles ``values`` differ significantly, the clearest first."""
-    centred = values - sample.weights @ values
-    total = float(sample.weights @ np.square(centred))
-    found = []
-    for name in names if total else ():
-        column = sample.columns[name]
-        edges = np.unique(np.quantile(column, np.linspace(0, 1, 6)))
-        bins = np.searchsorted(edges[:-1] if len(edges) > 2 else edges[:1], column)
-        mass = np.bincount(bins, sample.weights)
-        sums = np.bincount(bins, sample.weights * centred)
-        share = min(float(np.square(sums[mass > 0]) @ (1 / mass[mass > 0])) / total, 1 - 1e-12)
-        n_between = int((mass > 0).sum()) - 1
-        n_within = sample.n_independent - n_between - 1
-        if n_between and n_within > 0:
-            ratio = share / n_between / ((1 - share) / n_within)
-            if fdtrc(n_between, n_within, ratio) < _SIGNIFICANCE / len(names):
-                found.append((-share, name))
-    return [name for _, name in sorted(found)]

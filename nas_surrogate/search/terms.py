@@ -23,6 +23,7 @@ class _Term(NamedTuple):
     size: int
     mean: float
     scale: float
+    fragility: float
 
 
 def terms_of(expression: Expression) -> list[Nodes]:
@@ -52,7 +53,8 @@ class Library:
             if len(self._terms) == len(self._matrix):
                 self._matrix = np.vstack([self._matrix, np.empty_like(self._matrix)])
             self._matrix[len(self._terms)] = centred / scale
-            self._terms.append(_Term(nodes, weighted_size(nodes), mean, scale))
+            fragility = self._sample.fragility(values)
+            self._terms.append(_Term(nodes, weighted_size(nodes), mean, scale, fragility))
 
     def best_sums(self, max_nodes: int) -> Iterator[Expression]:
         """For each size, the least-squares sum that a beam search over the terms finds best."""
@@ -60,21 +62,28 @@ class Library:
         with_target = self._matrix[:n_terms] @ (self._roots * (sample.target - sample.mean))
         sizes = np.array([term.size for term in self._terms])
         by_size = {size: np.flatnonzero(sizes == size) for size in np.unique(sizes).tolist()}
-        beams: dict[int, dict[tuple[int, ...], float]] = {1: {(): sample.variance}}
+        fragilities = np.array([term.fragility for term in self._terms])
+        # By size, each set of terms with its cost and its error.
+        beams: dict[int, dict[tuple[int, ...], tuple[float, float]]] = {
+            1: {(): (0, sample.variance)}
+        }
         for size in range(1, max_nodes + 1 if n_terms else 0):
-            ranked = sorted((error, members) for members, error in beams.get(size, {}).items())
-            for rank, (error, members) in enumerate(ranked[:_BEAM]):
+            ranked = sorted(beams.get(size, {}).items(), key=lambda item: item[1])
+            for rank, (members, (_, error)) in enumerate(ranked[:_BEAM]):
                 products = np.array([self._with(i) for i in members]).reshape(-1, n_terms)
                 weights, gains = _fit(products, with_target, list(members))
                 if rank == 0 and members:
                     yield self._sum([self._terms[i] for i in members], weights.tolist())
+                errors = np.maximum(error - gains, 0)
+                costs = errors * (1 + fragilities[list(members)].sum() + fragilities)
+                costs[gains <= 0] = np.inf
                 for added, options in by_size.items():
                     if size + added > max_nodes:
                         break
-                    for i in options[np.argsort(-gains[options], kind="stable")[:_BEAM]].tolist():
+                    for i in options[np.argsort(costs[options], kind="stable")[:_BEAM]].tolist():
                         if gains[i] > 0:
                             grown = tuple(sorted((*members, i)))
-                            beams.setdefault(size + added, {})[grown] = error - gains[i]
+                            beams.setdefault(size + added, {})[grown] = (costs[i], errors[i])
 
     def _with(self, index: int) -> Floats:
         """One term's product with every term. Only those with new terms are worked out."""

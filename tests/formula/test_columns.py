@@ -62,3 +62,9 @@ def test_errors_name_the_column(table, cause):
 def test_a_bare_array_is_not_a_table():
     with pytest.raises(TypeError, match="ndarray"):
         read_columns(np.ones((2, 2)), ["a"])
+
+
+def test_indicators_and_exported_names_are_derived():
+    table = {"params_lr": [0.1, 0.2], "params_opt": ["adam", "sgd"], "a=b": ["x", None]}
+    columns, _ = read_columns(table, ["lr", "opt=sgd", "a=b=x"])
+    assert [column.tolist() for column in columns.values()] == [[0.1, 0.2], [0, 1], [1, 0]]

@@ -1,10 +1,13 @@
+import dataclasses
 import math
 
 import pytest
 
 import nas_surrogate as ns
-from nas_surrogate.pruning.advisor import Advisor
+from nas_surrogate.optuna import SurrogatePruner
+from nas_surrogate.pruning.advisor import EPOCH_COLUMN, Advisor
 from nas_surrogate.pruning.candidate import Candidate, feature_columns, role_of
+from nas_surrogate.pruning.settings import PRIOR_SPEARMAN, SPEARMAN
 from tests.studies import formula
 
 MODEL = feature_columns(ns.Features(params=10**6, macs=10**8))
@@ -63,3 +66,30 @@ def test_the_prior_has_no_say_without_a_model_and_dislikes_a_tiny_rate():
     prior = ns.load("lemur-prior")
     assert "not shown the model" in opinion(prior, {"lr": 0.01}, features={}).doubt
     assert opinion(prior, {"lr": 2e-5}).last < opinion(prior, {"lr": 0.01}).last - 0.5
+
+
+def test_categories_and_flags_reach_a_users_formula():
+    advisor = Advisor(formula("2*`block=wide` + is_deep"), {})
+    both, neither = (
+        Candidate({"block": block, "is_deep": flag}, {})
+        for block, flag in (("wide", True), ("thin", False))
+    )
+    assert [opinion.last for opinion in advisor.opinions([both, neither], 5)] == [3, 0]
+
+
+def test_an_epoch_column_of_another_name_and_unit_is_followed():
+    surrogate = formula("step", step=(100, 5000))
+    surrogate.card = dataclasses.replace(surrogate.card, provenance={EPOCH_COLUMN: "step"})
+    assert Advisor(surrogate, {}).opinions([Candidate({}, {})], 8) == [(100, 800, "")]
+
+
+@pytest.mark.parametrize(
+    ("own", "prior", "leader"), [(0.8, 0.3, "guess"), (-0.5, 0.0, "lemur-prior")]
+)
+def test_a_refitted_formula_shares_belief_with_the_prior_by_merit(own, prior, leader):
+    surrogate = formula("x")
+    scores = {SPEARMAN: own, PRIOR_SPEARMAN: prior}
+    surrogate.card = dataclasses.replace(surrogate.card, scores=scores)
+    first, second, universal = SurrogatePruner(surrogate)._settings.advisors()
+    assert (first.name, universal.share) == (leader, 0)
+    assert 0.8 < first.share == pytest.approx(1 - second.share)

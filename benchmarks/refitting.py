@@ -1,0 +1,60 @@
+"""A refit of a stated amount of work with no deadline, so that any machine finds the same."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from nas_surrogate.refitting.analysis import analyse
+from nas_surrogate.refitting.effort import DEFAULT_CORE_SECONDS
+from nas_surrogate.refitting.findings import Comparison, Findings
+from nas_surrogate.refitting.observations import Observations
+from nas_surrogate.refitting.runner import Runner
+from nas_surrogate.refitting.searches import Setup
+from nas_surrogate.search.clock import Clock
+from nas_surrogate.search.operon import OperonEngine
+
+CACHE = Path("build/refit")
+
+
+def findings_for(
+    rows: Observations, core_seconds: float = DEFAULT_CORE_SECONDS, *, seed: int = 42
+) -> Findings:
+    setup = Setup(
+        engine=OperonEngine(),
+        runner=Runner(n_jobs=1, use_threads=True, progress=None),
+        clock=Clock(),
+        core_seconds=core_seconds,
+        max_nodes=30,
+        seed=seed,
+    )
+    with threadpool_limits(1):
+        return analyse(rows, setup).findings
+
+
+def by_row(rows: Observations) -> Observations:
+    """Rows that count equally, as in the article. Architectures still keep their rows together."""
+    assert rows.architecture is not None
+    return dataclasses.replace(rows, run=np.arange(len(rows)))
+
+
+def kept(name: str, make: Callable[[], Findings]) -> Findings:
+    """What ``make`` gives, kept in build/refit so that a run can go on. Delete that to run anew."""
+    path = CACHE / f"{name}.pickle"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(pickle.dumps(make()))
+    return pickle.loads(path.read_bytes())
+
+
+def comparison(findings: Findings, title: str = "Cross-validation") -> Comparison:
+    return next(one for one in findings.comparisons if one.title == title)
+
+
+def score(one: Comparison, predictor: str, measure: str = "R²", digits: int = 3) -> str:
+    return f"{one.scores[predictor][measure].value:.{digits}f}" if predictor in one.scores else ""

@@ -1,0 +1,129 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import r2_score
+
+from nas_surrogate.refitting import splits
+from nas_surrogate.refitting.choice import choose_length, choose_size
+from nas_surrogate.refitting.confounding import describe_input_size, variance_inflation
+from nas_surrogate.refitting.effort import LENGTHS, Effort
+from nas_surrogate.refitting.findings import Convergence
+from nas_surrogate.refitting.problem import Problem
+from nas_surrogate.refitting.scoring import Scorer
+from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.search.domain import Domain
+
+
+def curves(n_trials=120, n_epochs=4, **options):
+    rng = np.random.default_rng(0)
+    trials = pd.DataFrame({"trial": range(n_trials), "x": rng.uniform(size=n_trials)})
+    trials["model"] = [f"m{number % 30}" for number in range(n_trials)]
+    trials["family"] = [f"f{number % 3}" for number in range(n_trials)]
+    trials["dataset"] = ["rare" if number % 8 == 0 else "usual" for number in range(n_trials)]
+    table = trials.merge(pd.DataFrame({"epoch": range(1, n_epochs + 1)}), how="cross")
+    table["accuracy"] = 0.5 * table["x"] + 0.1 * table["epoch"]
+    return Problem.of(gather(table, features=["x", "epoch"], **options))
+
+
+def test_no_architecture_is_on_both_sides_of_a_fold_and_every_row_is_tested_once():
+    problem = curves()
+    folds = splits.cross_validation(problem, 0).splits
+    models = problem.rows.architecture
+    assert not any(set(models[fold.train]) & set(models[fold.test]) for fold in folds)
+    assert sorted(np.concatenate([fold.test for fold in folds])) == list(range(len(problem)))
+
+
+def test_each_holdout_leaves_out_what_it_says():
+    problem = curves(n_trials=240, group="dataset")
+    rows = problem.rows
+    by_dataset, late, by_family = splits.holdouts(problem, 0)
+    for scheme, labels in ((by_dataset, rows.group), (by_family, rows.family)):
+        assert [split.name for split in scheme.splits] == sorted(set(labels))
+        for split in scheme.splits:
+            assert set(labels[split.test]) == {split.name} == set(labels) - set(labels[split.train])
+    [split] = late.splits
+    assert (set(rows.epoch[split.train]), set(rows.epoch[split.test])) == ({1, 2}, {3, 4})
+    assert not set(rows.run[split.train]) & set(rows.run[split.test])
+
+
+def test_groups_are_standardised_weigh_alike_and_are_thinned_alike():
+    problem = curves(group="dataset")
+    for group in (0, 1):
+        own = problem.group == group
+        assert problem.y[own].mean() == pytest.approx(0, abs=1e-12)
+        assert (problem.y[own].std(), problem.weights[own].sum()) == pytest.approx((1, 0.5))
+    rows = problem.thin(np.arange(len(problem)), 80, 0)
+    assert np.bincount(problem.group[rows]).tolist() == [40, 40]
+
+
+def test_a_long_curve_counts_no_more_than_a_short_one():
+    problem = curves()
+    cut = Problem.of(
+        problem.rows.take(np.flatnonzero((problem.rows.epoch == 1) | (problem.unit < 5)))
+    )
+    assert np.bincount(cut.rows.run, cut.weights) == pytest.approx(np.full(120, 1 / 120))
+
+
+def test_diverged_losses_count_as_merely_bad():
+    x = np.linspace(0, 1, 100)
+    problem = Problem.of(gather({"x": x, "loss": np.where(x > 0.97, 1e30, 1 + x)}))
+    assert problem.link == "log"
+    assert np.exp(problem.y.max()) < 4
+
+
+def test_intervals_resample_whole_architectures():
+    problem = curves()
+    rng = np.random.default_rng(0)
+    shared = problem.y + rng.normal(0, 0.05, 30)[problem.unit]
+    apart = problem.y + rng.normal(0, 0.05, len(problem))
+    scorer = Scorer(problem, 0)
+    wide, narrow = (scorer.scores(values)["R²"] for values in (shared, apart))
+    assert wide.value == pytest.approx(r2_score(problem.y, shared))
+    assert wide.low < wide.value < wide.high
+    assert wide.high - wide.low > 1.5 * (narrow.high - narrow.low)
+
+
+def test_rank_correlation_gives_no_credit_for_the_epoch():
+    problem = curves()
+    scorer, inputs = Scorer(problem, 0), problem.rows.inputs
+    assert scorer.scores(inputs["epoch"])["Spearman"].value == pytest.approx(0, abs=1e-6)
+    assert scorer.scores(inputs["x"] - inputs["epoch"])["Spearman"].value == pytest.approx(1)
+
+
+def test_the_smallest_size_within_one_standard_error_is_chosen():
+    problem = curves()
+    rng = np.random.default_rng(0)
+    errors = rng.normal(size=len(problem))
+    shuffled = 1.001 * rng.permutation(errors)
+    predicted = problem.y + np.array([3 * errors, shuffled, errors])
+    choice = choose_size(predicted, problem, np.ones(len(problem), bool))
+    assert (choice.errors.argmin(), choice.index) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        ([(0.5, 0.48), (0.6, 0.57), (0.8, 0.65)], 100),
+        ([(0.9, 0.5), (0.7, 0.6), (0.9, 0.7)], 100),
+        ([(0.5, 0.5), (0.5, 0.5), (0.5, 0.5)], 50),
+    ],
+)
+def test_the_length_is_the_best_that_does_not_overfit(scores, expected):
+    tried = [Convergence(n, *pair, False) for n, pair in zip(LENGTHS, scores, strict=False)]
+    assert [one.n_iterations for one in choose_length(tried) if one.is_chosen] == [expected]
+
+
+def test_more_time_buys_longer_searches():
+    short, long = (Effort(seconds=s, n_rows=2000, seconds_per_iteration=0.0026) for s in (1, 60))
+    assert short.lengths()[-1] < 50
+    assert long.lengths() == list(LENGTHS)
+
+
+@pytest.mark.parametrize(("tie", "words"), [(0, "is not confounded"), (1, "is confounded")])
+def test_confounded_input_size_is_reported(tie, words):
+    rng = np.random.default_rng(0)
+    height = rng.choice([32.0, 64, 96], 200)
+    layers = tie * height + rng.uniform(10, 20, 200)
+    problem = Problem.of(gather({"height": height, "layers": layers, "ms": height * layers}))
+    inflation = variance_inflation(problem, Domain(problem.rows.inputs))
+    assert words in describe_input_size(problem, inflation)[0]
