@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import nas_surrogate as ns
+from nas_surrogate.catalog import KINDS
 from nas_surrogate.formula import json_file, parser, surrogate
 from nas_surrogate.latency.cost_model import MAX_TERMS
 from tests.manual import ROOT, run_page
@@ -31,6 +32,11 @@ def test_the_file_formats_page(tmp_path):
         print(ns.load("example.json"))
 
     assert "log(macs" in run_page("docs/file-formats.md", tmp_path, checks={"json": load}).output
+
+
+def test_every_kind_of_surrogate_has_its_section():
+    page = (ROOT / "docs/file-formats.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"### `model`, for the kind `(\w+)`", page)) == set(KINDS)
 
 
 def test_the_stated_limits_are_the_real_ones():
