@@ -16,6 +16,10 @@ from nas_surrogate.pruning.settings import Settings
 from nas_surrogate.refitting.sources.nni_ledger import MODES, Mode
 from nas_surrogate.refitting.sources.nni_metrics import cargo_of, value_of
 
+# Under this many trials, none can be spared as a yardstick. Past the other, waiting saves no more.
+_MIN_TRIALS_TO_WAIT = 5
+_LATEST_DEADLINE = 30
+
 
 class SurrogateAssessor(Assessor):
     """Stops trials from their curves, by the same rules as Optuna's ``SurrogatePruner``.
@@ -32,8 +36,9 @@ class SurrogateAssessor(Assessor):
             is stopped until a trial has finished and shown it.
         max_reject_rate: The highest share of feasible proposals that the tuner may reject.
         seed: Picks the few doubtful trials that are let through as a check.
-        finish_by: One of this many first proposals is sure to run to the end. By default it is 5,
-            and more at a higher ``max_reject_rate``. With 1, the first trial does.
+        finish_by: One of this many first proposals is sure to run to the end. Waiting longer
+            saves more, so by default it is half of ``maxTrialNumber``, from 5 to 30, and 1 for
+            under five trials. Where the length is unknown, it is as for ``SurrogatePruner``.
         columns: Tells the surrogate where its inputs are, if your names are unusual or a value is
             fixed: ``{"lr": "step_size", "batch": 128}``.
         search_space: The parameters' ranges, for use outside an experiment, which supplies them.
@@ -71,6 +76,9 @@ class SurrogateAssessor(Assessor):
             finish_by=finish_by,
             columns=columns,
         )
+        if finish_by is None:
+            with self._search.surviving("read the experiment's length"):
+                settings = _for_length(settings, self._session.n_planned)
         self._search.judge_by(settings, optimize_mode)
         if search_space is not None:
             self._search.space = check_mapping("search_space", search_space)
@@ -113,3 +121,12 @@ class SurrogateAssessor(Assessor):
             return False
         entry.curve = [value for value in values if value is not None]
         return self._search.should_stop(entry)
+
+
+def _for_length(settings: Settings, n_trials: int | None) -> Settings:
+    """Unlike Optuna, NNI says how long a search is, and so how late its first full run may come."""
+    if n_trials is None:
+        return settings
+    latest = max(settings.finish_by, min(n_trials // 2, _LATEST_DEADLINE))
+    finish_by = 1 if n_trials < _MIN_TRIALS_TO_WAIT else min(latest, n_trials)
+    return dataclasses.replace(settings, finish_by=finish_by)

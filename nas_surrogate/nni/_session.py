@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from nas_surrogate.nni._search import Search
+from nas_surrogate.nni._space import n_points
 from nas_surrogate.refitting.sources import nni_database
 from nas_surrogate.refitting.sources.nni_ledger import LEDGER, Entry
-from nas_surrogate.refitting.sources.nni_metrics import Cargo, plain
+from nas_surrogate.refitting.sources.nni_metrics import Cargo, plain, sample_of, value_of
 
 
 class Session:
@@ -51,6 +52,14 @@ class Session:
         folder = self._config().get("trialCodeDirectory")
         return Path(folder) if folder else None
 
+    @property
+    def n_planned(self) -> int | None:
+        """How many trials the experiment is going to run, if its config settles that."""
+        config = self._config()
+        if not config.get("maxTrialNumber") or config.get("maxExperimentDuration"):
+            return None
+        return int(min(config["maxTrialNumber"], n_points(config.get("searchSpace") or {})))
+
     def locate(self, name: Any) -> Any:
         """A relative path from the config as the trial would see it. Anything else is unchanged."""
         folder = self.code_folder if isinstance(name, str | os.PathLike) else None
@@ -73,6 +82,25 @@ class Session:
     def name(self, entry: Entry, trial_id: str) -> None:
         """Note which trial runs an entry."""
         entry.trial_id, self._trials[trial_id] = trial_id, entry
+
+    def take_in(self, records: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        """Learn the imported results that are news. Returns them with their true parameters."""
+        unmatched = [entry for entry in self.search.entries if not entry.is_turned_away]
+        corrected = []
+        for record in records:
+            entry = self._trials.get(record.get("trialJobId", ""))
+            if entry is not None and entry.parameters:
+                record = {**record, "parameter": entry.parameters}
+            parameters = plain(sample_of(record["parameter"]))
+            entry = entry or next((e for e in unmatched if e.parameters == parameters), None)
+            if entry in unmatched:
+                unmatched.remove(entry)
+            entry = entry or self.search.add(parameters)
+            if entry.state == "running":
+                entry.result = value_of(record["value"])
+                self.search.end(entry, success=True)
+            corrected.append(record)
+        return corrected
 
     def received_id(self, submitted_id: int) -> int:
         """The parameters that a trial ran with. NNI reports its end under those it was sent for."""

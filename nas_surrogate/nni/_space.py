@@ -1,4 +1,4 @@
-"""Places a trial's parameters in NNI's search space."""
+"""NNI's search space: where a trial's parameters lie in it, and how many points it has."""
 
 from __future__ import annotations
 
@@ -50,3 +50,19 @@ def _place(value: float, kind: str, values: Any) -> float | None:
         normal = NormalDist(float(values[0]), float(values[1]))
         return normal.cdf(math.log(value) if is_log else value)
     return None
+
+
+def n_points(space: Mapping[str, Any]) -> float:
+    """How many different trials the space holds, which is infinite if a parameter is continuous."""
+    return math.prod(_n_values(spec) for spec in space.values() if isinstance(spec, Mapping))
+
+
+def _n_values(spec: Mapping[str, Any]) -> float:
+    kind, values = spec.get("_type"), spec.get("_value", ())
+    if kind == "choice":
+        return sum(n_points(one) if isinstance(one, Mapping) else 1 for one in values)
+    if kind == "randint":
+        return float(values[1]) - float(values[0])
+    if kind in ("quniform", "qloguniform"):
+        return (float(values[1]) - float(values[0])) // float(values[2]) + 1
+    return math.inf if kind else 1

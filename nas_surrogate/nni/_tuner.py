@@ -21,7 +21,7 @@ from nas_surrogate.nni._screen import Screen
 from nas_surrogate.nni._search import logger
 from nas_surrogate.nni._session import Session
 from nas_surrogate.refitting.sources.nni_ledger import MODES, Mode
-from nas_surrogate.refitting.sources.nni_metrics import plain, sample_of, value_of
+from nas_surrogate.refitting.sources.nni_metrics import sample_of, value_of
 
 if TYPE_CHECKING:
     from nas_surrogate.nni._assessor import SurrogateAssessor
@@ -163,19 +163,8 @@ class GatedTuner(Tuner):
 
     def import_data(self, data: Sequence[Mapping[str, Any]]) -> None:
         """Learn from earlier results, as NNI supplies them on a resume, and pass them on."""
-        search = self._search
-        with search.lock, search.surviving("learn from imported results"):
-            unmatched = [entry for entry in search.entries if not entry.is_turned_away]
-            for record in data:
-                parameters = plain(sample_of(record["parameter"]))
-                entry = next((e for e in unmatched if e.parameters == parameters), None)
-                if entry is None:
-                    entry = search.add(parameters)
-                else:
-                    unmatched.remove(entry)
-                if entry.state == "running":
-                    entry.result = value_of(record["value"])
-                    search.end(entry, success=True)
+        with self._search.lock, self._search.surviving("learn from imported results"):
+            data = self._session.take_in(data)
         self._inner.call("import_data", data)
 
     def load_checkpoint(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import csv
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,8 +20,7 @@ from nas_surrogate.refitting.sources.nni_metrics import (
     value_of,
 )
 
-ID_COLUMN = "trialJobId"
-
+_ID_COLUMN = "trialJobId"
 _CURVE_COLUMN = "intermediate"
 _JSON_PARAMETER = "parameter."
 _NAS_SAMPLE = "sample."
@@ -30,9 +30,9 @@ def read_export(path: Path) -> tuple[list[Job], list[str]]:
     """The trials, all of which succeeded, and what the user should know about them."""
     rows = _rows(path)
     columns = dict.fromkeys(name for row in rows for name in row)
-    if ID_COLUMN not in columns:
+    if _ID_COLUMN not in columns:
         raise ValueError(
-            f"{path} has no column {ID_COLUMN!r}, so it is not from `nnictl experiment export`."
+            f"{path} has no column {_ID_COLUMN!r}, so it is not from `nnictl experiment export`."
         )
     is_json = any(name.startswith(_JSON_PARAMETER) for name in columns)
     jobs: dict[str, Job] = {}
@@ -41,7 +41,7 @@ def read_export(path: Path) -> tuple[list[Job], list[str]]:
         "The experiment's folder has them all.": None
     }
     for number, row in enumerate(rows, 1):
-        name = str(row.pop(ID_COLUMN, f"row {number}"))
+        name = str(row.pop(_ID_COLUMN, f"row {number}"))
         reports = _reports(row.pop(_CURVE_COLUMN, []), f"{path}, trial {name}")
         final = _json_final(row) if is_json else _csv_final(row, reports)
         if is_json:
@@ -80,10 +80,10 @@ def _rows(path: Path) -> list[dict[str, Any]]:
         table = read_table(path)
     finally:
         csv.field_size_limit(limit)
-    known = {ID_COLUMN.lower(): ID_COLUMN}
+    known = {_ID_COLUMN.lower(): _ID_COLUMN}
     known |= {name: name for name in (_CURVE_COLUMN, DEFAULT, "reward", "value")}
     known = {lower: name for lower, name in known.items() if name not in table}
-    names = {name: known.get(name.lower(), name) for name in map(str, table)}
+    names = {name: known.get(re.sub("[ _-]", "", name).lower(), name) for name in map(str, table)}
     return [
         {
             names[str(name)]: cell

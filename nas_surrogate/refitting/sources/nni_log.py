@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from nas_surrogate.refitting.sources import nni_database
 from nas_surrogate.refitting.sources.nni_database import DATABASE, Job
-from nas_surrogate.refitting.sources.nni_export import ID_COLUMN, read_export
+from nas_surrogate.refitting.sources.nni_export import read_export
 from nas_surrogate.refitting.sources.nni_ledger import (
     MODES,
     Entry,
@@ -30,6 +31,7 @@ from nas_surrogate.refitting.sources.trial_log import LoggedTrial, TrialLog
 _SQLITE_HEADER = b"SQLite format 3\0"
 # In JSON the first id follows a trial's parameters, which may hold a whole pickled evaluator.
 _HEAD_BYTES = 2**18
+_ID_NAME = re.compile(rb"trial[ _-]?job[ _-]?id", re.IGNORECASE)
 _STATES: dict[str | None, State] = {
     None: "running",
     "SUCCEEDED": "complete",
@@ -46,7 +48,7 @@ def is_nni_log(path: Path) -> bool:
     if head.startswith(_SQLITE_HEADER):
         return nni_database.has_nni_tables(path)
     # Without its zero bytes, UTF-16 reads as ASCII.
-    return ID_COLUMN.lower().encode() in head.replace(b"\0", b"").lower()
+    return _ID_NAME.search(head.replace(b"\0", b"")) is not None
 
 
 def read_nni_log(path: Path) -> TrialLog:

@@ -1,0 +1,8 @@
+# nnictl algo register --meta algorithms.yml
+algorithms:
+  - algoType: tuner
+    builtinName: Gated
+    className: nas_surrogate.nni.GatedTuner
+  - algoType: assessor
+    builtinName: Surrogate
+    className: nas_surrogate.nni.SurrogateAssessor

@@ -1,0 +1,167 @@
+"""The reader of NNI's logs, on what real experiments leave too rarely to wait for."""
+
+import json
+import math
+import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import nni
+import nni_node
+import optuna
+import pytest
+
+from nas_surrogate.nni import SurrogateAssessor, explain
+from nas_surrogate.refitting.sources.nni_log import is_nni_log, read_nni_log
+from tests.nni_searches import SPACE, follow, reported
+from tests.studies import EPOCHS, SMALL, rising
+
+
+class Database:
+    """Writes ``nni.sqlite`` as NNI's manager does, with the manager's own schema."""
+
+    def __init__(self, folder, **config):
+        source = Path(nni_node.__path__[0], "core", "sqlDatabase.js").read_text()
+        self.path = folder / "db" / "nni.sqlite"
+        self.path.parent.mkdir()
+        with closing(sqlite3.connect(self.path)) as database:
+            database.executescript(re.search("createTables = `(.*?)`", source, re.DOTALL)[1])
+        self.insert("ExperimentProfile", params=json.dumps(config), id="abc")
+
+    def insert(self, table, **cells):
+        with closing(sqlite3.connect(self.path)) as database, database:
+            marks = ", ".join("?" * len(cells))
+            database.execute(
+                f"insert into {table} ({', '.join(cells)}) values ({marks})", [*cells.values()]
+            )
+
+    def trial(self, name, number, parameters, curve=(), final=None, end="SUCCEEDED", got=None):
+        form = json.dumps({"parameter_id": number, "parameters": parameters})
+        self.insert("TrialJobEvent", timestamp=1000, trialJobId=name, event="RUNNING", data=form)
+        metrics = [("PERIODICAL", step, metric) for step, metric in enumerate(curve)]
+        for kind, step, metric in metrics + [("FINAL", 0, final)] * (final is not None):
+            cells = {"type": kind, "sequence": step, "data": json.dumps(nni.dump(metric))}
+            self.insert(
+                "MetricData", trialJobId=name, parameterId=number if got is None else got, **cells
+            )
+        if end:
+            self.insert("TrialJobEvent", timestamp=3500, trialJobId=name, event=end)
+
+
+def test_only_a_trial_that_succeeded_has_a_result(tmp_path):
+    database = Database(tmp_path, assessor={"classArgs": {"optimize_mode": "minimize"}})
+    nested = {"layer": {"_name": "conv", "size": 3}, "skip": None}
+    database.trial("a", 0, nested, [0.5, math.nan, "oops", 0.2], {"default": 0.2, "accuracy": 0.9})
+    for number, end in enumerate(["USER_CANCELED", "EARLY_STOPPED", "FAILED", None], 1):
+        database.trial(str(end), number, {}, [0.1], end=end)
+    database.trial("silent", 5, {})
+    database.insert("TrialJobEvent", trialJobId="", event="IMPORT_DATA", data="[]")
+    before = database.path.read_bytes()
+
+    log = read_nni_log(tmp_path)
+    states = ["complete", "pruned", "pruned", "failed", "running", "failed"]
+    assert [trial.state for trial in log.trials] == states
+    assert [trial.results for trial in log.trials] == [{"default": 0.2}] + [{}] * 5
+    first = log.trials[0]
+    assert (first.params, first.attrs) == ({"layer": "conv", "layer.size": 3}, {"accuracy": 0.9})
+    assert list(first.curve) == [1, 2, 4] and math.isnan(first.curve[2]) and first.seconds == 2.5
+    assert (log.name, log.objectives) == ("abc", {"default": "minimize"})
+    assert database.path.read_bytes() == before and len(list(tmp_path.rglob("*.*"))) == 1
+
+
+def test_trials_that_took_each_others_parameters_get_them_back(tmp_path):
+    database = Database(tmp_path)
+    # The ids start again at a resume. The last trial failed before it could say what it had.
+    trials = [(0, 1), (1, 2), (2, 0), (3, 3), (1, 2), (2, None)]
+    for index, (number, got) in enumerate(trials):
+        database.trial(f"t{index}", number, {"x": index}, [] if got is None else [0.5], got=got)
+    assert [trial.params["x"] for trial in read_nni_log(tmp_path).trials] == [1, 2, 0, 3, 5, 4]
+
+
+def test_a_resumed_trial_keeps_only_its_second_curve(tmp_path):
+    database = Database(tmp_path)
+    database.trial("a", 0, {"x": 1}, [0.1, 0.2, 0.3], end=None)
+    database.trial("a", 0, {"x": 1}, [0.4], end="USER_CANCELED")
+    [trial] = read_nni_log(database.path).trials
+    assert (trial.state, trial.curve) == ("pruned", {1: 0.4})
+
+
+def test_a_trial_that_we_stopped_is_pruned_however_it_exited(experiment):
+    database, assessor = Database(experiment), SurrogateAssessor(max_steps=EPOCHS)
+    for number, end in enumerate(["SUCCEEDED", "FAILED"]):
+        metrics = reported(rising(0.5 - number / 10), {"x": number}, SMALL)
+        metrics = metrics[: follow(assessor, end, metrics)]
+        database.trial(end, number, {"x": number}, metrics, metrics[-1], end)
+    log = read_nni_log(experiment)
+    assert [(t.state, t.results, t.features["true_macs"]) for t in log.trials] == [
+        ("pruned", {}, 1000)
+    ] * 2
+    assert log.objectives == {"default": "maximize"}
+
+
+@pytest.mark.parametrize(
+    ("config", "n_before"),
+    [
+        ({"maxTrialNumber": 3}, 0),
+        ({"maxTrialNumber": 8}, 4),
+        ({"maxTrialNumber": 24}, 11),
+        ({"maxTrialNumber": 500}, 29),
+        ({"maxTrialNumber": 500, "maxExperimentDuration": "1h"}, 4),
+        ({"maxTrialNumber": 500, "searchSpace": {"n": {"_type": "randint", "_value": [0, 14]}}}, 6),
+        ({}, 4),
+    ],
+)
+def test_the_experiments_length_sets_how_late_the_first_trial_must_finish(
+    experiment, config, n_before
+):
+    Database(experiment, **{"searchSpace": SPACE, **config})
+    assessor = SurrogateAssessor(max_steps=EPOCHS, seed=2)  # No audit falls on these trials.
+    for number in range(n_before + 1):
+        follow(assessor, str(number), rising(0.9 - number / 50))
+    assert list(explain(assessor)["state"]) == ["PRUNED"] * n_before + ["COMPLETE"]
+
+
+def test_a_csv_export_keeps_a_metrics_keys_out_of_the_parameters(tmp_path):
+    [metric] = reported([{"default": 0.5, "loss": 2.0}], {"sizes": [3, 5]}, SMALL)
+    path = tmp_path / "export.csv"
+    header = "loss;Trial Job Id;sizes;default;nas_surrogate"
+    path.write_text(f"{header}\n2,0;a;[3, 5];0,5;{metric['nas_surrogate']}\n")
+    [trial] = read_nni_log(path).trials
+    assert is_nni_log(path) and trial.features["nn_total_params"] == 1000
+    assert (trial.params, trial.results, trial.attrs) == (
+        {"sizes": [3, 5]},
+        {"default": 0.5},
+        {"loss": 2},
+    )
+
+
+def test_a_long_curve_in_a_csv_export_is_read_without_its_final_result(tmp_path):
+    path = tmp_path / "export.csv"
+    path.write_text(
+        f'trialJobId,x,reward,intermediate\na,1,0.5,"{[0.123456789] * 20_000 + [0.5]}"\n'
+    )
+    log = read_nni_log(path)
+    assert list(log.trials[0].curve.values()) == [0.123456789] * 20_000
+    assert "only the survivors" in log.notes[0]
+
+
+def test_an_architecture_searchs_export_gives_the_sample(tmp_path):
+    model = {"__instance_type__": "path:Space", "status": "frozen", "sample": {"cell/0": "conv"}}
+    path = tmp_path / "export.json"
+    path.write_text(json.dumps([{"parameter": model, "value": "0.5", "trialJobId": "a"}]))
+    assert read_nni_log(path).trials[0].params == {"cell/0": "conv"}
+
+
+def test_other_logs_are_not_taken_for_nnis_and_bad_ones_are_named(tmp_path):
+    optuna.create_study(storage=f"sqlite:///{tmp_path}/study.db")
+    (tmp_path / "runs.csv").write_text("trial,accuracy\n1,0.5\n")
+    others = [tmp_path, tmp_path / "study.db", tmp_path / "runs.csv", tmp_path / "missing"]
+    assert not any(map(is_nni_log, others))
+    with pytest.raises(ValueError, match="holds no NNI experiment"):
+        read_nni_log(tmp_path)
+    path = Database(tmp_path).path
+    path.write_bytes(path.read_bytes()[:200])
+    assert is_nni_log(path)
+    with pytest.raises(ValueError, match="Cannot read an NNI experiment"):
+        read_nni_log(path)
