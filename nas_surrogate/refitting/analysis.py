@@ -41,7 +41,7 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
     front, validation = searches.final.front, None
     if len(finished(searches.schemes[0], searches)) > 1:
         validation = Validation(problem, searches, setup.max_nodes, setup.seed)
-    index = validation.choice.index if validation else len(front) - 1
+    index = validation.choice.chosen if validation else len(front) - 1
     chosen = _refined(front[index].expression, problem, searches, setup.seed)
     scored = [validation.held_out(s, chosen) for s in searches.schemes] if validation else [None]
     folds = scored[0]

@@ -76,7 +76,7 @@ def make_card(
     }
     if rows.epoch_name != EPOCH and rows.epoch_name in rows.inputs:
         provenance[EPOCH_COLUMN] = rows.epoch_name
-    epochs = np.unique(rows.epoch) if rows.epoch is not None else ()
+    epochs = np.unique(rows.epoch) if rows.epoch is not None else np.empty(0)
     return Card(
         name=f"refit of {rows.target_name}" + (f" on {label}" if label else ""),
         target=rows.target_name,

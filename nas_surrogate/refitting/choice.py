@@ -22,7 +22,7 @@ class SizeChoice(NamedTuple):
 
     errors: Floats
     standard_errors: Floats
-    index: int
+    chosen: int
 
 
 def size_limits(front: Sequence[Point], max_nodes: int) -> list[int]:

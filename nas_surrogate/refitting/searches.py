@@ -160,15 +160,11 @@ def _converge(
     done = runner.run(f"Convergence{label}", work, jobs.clock)
     if runner.is_interrupted:
         whole_clock.stop()
-    tried = [
-        Convergence(
-            n,
-            *(r_squared(p, p.predict(done[n].front[-1].expression)) for p in (train, test)),
-            False,
-        )
-        for n in lengths
-        if n in done
-    ]
+    tried = []
+    for n_iterations in (n for n in lengths if n in done):
+        largest = done[n_iterations].front[-1].expression
+        seen, unseen = (r_squared(rows, rows.predict(largest)) for rows in (train, test))
+        tried.append(Convergence(n_iterations, seen, unseen, is_chosen=False))
     if not tried:
         return [], None
     tried = choose_length(tried)

@@ -83,7 +83,7 @@ class Validation:
         is_used: NDArray[np.bool_] = ~np.isin(self._rows, split.test)
         if is_by_group:
             is_used = self._tested.group != self._problem.group[split.test[0]]
-        index = choose_size(self._by_size, self._tested, is_used).index if is_used.any() else 0
+        index = choose_size(self._by_size, self._tested, is_used).chosen if is_used.any() else 0
         return within(self._searches.found[split].front, self._limits[index]).expression
 
     def _predictors(

@@ -46,7 +46,7 @@ def tune(expression: Expression, sample: Sample, *, n_steps: int = 10) -> Expres
 
     def residuals(multiples: Floats) -> Floats:
         values, _ = _forward(set_constants(multiples), sample)
-        return roots * (values[-1] - sample.target)  # type: ignore[no-any-return]
+        return roots * (values[-1] - sample.target)
 
     def jacobian(multiples: Floats) -> Floats:
         slopes = _backward(set_constants(multiples), sample, roots)

@@ -104,4 +104,4 @@ def _fit(products: Floats, with_target: Floats, chosen: list[int]) -> tuple[Floa
     new_shares = 1 - (products * projected).sum(axis=0)
     unexplained = with_target - with_target[chosen] @ projected
     gains = np.square(unexplained) / np.where(new_shares > _MIN_NEW_SHARE, new_shares, np.inf)
-    return np.linalg.solve(products[:, chosen], with_target[chosen]), gains
+    return np.asarray(np.linalg.solve(products[:, chosen], with_target[chosen]), float), gains

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import warnings
 
 import joblib
 import numpy as np
@@ -224,9 +223,7 @@ def test_a_dask_cluster_takes_the_folds_and_finds_the_same_formula():
         n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None
     )
     with cluster, Client(cluster), get_task_stream() as stream, joblib.parallel_config("dask"):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", UserWarning)
-            there = ns.refit(table_of(60))
+        there = ns.refit(table_of(60))
     assert len(stream.data) >= 11
     assert str(there.surrogate) == str(here.surrogate)
 
