@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--noise", type=float, default=0.1)
-    parser.add_argument("--core-seconds", type=float, default=40)
+    parser.add_argument("--core-seconds", type=float, default=25)
     args = parser.parse_args()
     truth = ns.load("universal")
     everything = read_three_epochs(args.data)[[*ELEVEN, "epoch"]].dropna().astype(float)

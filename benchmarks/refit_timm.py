@@ -31,7 +31,7 @@ MEASURES = ["R²", "R² in ms", "MAPE, %"]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--core-seconds", type=float, default=20)
+    parser.add_argument("--core-seconds", type=float, default=10)
     args = parser.parse_args()
     timings = pd.read_parquet(args.data / "timm_latency.parquet")
     timings = timings.assign(

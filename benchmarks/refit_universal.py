@@ -112,7 +112,7 @@ def main() -> None:
     rows = gather(
         read_three_epochs(args.data), target="accuracy", features=features, group="dataset"
     )
-    findings = kept("universal", lambda: findings_for(by_row(rows)))
+    findings = kept("universal", lambda: findings_for(by_row(rows), 240))
 
     unseen = comparison(findings, UNSEEN)
     table = [[name, *(f"{own[p]:.3f}" for p in PREDICTORS)] for name, own in unseen.parts.items()]

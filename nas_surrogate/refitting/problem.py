@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, Self
 
 import numpy as np
@@ -22,6 +23,8 @@ MIN_RUNS = 10
 _HEAVY_TAIL = 20.0
 # And so has one that lies this many times the width of the middle 80% above it.
 _DIVERGED = 4.0
+# With fewer, one dataset says little about the others. With more, it hardly moves the weights.
+_N_GROUPS_FOR_TRANSFER = range(3, 13)
 
 Link = Literal["identity", "log1p", "log"]
 
@@ -115,8 +118,13 @@ class Problem:
 
     def sample(self, n_rows: int, seed: int) -> Sample:
         """At most ``n_rows`` rows for a search."""
-        part = self.take(self.thin(np.arange(len(self)), n_rows, seed))
-        return Sample(part.rows.inputs, part.y, part.weights, len(np.unique(part.rows.run)))
+        rows = self.thin(np.arange(len(self)), n_rows, seed)
+        some = self.take(rows[np.argsort(self.group[rows], kind="stable")])
+        edges = [0, *(np.flatnonzero(np.diff(some.group)) + 1).tolist(), len(some)]
+        if len(edges) - 1 not in _N_GROUPS_FOR_TRANSFER:
+            edges = [0, len(some)]
+        parts = [slice(*ends) for ends in pairwise(edges)]
+        return Sample(some.rows.inputs, some.y, some.weights, len(np.unique(some.rows.run)), parts)
 
     def predict(self, expression: Expression) -> Floats:
         """The expression's value in each row."""

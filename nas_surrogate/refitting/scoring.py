@@ -48,7 +48,9 @@ class Scorer:
             "R² in ms": _score(self._r2(ms, guess)),
             "RMSE in ms": _score(np.sqrt(self._means(np.square(guess - ms)))),
             "MAPE, %": _score(100 * self._means(np.abs(guess / ms - 1))),
-            "Within 10%, %": _score(100 * self._means((np.abs(guess / ms - 1) <= 0.1).astype(float))),
+            "Within 10%, %": _score(
+                100 * self._means((np.abs(guess / ms - 1) <= 0.1).astype(float))
+            ),
         }
 
     def gain(self, predicted: Floats, other: Floats) -> Score:

@@ -14,6 +14,7 @@ from nas_surrogate.search.algebra import Nodes, as_sum, simplify, spans, weighte
 from nas_surrogate.search.constants import tune
 from nas_surrogate.search.domain import Domain
 from nas_surrogate.search.sample import Sample
+from nas_surrogate.search.shapes import spans_decades
 from nas_surrogate.search.terms import Library, terms_of
 
 _EXACT = 1e-12
@@ -23,7 +24,8 @@ _ROUGH_ROWS = 400
 class Point(NamedTuple):
     """A formula, its size and its mean squared error on the rows that it was fitted to.
 
-    Formulas are compared by ``cost``, which is the error with a charge for fragile terms.
+    Formulas are compared by ``cost``, which adds a charge for terms that are fragile, or that
+    carry over badly from one dataset to another.
     """
 
     n_nodes: int
@@ -50,6 +52,11 @@ class Front:
         self._library = Library(sample)
         self._terms: set[Nodes] = set()
         self._tuned: set[Expression] = set()
+        self._unsettled = {
+            name
+            for name, column in sample.columns.items()
+            if spans_decades(name, domain) and len(np.unique(column)) == 2
+        }
 
     def points(self) -> list[Point]:
         """From the smallest up, each better than the last by more than chance would make it."""
@@ -72,8 +79,9 @@ class Front:
         to_beat = min(point.cost for n, point in self._best.items() if n <= size)
         if (error := sample.error(simple)) >= to_beat:
             return
-        charge = sum(sample.fragility(sample.predict(Expression(term))) for term in parts.weights)
-        if (cost := error * (1 + charge)) >= to_beat:
+        terms = [sample.predict(Expression(term)) for term in parts.weights]
+        cost = (error + sample.loss_in_transfer(terms)) * (1 + sum(map(sample.fragility, terms)))
+        if cost >= to_beat or self._guesses_shape(simple.nodes):
             return
         if self._domain.is_wild(simple, self._sample.target) or self._domain.has_pole(simple):
             self.n_refused += 1
@@ -85,7 +93,7 @@ class Front:
         for term in terms:
             if term not in self._terms and weighted_size(term) < self._max_nodes:
                 self._terms.add(term)
-                if not self._domain.has_pole(Expression(term)):
+                if not self._guesses_shape(term) and not self._domain.has_pole(Expression(term)):
                     self._library.add(term)
 
     def recombine(self, n_tuned: int) -> None:
@@ -111,6 +119,11 @@ class Front:
         tuned = [tune(e, rough, n_steps=3) for e in smaller if len(e.nodes) < len(largest.nodes)]
         for expression in sorted(tuned, key=rough.error)[:n_tried]:
             self.offer_tuned(expression)
+
+    def _guesses_shape(self, nodes: Nodes) -> bool:
+        """Two of an input's values, such as epochs 1 and 5, fit any curve, so it takes the log."""
+        following = zip(nodes, (*nodes[1:], None), strict=True)
+        return any(node in self._unsettled and op is not Operator.LOG for node, op in following)
 
     def _trimmed(self, nodes: Nodes) -> Iterator[Expression]:
         for span in spans(nodes):

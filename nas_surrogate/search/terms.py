@@ -16,6 +16,7 @@ _BEAM = 4
 _FIRST_CAPACITY = 512
 # A term is left out if less than this share of it is new, since its weight would be huge.
 _MIN_NEW_SHARE = 1e-4
+_RIDGE = 1e-12
 
 
 class _Term(NamedTuple):
@@ -33,13 +34,19 @@ def terms_of(expression: Expression) -> list[Nodes]:
 
 
 class Library:
-    """Terms, each with its values on a sample, centred and of length 1."""
+    """Terms, each with its values on a sample, centred and of length 1. The first is the constant.
+
+    Sums are fitted from products of terms alone, which are kept for each of the sample's parts.
+    """
 
     def __init__(self, sample: Sample) -> None:
         self._sample = sample
+        self._parts = sample.parts
         self._roots = np.sqrt(sample.weights)
-        self._terms: list[_Term] = []
+        self._target = self._roots * (sample.target - sample.mean)
+        self._terms = [_Term((), 0, 0.0, 1.0, 0.0)]
         self._matrix = np.empty((_FIRST_CAPACITY, len(sample)))
+        self._matrix[0] = self._roots
         self._products: dict[int, Floats] = {}
 
     def add(self, nodes: Nodes) -> None:
@@ -58,38 +65,44 @@ class Library:
 
     def best_sums(self, max_nodes: int) -> Iterator[Expression]:
         """For each size, the least-squares sum that a beam search over the terms finds best."""
-        sample, n_terms = self._sample, len(self._terms)
-        with_target = self._matrix[:n_terms] @ (self._roots * (sample.target - sample.mean))
+        matrix = self._matrix[: len(self._terms)]
+        with_target = np.array([matrix[:, part] @ self._target[part] for part in self._parts])
+        with_self = np.array(
+            [np.einsum("tn,tn->t", matrix[:, p], matrix[:, p]) for p in self._parts]
+        )
         sizes = np.array([term.size for term in self._terms])
-        by_size = {size: np.flatnonzero(sizes == size) for size in np.unique(sizes).tolist()}
+        by_size = {size: np.flatnonzero(sizes == size) for size in np.unique(sizes[1:]).tolist()}
         fragilities = np.array([term.fragility for term in self._terms])
-        # By size, each set of terms with its cost and its error.
-        beams: dict[int, dict[tuple[int, ...], tuple[float, float]]] = {
-            1: {(): (0, sample.variance)}
-        }
-        for size in range(1, max_nodes + 1 if n_terms else 0):
-            ranked = sorted(beams.get(size, {}).items(), key=lambda item: item[1])
-            for rank, (members, (_, error)) in enumerate(ranked[:_BEAM]):
-                products = np.array([self._with(i) for i in members]).reshape(-1, n_terms)
-                weights, gains = _fit(products, with_target, list(members))
-                if rank == 0 and members:
-                    yield self._sum([self._terms[i] for i in members], weights.tolist())
-                errors = np.maximum(error - gains, 0)
-                costs = errors * (1 + fragilities[list(members)].sum() + fragilities)
-                costs[gains <= 0] = np.inf
+        beams: dict[int, dict[tuple[int, ...], float]] = {1: {(0,): 0.0}}
+        for size in range(1, max_nodes + 1):
+            beam = beams.get(size, {})
+            for rank, members in enumerate(sorted(beam, key=beam.__getitem__)[:_BEAM]):
+                chosen = list(members)
+                products = np.stack([self._with(i) for i in chosen], axis=1)
+                if rank == 0 and size > 1:
+                    weights = np.linalg.solve(
+                        products.sum(0)[:, chosen], with_target.sum(0)[chosen]
+                    )
+                    yield self._sum([self._terms[i] for i in chosen[1:]], weights[1:].tolist())
+                if size + min(by_size, default=max_nodes) > max_nodes:
+                    continue
+                errors = self._sample.variance - _explained(
+                    products, with_self, with_target, chosen
+                )
+                costs = np.maximum(errors, 0) * (1 + fragilities[chosen].sum() + fragilities)
                 for added, options in by_size.items():
                     if size + added > max_nodes:
                         break
                     for i in options[np.argsort(costs[options], kind="stable")[:_BEAM]].tolist():
-                        if gains[i] > 0:
+                        if np.isfinite(costs[i]):
                             grown = tuple(sorted((*members, i)))
-                            beams.setdefault(size + added, {})[grown] = (costs[i], errors[i])
+                            beams.setdefault(size + added, {})[grown] = costs[i]
 
     def _with(self, index: int) -> Floats:
         """One term's product with every term. Only those with new terms are worked out."""
-        known = self._products.get(index, np.empty(0))
-        new = self._matrix[len(known) : len(self._terms)] @ self._matrix[index]
-        self._products[index] = np.concatenate([known, new])
+        known = self._products.get(index, np.empty((len(self._parts), 0)))
+        fresh, own = self._matrix[known.shape[1] : len(self._terms)], self._matrix[index]
+        self._products[index] = np.hstack([known, [fresh[:, p] @ own[p] for p in self._parts]])
         return self._products[index]
 
     def _sum(self, terms: list[_Term], weights: list[float]) -> Expression:
@@ -98,10 +111,24 @@ class Library:
         return Expression(Sum({term.nodes: weight for term, weight in own.items()}, offset).nodes())
 
 
-def _fit(products: Floats, with_target: Floats, chosen: list[int]) -> tuple[Floats, Floats]:
-    """The chosen terms' weights, and how much each further term would lower the error."""
-    projected = np.linalg.solve(products[:, chosen], products)
-    new_shares = 1 - (products * projected).sum(axis=0)
-    unexplained = with_target - with_target[chosen] @ projected
-    gains = np.square(unexplained) / np.where(new_shares > _MIN_NEW_SHARE, new_shares, np.inf)
-    return np.asarray(np.linalg.solve(products[:, chosen], with_target[chosen]), float), gains
+def _explained(
+    products: Floats, with_self: Floats, with_target: Floats, chosen: list[int]
+) -> Floats:
+    """For each further term, the variance that it explains together with the chosen ones.
+
+    With several parts, each is predicted with the weights that the others give. The axes are the
+    part, the chosen term (for ``products``) and the further term.
+    """
+    cross, own, aim = (
+        x.sum(axis=0) - x if len(x) > 1 else x for x in (products, with_self, with_target)
+    )
+    inverse = np.linalg.inv(cross[:, :, chosen] + _RIDGE * np.eye(len(chosen)))
+    projected = inverse @ cross
+    new_shares = own - (cross * projected).sum(axis=1)
+    is_new = new_shares > _MIN_NEW_SHARE
+    added = (aim - (aim[:, None, chosen] @ projected)[:, 0]) / np.where(is_new, new_shares, np.inf)
+    kept = inverse @ aim[:, chosen, None] - projected * added[:, None]
+    agreement = (with_target[:, None, chosen] @ kept)[:, 0] + added * with_target
+    squares = (kept * (products[:, :, chosen] @ kept + 2 * added[:, None] * products)).sum(axis=1)
+    explained = (2 * agreement - squares - np.square(added) * with_self).sum(axis=0)
+    return np.where(is_new.all(axis=0), explained, -np.inf)

@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 
 import numpy as np
@@ -108,3 +109,23 @@ def test_a_time_is_found_as_a_sum_of_costs():
 def test_with_no_time_there_is_still_a_formula():
     search = run(sample_of("2*log(a) + b"), list("abc"), n_rounds=4, clock=Clock(0.0))
     assert (search.n_from_engine, search.stages[-1].r2) == (0, pytest.approx(1))
+
+
+def test_a_term_that_holds_in_one_dataset_only_is_left_out():
+    pooled = sample_of("a", "ab", noise=0.05)
+    pooled.target[:100] += 0.5 * (pooled.columns["b"][:100] - 1.75)
+    apart = dataclasses.replace(pooled, parts=[slice(0, 100), slice(100, 200), slice(200, 300)])
+    inputs = [
+        set(run(rows, ["a", "b"]).front.points()[-1].expression.inputs) for rows in (pooled, apart)
+    ]
+    assert inputs == [{"a", "b"}, {"a"}]
+
+
+def test_two_epochs_are_carried_on_by_their_logarithm():
+    epoch = np.tile([1.0, 5.0], 30)
+    sample = Sample({"epoch": epoch}, np.log(epoch), np.full(60, 1 / 60), 60)
+    front = Front(sample, Domain({"epoch": np.r_[epoch, 50]}), 30)
+    front.add_terms([("epoch",), parse("log(epoch)").nodes])
+    front.recombine(n_tuned=1)
+    front.trim(n_tried=3)
+    assert front.points()[-1].expression.evaluate({"epoch": 50}) == pytest.approx(np.log(50))
