@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nni.nas.execution import ExecutionEngine, Middleware
-from nni.nas.execution.event import ModelEventType, TrainingEndEvent
+from nni.nas.execution.event import FinalMetricEvent, ModelEventType, TrainingEndEvent
 from nni.nas.experiment import NasExperiment
 from nni.nas.space import ExecutableModelSpace, ModelStatus
 from nni.nas.strategy.middleware import Filter
@@ -25,6 +25,7 @@ from nas_surrogate.nni._screen import Screen
 from nas_surrogate.nni._search import Search
 from nas_surrogate.pruning.settings import Settings
 from nas_surrogate.refitting.sources.nni_ledger import CHECKPOINTS, LEDGER, MODES, Entry, Mode
+from nas_surrogate.refitting.sources.nni_metrics import value_of
 
 # If so many first models all fail to run, the fault is in input_shape and not in the samples.
 _MAX_BROKEN_AT_FIRST = 10
@@ -64,8 +65,9 @@ class _Link(Filter):
         elif (ledger := _ledger_of_running_experiment()) is not None:
             self._search = Search(ledger)
         self._search.mode = self._search.mode or "maximize"
-        # It stays registered, as a strategy may return while its last models still train.
+        # They stay registered, as a strategy may return while its last models still train.
         engine.register_model_event_callback(ModelEventType.TrainingEnd, self._on_end)
+        engine.register_model_event_callback(ModelEventType.FinalMetric, self._on_result)
 
     def _initialize_model_space(self, model_space: ExecutableModelSpace) -> ExecutableModelSpace:
         space = {}
@@ -94,12 +96,21 @@ class _Link(Filter):
         self._screen.admits(self._search, entry, model.executable_model)
 
     def _on_end(self, event: TrainingEndEvent) -> None:
+        if event.status != ModelStatus.Trained:
+            self._close(event.model, None)
+        elif event.model.metric is not None:
+            self._close(event.model, event.model.metric)
+
+    def _on_result(self, event: FinalMetricEvent) -> None:
+        # NNI can mix up two trials that start together, and then ends a model before its result.
+        if event.model.status == ModelStatus.Trained:
+            self._close(event.model, value_of(event.metric))
+
+    def _close(self, model: ExecutableModelSpace, result: float | None) -> None:
         with self._search.lock, self._search.surviving("learn from a model"):
-            if (entry := self._open.pop(event.model, None)) is not None:
-                is_trained = event.status == ModelStatus.Trained
-                entry.curve = list(event.model.metrics.intermediates)
-                entry.result = event.model.metric if is_trained else None
-                self._search.end(entry, success=is_trained)
+            if (entry := self._open.pop(model, None)) is not None:
+                entry.curve, entry.result = list(model.metrics.intermediates), result
+                self._search.end(entry, success=result is not None)
 
 
 class _ConstraintFilter(_Link):

@@ -126,7 +126,7 @@ def test_a_csv_export_keeps_a_metrics_keys_out_of_the_parameters(tmp_path):
     [metric] = reported([{"default": 0.5, "loss": 2.0}], {"sizes": [3, 5]}, SMALL)
     path = tmp_path / "export.csv"
     header = "loss;Trial Job Id;sizes;default;nas_surrogate"
-    path.write_text(f"{header}\n2,0;a;[3, 5];0,5;{metric['nas_surrogate']}\n")
+    path.write_text(f"{header}\n2,0;a;[3, 5];0,5;{metric['nas_surrogate']}\n3,0;;;;\n")
     [trial] = read_nni_log(path).trials
     assert is_nni_log(path) and trial.features["nn_total_params"] == 1000
     assert (trial.params, trial.results, trial.attrs) == (

@@ -36,7 +36,7 @@ def test_every_snippet_runs(tmp_path, monkeypatch):
         assert explain(tuner)["params"].iloc[-1] <= 20_000
 
     with in_trial({"width": 4, "n_convs": 1, "lr": 0.1}) as sent:
-        names, output = run_page(
+        names, _ = run_page(
             "docs/nni.md",
             tmp_path,
             names={
@@ -61,4 +61,4 @@ def test_every_snippet_runs(tmp_path, monkeypatch):
         )
     assert len(sent["PERIODICAL"]) == 8 and len(names["proposals"]) == 3
     assert (explain(tmp_path / "experiments" / "digits")["state"] == "COMPLETE").sum() == 12
-    assert "within the limit of 2,000" in output or "no trial has finished" in output
+    assert explain(names["tuner"]).query("decision == 'passed'")["params"].max() <= 2000

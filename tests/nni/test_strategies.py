@@ -12,8 +12,8 @@ from nni.nas.experiment import NasExperiment, NasExperimentConfig
 from nni.nas.hub.pytorch import NasBench201
 from nni.nas.nn.pytorch import LayerChoice, ModelSpace, MutableConv2d, MutableLinear, Repeat
 from nni.nas.oneshot.pytorch.profiler import RangeProfilerFilter
-from nni.nas.space import RawFormatModelSpace, SimplifiedModelSpace
-from nni.nas.strategy import DARTS, GridSearch, Random, RandomOneShot, RegularizedEvolution
+from nni.nas.space import ModelStatus, RawFormatModelSpace, SimplifiedModelSpace
+from nni.nas.strategy import DARTS, TPE, GridSearch, Random, RandomOneShot, RegularizedEvolution
 from nni.nas.strategy.middleware import Chain, Filter
 from torch import nn
 
@@ -112,6 +112,16 @@ def test_an_impossible_limit_ends_the_search_with_the_nearest_miss(strategy, cou
     assert f"{explain(link)['params'].min():,.0f} parameters" in str(caught[0].message)
 
 
+def test_tpe_can_be_given_a_result_for_each_model_that_is_turned_away(monkeypatch):
+    monkeypatch.setattr("nni.nas.strategy.hpo.time.sleep", lambda seconds: None)
+    tpe, link = TPE("maximize", seed=0), constraint_filter(LIMIT, SHAPE, metric_for_invalid=0.0)
+    chain = Chain(tpe, link)
+    search(chain, 8)
+    n_infeasible = (explain(link)["decision"] == "infeasible").sum()
+    assert [record.loss for record in tpe.tuner._history["width",]].count(0) == n_infeasible > 0
+    assert len(list(chain.list_models())) == 8
+
+
 def test_a_wrong_input_shape_raises():
     with pytest.raises(ValueError, match=r"1, 32, 32"):
         search(Chain(Random(seed=0), constraint_filter(LIMIT, (1, 32, 32))), 5)
@@ -138,6 +148,21 @@ def test_filter_and_gate_share_one_record_in_either_order(order):
     assert list(trained["parameters"]) == [model.sample for model in models]
     assert list(trained["value"]) == [model.metric for model in models]
     assert trained["params"].max() <= 2500 and "infeasible" in set(table["decision"])
+
+
+def test_a_result_counts_if_it_comes_after_the_end_but_not_after_a_failure():
+    engine, gate = SequentialExecutionEngine(), SurrogateGate()
+    engine.submit_models = lambda *models: None  # The events come later, as from a manager.
+    gate.set_engine(engine)
+    space = SimplifiedModelSpace.from_model(Space())
+    late, failed = space.random(), space.random()
+    gate.submit_models(late, failed)
+    engine.dispatch_model_event("training_end", model=late, status=ModelStatus.Trained)
+    engine.dispatch_model_event("final_metric", model=late, metric={"default": 0.5})
+    engine.dispatch_model_event("final_metric", model=failed, metric=0.9)
+    engine.dispatch_model_event("training_end", model=failed, status=ModelStatus.Failed)
+    table = explain(gate)
+    assert list(table["state"]) == ["COMPLETE", "FAIL"] and table["value"].max() == 0.5
 
 
 def test_a_chain_restored_from_its_state_goes_on_as_an_unbroken_one():

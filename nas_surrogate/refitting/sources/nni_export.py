@@ -40,8 +40,10 @@ def read_export(path: Path) -> tuple[list[Job], list[str]]:
         "NNI leaves stopped and failed trials out of an export, so these are only the survivors. "
         "The experiment's folder has them all.": None
     }
-    for number, row in enumerate(rows, 1):
-        name = str(row.pop(_ID_COLUMN, f"row {number}"))
+    if n_unnamed := sum(_ID_COLUMN not in row for row in rows):
+        notes[f"{n_unnamed} rows have no {_ID_COLUMN}, and are left out."] = None
+    for row in (row for row in rows if _ID_COLUMN in row):
+        name = str(row.pop(_ID_COLUMN))
         reports = _reports(row.pop(_CURVE_COLUMN, []), f"{path}, trial {name}")
         final = _json_final(row) if is_json else _csv_final(row, reports)
         if is_json:
@@ -80,10 +82,9 @@ def _rows(path: Path) -> list[dict[str, Any]]:
         table = read_table(path)
     finally:
         csv.field_size_limit(limit)
-    known = {_ID_COLUMN.lower(): _ID_COLUMN}
-    known |= {name: name for name in (_CURVE_COLUMN, DEFAULT, "reward", "value")}
-    known = {lower: name for lower, name in known.items() if name not in table}
-    names = {name: known.get(re.sub("[ _-]", "", name).lower(), name) for name in map(str, table)}
+    own = (_ID_COLUMN, _CURVE_COLUMN, DEFAULT, CARGO_KEY, "reward", "value")
+    respelled = {_folded(name): name for name in own if name not in table}
+    names = {name: respelled.get(_folded(name), name) for name in map(str, table)}
     return [
         {
             names[str(name)]: cell
@@ -119,7 +120,8 @@ def _csv_final(row: dict[str, Any], reports: list[Any]) -> Any:
             keys.update(reports[-1])
         elif (cargo := cargo_of(cells)) is not None and cargo.parameters:
             keys.update(cells.keys() - cargo.parameters.keys())
-        final = {name: cells.pop(name) for name in list(cells) if name in keys} or None
+        folded = set(map(_folded, keys))
+        final = {name: cells.pop(name) for name in list(cells) if _folded(name) in folded}
     row.clear()
     row.update(flatten(cells))
     return final
@@ -139,6 +141,10 @@ def _without_final(reports: list[Any], final: Any) -> list[Any]:
     matches = [index for index, value in enumerate(values) if value == value_of(final)]
     index = matches[-1] if matches else len(reports) - 1
     return reports[:index] + reports[index + 1 :]
+
+
+def _folded(name: str) -> str:
+    return re.sub("[ _-]", "", name).lower()
 
 
 def _under(prefix: str, row: Mapping[str, Any]) -> dict[str, Any]:
