@@ -1,6 +1,6 @@
 """Replay the LEMUR pools to our assessor and to NNI's, as NNI's dispatcher would call them.
 
-    python -m benchmarks.nni_replay DATA [--seeds 100] [--curvefitting-seeds 30]
+    python -m benchmarks.nni_replay DATA [--seeds 100] [--curvefitting-seeds 20] [--only lemur50]
 
 The peers' searches are kept in build/nni, so an interrupted run goes on. Ours are made afresh.
 """
@@ -48,6 +48,7 @@ KINDS = ["curves alone", "with report", "with GatedTuner"]
 # The assessor chooses 30 in an experiment of 60 trials or more, and 5 if it is not told the length.
 OURS = {f"{kind}, finish_by={n}": (kind, n) for n in (30, 5) for kind in KINDS}
 Results = Mapping[str, Mapping[str, list[Search]]]  # By pool, and then by assessor.
+_GROUPS = ["lemur5", "lemur50"]
 _TOP = 0.05
 _SEEDS_PER_SAVE = 10
 
@@ -223,11 +224,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--seeds", type=int, default=100)
-    parser.add_argument("--curvefitting-seeds", type=int, default=30, help="each takes a minute")
+    parser.add_argument("--curvefitting-seeds", type=int, default=20, help="each takes a minute")
+    parser.add_argument("--only", nargs="+", choices=_GROUPS, default=_GROUPS)
     args = parser.parse_args()
     logging.disable(logging.CRITICAL)
     n_seeds = {"Medianstop": args.seeds, "Curvefitting": min(args.seeds, args.curvefitting_seeds)}
-    for group in ("lemur5", "lemur50"):
+    for group in args.only:
         results = {}
         for pool in (load_pool(args.data, name) for name in pools.GROUPS[group]):
             results[pool.name] = {name: peer_searches(pool, name, n_seeds[name]) for name in PEERS}
