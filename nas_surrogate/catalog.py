@@ -25,6 +25,7 @@ KINDS: dict[str, type[Surrogate]] = {
 # Each built-in name, and its file within the package.
 BUILT_IN: dict[str, str] = {
     "lemur-prior": "accuracy/lemur-prior.json",
+    "lemur-formula": "accuracy/lemur-formula.json",
     "universal": "accuracy/published/universal.json",
     "celeba-gender": "accuracy/published/celeba-gender.json",
     "cifar-10": "accuracy/published/cifar-10.json",
