@@ -79,11 +79,11 @@ _NAMES: dict[Role, str] = {
     "free": (
         f"{DROPOUTS} clone _to_copy _unsafe_view _local_scalar_dense equal allclose resize set "
         "_assert_async _assert_scalar _assert_tensor_metadata _nested_tensor_from_mask_left_aligned"
-        " _cudnn_rnn_flatten_weight"
     ),
     "factory": (
         "lift_fresh lift_fresh_copy empty_like zeros_like ones_like full_like rand_like "
-        "randn_like randint_like new_empty new_empty_strided new_zeros new_ones new_full"
+        "randn_like randint_like new_empty new_empty_strided new_zeros new_ones new_full "
+        "_cudnn_rnn_flatten_weight"
     ),
 }
 _ROLES: dict[str, Role] = {name: role for role, names in _NAMES.items() for name in names.split()}

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from nas_surrogate.features import operators
+from nas_surrogate.features.eager import compiler_held_back
 from nas_surrogate.features.meta import run_on_meta
 from nas_surrogate.features.operators import Args, Operator
 from nas_surrogate.features.randomness import PrivateGenerators
@@ -63,8 +64,9 @@ class Tracer(TorchDispatchMode):
 
     @contextlib.contextmanager
     def recording(self, *, real: bool) -> Iterator[None]:
-        """Record the operators that run inside the block. Every switch here is thread-local."""
+        """Record the operators in the block. All switches but the first are thread-local."""
         with (
+            compiler_held_back(),
             torch.no_grad(),
             # Below autograd, `linear`, `lstm` and attention arrive whole, alike on every device.
             torch._C._AutoDispatchBelowAutograd(),

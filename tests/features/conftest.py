@@ -50,12 +50,3 @@ class Branch(nn.Module):
 def run_on(request):
     """Wraps a model so that it is counted one way, then the other."""
     return Branch if request.param == "values" else lambda model: model
-
-
-@pytest.fixture
-def compiler_stands_back():
-    """Older releases of torch look for a tracer in a process-wide flag, which we do not set."""
-    from torch._dynamo import config
-
-    if not getattr(config, "inline_torch_dispatch_torch_compile", False):
-        pytest.skip("this torch compiles during a count")

@@ -54,10 +54,7 @@ def test_precision_and_device_change_nothing(cnn, run_on, to):
 
 @pytest.mark.parametrize(("value", "macs"), [(1.0, 4 * 2), (-1.0, 4 * 3)])
 @pytest.mark.parametrize("style", ["if", "buffer", "cond"])
-def test_a_branch_follows_the_values(module, style, value, macs, request):
-    if style == "cond":
-        request.getfixturevalue("compiler_stands_back")
-
+def test_a_branch_follows_the_values(module, style, value, macs):
     def forward(self, x):
         if style == "cond":
             return torch.cond(

@@ -55,7 +55,6 @@ def test_a_parent_can_reach_through_a_wrapper(module):
     assert extract_features(model, (4,)).macs == 8
 
 
-@pytest.mark.usefixtures("compiler_stands_back")
 def test_a_compiled_function_is_counted_and_still_compiles_afterwards(module):
     graphs = []
 

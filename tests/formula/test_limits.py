@@ -87,18 +87,20 @@ def test_a_write_that_fails_halfway_leaves_the_old_file_whole(tmp_path):
 
 
 def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
-    mount = 'mount -t tmpfs -o size=16k disk "$0" && cd "$0" && "$@"'
+    mount = 'mount -t tmpfs -o size=16k disk "$0" && "$@"'
     on_a_small_disk = ["unshare", "-rm", "sh", "-c", mount, tmp_path]
     if not shutil.which("unshare") or subprocess.run([*on_a_small_disk, "true"]).returncode:
         pytest.skip("needs a mount namespace")
     script = """
-load("mnist").save("saved.json")
+old, new = load("mnist"), load("lemur-prior")
+os.chdir(sys.argv[1])
+old.save("saved.json")
 try:
-    load("lemur-prior").save("saved.json")
+    new.save("saved.json")
 except OSError as error:
     print(error, os.listdir(), load("saved.json").card.name)
 """
-    output = subprocess.check_output([*on_a_small_disk, *python(script)], text=True)
+    output = subprocess.check_output([*on_a_small_disk, *python(script, tmp_path)], text=True)
     assert output.endswith("No space left on device: 'saved.json' ['saved.json'] mnist\n")
 
 
