@@ -61,7 +61,8 @@ class Shadow:
         twin: nn.Module = self.copy(model)
         for module in self._custom_modes:
             module.eval()
-        if self._device is None and _wrapped_name(type(model)) and getattr(model, "device_ids", 0):
+        is_parallel = _wrapped_name(type(model)) and getattr(model, "device_ids", None)
+        if is_parallel and self._device is None:
             # The wrapper would have moved the inputs, which are copied next, to its GPU.
             self._device = next((weight.device for weight in twin.parameters()), None)
         return twin
