@@ -52,8 +52,7 @@ class _Timed(OperonEngine):
         self._engine, self._seconds = engine, seconds
 
     def search(self, task: Task) -> list[Expression]:
-        # Operon counts whole seconds, rounding down.
-        changes = {"n_iterations": 10**5, "deadline": time.time() + self._seconds + 0.05}
+        changes = {"n_iterations": 10**5, "deadline": time.time() + self._seconds}
         return self._engine.search(Task(**{**vars(task), **changes}))
 
 

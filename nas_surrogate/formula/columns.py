@@ -39,7 +39,7 @@ def read_columns(table: Table, names: Iterable[str]) -> tuple[dict[str, Floats],
             f"but got a {type(table).__name__}."
         )
     names = list(names)
-    derived = {name: _derive(table, name) for name in names if name not in table}
+    derived = {name: find_values(table, name) for name in names if name not in table}
     if missing := [name for name, values in derived.items() if values is None]:
         present = ", ".join(map(repr, table.keys())) or "none"
         raise ValueError(
@@ -61,14 +61,20 @@ def read_labels(values: Any) -> NDArray[np.str_]:
     return np.asarray(values, dtype=object).astype(str)
 
 
-def _derive(table: Any, name: str) -> Any:
-    """The values of a column that the table has in another form, or None."""
+def has_column(table: Table, name: str) -> bool:
+    """Whether ``read_columns`` would find it."""
+    return hasattr(table, "keys") and find_values(table, name) is not None
+
+
+def find_values(table: Any, name: str) -> Any:
+    """The values of a column, also one that the table has in another form, or None."""
+    keys = {str(key).strip(): key for key in table.keys()}  # noqa: SIM118 (a Series has values)
     for prefix in _EXPORT_PREFIXES:
-        if prefix + name in table:
-            return table[prefix + name]
+        if prefix + name in keys:
+            return table[keys[prefix + name]]
         for place in (index for index, character in enumerate(name) if character == "="):
-            if prefix + name[:place] in table:
-                return read_labels(table[prefix + name[:place]]) == name[place + 1 :]
+            if prefix + name[:place] in keys:
+                return read_labels(table[keys[prefix + name[:place]]]) == name[place + 1 :]
     return None
 
 

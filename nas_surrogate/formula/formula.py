@@ -5,10 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from nas_surrogate.formula.columns import Floats, Table
+import numpy as np
+
+from nas_surrogate.formula.columns import Floats, Table, has_column, read_columns
 from nas_surrogate.formula.export_latex import to_latex
 from nas_surrogate.formula.expression import Expression, Node
-from nas_surrogate.formula.fields import check_choice, check_record, check_text
+from nas_surrogate.formula.fields import (
+    check_choice,
+    check_mapping,
+    check_number,
+    check_record,
+    check_text,
+)
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.formula.surrogate import Card, Surrogate
@@ -31,6 +39,7 @@ class Formula(Surrogate):
         card: What it predicts.
         link: The transform of the target that the expression was fitted on: ``"identity"``, or
             ``"log1p"`` for log(1 + target). Predictions, ``str()`` and the exports undo it.
+        defaults: For a conditional input, the value to use where a table lacks one.
 
     Example:
         >>> card = Card(name="toy", target="latency", direction="minimize", units="ms")
@@ -40,12 +49,21 @@ class Formula(Surrogate):
 
     kind = "formula"
 
-    def __init__(self, expression: Expression | str, card: Card, *, link: str = "identity") -> None:
+    def __init__(
+        self,
+        expression: Expression | str,
+        card: Card,
+        *,
+        link: str = "identity",
+        defaults: Mapping[str, float] | None = None,
+    ) -> None:
         if not isinstance(expression, Expression):
             expression = parse(check_text("expression", expression))
         self.expression = expression
         self.card = card
         self.link = check_choice("link", link, _INVERSE_LINKS)
+        given = check_mapping("defaults", {} if defaults is None else defaults).items()
+        self._defaults = {name: check_number(f"defaults[{name!r}]", x) for name, x in given}
         self._prediction = Expression(expression.nodes + _INVERSE_LINKS[link])
 
     @property
@@ -55,7 +73,14 @@ class Formula(Surrogate):
 
     def predict(self, table: Table) -> Floats:
         """One prediction per row, in the target's own units; NaN where the formula is undefined."""
-        return self._prediction.evaluate(table)
+        if not self._defaults:
+            return self._prediction.evaluate(table)
+        needed = [n for n in self.inputs if n not in self._defaults or has_column(table, n)]
+        columns, n_rows = read_columns(table, needed)
+        for name, default in self._defaults.items():
+            given = columns.get(name, np.full(n_rows, np.nan))
+            columns[name] = np.where(np.isnan(given), default, given)
+        return self._prediction.evaluate(columns)
 
     def to_sympy(self) -> sympy.Expr:
         """The prediction as an unevaluated sympy expression, with one plain symbol per column."""
@@ -74,9 +99,15 @@ class Formula(Surrogate):
         return f"<Formula {self.card.name!r}: {self}>"
 
     def _body(self) -> dict[str, Any]:
-        return {"expression": str(self.expression), "link": self.link}
+        defaults = {"defaults": self._defaults} if self._defaults else {}
+        return {"expression": str(self.expression), "link": self.link, **defaults}
 
     @classmethod
     def _from_body(cls, card: Card, body: Mapping[str, Any]) -> Self:
-        check_record("model", body, required=("expression",), optional=("link",))
-        return cls(body["expression"], card, link=body.get("link", "identity"))
+        check_record("model", body, required=("expression",), optional=("link", "defaults"))
+        return cls(
+            body["expression"],
+            card,
+            link=body.get("link", "identity"),
+            defaults=body.get("defaults", {}),
+        )

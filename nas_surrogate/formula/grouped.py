@@ -8,7 +8,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats, Table, read_columns, read_labels
+from nas_surrogate.formula.columns import Floats, Table, find_values, has_column, read_labels
 from nas_surrogate.formula.fields import check_mapping, check_record, check_text, wrong_field
 from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.surrogate import Card, Surrogate, from_document
@@ -44,34 +44,27 @@ class GroupedFormula(Surrogate):
         return tuple(dict.fromkeys(name for formula in members for name in formula.inputs))
 
     def predict(self, table: Table) -> Floats:
-        """One prediction per row, in the target's own units."""
-        columns, n_rows = read_columns(table, self.inputs)
-        names = [self.column] if self.column in table else self.column.split(_SEPARATOR)
-        if not all(name in table for name in names):
-            return self._formula(None).predict(table)
-        labels = read_labels(table[names[0]])
-        for name in names[1:]:
-            labels = np.char.add(np.char.add(labels, _SEPARATOR), read_labels(table[name]))
-        if labels.ndim > 1 or (labels.ndim and n_rows not in (1, len(labels))):
+        """One prediction per row, in the target's own units; NaN if its group has no formula."""
+        names = [self.column] if has_column(table, self.column) else self.column.split(_SEPARATOR)
+        labels = np.array("")
+        if all(has_column(table, name) for name in names):
+            labels = read_labels(find_values(table, names[0]))
+            for name in names[1:]:
+                own = read_labels(find_values(table, name))
+                labels = np.char.add(np.char.add(labels, _SEPARATOR), own)
+        by_key = {_key(label): formula for label, formula in self.formulas.items()}
+        chosen = {x: by_key.get(_key(x), self.fallback) for x in np.unique(labels).tolist()}
+        if chosen and not any(chosen.values()):
+            found = f"a row has {min(chosen)!r}" if min(chosen) else "the table has no such column"
             raise ValueError(
-                f"Column {self.column!r} must hold one name for each of {n_rows} rows."
+                f"{self.card.name!r} has a formula for each {self.column!r} of "
+                f"{', '.join(self.formulas)[:500]}, but {found}. Use one of its .formulas instead."
             )
-        labels = labels if labels.ndim else np.full(n_rows, labels)
-        result = np.empty(len(labels))
-        for label in np.unique(labels).tolist():
-            rows = labels == label
-            own = {name: np.broadcast_to(x, len(labels))[rows] for name, x in columns.items()}
-            result[rows] = self._formula(label).predict(own)
+        result = np.full(labels.shape or 1, np.nan)
+        for label, formula in chosen.items():
+            if formula is not None:
+                result = np.where(labels == label, formula.predict(table), result)
         return result
-
-    def _formula(self, label: str | None) -> Formula:
-        if formula := self.formulas.get(label or "", self.fallback):
-            return formula
-        found = "the table has no such column" if label is None else f"a row has {label!r}"
-        raise ValueError(
-            f"{self.card.name!r} has a formula for each {self.column!r} of "
-            f"{', '.join(self.formulas)[:500]}, but {found}. Use one of its .formulas instead."
-        )
 
     def __str__(self) -> str:
         lines = [f"{label}: {formula}" for label, formula in self.formulas.items()]
@@ -93,6 +86,11 @@ class GroupedFormula(Surrogate):
         members = check_mapping("formulas", body["formulas"])
         fallback = None if body["fallback"] is None else _from_json(body["fallback"])
         return cls(body["column"], {k: _from_json(v) for k, v in members.items()}, fallback, card)
+
+
+def _key(label: str) -> str:
+    """A column of whole numbers turns to floats once it has a gap."""
+    return _SEPARATOR.join(part.strip().removesuffix(".0") for part in label.split(_SEPARATOR))
 
 
 def _to_json(formula: Formula) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from nas_surrogate.pruning.candidate import Candidate, is_number
 _LONG_RUN_EPOCHS = 50
 # The key of a card's provenance that names its epoch input, if that is not "epoch".
 EPOCH_COLUMN = "epoch_column"
+# The entry that says that a log did not tell which way its target is better.
+DIRECTION, GUESSED = "direction", "guessed"
 
 
 class Opinion(NamedTuple):
@@ -36,12 +38,20 @@ class Advisor:
         surrogate: What to ask.
         columns: For some of its inputs, the name of the parameter that holds it, or a constant.
         share: Its part of the belief that a study starts with. At 0, it must earn its weight.
+        sign: 1 if the study maximises, else -1. It overrules a direction that was only guessed.
     """
 
     def __init__(
-        self, surrogate: Surrogate, columns: Mapping[str, str | float], share: float = 1.0
+        self,
+        surrogate: Surrogate,
+        columns: Mapping[str, str | float],
+        share: float = 1.0,
+        sign: int = 1,
     ) -> None:
         self.share = share
+        if surrogate.card.provenance.get(DIRECTION) != GUESSED:
+            sign = 1 if surrogate.card.direction == "maximize" else -1
+        self._sign = sign
         self.name = surrogate.card.name
         self._surrogate = surrogate
         self._columns = columns
@@ -80,11 +90,10 @@ class Advisor:
         table = dict(zip(self._stand_ins, values.T, strict=True))
         # Formulas do not extrapolate in time, so a longer run is asked about their last epoch.
         first, last = surrogate.card.ranges.get(self._epoch, (1, math.inf))
-        # An epoch column that starts at 100 counts in hundreds.
-        last = max(first, min(max(first, 1) * (self._n_steps or _LONG_RUN_EPOCHS), last))
+        unit = 1 if self._epoch == "epoch" else max(first, 1)  # Steps from 100 count in hundreds.
+        last = max(first, min(unit * (self._n_steps or _LONG_RUN_EPOCHS), last))
         table[self._epoch] = np.array([first] * len(rows) + [last] * len(rows), dtype=float)
-        sign = 1 if surrogate.card.direction == "maximize" else -1
-        scores = (sign * surrogate.predict(table)).reshape(2, -1).T.tolist()
+        scores = (self._sign * surrogate.predict(table)).reshape(2, -1).T.tolist()
 
         opinions = []
         for candidate, row, (early, late) in zip(candidates, rows, scores, strict=True):

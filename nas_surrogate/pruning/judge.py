@@ -50,7 +50,7 @@ class Judge:
         self._settings = settings
         self._rule = settings.rule
         self._signs = signs
-        self._advisors = settings.advisors()
+        self._advisors = settings.advisors(signs[0])
         self._made: dict[str, tuple[object, object]] = {}
 
     def gate(self, trial: Trial) -> Verdict:

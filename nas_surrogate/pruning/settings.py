@@ -19,7 +19,8 @@ from nas_surrogate.pruning.rule import Rule
 
 _PRIOR = "lemur-prior"
 _FORMULA = "universal"
-# The scores on a refitted formula's card: its rank correlation, and the prior's on the same rows.
+# The scores on a refitted formula's card: R², rank correlation, and the prior's on those rows.
+R2 = "r2_held_out"
 SPEARMAN = "spearman_held_out"
 PRIOR_SPEARMAN = "spearman_held_out_of_prior"
 # A log that the prior gated understates it, as the trials that it rejected never ran.
@@ -87,10 +88,10 @@ class Settings:
             columns=_checked_columns({} if columns is None else columns, surrogates),
         )
 
-    def advisors(self) -> list[Advisor]:
-        """A new advisor for each surrogate."""
+    def advisors(self, sign: int) -> list[Advisor]:
+        """A new advisor for each surrogate, in a study with this sign."""
         shares = chain(self.shares, repeat(0.0))
-        return [Advisor(s, self.columns, next(shares)) for s in self.surrogates]
+        return [Advisor(s, self.columns, next(shares), sign) for s in self.surrogates]
 
     @property
     def n_yardsticks(self) -> int:
@@ -113,7 +114,7 @@ def _load_prior(surrogate: Surrogate | str | os.PathLike[str] | None) -> Surroga
 def _believed(surrogate: Surrogate) -> list[tuple[float, Surrogate]]:
     """A refitted formula joins the built-in prior, by how well each ranked the held-out trials."""
     scores = surrogate.card.scores
-    if PRIOR_SPEARMAN not in scores:
+    if R2 not in scores or surrogate.card.units == "ms":
         return [(1.0, surrogate)]
     own, other = (max(scores.get(name, 0.0), 0.0) ** 2 for name in (SPEARMAN, PRIOR_SPEARMAN))
     other += _PRIOR_HEAD_START

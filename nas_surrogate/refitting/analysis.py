@@ -15,9 +15,10 @@ from nas_surrogate.refitting.baselines import SHIPPED
 from nas_surrogate.refitting.cards import Maker, make_card
 from nas_surrogate.refitting.findings import FORMULA, Findings, FrontPoint
 from nas_surrogate.refitting.observations import Observations
-from nas_surrogate.refitting.problem import N_FOLDS, Problem, from_scale
+from nas_surrogate.refitting.problem import Problem
+from nas_surrogate.refitting.scales import MIN_TRIALS_IN_GROUP, from_scale, to_scale
 from nas_surrogate.refitting.scoring import R2, SPEARMAN
-from nas_surrogate.refitting.searches import Searches, Setup, run_searches
+from nas_surrogate.refitting.searches import MIN_FOLDS, Searches, Setup, run_searches
 from nas_surrogate.refitting.splits import MAX_TRAINING_ROWS
 from nas_surrogate.refitting.validation import HeldOut, Validation, finished
 from nas_surrogate.refitting.verdict import judge
@@ -39,7 +40,7 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
     problem = Problem.of(rows)
     searches = run_searches(problem, setup, f" {label}".rstrip())
     front, validation = searches.final.front, None
-    if len(finished(searches.schemes[0], searches)) > 1:
+    if len(finished(searches.schemes[0], searches)) >= MIN_FOLDS:
         validation = Validation(problem, searches, setup.max_nodes, setup.seed)
     index = validation.choice.chosen if validation else len(front) - 1
     chosen = _refined(front[index].expression, problem, searches, setup.seed)
@@ -48,8 +49,10 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
 
     verdict = judge(folds, is_constant=index == 0)
     if verdict.name == "no better than the mean":
-        index, chosen = 0, Expression((float(problem.weights @ problem.y),))
+        index, chosen = 0, Expression((_mean(problem),))
     scores = {"n_rows": len(problem), **(_card_scores(folds) if folds else {})}
+    if not chosen.inputs:
+        scores.pop(settings.SPEARMAN, None)
     how = f"{setup.engine.describe()}, seed {setup.seed}"
     card = make_card(problem, label, scores=scores, limits=verdict.warnings, how=how)
     maker = Maker(problem, searches.domain, card)
@@ -70,13 +73,15 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
     ]
     inflation = confounding.variance_inflation(problem, searches.domain) if rows.is_latency else {}
     size_notes = confounding.describe_input_size(problem, inflation) if inflation else []
+    is_own_scale = problem.scale == rows.target_name
+    scale_notes = [] if is_own_scale else [f"R² is that of {problem.scale}."]
     plotted = folds.rows.thin(np.arange(len(folds.rows)), _N_PLOTTED, 0) if folds else np.arange(0)
     shown = (folds.rows if folds else problem).take(plotted)
     findings = Findings(
         label=label,
         formula=points[index].formula,
         verdict=verdict.name,
-        summary=[*verdict.summary, *size_notes],
+        summary=[*verdict.summary, *scale_notes, *size_notes],
         screening=searches.screening,
         stages=searches.final.stages,
         front=points,
@@ -90,13 +95,20 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
         inflation=inflation,
         notes=[*_notes(problem), *searches.notes],
     )
-    warnings = list(verdict.warnings)
+    warnings = [*_cautions(problem), *verdict.warnings]
     if index and not searches.final.n_from_engine:
         warnings.append(
             f"{setup.engine.describe()} had no time to search, so the formula is made of "
             "ready-made terms alone."
         )
     return Analysis(maker.surrogate(chosen), findings, warnings)
+
+
+def _mean(problem: Problem) -> float:
+    """On the fitted scale, but that of the target's own values unless some diverged."""
+    if problem.rows.is_latency:
+        return float(to_scale(np.array(problem.weights @ problem.rows.target), problem.link))
+    return float(problem.weights @ problem.y)
 
 
 def _refined(expression: Expression, problem: Problem, searches: Searches, seed: int) -> Expression:
@@ -108,7 +120,7 @@ def _refined(expression: Expression, problem: Problem, searches: Searches, seed:
 
 def _card_scores(folds: HeldOut) -> dict[str, float]:
     own, rows = folds.comparison.scores[FORMULA], folds.rows
-    r2 = dict(zip(("r2_held_out", "r2_held_out_low", "r2_held_out_high"), own[R2], strict=True))
+    r2 = dict(zip((settings.R2 + end for end in ("", "_low", "_high")), own[R2], strict=True))
     if not rows.rows.is_latency:
         prior = folds.comparison.scores.get(f"{SHIPPED}lemur-prior")
         of_prior = {settings.PRIOR_SPEARMAN: prior[SPEARMAN].value} if prior else {}
@@ -117,20 +129,31 @@ def _card_scores(folds: HeldOut) -> dict[str, float]:
     return {**r2, "log_error_sd": math.sqrt(np.mean(np.square(np.log(np.maximum(ratios, 0.01)))))}
 
 
+def _cautions(problem: Problem) -> list[str]:
+    """What the scores do not cover."""
+    cautions = []
+    if problem.ceiling is not None:
+        worst = from_scale(np.array(problem.ceiling), problem.link)
+        cautions.append(f"Values above {worst:.4g} are taken as diverged, and count as that value.")
+    if problem.unused:
+        cautions.append(
+            f"Nothing was learned from {', '.join(problem.unused)[:300]}: a group "
+            f"needs {MIN_TRIALS_IN_GROUP} trials, with different results."
+        )
+    return cautions
+
+
 def _notes(problem: Problem) -> list[str]:
     rows, notes = problem.rows, []
     if problem.link == "log":
         cause = "many are under 1 ms" if rows.is_latency else "a few are far above the rest"
         notes.append(f"The values are fitted on a log scale, because {cause}.")
-    if problem.ceiling is not None:
-        worst = from_scale(np.array(problem.ceiling), problem.link)
-        notes.append(f"Values above {worst:.4g} are fitted and scored as that, as they diverged.")
     if np.ptp(problem.share):
         notes.append("Each trial counts equally in the fit and the scores, however long its curve.")
-    if rows.architecture is not None and 1 < len(np.unique(rows.architecture)) < N_FOLDS:
+    if rows.architecture is not None and problem.unit.max() >= len(np.unique(rows.architecture)):
         notes.append(
-            f"With fewer than {N_FOLDS} architectures, the folds keep only trials together, so "
-            "the scores hold for these architectures alone."
+            "The architectures are few, so the folds keep only trials together, and the "
+            "cross-validated scores hold for these architectures alone."
         )
     if problem.levels:
         notes.append(

@@ -12,7 +12,8 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 from nas_surrogate import catalog
 from nas_surrogate.formula.columns import Floats
 from nas_surrogate.refitting import latency_baselines
-from nas_surrogate.refitting.problem import Problem, to_scale
+from nas_surrogate.refitting.problem import Problem
+from nas_surrogate.refitting.scales import to_scale
 from nas_surrogate.search.domain import Domain
 from nas_surrogate.search.shapes import spans_decades
 
@@ -28,7 +29,10 @@ _built_in = cache(catalog.load)
 def predict_baselines(
     train: Problem, test: Problem, domain: Domain, *, n_trees: int, seed: int
 ) -> dict[str, Floats]:
-    """Each baseline's predictions for the test rows, on the fitted scale."""
+    """Each baseline's predictions for the test rows, on the fitted scale.
+
+    With no trees, the forest and boosting are left out.
+    """
     known, unknown = natural_scales(train, domain), natural_scales(test, domain)
     centre, spread = known.mean(axis=0), known.std(axis=0)
     spread[spread <= 1e-12 * np.abs(centre)] = np.inf
@@ -36,21 +40,24 @@ def predict_baselines(
     models = {
         "Linear": LinearRegression(),
         "Ridge": RidgeCV(alphas=np.logspace(-2, 4, 13)),
-        "Random forest": RandomForestRegressor(
-            n_trees,
-            min_samples_leaf=2,
-            max_features=0.5,
-            max_samples=min(len(train), _MAX_ROWS_PER_TREE),
-            random_state=seed,
-        ),
-        "Boosting": HistGradientBoostingRegressor(
-            max_iter=2 * n_trees,
-            learning_rate=max(0.1, 4 / n_trees),
-            min_samples_leaf=min(20, max(len(train) // 20, 2)),
-            early_stopping=False,
-            random_state=seed,
-        ),
     }
+    if n_trees:
+        models |= {
+            "Random forest": RandomForestRegressor(
+                n_trees,
+                min_samples_leaf=2,
+                max_features=0.5,
+                max_samples=min(len(train), _MAX_ROWS_PER_TREE),
+                random_state=seed,
+            ),
+            "Boosting": HistGradientBoostingRegressor(
+                max_iter=2 * n_trees,
+                learning_rate=max(0.1, 4 / n_trees),
+                min_samples_leaf=min(20, max(len(train) // 20, 2)),
+                early_stopping=False,
+                random_state=seed,
+            ),
+        }
     weights = train.weights * len(train)
     predicted = {
         name: model.fit(known, train.y, sample_weight=weights).predict(unknown)

@@ -13,7 +13,7 @@ from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.grouped import GroupedFormula
 from nas_surrogate.formula.surrogate import Card, Surrogate
-from nas_surrogate.pruning.advisor import EPOCH_COLUMN
+from nas_surrogate.pruning.advisor import DIRECTION, EPOCH_COLUMN, GUESSED
 from nas_surrogate.refitting.observations import EPOCH
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.search.domain import Domain
@@ -35,7 +35,9 @@ class Maker:
         """The formula for one group, or for the average one."""
         own, link = self.problem.in_own_units(expression, group)
         ranges = {name: self.domain.ranges[name] for name in own.inputs}
-        return Formula(self._rounded(own), dataclasses.replace(self.card, ranges=ranges), link=link)
+        defaults = {name: x for name, x in self.problem.rows.fills.items() if name in own.inputs}
+        card = dataclasses.replace(self.card, ranges=ranges)
+        return Formula(self._rounded(own), card, link=link, defaults=defaults)
 
     def surrogate(self, expression: Expression) -> Surrogate:
         """The formula, scaled to each group's own level if there are groups."""
@@ -76,6 +78,8 @@ def make_card(
     }
     if rows.epoch_name != EPOCH and rows.epoch_name in rows.inputs:
         provenance[EPOCH_COLUMN] = rows.epoch_name
+    if rows.is_direction_guessed:
+        provenance[DIRECTION] = GUESSED
     epochs = np.unique(rows.epoch) if rows.epoch is not None else np.empty(0)
     return Card(
         name=f"refit of {rows.target_name}" + (f" on {label}" if label else ""),

@@ -20,6 +20,7 @@ from nas_surrogate.refitting.observations import Observations
 from nas_surrogate.refitting.problem import check_enough
 from nas_surrogate.refitting.result import Refit
 from nas_surrogate.refitting.runner import Runner
+from nas_surrogate.refitting.scales import MIN_TRIALS_IN_GROUP, group_levels
 from nas_surrogate.refitting.searches import Setup
 from nas_surrogate.search.clock import Clock
 from nas_surrogate.search.engine import Engine
@@ -28,14 +29,17 @@ from nas_surrogate.search.pysr import PySREngine
 
 # Work is planned for this share of a time budget, so that a slower machine still ends it.
 _PLANNED_SHARE = 0.5
-_START_UP_SECONDS = 4.0
+_START_UP_SECONDS = 6.0
+# Imports and compiling vary by seconds, which would make the least work unrepeatable.
+_MIN_DEADLINE = 14.0
 # The searches stop early enough to leave this share for scoring.
 _SCORING_SHARE = 0.12
 _MIN_DEFAULT_SECONDS_PER_DEVICE = 25.0
 # About 50 in each stage of each fold, for a slow engine.
 _MIN_DEFAULT_ITERATIONS = 3500
 # Worker processes take a few seconds to start, and threads share the GIL for a part of the work.
-_MIN_SECONDS_FOR_PROCESSES = 60.0
+_MIN_SECONDS_FOR_PROCESSES = 40.0
+_MAX_GAIN_OF_THREADS = 1.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +58,16 @@ class Options:
 def conduct(rows: Observations, options: Options) -> Refit:
     """Run the analyses and gather their findings."""
     warnings = list(rows.warnings)
+    if dropped := [f"{n:,} {cause}" for cause, n in rows.counts.items() if "rows dropped" in cause]:
+        warnings.append(f"Not all rows were used: {', '.join(dropped)}.")
+    rows = _with_usable_groups(rows)
     parts = _parts(rows, warnings)
     engine: Engine = PySREngine() if options.engine == "pysr" else OperonEngine()
-    with closing(engine), threadpool_limits(1):
-        setup = _setup(engine, options, len(parts))
+    setup = _setup(engine, options, len(parts))
+    with closing(engine), threadpool_limits(1), setup.runner.noting_ctrl_c():
         analyses = _analyse_each(parts, setup)
+    if missed := [label for label in parts if label and label not in analyses]:
+        warnings.append(f"There is no formula for {', '.join(missed)}, as the refit ended first.")
     if setup.runner.is_interrupted:
         warnings.append("The refit was interrupted, so this is the best formula found until then.")
     elif setup.runner.was_cut_short:
@@ -82,6 +91,22 @@ def conduct(rows: Observations, options: Options) -> Refit:
         comparisons=_as_pooled(pooled),
     )
     return Refit(_surrogate(analyses, rows), account)
+
+
+def _with_usable_groups(rows: Observations) -> Observations:
+    """Groups that are mostly too small to be datasets or devices can only be units of the folds."""
+    if rows.group is None or not len(rows):
+        return rows
+    codes = np.unique(rows.group.astype(str), return_inverse=True)[1]
+    if group_levels(rows.target, codes, rows.run)[2][codes].mean() >= 0.5:
+        return rows
+    note = (
+        f"Most values of {rows.group_name} have under {MIN_TRIALS_IN_GROUP} trials, so they only "
+        "keep rows together in the folds."
+    )
+    return dataclasses.replace(
+        rows, group=None, group_name=None, architecture=codes, notes=[*rows.notes, note]
+    )
 
 
 def _parts(rows: Observations, warnings: list[str]) -> dict[str | None, Observations]:
@@ -113,8 +138,11 @@ def _setup(engine: Engine, options: Options, n_parts: int) -> Setup:
     clock = Clock()
     if (budget := options.time_budget) is not None:
         usable = max(budget - _START_UP_SECONDS - engine.seconds_to_start, 0) * _PLANNED_SHARE
-        seconds = usable * effective_n_jobs(options.n_jobs)
-        clock = Clock(options.started + (1 - _SCORING_SHARE) * budget - 1)
+        n_workers = effective_n_jobs(options.n_jobs)
+        seconds = usable * n_workers
+        if seconds < _MIN_SECONDS_FOR_PROCESSES:
+            seconds = usable * min(n_workers, _MAX_GAIN_OF_THREADS)
+        clock = Clock(options.started + max((1 - _SCORING_SHARE) * budget - 1, _MIN_DEADLINE))
     use_threads = options.engine == "pysr" or seconds < _MIN_SECONDS_FOR_PROCESSES
     return Setup(
         engine=engine,
@@ -134,12 +162,8 @@ def _analyse_each(
         # A part may overrun its share, as later ones are planned to need only half of theirs.
         clock = setup.clock.share(min(1.5 / (len(parts) - index), 1))
         own = dataclasses.replace(setup, clock=clock, use_holdouts=label is not None)
-        try:
+        if label is not None or not clock.is_over():
             analyses[label] = analyse(rows, own, "all devices" if label is None else label)
-        except KeyboardInterrupt:
-            if not analyses:
-                raise
-            setup.runner.is_interrupted = True
         if setup.runner.is_interrupted:
             break
     return analyses

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from nas_surrogate.formula.columns import Floats
 from nas_surrogate.refitting.baselines import predict_baselines
 from nas_surrogate.refitting.effort import Effort
@@ -17,6 +19,8 @@ from nas_surrogate.search.engine import Engine
 from nas_surrogate.search.front import Front, Point
 from nas_surrogate.search.staged import Plan, Search, Stage
 from nas_surrogate.search.terms import terms_of
+
+_ROWS_IN_HASTE = 500
 
 
 class Found(NamedTuple):
@@ -50,10 +54,13 @@ class Jobs:
 
     def search(self, train: Problem, n_iterations: int, restart: int) -> Found:
         """Screen the training rows and search them once."""
+        if self.clock.is_over():
+            train = train.take(train.thin(np.arange(len(train)), _ROWS_IN_HASTE, self.seed))
         screening, rows = self.screen(train, quick=True), train.rows
         plan = Plan(
             always=[name for name in rows.inputs if name == rows.epoch_name],
-            ranked=screening.significant,
+            # Inputs may matter only together, so some are tried even if none shows alone.
+            ranked=screening.significant or screening.ranked,
             kept=screening.kept,
             max_nodes=self.max_nodes,
             n_iterations=n_iterations,
@@ -84,6 +91,6 @@ class Jobs:
         return best._replace(front=front.points(), n_refused=sum(f.n_refused for f in restarts))
 
     def compare(self, train: Problem, test: Problem) -> dict[str, Floats]:
-        """The baselines' predictions."""
-        n_trees = self.effort.n_trees
+        """The baselines' predictions. After the deadline, only those that take a moment."""
+        n_trees = 0 if self.clock.is_over() else self.effort.n_trees
         return predict_baselines(train, test, self.domain, n_trees=n_trees, seed=self.seed)

@@ -29,6 +29,8 @@ class Observations:
         context: Every numeric column that is known, constant or not, with NaN for unknown, and
             also under LEMUR's names where one is recognised. Shipped surrogates read these.
         target: The observed values, finite, in their own units.
+        is_direction_guessed: Whether neither the user, the log nor the name gave the direction.
+        fills: For each conditional input, the value that stands in its gaps.
         is_latency: Whether the target is a time in ms, which is fitted as log(1 + ms).
         epoch: Each row's ordinal within its curve, from 1, if known.
         epoch_name: The input that holds the epoch. A table's own column keeps its name and its
@@ -49,6 +51,8 @@ class Observations:
     target: Floats
     target_name: str
     direction: Literal["maximize", "minimize"]
+    is_direction_guessed: bool = False
+    fills: Mapping[str, float] = field(default_factory=dict)
     is_latency: bool = False
     epoch: Floats | None = None
     epoch_name: str = EPOCH

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,20 +14,17 @@ from nas_surrogate.formula.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.refitting.observations import Observations, Rows
+from nas_surrogate.refitting.scales import Link, choose_scale, group_levels, to_scale
 from nas_surrogate.search.algebra import simplify
 from nas_surrogate.search.sample import Sample
 
 N_FOLDS = 5
 MIN_ROWS = 30
 MIN_RUNS = 10
-# A loss whose worst is this many times further from the median than its best has diverged runs.
-_HEAVY_TAIL = 20.0
-# And so has one that lies this many times the width of the middle 80% above it.
-_DIVERGED = 4.0
+# With fewer, an architecture is one of a few choices, whose effect a formula should learn.
+MIN_ARCHITECTURES = 10
 # With fewer, one dataset says little about the others. With more, it hardly moves the weights.
 _N_GROUPS_FOR_TRANSFER = range(3, 13)
-
-Link = Literal["identity", "log1p", "log"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +38,7 @@ class Problem:
         ceiling: The value that diverged runs were lowered to, if there were any.
         group: Each row's place in ``levels``, or 0.
         levels: By group, the mean and standard deviation that ``y`` was standardised with.
+        unused: The groups whose rows are left out, for being too few or all alike.
     """
 
     rows: Observations
@@ -50,30 +49,27 @@ class Problem:
     ceiling: float | None
     group: Rows
     levels: dict[str, tuple[float, float]]
+    unused: list[str]
 
     @classmethod
     def of(cls, rows: Observations) -> Self:
         """Choose the scale, or refuse rows that no formula can be validated on."""
         check_enough(rows)
-        link = _choose_link(rows)
-        y = to_scale(rows.target, link)
-        ceiling = _ceiling(rows, y)
-        y = y if ceiling is None else np.minimum(y, ceiling)
-        group, levels = np.zeros(len(y), dtype=np.intp), {}
+        link, ceiling = choose_scale(rows)
+        y = np.minimum(to_scale(rows.target, link), math.inf if ceiling is None else ceiling)
+        group, levels, unused = np.zeros(len(y), dtype=np.intp), {}, []
         if rows.group is not None:
             labels, group = np.unique(rows.group.astype(str), return_inverse=True)
-            sizes = np.bincount(group)
-            means = np.bincount(group, y) / sizes
-            spreads = np.sqrt(np.bincount(group, np.square(y - means[group])) / sizes)
-            spreads[spreads <= 1e-12 * np.abs(means)] = 1.0
-            y = (y - means[group]) / spreads[group]
+            means, spreads, is_usable = group_levels(y, group, rows.run)
             pairs = zip(means.tolist(), spreads.tolist(), strict=True)
             levels = dict(zip(labels.tolist(), pairs, strict=True))
-        unit = rows.run
-        if rows.architecture is not None and len(np.unique(rows.architecture)) >= N_FOLDS:
-            unit = rows.architecture
-        unit, run = (np.unique(x, return_inverse=True)[1] for x in (unit, rows.run))
-        return cls(rows, y, link, unit, 1 / np.bincount(run)[run], ceiling, group, levels)
+            unused, kept = labels[~is_usable].tolist(), np.flatnonzero(is_usable[group])
+            rows, group = rows.take(kept), group[kept]
+            y = (y[kept] - means[group]) / spreads[group]
+            check_enough(rows)
+        unit = rows.architecture if _are_architectures_units(rows) else rows.run
+        unit, run = (np.unique(np.asarray(x), return_inverse=True)[1] for x in (unit, rows.run))
+        return cls(rows, y, link, unit, 1 / np.bincount(run)[run], ceiling, group, levels, unused)
 
     def __len__(self) -> int:
         return len(self.y)
@@ -134,7 +130,8 @@ class Problem:
         """A ``Formula``'s expression and link, for a group or for the average one."""
         nodes = expression.nodes
         if self.levels:
-            average = np.mean(list(self.levels.values()), axis=0).tolist()
+            used = [level for name, level in self.levels.items() if name not in self.unused]
+            average = np.mean(used, axis=0).tolist()
             mean, spread = average if group is None else self.levels[group]
             scaled = Expression((*nodes, spread, Operator.MULTIPLY, mean, Operator.ADD))
             nodes = (simplify(scaled) or scaled).nodes
@@ -150,19 +147,6 @@ class Problem:
         return simplify(undone) or undone, "identity"
 
 
-def to_scale(values: Floats, link: Link) -> Floats:
-    """Values in the target's own units, through a link."""
-    return values if link == "identity" else np.log1p(values) if link == "log1p" else np.log(values)
-
-
-def from_scale(values: Floats, link: Link) -> Floats:
-    """The inverse of ``to_scale``."""
-    if link == "identity":
-        return values
-    with np.errstate(over="ignore"):
-        return np.expm1(values) if link == "log1p" else np.exp(values)
-
-
 def check_enough(rows: Observations, *, label: str = "The log") -> None:
     """Raise unless there is something to fit, and enough of it to validate on."""
     if len(rows) >= MIN_ROWS and not any(np.ptp(column) for column in rows.inputs.values()):
@@ -174,8 +158,8 @@ def check_enough(rows: Observations, *, label: str = "The log") -> None:
     if len(rows) < MIN_ROWS or n_runs < MIN_RUNS:
         raise ValueError(
             f"{label} has too few rows to refit: {len(rows)} usable rows from {n_runs} different "
-            f"trials, where at least {MIN_ROWS} rows from {MIN_RUNS} are needed. Run more trials, "
-            f"or give several logs. {' '.join(rows.notes)}".strip()
+            f"configurations, where at least {MIN_ROWS} rows from {MIN_RUNS} are needed. "
+            f"Run more trials, or give several logs. {' '.join(rows.notes)}".strip()
         )
     if np.ptp(rows.target) == 0:
         raise ValueError(
@@ -184,19 +168,9 @@ def check_enough(rows: Observations, *, label: str = "The log") -> None:
         )
 
 
-def _choose_link(rows: Observations) -> Link:
-    low, tenth, median, high = np.quantile(rows.target, (0, 0.1, 0.5, 1))
-    if rows.is_latency:
-        # Below 1 ms, log(1 + ms) is nearly ms, and the quickest models would count for nothing.
-        return "log1p" if tenth >= 1 else "log"
-    has_tail = high - median > _HEAVY_TAIL * (median - low)
-    return "log" if rows.direction == "minimize" and low > 0 and has_tail else "identity"
-
-
-def _ceiling(rows: Observations, y: Floats) -> float | None:
-    """Least squares would fit nothing but a few diverged losses, so those count as merely bad."""
-    if rows.direction != "minimize" or rows.is_latency or rows.group is not None:
-        return None
-    lower, upper = np.quantile(y, (0.1, 0.9)).tolist()
-    has_diverged = upper > lower and y.max() > upper + _DIVERGED * (upper - lower)
-    return 2 * upper - lower if has_diverged else None
+def _are_architectures_units(rows: Observations) -> bool:
+    """Not if they are few, or if the formula is given an indicator for each."""
+    if rows.architecture is None or len(np.unique(rows.architecture)) < MIN_ARCHITECTURES:
+        return False
+    marked = (rows.architecture[x == 1] for name, x in rows.inputs.items() if "=" in name)
+    return sum(len(own) > 0 and np.ptp(own) == 0 for own in marked) < MIN_ARCHITECTURES

@@ -9,7 +9,7 @@ from nas_surrogate.refitting.findings import Account
 
 
 class Refit:
-    """A refitted surrogate, and the evidence for it. ``str()`` gives the formula and the verdict.
+    """A refitted surrogate, and the evidence for it. ``str()`` gives a summary.
 
     Attributes:
         surrogate: To save, or to give to a pruner or a limit. Its card has the validation scores.
@@ -26,16 +26,14 @@ class Refit:
         write_report(self._account, path)
 
     def __str__(self) -> str:
-        return "\n\n".join(
-            "\n".join(
-                [
-                    *filter(None, [findings.label]),
-                    f"{findings.formula.card.target} = {findings.formula}",
-                    *findings.summary,
-                ]
-            )
-            for findings in self._account.findings
-        )
+        account = self._account
+        counts = ", ".join(f"{count:,} {name}" for name, count in account.counts.items())
+        blocks = [[f"{counts}.", *account.notes]]
+        for findings in account.findings:
+            where = f" on {findings.label}" if findings.label else ""
+            headline = f"{findings.formula.card.target}{where} = {findings.formula}"
+            blocks.append([headline, *findings.summary])
+        return "\n\n".join(map("\n".join, blocks))
 
     def __repr__(self) -> str:
         return f"<Refit: {self.surrogate!r}>"

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+import signal
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any, NamedTuple
 
 from joblib import Parallel, delayed
@@ -30,19 +34,41 @@ class Runner:
     def __init__(self, *, n_jobs: int, use_threads: bool, progress: bool | None) -> None:
         self.is_interrupted = False
         self.was_cut_short = False
+        self._is_waiting = False
         self._options = {"n_jobs": n_jobs, "prefer": "threads" if use_threads else "processes"}
         self._is_hidden = None if progress is None else not progress
+
+    @contextmanager
+    def noting_ctrl_c(self) -> Iterator[None]:
+        """Between batches, let a first Ctrl-C only be noted, so that their results are not lost."""
+
+        def on_ctrl_c(number: int, frame: FrameType | None) -> None:
+            if self._is_waiting or self.is_interrupted:
+                raise KeyboardInterrupt
+            self.is_interrupted = True
+
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+        signal.signal(signal.SIGINT, on_ctrl_c)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def run(self, label: str, jobs: Mapping[Hashable, Job], clock: Clock) -> dict[Hashable, Any]:
         """The result of each job that ran to its end."""
         results: dict[Hashable, Any] = {}
         if self.is_interrupted:
+            clock.stop()
             return results
         parallel = Parallel(
             **self._options, return_as="generator_unordered", batch_size=1, max_nbytes=None
         )
         with tqdm(desc=label, total=len(jobs), leave=False, disable=self._is_hidden) as bar:
             try:
+                self._is_waiting = True
                 for key, result in parallel(
                     delayed(_run)(k, job, clock) for k, job in jobs.items()
                 ):
@@ -55,6 +81,8 @@ class Runner:
             except BaseException:
                 clock.stop()
                 raise
+            finally:
+                self._is_waiting = False
         self.was_cut_short |= clock.is_over()
         return results
 

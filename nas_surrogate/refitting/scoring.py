@@ -9,7 +9,8 @@ import pandas as pd
 
 from nas_surrogate.formula.columns import Floats
 from nas_surrogate.refitting.findings import Score
-from nas_surrogate.refitting.problem import Problem, from_scale
+from nas_surrogate.refitting.problem import Problem
+from nas_surrogate.refitting.scales import from_scale
 
 R2 = "R²"
 SPEARMAN = "Spearman"

@@ -22,6 +22,7 @@ from nas_surrogate.search.clock import Clock
 from nas_surrogate.search.domain import Domain
 from nas_surrogate.search.engine import Engine
 
+MIN_FOLDS = 2
 # The convergence analysis and the full screening cost about as much as this many splits.
 _OVERHEAD_IN_SPLITS = 1.5
 _MIN_SECONDS_PER_SPLIT = 0.8
@@ -103,7 +104,7 @@ def run_searches(problem: Problem, setup: Setup, label: str) -> Searches:
     # Every split gets one search before any gets a second, in case time runs out.
     for restart in range(n_restarts):
         for index, (split, train) in enumerate(trains.items()):
-            is_needed = restart == 0 and index <= N_FOLDS
+            is_needed = restart == 0 and index <= MIN_FOLDS
             work[split.key, restart] = Job(
                 partial(jobs.search, train, n_iterations, restart), is_needed
             )
@@ -125,7 +126,10 @@ def run_searches(problem: Problem, setup: Setup, label: str) -> Searches:
         screening=done.get("screening", final.screening),
         schemes=schemes,
         found=found,
-        baselines={split: done[split.key] for split in tested if split.key in done},
+        baselines={
+            split: done.get(split.key) or jobs.compare(trains[split], problem.take(split.test))
+            for split in found
+        },
         convergence=convergence,
         notes=notes,
     )

@@ -83,6 +83,11 @@ def holdouts(problem: Problem, seed: int) -> Iterator[Scheme]:
         method = f"A fresh search without each of the largest families, up to {_MAX_FAMILIES}."
         splits = _leave_each_out(problem, rows.family, _MAX_FAMILIES, seed)
         yield Scheme("Leaving one family out", method, splits)
+    elif rows.architecture is not None and problem.unit.max() >= len(np.unique(rows.architecture)):
+        method = f"A fresh search without each of the commonest, up to {_MAX_FAMILIES}."
+        names = np.array([f"Architecture {number + 1}" for number in rows.architecture], object)
+        if splits := _leave_each_out(problem, names, _MAX_FAMILIES, seed):
+            yield Scheme("Leaving one architecture out", method, splits)
     if rows.is_latency and (name := input_size_column(problem)):
         sizes, counts = np.unique(rows.inputs[name], return_counts=True)
         is_usual = rows.inputs[name] == sizes[counts.argmax()]

@@ -94,7 +94,7 @@ class Validation:
         if fixed is not None:
             predicted[FIXED] = rescaled(train.predict(fixed), train, test.predict(fixed))
         mean = {MEAN: np.full(len(test), train.weights @ train.y)}
-        return {**predicted, **self._searches.baselines.get(split, {}), **mean}
+        return {**predicted, **self._searches.baselines[split], **mean}
 
     def _predict_by_size(self, split: Split) -> Floats:
         test, front = self._problem.take(split.test), self._searches.found[split].front

@@ -45,8 +45,8 @@ class OperonEngine:
 
     def search(self, task: Task) -> list[Expression]:
         """The front of size against error. Its formulas may be too large until simplified."""
-        seconds = None if task.deadline is None else math.floor(task.deadline - time.time())
-        if seconds is not None and seconds < 0:
+        seconds = None if task.deadline is None else math.ceil(task.deadline - time.time())
+        if seconds is not None and seconds <= 0:
             return []
         model = _import_operon().SymbolicRegressor(
             allowed_symbols=",".join([*map(str.lower, _OPERATORS), "constant", "variable"]),

@@ -7,7 +7,7 @@ import nas_surrogate as ns
 from nas_surrogate.optuna import SurrogatePruner
 from nas_surrogate.pruning.advisor import EPOCH_COLUMN, Advisor
 from nas_surrogate.pruning.candidate import Candidate, feature_columns, role_of
-from nas_surrogate.pruning.settings import PRIOR_SPEARMAN, SPEARMAN
+from nas_surrogate.pruning.settings import PRIOR_SPEARMAN, R2, SPEARMAN
 from tests.studies import formula
 
 MODEL = feature_columns(ns.Features(params=10**6, macs=10**8))
@@ -88,8 +88,8 @@ def test_an_epoch_column_of_another_name_and_unit_is_followed():
 )
 def test_a_refitted_formula_shares_belief_with_the_prior_by_merit(own, prior, leader):
     surrogate = formula("x")
-    scores = {SPEARMAN: own, PRIOR_SPEARMAN: prior}
+    scores = {R2: 0.5, SPEARMAN: own, PRIOR_SPEARMAN: prior}
     surrogate.card = dataclasses.replace(surrogate.card, scores=scores)
-    first, second, universal = SurrogatePruner(surrogate)._settings.advisors()
+    first, second, universal = SurrogatePruner(surrogate)._settings.advisors(1)
     assert (first.name, universal.share) == (leader, 0)
     assert 0.8 < first.share == pytest.approx(1 - second.share)

@@ -16,7 +16,7 @@ from sklearn.metrics import r2_score
 import nas_surrogate as ns
 from nas_surrogate.cli.main import main
 from nas_surrogate.optuna import SurrogatePruner, gate
-from nas_surrogate.refitting import conduct, jobs
+from nas_surrogate.refitting import analysis, conduct, jobs
 from tests.studies import follow, rising
 
 pytestmark = pytest.mark.usefixtures("quick_refit")
@@ -202,12 +202,83 @@ def test_an_output_that_cannot_or_must_not_be_written_is_refused_first(
     assert len(pd.read_csv("log.csv")) == 200
 
 
-def test_a_spent_budget_still_gives_a_validated_formula_and_says_so():
+def test_a_spent_budget_still_gives_a_validated_formula_and_says_so(monkeypatch):
+    monkeypatch.setattr(conduct, "_MIN_DEADLINE", 0)
     with pytest.warns(UserWarning) as caught:
         result = ns.refit(table_of(), time_budget=0.01)
+    assert {"Linear", "Shipped: lemur-prior"} < comparisons(result)[
+        "Cross-validation"
+    ].scores.keys()
     assert "cut the search short" in str(caught[0].message)
     assert "had no time to search" in " ".join(str(one.message) for one in caught)
     assert result.surrogate.card.scores["r2_held_out"] > 0.9
+
+
+def test_ctrl_c_after_the_searches_loses_nothing(monkeypatch):
+    refined = analysis._refined
+
+    def interrupted(*args):
+        signal.raise_signal(signal.SIGINT)
+        return refined(*args)
+
+    monkeypatch.setattr(analysis, "_refined", interrupted)
+    with pytest.warns(UserWarning, match="was interrupted"):
+        assert ns.refit(table_of(60), n_jobs=1).surrogate.card.scores["r2_held_out"] > 0.9
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_an_export_of_a_minimised_study_predicts_itself_and_does_not_turn_the_gate_round():
+    def loss(trial):
+        x = trial.suggest_float("x", 0, 1)
+        is_sgd = trial.suggest_categorical("opt", ["adam", "sgd"]) == "sgd"
+        extra = trial.suggest_float("y", 0, 1) if is_sgd else 0.5
+        gate(trial, None)
+        return x + 0.5 * extra
+
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    study.optimize(loss, n_trials=60)
+    export = study.trials_dataframe()
+    surrogate = ns.refit(export, n_jobs=1).surrogate
+    assert r2_score(export["value"], surrogate.predict(export)) > 0.99
+    study = optuna.create_study(
+        sampler=optuna.samplers.RandomSampler(1), pruner=SurrogatePruner(surrogate)
+    )
+    study.optimize(loss, n_trials=20)
+    trained, rejected = (
+        [t.params["x"] for t in study.trials if (t.value is None) == flag] for flag in (False, True)
+    )
+    assert np.mean(trained) < np.mean(rejected) - 0.1
+
+
+def test_a_stray_or_flat_group_spoils_nothing():
+    table = table_of().assign(task=np.repeat([1.0, 2, 3, 4, np.nan], [80, 80, 38, 1, 1]))
+    table.loc[table["task"] == 3, "accuracy"] = 0.1
+    with pytest.warns(UserWarning) as caught:
+        result = ns.refit(table, group="task", n_jobs=1)
+    said = " ".join(str(one.message) for one in caught)
+    assert "Nothing was learned from 3" in said
+    assert "1 rows dropped for having no task" in said
+    known = table.dropna().astype({"task": int})
+    assert r2_score(known["accuracy"], result.surrogate.predict(known)) > 0.98
+
+
+def test_groups_of_one_trial_are_only_kept_together():
+    result = ns.refit(table_of(60).assign(job=range(60)), group="job", n_jobs=1)
+    assert "only keep rows together" in str(result)
+    assert result.surrogate.card.scores["r2_held_out"] > 0.9
+
+
+def test_a_few_architectures_are_learned_and_inputs_that_matter_only_together_are_found():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"model": rng.choice(list("abcde"), 150), "x": rng.uniform(size=150)})
+    table["accuracy"] = (
+        0.1 * table["x"] + 0.5 * (table["model"] == "b") + 0.3 * (table["model"] == "d")
+    )
+    assert ns.refit(table, n_jobs=1).surrogate.card.scores["r2_held_out"] > 0.99
+    grid = pd.DataFrame([(a, b, c) for a in (0, 1) for b in (0, 1) for c in range(15)])
+    grid["score"] = grid[0] ^ grid[1]
+    surrogate = ns.refit(grid, features=[0, 1, 2], n_jobs=1).surrogate
+    np.testing.assert_allclose(surrogate.predict(grid), grid["score"], atol=1e-3)
 
 
 def test_there_is_a_progress_bar(capsys):

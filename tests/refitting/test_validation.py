@@ -66,9 +66,17 @@ def test_a_long_curve_counts_no_more_than_a_short_one():
 
 def test_diverged_losses_count_as_merely_bad():
     x = np.linspace(0, 1, 100)
-    problem = Problem.of(gather({"x": x, "loss": np.where(x > 0.97, 1e30, 1 + x)}))
+    problem = Problem.of(
+        gather({"x": x, "loss": np.where(np.isin(range(100), (80, 97)), 1e30, 1 + x)})
+    )
     assert problem.link == "log"
     assert np.exp(problem.y.max()) < 4
+
+
+def test_a_steep_but_smooth_loss_keeps_its_own_scale():
+    x = np.random.default_rng(0).laplace(size=200)
+    problem = Problem.of(gather({"x": x, "loss": x * x + 1e-3}))
+    assert (problem.link, problem.ceiling) == ("identity", None)
 
 
 def test_intervals_resample_whole_architectures():
@@ -97,7 +105,7 @@ def test_the_smallest_size_within_one_standard_error_is_chosen():
     shuffled = 1.001 * rng.permutation(errors)
     predicted = problem.y + np.array([3 * errors, shuffled, errors])
     choice = choose_size(predicted, problem, np.ones(len(problem), bool))
-    assert (choice.errors.argmin(), choice.index) == (2, 1)
+    assert (choice.errors.argmin(), choice.chosen) == (2, 1)
 
 
 @pytest.mark.parametrize(

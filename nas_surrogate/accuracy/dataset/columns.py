@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats, Table, _derive, read_columns
+from nas_surrogate.formula.columns import Floats, Table, find_values, read_columns
 
 ADAPTIVE_OPTIMIZER = re.compile("adam|rmsprop", re.IGNORECASE)
 
@@ -33,7 +33,7 @@ _USUAL_BATCH = 64.0
 
 
 def has_column(table: Table, name: str) -> bool:
-    return name in table or _derive(table, name) is not None
+    return name in table or find_values(table, name) is not None
 
 
 def read_known(table: Table, names: Iterable[str], aliases: Mapping[str, str]) -> dict[str, Floats]:
@@ -84,6 +84,8 @@ def derive(columns: Mapping[str, Floats], n_train: Floats | float) -> dict[str, 
             "rate": rate,
             "steps": steps,
             "progress": rate * steps,
+            "progress_per_layer": rate * steps / columns["leaf_layers"],
+            "norms_per_conv": columns["norm_count"] / columns["conv_count"].clip(1),
             "macs_per_pixel": columns["true_macs"] / columns["height"] ** 2,
             "macs_per_param": columns["true_macs"] / columns["nn_total_params"],
         }

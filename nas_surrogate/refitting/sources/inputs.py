@@ -150,6 +150,7 @@ def _filled(name: str, numbers: Floats, remarks: Remarks) -> dict[str, Floats]:
         f"{name} is missing in {is_missing.sum():,} of {len(numbers):,} rows, so it is taken as "
         f"conditional, and as {middle:.4g}, the middle of its range, in those."
     )
+    remarks.fills[name] = float(middle)
     return {name: np.where(is_missing, middle, numbers)}
 
 

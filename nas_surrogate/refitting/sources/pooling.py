@@ -26,8 +26,10 @@ from nas_surrogate.tables import find_column
 SOURCE = "source"
 
 
-def choose_direction(sheets: Sequence[Sheet], given: str | None, remarks: Remarks) -> Direction:
-    """The given direction, or the one that the sources record, or the one that the name tells."""
+def choose_direction(
+    sheets: Sequence[Sheet], given: str | None, remarks: Remarks
+) -> Direction | None:
+    """The given direction, or else the one that the sources record or the name tells, if any."""
     told: dict[Direction, Sheet] = {}
     for sheet in sheets:
         by_name = "minimize" if sheet.target.is_latency else direction_of(sheet.target.name)
@@ -48,7 +50,7 @@ def choose_direction(sheets: Sequence[Sheet], given: str | None, remarks: Remark
             f"Nothing tells whether more {sheets[0].target.name} is better, so it is maximized. "
             'If it is a loss, add direction="minimize" (--direction minimize).'
         )
-    return next(iter(told), "maximize")
+    return next(iter(told), None)
 
 
 def pool(sheets: Sequence[Sheet], request: Request, remarks: Remarks) -> Sheet:

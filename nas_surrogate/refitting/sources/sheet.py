@@ -34,6 +34,7 @@ class Remarks:
     counts: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    fills: dict[str, float] = field(default_factory=dict)
 
     def count(self, what: str, number: int | np.integer) -> None:
         """Add to a count. One that stays at zero is not shown."""
