@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nas_surrogate.extras import how_to_install
 from nas_surrogate.formula.expression import Expression, Node
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.search.engine import Task
@@ -79,9 +80,9 @@ def _import_operon() -> ModuleType:
         return importlib.import_module("pyoperon.sklearn")
     except ImportError as error:
         raise ImportError(
-            f"Operon cannot be imported: {error}. In the folder that you installed from, run: pip "
-            'install ".[refit]". If pyoperon has no wheel for this platform or Python, run: pip '
-            'install ".[pysr]", and pass engine="pysr" (--engine pysr).'
+            f"Operon cannot be imported: {error}. {how_to_install('refit')}. If pyoperon has no "
+            'wheel for this platform or Python, pass engine="pysr" (--engine pysr). '
+            f"{how_to_install('pysr')}."
         ) from error
 
 

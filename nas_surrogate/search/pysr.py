@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nas_surrogate.extras import how_to_install
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import FUNCTIONS, INFIX
 from nas_surrogate.formula.parser import parse
@@ -33,8 +34,8 @@ _SETTINGS = {
     "optimize_probability": 0.003,
 }
 _WAY_OUT = (
-    'In the folder that you installed from, run: pip install ".[pysr]". Or set '
-    f"{PYTHON_VARIABLE} to the python of an environment that has PySR."
+    f"{how_to_install('pysr')}. Or set {PYTHON_VARIABLE} to the python of an environment that has "
+    "PySR."
 )
 # PySR prints (-2)^x as "-2.0 ^ x", and always puts a space after the minus of a subtraction.
 _NEGATIVE_BASE = re.compile(r"(?<![\w.])-[0-9.]+(?:e[+-]?[0-9]+)?(?= \^)")

@@ -1,0 +1,69 @@
+"""What an install declares, and how a missing extra says to add it."""
+
+import ast
+import json
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from nas_surrogate.extras import import_extra
+
+ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn", "yaml": "pyyaml"}
+WHEEL = "file:///wheels/nas_surrogate-0.1.0-py3-none-any.whl"
+FROM_FOLDER = 'In the folder that you installed from, run: pip install ".[plot]"'
+
+
+def _nodes():
+    for path in (ROOT / "nas_surrogate").rglob("*.py"):
+        yield from ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+
+
+def _names(requirements):
+    return {re.split(r"[^\w-]", requirement)[0] for requirement in requirements}
+
+
+def test_every_imported_package_is_declared():
+    modules = set()
+    for node in _nodes():
+        if isinstance(node, ast.Import):
+            modules |= {alias.name.partition(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            modules.add(node.module.partition(".")[0])
+    modules -= {"nas_surrogate", *sys.stdlib_module_names}
+    extras = [own for name, own in PROJECT["optional-dependencies"].items() if name != "dev"]
+    declared = _names(PROJECT["dependencies"]).union(*map(_names, extras))
+
+    assert "numpy" in modules
+    assert {DISTRIBUTIONS.get(module, module) for module in modules} <= declared
+
+
+@pytest.mark.parametrize(
+    ("origin", "advice"),
+    [
+        (None, FROM_FOLDER),
+        ({"url": "file:///clone", "dir_info": {"editable": True}}, FROM_FOLDER),
+        ({"url": WHEEL, "archive_info": {}}, f'Run: pip install "nas-surrogate[plot] @ {WHEEL}"'),
+        (
+            {"url": "file:///clone", "vcs_info": {"vcs": "git", "commit_id": "0a1b"}},
+            'Run: pip install "nas-surrogate[plot] @ git+file:///clone@0a1b"',
+        ),
+    ],
+)
+def test_a_missing_extra_names_the_command_for_this_install(origin, advice, tmp_path, monkeypatch):
+    record = tmp_path / "nas_surrogate-0.1.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: nas-surrogate\nVersion: 0.1.0\n")
+    if origin:
+        (record / "direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.syspath_prepend(tmp_path)
+
+    with pytest.raises(ModuleNotFoundError, match="'absent_package'") as caught:
+        import_extra("absent_package", extra="plot")
+
+    assert str(caught.value).endswith(advice)
+    assert caught.value.name == "absent_package"
