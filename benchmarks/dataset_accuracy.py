@@ -34,6 +34,7 @@ _ONE_SHOT = {"one_shot": list(MEASURES), "one_shot_probe": FOREST_TERMS}
 def peers(datasets: pd.DataFrame, runs: pd.DataFrame, source: str) -> pd.DataFrame:
     """What single models, and the mean, predict for the runs of the source that is left out."""
     columns = dataset_fit.training_rows(datasets, runs, datasets["chance"])
+    columns = columns.drop(columns="linear_error")
     extra = datasets[[name for name in FOREST_TERMS if name not in columns]]
     train = columns[columns["source"] != source].join(extra, on="variant")
     parts = []
@@ -126,6 +127,8 @@ def main() -> None:
     by_source = table.groupby("source").mean()
     overall = without_unseen(table).groupby("source").mean().mean()
     by_source.loc["mean of the corpus"] = overall
+    own = without_unseen(table)[lambda t: ~t.index.str.endswith("/lemur")]
+    by_source.loc["our runs alone"] = own.groupby("source").mean().mean()
     by_source.loc["LEMUR runs alone"] = table.filter(like="/lemur", axis=0).mean(numeric_only=True)
     print(by_source.T.round(4).to_string())
     chosen = {"mse_unseen_source": overall["mse"], "coverage_unseen_source": overall["coverage"]}

@@ -34,19 +34,22 @@ from nas_surrogate.formula.parser import parse
 from nas_surrogate.formula.surrogate import Card
 
 SCORES = Path(__file__).parent / "recorded" / "dataset-scores.json"
-# Each is 0 for a probe that is at chance or never wrong, where a CNN does no differently.
+# Each is 0 for a probe that is at chance or never wrong, where a CNN does no differently. The squares
+# keep a large training set from carrying a good probe all the way to 1.
 ANCHOR_TERMS = [
     "skill*(1 - skill)",
-    "skill*(1 - skill)*log(n_train/1000)",
-    "skill*(1 - skill)*log(growth)",
-    "gain*log(growth)",
+    "skill*(1 - skill)^2*log(n_train/1000)",
+    "skill*(1 - skill)^2*log(growth)",
+    "gain*(1 - skill)*log(growth)",
 ]
 FOREST_TERMS = [*MEASURES, "skill", "gain", "growth", "n_train", "n_classes", "smoothness"]
 MODEL_TERMS = [
     *INPUTS,
     *("rate", "steps", "progress", "macs_per_pixel", "macs_per_param", "n_train", "n_classes"),
+    *("progress_per_layer", "norms_per_conv"),
 ]
-OFFSET_TERMS = [*MODEL_TERMS, "baseline_skill"]
+OFFSET_TERMS = [*MODEL_TERMS, "baseline_skill", "linear_skill"]
+_DIRECTIONS = {"epoch": 1, "steps": 1, "progress": 1, "dropout": -1, "n_classes": -1}
 SPREAD_TERMS = ["accuracy", "height_above_chance", "span", "n_train", "rate", "epoch"]
 SPREAD_TERMS += ["norm_count", "true_macs", "adaptive"]
 # Users' studies lack some of the inputs, so the trees must have met each of them unknown.
@@ -91,7 +94,7 @@ class Fitted(NamedTuple):
 
 
 def task_of(dataset: pd.Series, value: float) -> Task:
-    return Task(value, dataset["chance"], dataset["n_train"], dataset["n_classes"], 1.0)
+    return Task(value, *dataset[["chance", "linear_error", "n_train", "n_classes"]], 1.0)
 
 
 def fit(datasets: pd.DataFrame, runs: pd.DataFrame) -> Fitted:
@@ -135,8 +138,9 @@ def boosting(n_trees: int = 200) -> HistGradientBoostingRegressor:
         max_iter=n_trees,
         learning_rate=16 / n_trees,
         max_depth=6,
-        max_leaf_nodes=24,
-        min_samples_leaf=40,
+        max_leaf_nodes=12,
+        min_samples_leaf=80,
+        max_bins=63,
         max_features=0.4,
         early_stopping=False,
         random_state=0,
@@ -150,7 +154,9 @@ def fit_offset(rows: pd.DataFrame, n_trees: int = 200) -> HistGradientBoostingRe
         rows[OFFSET_TERMS].to_numpy(),
         (rows["actual"] - rows["baseline"]) / rows["span"],
     )
-    return boosting(n_trees).fit(values, offsets, sample_weight=weight / weight.mean())
+    directions = [_DIRECTIONS.get(term, 0) for term in OFFSET_TERMS]
+    model = boosting(n_trees).set_params(monotonic_cst=directions)
+    return model.fit(values, offsets, sample_weight=weight / weight.mean())
 
 
 def _fit_stage1(datasets: pd.DataFrame, half_width: float) -> BaselineModel:

@@ -82,8 +82,8 @@ def _declared_labels(dataset: Any) -> Array | None:
         candidates += getattr(dataset, "tensors", ())[1:2]
     for labels in candidates:
         with suppress(TypeError, ValueError, LookupError):
-            if isinstance(labels[0], tuple):  # type: ignore[index]
-                labels = [label for _, label in labels]  # type: ignore[union-attr]
+            if isinstance(labels[0], tuple):
+                labels = [label for _, label in labels]
             if len(flat := flat_labels(_as_array(labels))) == len(dataset):
                 return flat
     return None

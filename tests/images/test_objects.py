@@ -70,7 +70,9 @@ def test_the_items_labels_win_over_the_listed_ones():
 
 
 def test_mixed_sizes_and_channels():
-    x = [np.full(shape, 51, np.uint8) for shape in ((40, 40), (64, 64, 3), (3, 64, 64), (70, 70, 4))]
+    x = [
+        np.full(shape, 51, np.uint8) for shape in ((40, 40), (64, 64, 3), (3, 64, 64), (70, 70, 4))
+    ]
     images = load((x, [0, 0, 1, 1]))
     assert (images.x.shape, images.size) == ((4, 3, 32, 32), (64, 64))
     assert_allclose(images.x, 0.2, atol=1e-6)

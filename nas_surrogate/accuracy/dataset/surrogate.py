@@ -24,10 +24,11 @@ _LEAST_SPAN, _LEAST_SPREAD = 0.05, 0.01
 
 
 class Task(NamedTuple):
-    """What Stage 2 knows of a dataset. The fields are those of its description."""
+    """What Stage 2 knows of a dataset. All of it comes from its description."""
 
     baseline: float
     chance: float
+    linear_error: float
     n_train: float
     n_classes: float
     widening: float
@@ -45,15 +46,21 @@ class Task(NamedTuple):
     def columns(self, known: Mapping[str, Floats]) -> dict[str, Floats]:
         """All that the trees read, from the columns of ``INPUTS``."""
         epoch = np.where(np.isnan(known["epoch"]), BASELINE_EPOCHS, known["epoch"])
-        skill = (self.baseline - self.chance) / max(1 - self.chance, 1e-9)
-        constants = {"baseline_skill": skill, "n_train": self.n_train, "n_classes": self.n_classes}
+        room = max(1 - self.chance, 1e-9)
+        constants = {
+            "baseline_skill": (self.baseline - self.chance) / room,
+            # What a linear classifier can learn, a network learns early.
+            "linear_skill": (1 - self.linear_error - self.chance) / room,
+            "n_train": self.n_train,
+            "n_classes": self.n_classes,
+        }
         columns = derive({**known, "epoch": epoch}, self.n_train)
         return columns | {name: np.full(len(epoch), value) for name, value in constants.items()}
 
 
 # The columns that are worked out here, which neither a table nor a user's parameter supplies.
 COMPUTED = frozenset(
-    {*Task(1, 0, 1, 1, 1).columns(dict.fromkeys(INPUTS, np.ones(1))), "span"}
+    {*Task(1, 0, 0, 1, 1, 1).columns(dict.fromkeys(INPUTS, np.ones(1))), "span"}
     | {"accuracy", "height_above_chance", "spread"}
 ) - set(INPUTS)
 
@@ -167,9 +174,9 @@ class DatasetSurrogate(Surrogate):
         check_record("model", body, required=("dataset", "offset", "spread", "correction"))
         record = check_record("dataset", body["dataset"], required=Task._fields)
         task = Task(*(check_number(f"dataset.{name}", record[name]) for name in Task._fields))
-        if not (0 <= task.chance <= task.baseline <= 1 and min(task[2:]) >= 1):
+        if not (0 <= task.chance <= task.baseline <= 1 and min(task[3:]) >= 1):
             raise wrong_field(
-                "dataset", "0 <= chance <= baseline <= 1, and the rest from 1", record
+                "dataset", "0 <= chance <= baseline <= 1, and counts and widening from 1", record
             )
         offset, spread = (
             TreeEnsemble._from_body(card, check_mapping(name, body[name]))
@@ -199,7 +206,7 @@ def dataset_surrogate(description: DatasetDescription) -> DatasetSurrogate:
         >>> bool(slow < 0.5 < quick)
         True
     """
-    if not all(hasattr(description, name) for name in Task._fields):
+    if not hasattr(description, "measures"):
         raise TypeError(
             f"Expected what describe_dataset returns, but got a {type(description).__name__}. "
             "Call dataset_surrogate(describe_dataset(data))."
@@ -212,5 +219,6 @@ def dataset_surrogate(description: DatasetDescription) -> DatasetSurrogate:
         units="share of held-out images",
         limits=(*description.notes[: not description.is_familiar], *offset.card.limits),
     )
-    task = Task(*(float(getattr(description, name)) for name in Task._fields))
+    known = {**vars(description), **description.measures}
+    task = Task(*(float(known[name]) for name in Task._fields))
     return DatasetSurrogate(task, offset, spread, card)

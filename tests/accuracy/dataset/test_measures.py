@@ -54,8 +54,7 @@ def test_they_agree_with_problexity_where_the_definitions_do():
     # Theirs counts the pair of classes in both orders.
     assert 1 / (1 + 2 * ours["max_fisher_ratio"]) == pytest.approx(theirs.f1(x, y), rel=1e-4)
     assert ours["neighbour_error"] == pytest.approx(theirs.n3(x, y))
-    ratio = ours["neighbour_ratio"]
-    assert ratio / (1 + ratio) == pytest.approx(theirs.n2(x, y), rel=1e-4)
+    # Their N2 is left out: it takes the second-nearest image of the other class.
     assert ours["features_per_point"] == pytest.approx(theirs.t2(x, y))
     assert ours["pca_per_point"] == pytest.approx(theirs.t3(x, y))
     assert ours["pca_per_feature"] == pytest.approx(theirs.t4(x, y))
@@ -79,7 +78,9 @@ def test_degenerate_samples_have_finite_measures(x, y):
 def test_the_probe_sees_a_texture_wherever_it_lies():
     rng = np.random.default_rng(0)
     y = np.arange(120) % 2
-    stripes = np.sin(np.arange(16) + rng.uniform(0, 7, (120, 1, 1))) + rng.normal(size=(120, 16, 16))
+    stripes = np.sin(np.arange(16) + rng.uniform(0, 7, (120, 1, 1))) + rng.normal(
+        size=(120, 16, 16)
+    )
     x = np.where(y[:, None, None], stripes, stripes.transpose(0, 2, 1))
     values = measure(sample_of(x, y), 0).values
     assert values["probe_accuracy"] > 0.9 and values["linear_error"] > 0.3
