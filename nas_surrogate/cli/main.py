@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn, Protocol, cast
 
-from nas_surrogate.cli.output import stdout_to_stderr, to_json
+from nas_surrogate.cli.output import plain_warnings, stdout_to_stderr, to_json
 
 # Each name is a module of this package that follows the Command protocol.
 COMMANDS = {
@@ -54,12 +54,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit code: 0, or 2 for bad input."""
     argv = sys.argv[1:] if argv is None else list(argv)
     try:
-        args = _build_parser(argv).parse_args(argv)
+        args, unknown = _build_parser(argv).parse_known_args(argv)
+        if unknown:
+            # argparse would point to the program's help, which lists no command's options.
+            _Parser(f"{_PROGRAM} {args.command}").error(
+                f"unrecognized arguments: {' '.join(unknown)}"
+            )
     except SystemExit as stop:
         return int(stop.code or 0)
     command = _import_command(args.command)
     try:
-        with stdout_to_stderr() if args.json else nullcontext():
+        with plain_warnings(), stdout_to_stderr() if args.json else nullcontext():
             result = command.run(args)
     except (ValueError, OSError, ImportError) as error:
         _complain(f"{_PROGRAM} {args.command}", str(error) or type(error).__name__)

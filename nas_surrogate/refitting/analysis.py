@@ -47,7 +47,9 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
     scored = [validation.held_out(s, chosen) for s in searches.schemes] if validation else [None]
     folds = scored[0]
 
-    verdict = judge(folds, is_constant=index == 0)
+    verdict = judge(
+        folds, is_constant=index == 0, has_dependence=bool(searches.screening.significant)
+    )
     if verdict.name == "no better than the mean":
         index, chosen = 0, Expression((_mean(problem),))
     scores = {"n_rows": len(problem), **(_card_scores(folds) if folds else {})}

@@ -18,6 +18,7 @@ FORMULA = "formula"
 
 VerdictName = Literal[
     "useful",
+    "uncertain",
     "no better than shipped",
     "no better than the epoch",
     "no better than the mean",

@@ -9,6 +9,8 @@ from nas_surrogate.refitting.findings import FORMULA, Score, VerdictName
 from nas_surrogate.refitting.scoring import R2
 from nas_surrogate.refitting.validation import HeldOut
 
+_ERRORS_IN_INTERVAL = 3.92
+
 
 class Verdict(NamedTuple):
     """The verdict, all its sentences, and those among them that are warnings."""
@@ -18,8 +20,12 @@ class Verdict(NamedTuple):
     warnings: list[str]
 
 
-def judge(held_out: HeldOut | None, *, is_constant: bool) -> Verdict:
-    """A formula beats a rival if the whole 95% interval of its gain in R² is above zero."""
+def judge(held_out: HeldOut | None, *, is_constant: bool, has_dependence: bool) -> Verdict:
+    """A formula beats a rival if the whole 95% interval of its gain in R² is above zero.
+
+    Where screening has shown a dependence, a gain over the mean of one standard error is enough to
+    keep it, as it is for any larger formula.
+    """
     if held_out is None:
         text = "The formula is not validated: the refit ended before two folds were searched."
         return Verdict("not validated", [text], [text])
@@ -32,7 +38,9 @@ def judge(held_out: HeldOut | None, *, is_constant: bool) -> Verdict:
     others = []
     if best := max(rivals, key=lambda name: r2[name].value, default=None):
         others.append(f"The best baseline is {best.lower()}, with {_text(r2[best])}.")
-    if is_constant or not beats(MEAN):
+    gain = held_out.scorer.gain(held_out.predicted[FORMULA], held_out.predicted[MEAN])
+    is_likely = has_dependence and gain.value > (gain.high - gain.low) / _ERRORS_IN_INTERVAL
+    if is_constant or not (gain.low > 0 or is_likely):
         text = (
             f"No formula beats the mean: the cross-validated R² is {_text(r2[FORMULA])}. The "
             "surrogate is that constant."
@@ -41,11 +49,14 @@ def judge(held_out: HeldOut | None, *, is_constant: bool) -> Verdict:
 
     name: VerdictName = "useful"
     summary, warnings = [f"The cross-validated R² is {_text(r2[FORMULA])}.", *others], []
+    if gain.low <= 0:
+        name = "uncertain"
+        warnings.append("The formula probably beats the mean, but the log is too small to be sure.")
     shipped = [rival for rival in r2 if rival.startswith(SHIPPED)]
     if rival := max(shipped, key=lambda name: r2[name].value, default=None):
         text = f"the shipped {rival.removeprefix(SHIPPED)}, which has {r2[rival].value:.3f} here."
         if beats(rival):
-            summary.append(f"It beats {text}")
+            summary.append(f"The formula beats {text}")
         else:
             name = "no better than shipped"
             warnings.append(f"The new formula is no better than {text}")

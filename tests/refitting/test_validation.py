@@ -7,10 +7,12 @@ from nas_surrogate.refitting import splits
 from nas_surrogate.refitting.choice import choose_length, choose_size
 from nas_surrogate.refitting.confounding import describe_input_size, variance_inflation
 from nas_surrogate.refitting.effort import LENGTHS, Effort
-from nas_surrogate.refitting.findings import Convergence
+from nas_surrogate.refitting.findings import Comparison, Convergence
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.scoring import Scorer
 from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.validation import HeldOut
+from nas_surrogate.refitting.verdict import judge
 from nas_surrogate.search.domain import Domain
 
 
@@ -135,3 +137,17 @@ def test_confounded_input_size_is_reported(tie, words):
     problem = Problem.of(gather({"height": height, "layers": layers, "ms": height * layers}))
     inflation = variance_inflation(problem, Domain(problem.rows.inputs))
     assert words in describe_input_size(problem, inflation)[0]
+
+
+@pytest.mark.parametrize(
+    ("has_dependence", "expected"), [(True, "uncertain"), (False, "no better than the mean")]
+)
+def test_a_likely_gain_is_kept_only_if_screening_agrees(has_dependence, expected):
+    problem = curves()
+    mean = np.full(len(problem), problem.y.mean())
+    # Right for most architectures, and far off for one.
+    predicted = {"formula": problem.y + 0.63 * (problem.unit == 0), "Mean": mean}
+    scorer = Scorer(problem, 0)
+    scores = {name: scorer.scores(values) for name, values in predicted.items()}
+    held_out = HeldOut(problem, predicted, scorer, Comparison(title="", method="", scores=scores))
+    assert judge(held_out, is_constant=False, has_dependence=has_dependence).name == expected

@@ -31,6 +31,7 @@ from nas_surrogate.refitting.report.search_view import search_details, size_agai
 # Each verdict's headline and style.
 _VERDICTS = {
     "useful": ("The formula is useful", "good"),
+    "uncertain": ("Probably useful", "doubtful"),
     "no better than shipped": ("No better than the shipped surrogate", "doubtful"),
     "no better than the epoch": ("No better than the epoch alone", "doubtful"),
     "no better than the mean": ("No formula beats the mean", "bad"),
