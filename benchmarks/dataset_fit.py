@@ -34,8 +34,8 @@ from nas_surrogate.formula.parser import parse
 from nas_surrogate.formula.surrogate import Card
 
 SCORES = Path(__file__).parent / "recorded" / "dataset-scores.json"
-# Each is 0 for a probe that is at chance or never wrong, where a CNN does no differently. The squares
-# keep a large training set from carrying a good probe all the way to 1.
+# Each is 0 for a probe that is at chance or never wrong, where a CNN does no differently.
+# The squares keep a large training set from carrying a good probe all the way to 1.
 ANCHOR_TERMS = [
     "skill*(1 - skill)",
     "skill*(1 - skill)^2*log(n_train/1000)",
