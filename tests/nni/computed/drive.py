@@ -1,12 +1,13 @@
 """Runs an experiment through nnictl or NNI's Python API. Only ever call it confined."""
 
+import functools
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import requests
-from nni.experiment import Experiment, ExperimentConfig
+from nni.experiment import Experiment, ExperimentConfig, launcher
 
 PORT = 8080
 
@@ -50,6 +51,8 @@ def run_and_resume(config):
         else:
             runs[-1].start(PORT)
 
+    # Wait longer than NNI's three seconds for the manager, so that a busy machine costs no rerun.
+    launcher._check_rest_server = functools.partial(launcher._check_rest_server, retry=60)
     runs = []
     run(4, lambda: start(4), lambda: runs[-1].stop())
     runs[-1].stop()
