@@ -1,4 +1,5 @@
 import pytest
+from nni.tools.nnictl.config_utils import Experiments
 
 
 @pytest.fixture(autouse=True)
@@ -7,6 +8,8 @@ def _away_from_home(monkeypatch, tmp_path):
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("NNI_CONFIG_DIR", str(tmp_path / "home" / "config"))
+    # NNI looked up the home folder when it was imported.
+    monkeypatch.setattr(Experiments.__init__, "__defaults__", (str(tmp_path / "home" / "list"),))
     monkeypatch.delenv("NNI_CHECKPOINT_DIRECTORY", raising=False)
 
 
