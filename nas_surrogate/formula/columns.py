@@ -63,7 +63,7 @@ def read_labels(values: Any) -> NDArray[np.str_]:
 
 def has_column(table: Table, name: str) -> bool:
     """Whether ``read_columns`` would find it."""
-    return hasattr(table, "keys") and find_values(table, name) is not None
+    return hasattr(table, "keys") and (name in table or find_values(table, name) is not None)
 
 
 def find_values(table: Any, name: str) -> Any:

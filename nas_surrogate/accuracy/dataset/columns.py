@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats, Table, find_values, read_columns
+from nas_surrogate.formula.columns import Floats, Table, has_column, read_columns
 
 ADAPTIVE_OPTIMIZER = re.compile("adam|rmsprop", re.IGNORECASE)
 
@@ -30,10 +30,6 @@ USUAL_NAMES = {
 # A learning rate times these is the rate of plain SGD that makes about as much progress.
 _ADAPTIVE_FACTOR, _SGD_FACTOR, _UNKNOWN_FACTOR = 100.0, 5.0, 20.0
 _USUAL_BATCH = 64.0
-
-
-def has_column(table: Table, name: str) -> bool:
-    return name in table or find_values(table, name) is not None
 
 
 def read_known(table: Table, names: Iterable[str], aliases: Mapping[str, str]) -> dict[str, Floats]:
