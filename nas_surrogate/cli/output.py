@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
@@ -39,6 +41,26 @@ def format_table(rows: Iterable[Sequence[str]], *, right: Sequence[int] = ()) ->
         ).rstrip()
         for row in rows
     )
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show warnings with no file or line of code, and log each message once in a run."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        is_repeat = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not is_repeat
+
+    logger, original = logging.getLogger("nas_surrogate"), warnings.formatwarning
+    logger.addFilter(is_new)
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.formatwarning = original
+        logger.removeFilter(is_new)
 
 
 @contextmanager

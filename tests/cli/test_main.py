@@ -1,7 +1,9 @@
 import json
+import logging
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -84,6 +86,27 @@ def test_bad_arguments_are_one_line_and_exit_code_2(command, capsys, argv, cause
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert cause in err
+
+
+def test_an_unknown_option_points_to_the_help_that_lists_options(command, capsys):
+    assert main(["toy", "--m"]) == 2
+    assert "see 'nas-surrogate toy --help'" in capsys.readouterr().err
+
+
+def test_warnings_show_no_code_and_log_messages_do_not_repeat(command, caplog):
+    def format_one():
+        return warnings.formatwarning("It is busy.", UserWarning, __file__, 1)
+
+    def run(args):
+        assert format_one() == "Warning: It is busy.\n"
+        for number in (1, 2, 1):
+            logging.getLogger("nas_surrogate").warning("Doubt %d", number)
+        return {"n": 1}
+
+    command.run = run
+    assert main(["toy"]) == 0
+    assert caplog.messages == ["Doubt 1", "Doubt 2"]
+    assert "test_main.py" in format_one()
 
 
 def test_our_own_faults_keep_their_traceback(command):
