@@ -296,6 +296,8 @@ def test_refusals_name_the_cause(study, tmp_path):
         gather(run(lambda trial: 1 / 0))
     with pytest.raises(ValueError, match="different directions"):
         gather([study, run(objective, direction="minimize")])
+    with pytest.raises(ValueError, match="three slashes"):
+        gather("sqlite://study.db")
     with pytest.raises(ValueError, match="holds no NNI experiment"):
         gather(tmp_path)
     with pytest.raises(ValueError, match="study 'x'"):

@@ -279,6 +279,7 @@ def test_sources_are_pooled_unless_their_scales_differ():
         (TRIALS.drop(columns="accuracy"), {}, "what to predict.*out of: lr, units"),
         (TRIALS, {"target": "f1"}, "target names 'f1'.*lr, units, accuracy"),
         (TRIALS, {"features": ["depth"]}, "features names 'depth'"),
+        (TRIALS, {"features": ["lr,units"]}, "with no commas"),
         (TRIALS, {"features": ["accuracy"]}, "is the target"),
         (TRIALS, {"features": []}, "features is empty"),
         (TRIALS, {"group": "dataset"}, "group names 'dataset'"),

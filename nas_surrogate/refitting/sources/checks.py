@@ -71,8 +71,8 @@ def warn_of_bias(sheet: Sheet, groups: Sequence[str], remarks: Remarks) -> None:
     # A pruned trial's timing is as good as any, if it has one.
     if lost and (not sheet.target.is_latency or any("dropped" in key for key in remarks.counts)):
         remarks.warnings.append(
-            f"Survivor bias: {' and '.join(lost)} trials have no final score. Those come only from "
-            "trials that survived, so the formula may be too hopeful about settings like theirs."
+            f"Survivor bias: {' and '.join(lost)} trials have no final score. The formula learns "
+            "final scores from the survivors alone, so it may be too hopeful about the others."
         )
     for name in groups:
         warn_of_spellings(name, list(map(str, sheet.table[name].unique())), remarks)

@@ -73,7 +73,10 @@ def named_column(table: pd.DataFrame, option: str, name: str) -> str:
     bare = re.sub(rf"^(?:(?:params|user_attrs)[_.]|{PARAMS_GROUP.pattern})", "", name)
     column = find_column(table, name, f"params.{name}", bare)
     if column is None:
-        raise ValueError(f"{option} names {name!r}, but the columns are {listing(list(table))}.")
+        hint = " Give each name separately, with no commas." if "," in name else ""
+        raise ValueError(
+            f"{option} names {name!r}, but the columns are {listing(list(table))}.{hint}"
+        )
     return column
 
 

@@ -61,7 +61,12 @@ def open_storage(source: str) -> Iterator[BaseStorage]:
         with tempfile.TemporaryDirectory() as folder:
             options: dict[str, Any] = {}
             if url.get_backend_name() == "sqlite":
-                copy = _copy_database(Path(url.database or "").expanduser(), Path(folder))
+                if not url.database:
+                    raise ValueError(
+                        f"{without_password(source)} names no file. A SQLite URL has three "
+                        "slashes, as in sqlite:///study.db."
+                    )
+                copy = _copy_database(Path(url.database).expanduser(), Path(folder))
                 url = url.set(database=copy)
             elif url.get_backend_name() == "postgresql":
                 options["execution_options"] = {"postgresql_readonly": True}
