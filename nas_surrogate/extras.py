@@ -18,6 +18,14 @@ def import_extra(module: str, *, extra: str) -> ModuleType:
             f"{error}. This needs {_PROJECT}'s '{extra}' extra. {how_to_install(extra)}",
             name=error.name,
         ) from error
+    except ImportError as error:
+        # The typeguard that NNI pins imports ast.Str, which Python 3.14 removed.
+        if extra == "nni" and error.name == "ast":
+            raise ImportError(
+                f"NNI cannot be imported on this Python: {error}. Use Python 3.13 or earlier, or "
+                "override the typeguard that NNI pins: pip install --upgrade typeguard"
+            ) from error
+        raise
 
 
 def how_to_install(extra: str) -> str:

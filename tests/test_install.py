@@ -67,3 +67,18 @@ def test_a_missing_extra_names_the_command_for_this_install(origin, advice, tmp_
 
     assert str(caught.value).endswith(advice)
     assert caught.value.name == "absent_package"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("from ast import Removed", "upgrade typeguard$"),
+        ("from os import removed", "^cannot import"),
+    ],
+)
+def test_only_nni_on_too_new_a_python_is_sent_to_typeguard(source, message, tmp_path, monkeypatch):
+    (tmp_path / "outdated.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    with pytest.raises(ImportError, match=message):
+        import_extra("outdated", extra="nni")
