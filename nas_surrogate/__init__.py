@@ -44,7 +44,12 @@ _MODULES = {
 }
 
 
+_IN_OPTUNA = ("MaxTrainedTrials", "SurrogatePruner", "explain", "gate")
+
+
 def __getattr__(name: str) -> Any:
+    if name in _IN_OPTUNA:
+        raise AttributeError(f"{name} is in {__name__}.optuna. Import it from there.")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,7 +1,14 @@
 import subprocess
 import sys
 
+import pytest
+
 import nas_surrogate as ns
+
+
+def test_a_name_from_the_optuna_adapter_is_pointed_to():
+    with pytest.raises(AttributeError, match=r"gate is in nas_surrogate\.optuna"):
+        ns.gate  # noqa: B018
 
 
 def test_every_public_name_resolves():

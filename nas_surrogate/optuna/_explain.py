@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 from optuna import Study
@@ -37,6 +38,11 @@ def explain(study: Study) -> pd.DataFrame:
           stood at that step. These are the ones worth a second run.
         - ``reason``: the decision in words.
     """
+    if isinstance(study, str | os.PathLike):
+        raise TypeError(
+            "explain needs a study, but got a URL or a path. "
+            "Pass optuna.load_study(study_name=..., storage=...)."
+        )
     accounts = [_account(trial) for trial in study.get_trials(deepcopy=False)]
     return decision_table(accounts, signs_of(study)[0])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -137,7 +138,12 @@ def _examine(
     constraints: Sequence[Constraint],
 ) -> Examination:
     if subject is not None:
-        return examine(subject, input_shape, constraints)
+        try:
+            return examine(subject, input_shape, constraints)
+        except (TypeError, ValueError) as error:
+            if re.search(r"\b(as|use) args\b", str(error)):
+                error.add_note("For args, give gate extract_features(model, args=...) instead.")
+            raise
     if constraints:
         raise ValueError("gate cannot check constraints without a model or its features.")
     return Examination()

@@ -13,6 +13,7 @@ from nas_surrogate.pruning.candidate import Candidate
 from nas_surrogate.pruning.dominance import MIN_FINISHED, Dominance
 from nas_surrogate.pruning.forecast import Forecast, Landscape, forecast, situation_of, survey
 from nas_surrogate.pruning.history import History
+from nas_surrogate.pruning.mistakes import likely_mistakes
 from nas_surrogate.pruning.ranking import Assessment, Ranking
 from nas_surrogate.pruning.settings import Settings
 from nas_surrogate.pruning.stopping import reason_to_stop
@@ -20,6 +21,7 @@ from nas_surrogate.pruning.trial import Trial
 
 _T = TypeVar("_T")
 _MAX_SHORTFALL = 10
+_N_CHECKED_FOR_MISTAKES = 40
 
 _logger = logging.getLogger("nas_surrogate")
 
@@ -52,9 +54,11 @@ class Judge:
         self._signs = signs
         self._advisors = settings.advisors(signs[0])
         self._made: dict[str, tuple[object, object]] = {}
+        self._mentioned: set[str] = set()
 
     def gate(self, trial: Trial) -> Verdict:
         """Decide whether a feasible trial is to be trained."""
+        self._mention_mistakes()
         history, rate = self.history, self._settings.max_reject_rate
         n_until_deadline = self._n_until_deadline(trial)
         if n_until_deadline == 0:
@@ -76,6 +80,7 @@ class Judge:
 
     def stop(self, trial: Trial) -> Verdict | None:
         """The verdict if a running trial is to be stopped, and None if it may go on."""
+        self._mention_mistakes()
         history, rule, n_steps = self.history, self._rule, self.n_steps()
         n_reports = len(trial.curve)
         # Stopping at the last step would save nothing, and hide the result from the study.
@@ -123,13 +128,24 @@ class Judge:
         self._kept("shortfall", None, lambda: _logger.warning(message, given, longest))
         return longest
 
+    def _mention_mistakes(self) -> None:
+        def check() -> None:
+            trained = self.history.last_trained(_N_CHECKED_FOR_MISTAKES)
+            for message in likely_mistakes(trained, self._settings, self._signs[0]):
+                if message not in self._mentioned:
+                    self._mentioned.add(message)
+                    _logger.warning(message)
+
+        self._kept("mistakes", min(self.history.n_trained, _N_CHECKED_FOR_MISTAKES), check)
+
     def _gate_by_rank(self, trial: Trial, n_left: int) -> Verdict:
         assessment = self._assess(trial)
         if assessment.doubt:
             return Verdict("passed", assessment.doubt)
         rate = self._settings.max_reject_rate
         bar = gating.lowest_percentile(assessment, n_left, rate, self._rule)
-        reason = f"{gating.describe(assessment)}, where {bar:.0%} is needed"
+        needed = f"{bar:.0%} is needed" if bar >= 0.005 else "no rank is needed for now"
+        reason = f"{gating.describe(assessment)}, where {needed}"
         return Verdict("rejected" if assessment.percentile < bar else "passed", reason)
 
     def _gate_by_dominance(self, trial: Trial) -> Verdict:

@@ -152,7 +152,8 @@ class LatencyConstraint(Constraint):
             low, high = estimate.interval(_SURE_LEVEL)
             if high <= self.max_ms or low > self.max_ms:
                 return [self._finding(estimate.ms, low > self.max_ms, self._describe(estimate))]
-        note = "the model was not at hand to measure" if self._here else "the device is remote"
+        absent = "the device is remote or measuring is off"
+        note = "the model was not at hand to measure" if self._here else absent
         if key is not None and model is not None:
             try:
                 return [self._measured(self._time(key, model))]

@@ -74,9 +74,10 @@ def reason_to_stop(
     if n_ahead + standings.count(best) / 2 <= n_allowed:
         return None
     n_level = standings.count(best)
+    allowed = f"up to {math.floor(n_allowed)}" if n_allowed >= 1 else "none"
     return (
         f"{n_ahead} of {len(standings)} other trials were ahead at this step"
-        f"{f' and {n_level} level' if n_level else ''}, where up to {math.floor(n_allowed)} may be"
+        f"{f' and {n_level} level' if n_level else ''}, where {allowed} may be"
     )
 
 

@@ -28,7 +28,7 @@ def test_the_optuna_page(tmp_path):
         before={"nas-surrogate replay": record_runs},
         shorten={"nas-surrogate replay": "nas-surrogate replay --seeds 2"},
     )
-    assert "reason" in output
+    assert "within the limit of 50,000" in output
     assert names["study"].best_params["units"] * (64 + 1) <= 50_000
     assert names["objective_for_nsga"](optuna.trial.FixedTrial({"units": 1000})) == 0
     assert Path(tmp_path, "replay.png").read_bytes().startswith(b"\x89PNG")
