@@ -42,6 +42,12 @@ def test_every_imported_package_is_declared():
     assert {DISTRIBUTIONS.get(module, module) for module in modules} <= declared
 
 
+def test_all_repeats_the_nni_extra_for_the_pythons_that_can_import_it():
+    extras = PROJECT["optional-dependencies"]
+
+    assert extras["all"][1:] == [f"{one}; python_version < '3.14'" for one in extras["nni"]]
+
+
 @pytest.mark.parametrize(
     ("origin", "advice"),
     [
