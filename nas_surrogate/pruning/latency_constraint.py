@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import math
 import numbers
+import re
 import threading
 import warnings
 from typing import TYPE_CHECKING, Any, Literal
@@ -31,6 +32,8 @@ _SURE_LEVEL = 0.98
 _MIN_FRESH_TIMINGS = 8
 # A disturbance can double a timing, but hardly more.
 _MAX_SLOWDOWN = 2.0
+# Dropout does nothing at inference, so models that differ only in its rate share one timing.
+_DROPOUT_RATE = re.compile(r"(?<=\(p=)[\d.e-]+(?=, inplace=)")
 
 _logger = logging.getLogger("nas_surrogate")
 
@@ -144,7 +147,8 @@ class LatencyConstraint(Constraint):
         if self._here is not None:
             pace.sample()  # The more often, the better a measurement can tell a slow spell.
         # Features leave out a few things that cost time, such as the size of a pooling window.
-        key = (features, repr(model)) if self._here is not None and model is not None else None
+        can_measure = self._here is not None and model is not None
+        key = (features, _DROPOUT_RATE.sub("", repr(model))) if can_measure else None
         if key is not None and key in self._timed:
             return [self._measured(self._timed[key])]
         estimate = self._estimate(features)

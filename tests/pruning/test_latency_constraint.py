@@ -89,6 +89,14 @@ def test_a_close_call_is_measured_once_and_teaches_the_profile(local, calm):
     assert predicted(local, 64) == before
 
 
+def test_models_that_differ_only_in_dropout_share_a_measurement(local, calm):
+    constraint = ns.LatencyConstraint(predicted(local, 64), local)
+    first, second = (check(constraint, cnn(64).append(nn.Dropout(p))) for p in (0.1, 0.45))
+    assert first.reason.startswith("measured")
+    assert second == first
+    assert "21 timings" in repr(constraint.profile)
+
+
 def test_a_measurement_can_reject(local):
     transformer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     finding = check(ns.LatencyConstraint(1e-6, local), transformer, (8, 16))
