@@ -55,7 +55,7 @@ def plain_warnings() -> Iterator[None]:
 
     logger, original = logging.getLogger("nas_surrogate"), warnings.formatwarning
     logger.addFilter(is_new)
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         yield
     finally:
