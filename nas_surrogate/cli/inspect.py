@@ -10,17 +10,17 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from nas_surrogate import catalog
 from nas_surrogate.cli.option_types import positive_count, positive_number, setting, shape
 from nas_surrogate.cli.output import format_table
 from nas_surrogate.extras import import_extra
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.features.user_code import import_object, importable, users_code
-from nas_surrogate.formula.surrogate import Surrogate
-from nas_surrogate.latency.profile import DeviceProfile
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from nas_surrogate.formula.surrogate import Surrogate
+    from nas_surrogate.latency.profile import DeviceProfile
 
 _COUNTS = {
     "params": "Parameters",
@@ -78,6 +78,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Count the model and ask each surrogate."""
+    from nas_surrogate.latency.profile import DeviceProfile
+
     surrogates = _load_surrogates(args.surrogate)
     with importable(os.getcwd()):
         model = _build_model(args.model)
@@ -144,6 +146,8 @@ def _target_text(entry: Mapping[str, Any]) -> str:
 
 
 def _load_surrogates(names: list[str] | None) -> dict[str, Surrogate]:
+    from nas_surrogate import catalog
+
     if names:
         return {name: catalog.load(name) for name in names}
     built_in = {name: catalog.load(name) for name in catalog.BUILT_IN}

@@ -39,7 +39,7 @@ from nas_surrogate.cli.main import COMMANDS, main
 assert main(["--help"]) == 0
 for name in COMMANDS:
     assert main([name, "--help"]) == 0
-    heavy = {"torch", "optuna", "pandas", "sympy", "sklearn"} & set(sys.modules)
+    heavy = {"numpy", "torch", "optuna", "pandas", "sympy", "sklearn"} & set(sys.modules)
     assert not heavy, (name, heavy)
 """
     text = subprocess.check_output([sys.executable, "-c", script], text=True)
