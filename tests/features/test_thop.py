@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from nas_surrogate.features import extract_features
+from tests.torchscript import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:::thop", "ignore:.*torch.jit.*")
 
@@ -32,7 +33,7 @@ def test_thop_takes_keywords_and_lazy_layers_but_misses_functional_code(module):
 
 def test_thop_refuses_torchscript(cnn):
     with pytest.raises(ValueError, match="TorchScript"):
-        extract_features(torch.jit.script(cnn), (3, 8, 8), counter="thop")
+        extract_features(jit().script(cnn), (3, 8, 8), counter="thop")
 
 
 def test_a_missing_thop_names_the_extra(cnn, monkeypatch):

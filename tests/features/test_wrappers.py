@@ -4,6 +4,7 @@ import torchvision
 from torch import distributed, nn
 
 from nas_surrogate.features import extract_features
+from tests.torchscript import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 SHAPE = (3, 8, 8)
@@ -27,8 +28,8 @@ WRAPPERS = {
     "compile_forward": compiled_forward,
     "both": lambda model: torch.compile(nn.DataParallel(model)),
     "child": lambda model: nn.Sequential(nn.DataParallel(model[0]), *model[1:]),
-    "script": torch.jit.script,
-    "script_child": lambda model: nn.Sequential(torch.jit.script(model[0]), *model[1:]),
+    "script": lambda model: jit().script(model),
+    "script_child": lambda model: nn.Sequential(jit().script(model[0]), *model[1:]),
 }
 
 
@@ -79,9 +80,9 @@ def test_torchscript(how, tmp_path):
         (3, 32, 32),
     )
     if how == "trace":
-        scripted = torch.jit.trace(model, torch.ones(1, *shape), check_trace=False)
+        scripted = jit().trace(model, torch.ones(1, *shape), check_trace=False)
     else:
-        scripted = torch.jit.script(model)
+        scripted = jit().script(model)
     if how == "saved":
         scripted.train().save(tmp_path / "model.pt")
         scripted = torch.jit.load(tmp_path / "model.pt")
@@ -110,6 +111,6 @@ def test_reparametrised_weights():
 
 
 def test_errors_come_through_torchscript(cnn):
-    assert extract_features(torch.jit.script(nn.Embedding(9, 4)), (5,)).params == 36
+    assert extract_features(jit().script(nn.Embedding(9, 4)), (5,)).params == 36
     with pytest.raises(ValueError, match=r"\(1, 8, 8\).*expected 3 channels"):
-        extract_features(torch.jit.script(cnn), (1, 8, 8))
+        extract_features(jit().script(cnn), (1, 8, 8))

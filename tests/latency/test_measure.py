@@ -12,6 +12,7 @@ from torch import nn
 import nas_surrogate as ns
 from nas_surrogate.latency import time_probes
 from nas_surrogate.latency.export import Subject, export
+from tests.torchscript import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:The machine was busy")
 
@@ -87,7 +88,7 @@ def test_int8_runs_integer_kernels(tmp_path, cnn):
         (lambda: nn.LazyLinear(3), (7,), (1, 3)),
         (lambda: nn.Linear(7, 3, device="meta"), (7,), (1, 3)),
         (lambda: nn.DataParallel(nn.Linear(7, 3).double()), (7,), (1, 3)),
-        (lambda: torch.jit.trace(nn.Linear(7, 3), torch.ones(1, 7)), (7,), (1, 3)),
+        (lambda: jit().trace(nn.Linear(7, 3), torch.ones(1, 7)), (7,), (1, 3)),
     ],
     ids=["transformer", "tokens", "lstm", "lazy", "meta", "wrapped", "scripted"],
 )
