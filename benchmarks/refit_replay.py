@@ -2,7 +2,7 @@
 
     python -m benchmarks.refit_replay DATA
 
-Each pool is cut in two. A first study runs on one half, and is refitted.
+Each pool is cut in two. A first study runs on one half with no pruning, and is refitted.
 The next searches run on the other half, so they meet no run that the formula was fitted on.
 """
 
@@ -48,23 +48,24 @@ def hide_from_prior(pool: str) -> None:
     baselines._built_in.cache_clear()
 
 
-def gains(data: Path, name: str, n_trials: int, is_pruned: bool, n_seeds: int) -> np.ndarray:
+def gains(name: str, args: argparse.Namespace) -> np.ndarray:
     """For each seed, the cost with the built-in prior over that with the formula."""
-    pool = pools.load_pool(data, name)
+    pool = pools.load_pool(args.data, name)
     order = np.random.default_rng(0).permutation(len(pool.runs))
     first, second = (
         dataclasses.replace(pool, runs=[pool.runs[index] for index in half])
         for half in (order[::2], order[1::2])
     )
     hide_from_prior(name)
-    pruner = SurrogatePruner(max_steps=pool.n_steps) if is_pruned else _NoPruning(max_reject_rate=0)
-    study = list(islice(offer_runs(first, pruner, 0), n_trials))[-1].trial.study
-    key = f"replay-{n_trials}-{is_pruned}-{name.replace('/', '-')}"
+    pruner = _NoPruning(max_reject_rate=0)
+    study = list(islice(offer_runs(first, pruner, 0), args.trials))[-1].trial.study
+    key = f"replay-{args.trials}-{name.replace('/', '-')}"
     findings = kept(key, partial(findings_for, gather(study), 15))
+    options = {"max_steps": pool.n_steps, "max_reject_rate": args.max_reject_rate}
     before, after = (
         [
-            search(second, SurrogatePruner(surrogate, max_steps=pool.n_steps, seed=seed), seed)
-            for seed in range(n_seeds)
+            search(second, SurrogatePruner(surrogate, seed=seed, **options), seed)
+            for seed in range(args.seeds)
         ]
         for surrogate in (None, findings.formula)
     )
@@ -83,16 +84,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--trials", type=int, default=100, help="of the first study")
-    parser.add_argument("--pruned", action="store_true", help="the first study has our pruner")
-    parser.add_argument("--seeds", type=int, default=100)
-    parser.add_argument("--pools", nargs="+", help="in place of the reported ones")
+    parser.add_argument("--max-reject-rate", type=float, default=0.7)
+    parser.add_argument("--seeds", type=int, default=50)
+    parser.add_argument("--groups", nargs="+", choices=pools.GROUPS, default=list(pools.GROUPS))
     args = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     table = []
-    for group, names in ({"chosen": args.pools} if args.pools else pools.GROUPS).items():
-        logs = np.log(
-            [gains(args.data, name, args.trials, args.pruned, args.seeds) for name in names]
-        )
+    for group in args.groups:
+        names = pools.GROUPS[group]
+        logs = np.log([gains(name, args) for name in names])
         mean = "{:.2f} ({:.2f} to {:.2f})".format(*geometric_mean(np.exp(logs.mean(axis=0))))
         each = np.exp(logs.mean(axis=1))
         table.append([group, mean, f"{each.min():.2f}", f"{each.max():.2f}"])

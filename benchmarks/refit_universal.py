@@ -106,7 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--replay", action="store_true")
-    parser.add_argument("--seeds", type=int, default=100)
+    parser.add_argument("--seeds", type=int, default=50)
     args = parser.parse_args()
     features = [*ELEVEN, *TRUE_COUNTS, "epoch"]
     rows = gather(

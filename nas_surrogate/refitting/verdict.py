@@ -34,6 +34,9 @@ def judge(held_out: HeldOut | None, *, is_constant: bool, has_dependence: bool) 
     def beats(rival: str) -> bool:
         return held_out.scorer.gain(held_out.predicted[FORMULA], held_out.predicted[rival]).low > 0
 
+    def by_chance(rival: str) -> str:
+        return " Its lead is within chance." if r2[FORMULA].value > r2[rival].value else ""
+
     rivals = [name for name in r2 if name != FORMULA and not name.startswith((MEAN, SHIPPED))]
     others = []
     if best := max(rivals, key=lambda name: r2[name].value, default=None):
@@ -59,12 +62,13 @@ def judge(held_out: HeldOut | None, *, is_constant: bool, has_dependence: bool) 
             summary.append(f"The formula beats {text}")
         else:
             name = "no better than shipped"
-            warnings.append(f"The new formula is no better than {text}")
+            warnings.append(f"The new formula is no better than {text}{by_chance(rival)}")
     if MEAN_BY_EPOCH in r2 and not beats(MEAN_BY_EPOCH):
         name = "no better than the epoch"
         warnings.append(
             f"The formula is no better than the mean at each epoch, which has "
             f"{r2[MEAN_BY_EPOCH].value:.3f}, so it cannot be relied on to rank trials."
+            f"{by_chance(MEAN_BY_EPOCH)}"
         )
     return Verdict(name, [*summary, *warnings], warnings)
 

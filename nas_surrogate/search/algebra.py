@@ -88,6 +88,10 @@ def weighted_size(term: Nodes) -> int:
     return len(_times(2.0, term)) + 1
 
 
+def _start_of_last_operand(nodes: Nodes) -> int:
+    return [span.start for span in spans(nodes)][-2]
+
+
 def _times(weight: float, term: Nodes) -> Nodes:
     if not term:
         return (weight,)
@@ -95,7 +99,7 @@ def _times(weight: float, term: Nodes) -> Nodes:
         return term
     if term[-1] in (Operator.MULTIPLY, Operator.DIVIDE):
         # Putting the weight on the first factor spares brackets, and w*(1/x) is w/x.
-        end = [span.start for span in spans(term)][-2]
+        end = _start_of_last_operand(term)
         return (*_times(weight, () if term[:end] == (1.0,) else term[:end]), *term[end:])
     return (weight, *term, Operator.MULTIPLY)
 
@@ -138,6 +142,9 @@ def _product(op: Operator, a: Sum, b: Sum) -> Sum:
         return b.scaled(a.offset)
     left, above = _factor(a) if a.weights else (a.offset, (1.0,))
     right, below = _factor(b)
+    if above == (1.0,) and below[-1] is Operator.DIVIDE:
+        end = _start_of_last_operand(below)
+        return Sum({(*below[end:-1], *below[:end], op): left / right})
     if above == below:
         return (
             Sum({(*above, Operator.SQUARE): left * right}) if is_product else Sum({}, left / right)

@@ -43,9 +43,10 @@ def engine_inputs(names: Sequence[str], sample: Sample, domain: Domain) -> list[
 
 
 def of_unit_size(expression: Expression, sample: Sample) -> Expression:
-    """The expression over its median size."""
+    """The expression over its median size, or over its greatest if it is mostly next to nothing."""
     sizes = np.abs(sample.predict(expression))
-    typical = float(np.median(sizes) or sizes.max() or 1.0)
+    median, greatest = float(np.median(sizes)), max(float(sizes.max()), 1e-300)
+    typical = median if median > 1e-12 * greatest else greatest
     return Expression(Sum({expression.nodes: 1 / typical}).nodes())
 
 

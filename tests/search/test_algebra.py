@@ -42,6 +42,7 @@ def test_simplifying_keeps_the_values(nodes):
         ("exp(0.5*log(a) + b)", "a^0.5*exp(b)"),
         ("3*(1/a)", "3/a"),
         ("1 - 2*a", "1 - 2*a"),
+        ("3/(a/b)", "3*b/a"),
         ("a/a", "1"),
     ],
 )

@@ -12,6 +12,7 @@ from nas_surrogate.search.engine import Task
 from nas_surrogate.search.front import Front
 from nas_surrogate.search.operon import OperonEngine
 from nas_surrogate.search.sample import Sample
+from nas_surrogate.search.shapes import of_unit_size
 from nas_surrogate.search.staged import Plan, Search
 
 
@@ -129,3 +130,9 @@ def test_two_epochs_are_carried_on_by_their_logarithm():
     front.recombine(n_tuned=1)
     front.trim(n_tried=3)
     assert front.points()[-1].expression.evaluate({"epoch": 50}) == pytest.approx(np.log(50))
+
+
+@pytest.mark.parametrize("text", ["exp(-420*a)", "0*a", "1e200*a"])
+def test_a_term_of_any_size_can_be_offered_to_an_engine(text):
+    sample = sample_of("a")
+    assert np.abs(sample.predict(of_unit_size(parse(text), sample))).max() < 10
