@@ -18,12 +18,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import nas_surrogate as ns
-from nas_surrogate.refitting.latency_baselines import predict_baselines
 from benchmarks.latency_record import FOLDER, read
 from benchmarks.latency_spaces import HELD_OUT, classifier_names
 from nas_surrogate.latency.costs import DEFAULT_MS
 from nas_surrogate.latency.fitting import as_table
 from nas_surrogate.latency.profile import DeviceProfile
+from nas_surrogate.refitting.latency_baselines import predict_baselines
 
 N_TEST = 60
 Rows = Sequence[dict]

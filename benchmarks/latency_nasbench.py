@@ -19,9 +19,9 @@ from scipy.stats import spearmanr
 from torch import Tensor, nn
 
 import nas_surrogate as ns
-from nas_surrogate.refitting.latency_baselines import predict_baselines
 from nas_surrogate.latency.fitting import as_table
 from nas_surrogate.latency.probe_blocks import Apply
+from nas_surrogate.refitting.latency_baselines import predict_baselines
 
 DEVELOPMENT = ("1080ti_1", "1080ti_256", "gold_6226", "pixel2", "fpga", "raspi4")
 OPERATIONS = ("nor_conv_3x3", "nor_conv_1x1", "avg_pool_3x3", "skip_connect", "none")

@@ -16,12 +16,12 @@ import pandas as pd
 from scipy.special import stdtrit
 
 import nas_surrogate as ns
-from nas_surrogate.refitting.latency_baselines import predict_baselines
 from nas_surrogate.latency.built_in import PROFILES
 from nas_surrogate.latency.cost_model import evaluate_terms
 from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM
 from nas_surrogate.latency.profile import DeviceProfile, scores
 from nas_surrogate.latency.settings import Settings
+from nas_surrogate.refitting.latency_baselines import predict_baselines
 
 DEVELOPMENT = ("Redmi Note 9 Pro", "STK-L21")
 WORK = (

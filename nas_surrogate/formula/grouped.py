@@ -26,6 +26,9 @@ class GroupedFormula(Surrogate):
     """
 
     kind = "grouped"
+    column: str
+    formulas: Mapping[str, Formula]
+    fallback: Formula | None
 
     def __init__(
         self, column: str, formulas: Mapping[str, Formula], fallback: Formula | None, card: Card

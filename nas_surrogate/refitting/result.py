@@ -15,6 +15,8 @@ class Refit:
         surrogate: To save, or to give to a pruner or a limit. Its card has the validation scores.
     """
 
+    surrogate: Surrogate
+
     def __init__(self, surrogate: Surrogate, account: Account) -> None:
         self.surrogate = surrogate
         self._account = account

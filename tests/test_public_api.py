@@ -1,0 +1,74 @@
+"""The public surface is a promise. To add to it, run this file and commit the result."""
+
+import argparse
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+from nas_surrogate import catalog
+from nas_surrogate.cli.main import COMMANDS
+
+SNAPSHOT = Path(__file__).with_name("public-api.txt")
+MODULES = ["nas_surrogate", "nas_surrogate.optuna", "nas_surrogate.nni"]
+RETURNED = [
+    "nas_surrogate.accuracy.dataset.description:DatasetDescription",
+    "nas_surrogate.formula.surrogate:Card",
+    "nas_surrogate.latency.timing:Measurement",
+    "nas_surrogate.optuna._gate:Decision",
+    "nas_surrogate.refitting.result:Refit",
+    "nas_surrogate.refitting.update:Update",
+]
+# What only our own modules use.
+INTERNAL = {
+    "accepts_unknown",
+    "corrected",
+    "uncorrected",
+    "observations",
+    "actual",
+    "before",
+    "after",
+}
+
+
+def signature(function):
+    whole = inspect.signature(function)
+    bare = [one.replace(annotation=one.empty) for one in whole.parameters.values()]
+    return re.sub(r"\(self(, )?", "(", str(inspect.Signature(bare)))
+
+
+def members(name, cls):
+    for owner in cls.__mro__:
+        if owner.__module__.startswith("nas_surrogate"):
+            for member in {*vars(owner), *vars(owner).get("__annotations__", ())}:
+                value = getattr(cls, member, None)
+                if not member.startswith("_") and member not in INTERNAL:
+                    yield f"{name}.{member}{signature(value) if inspect.isroutine(value) else ''}"
+
+
+def surface():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            value = getattr(module, name)
+            yield f"{module.__name__}.{name}{signature(value)}"
+            if inspect.isclass(value):
+                yield from members(f"{module.__name__}.{name}", value)
+    paths = (entry.split(":") for entry in RETURNED)
+    returned = [getattr(importlib.import_module(module), name) for module, name in paths]
+    for cls in [*returned, *catalog.KINDS.values()]:
+        yield from members(cls.__name__, cls)
+    yield from (f"load({name!r})" for name in catalog.BUILT_IN)
+    for command in COMMANDS:
+        parser = argparse.ArgumentParser(add_help=False)
+        importlib.import_module(f"nas_surrogate.cli.{command}").add_arguments(parser)
+        for action in parser._actions:
+            names = ", ".join(action.option_strings) or action.dest.upper()
+            yield f"nas-surrogate {command} {names} (default {action.default!r})"
+
+
+def test_the_public_surface_is_as_promised():
+    assert sorted(set(surface())) == SNAPSHOT.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(set(surface()))))
