@@ -5,12 +5,14 @@ import importlib
 import inspect
 import re
 from pathlib import Path
+from pkgutil import resolve_name
 
 from nas_surrogate import catalog
 from nas_surrogate.cli.main import COMMANDS
 
 SNAPSHOT = Path(__file__).with_name("public-api.txt")
 MODULES = ["nas_surrogate", "nas_surrogate.optuna", "nas_surrogate.nni"]
+FUNCTIONS = ["nas_surrogate.replay.from_table:pool_from_table", "nas_surrogate.tables:read_table"]
 RETURNED = [
     "nas_surrogate.accuracy.dataset.description:DatasetDescription",
     "nas_surrogate.formula.surrogate:Card",
@@ -53,9 +55,8 @@ def surface():
             yield f"{module.__name__}.{name}{signature(value)}"
             if inspect.isclass(value):
                 yield from members(f"{module.__name__}.{name}", value)
-    paths = (entry.split(":") for entry in RETURNED)
-    returned = [getattr(importlib.import_module(module), name) for module, name in paths]
-    for cls in [*returned, *catalog.KINDS.values()]:
+    yield from (name.replace(":", ".") + signature(resolve_name(name)) for name in FUNCTIONS)
+    for cls in [*map(resolve_name, RETURNED), *catalog.KINDS.values()]:
         yield from members(cls.__name__, cls)
     yield from (f"load({name!r})" for name in catalog.BUILT_IN)
     for command in COMMANDS:

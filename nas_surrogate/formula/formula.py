@@ -48,6 +48,8 @@ class Formula(Surrogate):
     """
 
     kind = "formula"
+    # For a formula inside a study that was pickled without them.
+    _defaults: Mapping[str, float] = {}
 
     def __init__(
         self,
