@@ -23,8 +23,6 @@ from benchmarks.replay import print_table
 from benchmarks.variants import FOLDS
 from nas_surrogate import catalog
 from nas_surrogate.optuna import SurrogatePruner
-from nas_surrogate.pruning import settings
-from nas_surrogate.refitting import baselines
 from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.replay.search import offer_runs, search
 from nas_surrogate.replay.summary import costs, geometric_mean
@@ -44,8 +42,7 @@ def hide_from_prior(pool: str) -> None:
     group, dataset = pool.split("/")
     unseen = str((FOLDS / f"{dataset}.json").resolve())
     catalog.BUILT_IN["lemur-prior"] = unseen if group.startswith("lemur") else _PRIOR
-    settings._built_in.cache_clear()
-    baselines._built_in.cache_clear()
+    catalog.built_in.cache_clear()
 
 
 def gains(name: str, args: argparse.Namespace) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cache
 from pathlib import Path
 
 from nas_surrogate.accuracy.dataset.surrogate import DatasetSurrogate
@@ -65,3 +66,9 @@ def load(name_or_path: str | os.PathLike[str]) -> Surrogate:
             f"Give the path of a saved one, or one of: {', '.join(BUILT_IN)}."
         )
     return read_surrogate(Path(path), KINDS)
+
+
+@cache
+def built_in(name: str) -> Surrogate:
+    """A built-in surrogate, read once and shared, so it must not be changed."""
+    return load(name)

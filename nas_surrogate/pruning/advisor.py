@@ -20,6 +20,11 @@ EPOCH_COLUMN = "epoch_column"
 DIRECTION, GUESSED = "direction", "guessed"
 
 
+def middle_of(low: float, high: float) -> float:
+    """What stands in for an absent input, in a refit and in the search that uses its formula."""
+    return math.sqrt(low * high) if low > 0 else (low + high) / 2
+
+
 class Opinion(NamedTuple):
     """A surrogate's score after the first and the last step. Greater is better.
 
@@ -140,8 +145,7 @@ class Advisor:
         ranges = self._surrogate.card.ranges
         if self._surrogate.accepts_unknown or name not in ranges:
             return math.nan
-        low, high = ranges[name]
-        return math.sqrt(low * high) if low > 0 else (low + high) / 2
+        return middle_of(*ranges[name])
 
     def _doubt(self, candidate: Candidate, row: Mapping[str, float]) -> str:
         if not self.applies_to(candidate):

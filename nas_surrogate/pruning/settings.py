@@ -6,7 +6,6 @@ import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import chain, repeat
 from typing import Self
 
@@ -28,8 +27,6 @@ _PRIOR_HEAD_START = 0.05
 _MIN_DEADLINE = 5
 # The cap forces the gate to accept about this many trials before one of them must finish.
 _N_ACCEPTED_BY_DEADLINE = 1.5
-
-_built_in = cache(catalog.load)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +74,7 @@ class Settings:
         check_count("finish_by", finish_by)
         shares, surrogates = map(list, zip(*_believed(_load_prior(surrogate)), strict=True))
         if surrogates[0].card.name != _FORMULA:
-            surrogates.append(_built_in(_FORMULA))
+            surrogates.append(catalog.built_in(_FORMULA))
         return cls(
             surrogates=surrogates,
             shares=shares,
@@ -102,7 +99,7 @@ class Settings:
 
 def _load_prior(surrogate: Surrogate | str | os.PathLike[str] | None) -> Surrogate:
     if surrogate is None:
-        return _built_in(_PRIOR)
+        return catalog.built_in(_PRIOR)
     if not isinstance(surrogate, Surrogate | str | os.PathLike):
         raise TypeError(
             "surrogate must be a built-in name, a path or what nas_surrogate.load returns, "
@@ -118,7 +115,7 @@ def _believed(surrogate: Surrogate) -> list[tuple[float, Surrogate]]:
         return [(1.0, surrogate)]
     own, other = (max(scores.get(name, 0.0), 0.0) ** 2 for name in (SPEARMAN, PRIOR_SPEARMAN))
     other += _PRIOR_HEAD_START
-    believed = [(own / (own + other), surrogate), (other / (own + other), _built_in(_PRIOR))]
+    believed = [(own / (own + other), surrogate), (other / (own + other), catalog.built_in(_PRIOR))]
     return sorted(believed, key=lambda pair: -pair[0])
 
 

@@ -152,7 +152,7 @@ def _notes(problem: Problem) -> list[str]:
         notes.append(f"The values are fitted on a log scale, because {cause}.")
     if np.ptp(problem.share):
         notes.append("Each trial counts equally in the fit and the scores, however long its curve.")
-    if rows.architecture is not None and problem.unit.max() >= len(np.unique(rows.architecture)):
+    if problem.splits_architectures:
         notes.append(
             "The architectures are few, so the folds keep only trials together, and the "
             "cross-validated scores hold for these architectures alone."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
 
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
@@ -22,8 +21,6 @@ MEAN_BY_EPOCH = "Mean at each epoch"
 SHIPPED = "Shipped: "
 
 _MAX_ROWS_PER_TREE = 4000
-
-_built_in = cache(catalog.load)
 
 
 def predict_baselines(
@@ -99,12 +96,12 @@ def _shipped(train: Problem, test: Problem) -> Iterator[tuple[str, Floats]]:
 
 def _is_told(name: str, problem: Problem) -> bool:
     """Whether anything that the surrogate reads, apart from the epoch, varies in the log."""
-    read = [problem.rows.context.get(n) for n in _built_in(name).inputs if n != "epoch"]
+    read = [problem.rows.context.get(n) for n in catalog.built_in(name).inputs if n != "epoch"]
     return any(len(np.unique(x[np.isfinite(x)])) > 1 for x in read if x is not None)
 
 
 def _scores(name: str, problem: Problem) -> Floats:
-    surrogate, rows = _built_in(name), problem.rows
+    surrogate, rows = catalog.built_in(name), problem.rows
     last = surrogate.card.ranges["epoch"][1]
     epoch = np.full(len(rows), last) if rows.epoch is None else np.nan_to_num(rows.epoch, nan=last)
     table = {column: rows.context.get(column, np.nan) for column in surrogate.inputs}

@@ -82,6 +82,12 @@ class Problem:
         return f"{text}, standardised within each {self.rows.group_name}" if self.levels else text
 
     @property
+    def splits_architectures(self) -> bool:
+        """Whether architectures are known, but the trials of one may be in different folds."""
+        known = self.rows.architecture
+        return known is not None and bool(self.unit.max() >= len(np.unique(known)))
+
+    @property
     def weights(self) -> Floats:
         """They add up to 1. Groups count equally, and so do the trials of a group."""
         weights: Floats = self.share / np.bincount(self.group, self.share)[self.group]

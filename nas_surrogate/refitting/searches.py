@@ -158,12 +158,9 @@ def _converge(
     split = splits.cross_validation(problem, jobs.seed + 1).splits[0]
     train, test = problem.take(split.train), problem.take(split.test)
     # A slow machine must keep most of its time for the searches that count.
-    whole_clock = jobs.clock
-    jobs = dataclasses.replace(jobs, clock=whole_clock.share(0.3))
+    jobs = dataclasses.replace(jobs, clock=jobs.clock.share(0.3))
     work: dict[Hashable, Job] = {n: Job(partial(jobs.search, train, n, 0)) for n in lengths}
     done = runner.run(f"Convergence{label}", work, jobs.clock)
-    if runner.is_interrupted:
-        whole_clock.stop()
     tried = []
     for n_iterations in (n for n in lengths if n in done):
         largest = done[n_iterations].front[-1].expression

@@ -83,7 +83,7 @@ def holdouts(problem: Problem, seed: int) -> Iterator[Scheme]:
         method = f"A fresh search without each of the largest families, up to {_MAX_FAMILIES}."
         splits = _leave_each_out(problem, rows.family, _MAX_FAMILIES, seed)
         yield Scheme("Leaving one family out", method, splits)
-    elif rows.architecture is not None and problem.unit.max() >= len(np.unique(rows.architecture)):
+    elif rows.architecture is not None and problem.splits_architectures:
         method = f"A fresh search without each of the commonest, up to {_MAX_FAMILIES}."
         names = np.array([f"Architecture {number + 1}" for number in rows.architecture], object)
         if splits := _leave_each_out(problem, names, _MAX_FAMILIES, seed):

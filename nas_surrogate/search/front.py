@@ -103,10 +103,10 @@ class Front:
         for point in self.points()[-n_tuned:]:
             self.offer_tuned(point.expression)
 
-    def offer_tuned(self, expression: Expression, n_steps: int = 10) -> None:
+    def offer_tuned(self, expression: Expression) -> None:
         """Offer a formula with its constants fitted afresh, and keep its terms."""
         if expression not in self._tuned:
-            tuned = tune(expression, self._sample, n_steps=n_steps)
+            tuned = tune(expression, self._sample)
             self._tuned.update((expression, tuned))
             self.offer(tuned)
             self.add_terms(terms_of(tuned))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,12 +34,12 @@ class Sample:
     def __len__(self) -> int:
         return len(self.target)
 
-    @property
+    @cached_property
     def mean(self) -> float:
         """The target's mean."""
         return float(self.weights @ self.target)
 
-    @property
+    @cached_property
     def variance(self) -> float:
         """The target's variance."""
         return float(self.weights @ np.square(self.target - self.mean))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nas_surrogate.formula.columns import Floats
+from nas_surrogate.pruning.advisor import middle_of
 from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.sources.sheet import Remarks
 from nas_surrogate.tables import numeric_column
@@ -145,7 +145,7 @@ def _filled(name: str, numbers: Floats, remarks: Remarks) -> dict[str, Floats]:
         return {}
     if not is_missing.any():
         return {name: numbers}
-    middle = math.sqrt(low * high) if low > 0 else (low + high) / 2
+    middle = middle_of(low, high)
     remarks.notes.append(
         f"{name} is missing in {is_missing.sum():,} of {len(numbers):,} rows, so it is taken as "
         f"conditional, and as {middle:.4g}, the middle of its range, in those."
