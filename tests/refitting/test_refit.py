@@ -209,8 +209,9 @@ def test_a_spent_budget_still_gives_a_validated_formula_and_says_so(monkeypatch)
     assert {"Linear", "Shipped: lemur-prior"} < comparisons(result)[
         "Cross-validation"
     ].scores.keys()
-    assert "cut the search short" in str(caught[0].message)
-    assert "had no time to search" in " ".join(str(one.message) for one in caught)
+    said = " ".join(str(one.message) for one in caught)
+    assert "cut the search short" in said
+    assert "had no time to search" in said
     assert result.surrogate.card.scores["r2_held_out"] > 0.9
 
 
@@ -302,7 +303,8 @@ def test_a_dask_cluster_takes_the_folds_and_finds_the_same_formula():
 def test_ctrl_c_saves_the_best_so_far(tmp_path):
     table_of().to_csv(tmp_path / "log.csv", index=False)
     script = (
-        "import nas_surrogate as ns; "
+        "import signal, nas_surrogate as ns; "
+        "signal.signal(signal.SIGINT, signal.default_int_handler); "  # A background job ignores it.
         "ns.refit('log.csv', n_jobs=2, progress=True).surrogate.save('formula.json')"
     )
     pipes = {"stderr": subprocess.PIPE, "cwd": tmp_path, "start_new_session": True}
