@@ -97,7 +97,9 @@ def refit(
         started=started,
         time_budget=time_budget,
     )
-    result = conduct(rows, options)
+    # In threads, scikit-learn's own catch_warnings blocks overlap and leave wrong filters behind.
+    with warnings.catch_warnings():
+        result = conduct(rows, options)
     _warn(result._account.warnings)
     return result
 
