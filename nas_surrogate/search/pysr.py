@@ -93,7 +93,8 @@ class PySREngine:
         if should_return():
             return ""
         with pool(self._python).lend(should_return) as worker:
-            if worker is None:
+            # A worker may come free just because the search that had it was ended too.
+            if worker is None or should_return():
                 return ""
             table = worker.run(_request(task), should_return)
             if self._n_closing:

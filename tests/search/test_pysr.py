@@ -1,5 +1,6 @@
 """The engine's processes, with a stand-in for PySR that can hang or crash on demand."""
 
+import math
 import os
 import pickle
 import signal
@@ -9,11 +10,12 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from nas_surrogate.search import pysr_process
+from nas_surrogate.search import pysr, pysr_process
 from nas_surrogate.search.engine import Task
 from nas_surrogate.search.pysr import PYTHON_VARIABLE, PySREngine, read_front
 
@@ -187,12 +189,16 @@ def test_threads_share_a_bounded_pool(python, monkeypatch):
     assert len(set(map(pid_of, fronts))) <= 2
 
 
-def test_the_deadline_gives_the_front_so_far(python):
+def test_the_deadline_gives_the_front_so_far(python, monkeypatch):
     engine = PySREngine(python)
     assert engine.search(task(seconds=-1)) == []
-    assert engine.search(task(seconds=0.005)) == []  # It is still starting.
+    assert engine.search(task(SILENT, seconds=0.005)) == []  # It is still starting.
     pid = pid_of(engine.search(task()))
-    assert pid_of(engine.search(task(HANG, seconds=1))) == pid
+    # The deadline passes when the search has hung, however long it takes to get there.
+    hanging = Path(os.environ["HANGING"])
+    clock = SimpleNamespace(time=lambda: math.inf if hanging.exists() else 0)
+    monkeypatch.setattr(pysr, "time", clock)
+    assert pid_of(engine.search(task(HANG, seconds=3600))) == pid
 
 
 def test_closing_ends_running_and_waiting_searches(python, monkeypatch):
