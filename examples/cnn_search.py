@@ -58,8 +58,10 @@ def objective(trial: optuna.trial.BaseTrial) -> float:
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
+    sampler = optuna.samplers.TPESampler(seed=0)
     pruner = SurrogatePruner(max_steps=EPOCHS)  # Added: stops trials from their curves.
-    study = optuna.create_study(direction="maximize", pruner=pruner)
+    study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
     study.optimize(objective, n_trials=int(sys.argv[1]) if len(sys.argv) > 1 else 100)
     print(explain(study)[["number", "decision", "prediction", "value", "steps"]].to_string())
     print(f"Best accuracy {study.best_value:.3f} with {study.best_params}")

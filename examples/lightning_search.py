@@ -72,6 +72,7 @@ if __name__ == "__main__":
     parser.add_argument("--trials", type=int, default=30)
     parser.add_argument("--storage", default="sqlite:///lightning.db", help="DDP needs a database")
     args = parser.parse_args()
+    torch.manual_seed(0)
     study = optuna.create_study(
         direction="maximize",
         storage=args.storage,

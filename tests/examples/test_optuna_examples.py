@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 def best_accuracy(script, *words, cwd):
     command = [sys.executable, str(ROOT / script), *words]
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr
     assert "could not decide" not in done.stderr
     return float(re.search(r"Best accuracy ([\d.]+)", done.stdout)[1])

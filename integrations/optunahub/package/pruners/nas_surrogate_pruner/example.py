@@ -20,6 +20,7 @@ def objective(trial: optuna.Trial) -> float:
     model = MLPClassifier(
         hidden_layer_sizes=trial.suggest_int("units", 4, 128, log=True),
         learning_rate_init=trial.suggest_float("lr", 1e-5, 0.1, log=True),
+        random_state=0,
     )
     module.gate(trial, None)  # Without a PyTorch model, it judges by the parameters alone.
     for epoch in range(EPOCHS):
@@ -30,7 +31,11 @@ def objective(trial: optuna.Trial) -> float:
     return accuracy
 
 
-study = optuna.create_study(direction="maximize", pruner=module.SurrogatePruner(max_steps=EPOCHS))
+study = optuna.create_study(
+    direction="maximize",
+    sampler=optuna.samplers.TPESampler(seed=0),
+    pruner=module.SurrogatePruner(max_steps=EPOCHS),
+)
 study.optimize(objective, callbacks=[module.MaxTrainedTrials(20)])
 print(module.explain(study)["decision"].value_counts())
 print(f"Best accuracy {study.best_value:.3f}")
