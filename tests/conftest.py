@@ -1,9 +1,57 @@
+import gc
 import os
+import random
+import sys
+import warnings
 
+import hypothesis
+import numpy as np
 import optuna
 import pytest
 
+from nas_surrogate.latency import timing
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _same_examples_in_any_order():
+    """Hypothesis also draws the constants of whichever of our modules have been imported so far."""
+    with pytest.MonkeyPatch.context() as patch:
+        providers = sys.modules["hypothesis.internal.conjecture.providers"]
+        patch.setattr(providers, "is_local_module_file", lambda path: False, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_garbage_of_other_files():
+    """Its ResourceWarnings would fail whichever test counts warnings, or makes them errors."""
+    with warnings.catch_warnings(action="ignore"):
+        gc.collect()
+    gc.freeze()  # So that the next collection takes no time.
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    random.seed(0)
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _impatient_timing(monkeypatch):
+    """Beside another test process, each measurement could wait ten seconds for a calm core."""
+    monkeypatch.setattr(timing, "_PATIENCE_SECONDS", 0)
 
 
 @pytest.fixture(autouse=True)

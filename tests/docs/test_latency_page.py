@@ -27,7 +27,6 @@ def test_the_latency_page(tmp_path, monkeypatch):
     # The real probes take minutes, and precise timings are not the point here.
     monkeypatch.setattr(campaign, "built_in_probes", lambda: [(m, (3, 32, 32)) for m in models])
     monkeypatch.setattr(timing, "_N_ROUNDS", 3)
-    monkeypatch.setattr(timing, "_PATIENCE_SECONDS", 0)
     names, output = run_page(
         "docs/latency.md",
         tmp_path,

@@ -26,7 +26,10 @@ def test_the_optuna_page(tmp_path):
         tmp_path,
         names={"build_model": build_model, "train_one_epoch": lambda model, lr: lr},
         before={"nas-surrogate replay": record_runs},
-        shorten={"nas-surrogate replay": "nas-surrogate replay --seeds 2"},
+        shorten={
+            "nas-surrogate replay": "nas-surrogate replay --seeds 2",
+            "create_study(": "create_study(sampler=optuna.samplers.TPESampler(seed=0), ",
+        },
     )
     assert "within the limit of 50,000" in output
     assert names["study"].best_params["units"] * (64 + 1) <= 50_000

@@ -34,7 +34,8 @@ for path in sys.argv[1:]:
 
 
 def python(script, *arguments):
-    return [sys.executable, "-c", PRELUDE + script, *map(str, arguments)]
+    # Under a limit on file size, Python 3.11 would leave cut-off bytecode for every later import.
+    return [sys.executable, "-B", "-c", PRELUDE + script, *map(str, arguments)]
 
 
 def changed(kind, **model):

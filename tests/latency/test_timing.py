@@ -41,6 +41,11 @@ class Machine:
 
 
 @pytest.fixture
+def _impatient_timing():
+    """Replaces the suite's own: on this clock, waiting costs nothing."""
+
+
+@pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
     monkeypatch.setattr(timing, "time", machine)

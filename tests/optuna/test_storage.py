@@ -128,6 +128,7 @@ def test_numpy_scalars_are_stored_as_plain_values(kind, request):
 
 def test_threads_share_one_study_and_keep_the_cap():
     study = new_study(surrogate=formula("x"))
+    study.sampler.reseed_rng = lambda: None  # With threads, Optuna would throw the seed away.
     study.optimize(objective, n_trials=200, n_jobs=4)
     assert 100 < sum(map(is_rejected, study.trials)) <= 0.7 * 200
     assert study.best_params["x"] > 0.9

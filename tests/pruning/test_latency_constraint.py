@@ -205,10 +205,10 @@ def test_threads_share_it_and_a_pickle_keeps_what_it_learned(local, calm):
     features = [ns.extract_features(model, (5, 4)) for model in models]
     with ThreadPoolExecutor(3) as pool:
         findings = list(pool.map(constraint._check, features, models))
-    n_measured = sum(finding.reason.startswith("measured") for [finding] in findings)
+    measured = [i for i, [finding] in enumerate(findings) if finding.reason.startswith("measured")]
     copy = pickle.loads(pickle.dumps(constraint))
-    assert n_measured and f"{20 + n_measured} timings" in repr(copy.profile)
-    assert copy._check(features[0], models[0]) == constraint._check(features[0], models[0])
+    assert measured and f"{20 + len(measured)} timings" in repr(copy.profile)
+    assert all(copy._check(features[i], models[i]) == findings[i] for i in measured)
 
 
 def test_a_worker_on_another_machine_does_not_measure(local, monkeypatch):
