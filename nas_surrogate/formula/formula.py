@@ -77,12 +77,14 @@ class Formula(Surrogate):
         """One prediction per row, in the target's own units; NaN where the formula is undefined."""
         if not self._defaults:
             return self._prediction.evaluate(table)
-        needed = [n for n in self.inputs if n not in self._defaults or has_column(table, n)]
-        columns, n_rows = read_columns(table, needed)
+        columns, n_rows = read_columns(table, self._needed_from(table))
         for name, default in self._defaults.items():
             given = columns.get(name, np.full(n_rows, np.nan))
             columns[name] = np.where(np.isnan(given), default, given)
         return self._prediction.evaluate(columns)
+
+    def _needed_from(self, table: Table) -> list[str]:
+        return [n for n in self.inputs if n not in self._defaults or has_column(table, n)]
 
     def to_sympy(self) -> sympy.Expr:
         """The prediction as an unevaluated sympy expression, with one plain symbol per column."""

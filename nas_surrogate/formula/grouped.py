@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, Self, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nas_surrogate.formula.columns import Floats, Table, find_values, has_column, read_labels
+from nas_surrogate.formula.columns import (
+    Floats,
+    Table,
+    find_values,
+    has_column,
+    read_columns,
+    read_labels,
+)
 from nas_surrogate.formula.fields import check_mapping, check_record, check_text, wrong_field
 from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.surrogate import Card, Surrogate, from_document
@@ -56,18 +64,18 @@ class GroupedFormula(Surrogate):
                 own = read_labels(find_values(table, name))
                 labels = np.char.add(np.char.add(labels, _SEPARATOR), own)
         by_key = {_key(label): formula for label, formula in self.formulas.items()}
-        chosen = {x: by_key.get(_key(x), self.fallback) for x in np.unique(labels).tolist()}
-        if chosen and not any(chosen.values()):
-            found = f"a row has {min(chosen)!r}" if min(chosen) else "the table has no such column"
+        distinct, codes = np.unique(labels, return_inverse=True)
+        chosen = [by_key.get(_key(label), self.fallback) for label in distinct.tolist()]
+        if chosen and not any(chosen):
+            first = str(distinct[0])
+            found = f"a row has {first!r}" if first else "the table has no such column"
             raise ValueError(
                 f"{self.card.name!r} has a formula for each {self.column!r} of "
                 f"{', '.join(self.formulas)[:500]}, but {found}. Use one of its .formulas instead."
             )
-        result = np.full(labels.shape or 1, np.nan)
-        for label, formula in chosen.items():
-            if formula is not None:
-                result = np.where(labels == label, formula.predict(table), result)
-        return result
+        if not labels.ndim:
+            return cast(Formula, chosen[0]).predict(table)
+        return _predict_each(chosen, codes, table)
 
     def __str__(self) -> str:
         lines = [f"{label}: {formula}" for label, formula in self.formulas.items()]
@@ -89,6 +97,24 @@ class GroupedFormula(Surrogate):
         members = check_mapping("formulas", body["formulas"])
         fallback = None if body["fallback"] is None else _from_json(body["fallback"])
         return cls(body["column"], {k: _from_json(v) for k, v in members.items()}, fallback, card)
+
+
+def _predict_each(
+    formulas: Sequence[Formula | None], codes: NDArray[np.intp], table: Table
+) -> Floats:
+    """Give each formula only the rows whose code is its index."""
+    needed = (name for one in filter(None, formulas) for name in one._needed_from(table))
+    columns, n_rows = read_columns(table, dict.fromkeys(needed))
+    if n_rows not in (1, len(codes)):
+        raise ValueError(f"The table names {len(codes)} rows' groups, but has {n_rows} rows.")
+    columns = {name: np.broadcast_to(column, len(codes)) for name, column in columns.items()}
+    order, ends = np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))
+    result = np.full(len(codes), np.nan)
+    for formula, rows in zip(formulas, np.split(order, ends), strict=False):
+        if formula is not None:
+            own = {name: columns[name][rows] for name in formula.inputs if name in columns}
+            result[rows] = formula.predict(own)
+    return result
 
 
 def _key(label: str) -> str:
