@@ -6,6 +6,7 @@ import dataclasses
 import shutil
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
@@ -30,17 +31,34 @@ _FORMAT = FileFormat("nas-surrogate-probes", "a list of probes", ("settings", "p
 def export_probes(subjects: Iterable[Subject], folder: Path, settings: Settings) -> list[str]:
     """Write each model, their features, an empty table of timings and a script that fills it in.
 
+    If it fails, it leaves nothing behind.
+
     Returns:
         The names of the probes. A model that fails to export is left out, with a warning.
     """
-    from nas_surrogate.latency.export import MeasurementError, export
-
     if (folder / MANIFEST).exists() or (folder / TIMINGS).exists():
         raise ValueError(
             f"{str(folder)!r} already holds probes or timings, which would be lost. "
             "Choose a new folder."
         )
+    new_folders = [one for one in (folder, *folder.parents) if not one.exists()]
     folder.mkdir(parents=True, exist_ok=True)
+    before = set(folder.iterdir())
+    try:
+        return _write_probes(subjects, folder, settings)
+    except BaseException:
+        for path in set(folder.iterdir()) - before:
+            if path.name.startswith("probe_") or path.name in (MANIFEST, TIMINGS, SCRIPT):
+                path.unlink()
+        for one in new_folders:
+            with suppress(OSError):  # Something else may have been put there meanwhile.
+                one.rmdir()
+        raise
+
+
+def _write_probes(subjects: Iterable[Subject], folder: Path, settings: Settings) -> list[str]:
+    from nas_surrogate.latency.export import MeasurementError, export
+
     probes = {}
     for index, subject in enumerate(subjects):
         path = folder / f"probe_{index:03}.onnx"

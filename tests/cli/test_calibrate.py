@@ -26,6 +26,7 @@ def one():
     return nn.Conv2d(16, 8, 3)
 
 def broken():
+    yield one()
     yield 1 / 0
 """
 MODELS = ("--models", "my_space:samples", "--input-shape", "16x12x12")
@@ -65,6 +66,20 @@ def test_the_exported_script_times_the_probes_without_this_package(capsys):
     assert (result["settings"]["threads"], result["settings"]["machine"]) == (1, None)
     assert main(["calibrate", *MODELS, "--export", "out"]) == 2
     assert pd.read_csv("out/timings.csv").ms.notna().all()
+
+
+def test_an_export_without_onnx_leaves_no_folder(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert main(["calibrate", *MODELS, "--export", "new/out"]) == 2
+    assert "[latency]" in capsys.readouterr().err
+    assert not Path("new").exists()
+
+
+def test_an_export_that_fails_halfway_leaves_only_what_was_there():
+    Path("out").mkdir()
+    Path("out/probe_notes.txt").touch()
+    assert main(["calibrate", "--models", "my_space:broken", *MODELS[2:], "--export", "out"]) == 2
+    assert [path.name for path in Path("out").iterdir()] == ["probe_notes.txt"]
 
 
 def test_the_exported_script_refuses_a_table_that_was_saved_differently(capsys, monkeypatch):
@@ -122,7 +137,7 @@ def test_fits_a_table_of_features(capsys):
         ("--models my_space", "module:callable"),
         ("--models my_space:absent", "AttributeError"),
         ("--models my_space:one --input-shape 16x12x12", "must be a list of models"),
-        ("--models my_space:broken --input-shape 3", "ZeroDivisionError"),
+        ("--models my_space:broken --input-shape 16x12x12", "ZeroDivisionError"),
         ("--models my_space:samples --input-shape 3x12x12", "(3, 12, 12)"),
     ],
 )
