@@ -17,7 +17,7 @@ from scipy.special import stdtrit
 
 import nas_surrogate as ns
 from nas_surrogate.latency.built_in import PROFILES
-from nas_surrogate.latency.cost_model import evaluate_terms
+from nas_surrogate.latency.cost_model import amounts_of_work
 from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM
 from nas_surrogate.latency.profile import DeviceProfile, scores
 from nas_surrogate.latency.settings import Settings
@@ -54,7 +54,7 @@ def leave_families_out(rows: pd.DataFrame, backend: str) -> pd.DataFrame:
         train = rows.drop(test.index)
         profile = fit(train)
         model = profile._model
-        parts = model.parts(evaluate_terms(model.terms, test))
+        parts = model.parts(amounts_of_work(model.terms, test))
         ms = train.latency_ms.to_numpy(float)
         predicted = {
             "Profile": profile.predict(test),

@@ -129,8 +129,8 @@ class CostModel:
         )
 
 
-def evaluate_terms(terms: tuple[Expression, ...], table: Table) -> Floats:
-    """A row of amounts for each row of the table."""
+def amounts_of_work(terms: tuple[Expression, ...], table: Table) -> Floats:
+    """A row of amounts for each row of the table, with NaN for one that is not finite."""
     names = dict.fromkeys(name for term in terms for name in term.inputs)
     columns, n_rows = read_columns(table, names)
     amounts = np.empty((n_rows, len(terms)))
@@ -139,7 +139,7 @@ def evaluate_terms(terms: tuple[Expression, ...], table: Table) -> Floats:
     return amounts
 
 
-def evaluate_row(terms: tuple[Expression, ...], row: Mapping[str, float]) -> Floats:
+def amounts_in_row(terms: tuple[Expression, ...], row: Mapping[str, float]) -> Floats:
     """One row of amounts. Most terms are one column, and looking those up is far quicker."""
     return np.array(
         [

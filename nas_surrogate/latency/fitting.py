@@ -12,7 +12,7 @@ from nas_surrogate.formula.columns import Floats, Table, read_columns
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.surrogate import Card
-from nas_surrogate.latency.cost_model import CostModel, evaluate_terms
+from nas_surrogate.latency.cost_model import CostModel, amounts_of_work
 from nas_surrogate.latency.costs import DEFAULT_MS, GROUP_OF
 from nas_surrogate.latency.posterior import Posterior, fit_costs
 from nas_surrogate.latency.profile import DeviceProfile, model_columns, scores
@@ -59,7 +59,7 @@ def fit_operators(
     shape = (groups[:, None] == groups) + np.eye(len(groups))
     fits = []
     for block in CHANNEL_BLOCKS:
-        amounts = evaluate_terms(terms, as_table(features, block, settings.precision))
+        amounts = amounts_of_work(terms, as_table(features, block, settings.precision))
         covariances = [_SCALE_DOUBT**2 + spread**2 * shape for spread in _OPERATOR_SPREADS]
         fits.append(
             (_fit_afresh(amounts, ms, defaults, covariances, _OPERATOR_NOISE), amounts, block)
@@ -80,7 +80,7 @@ def fit_table(
     """Price a constant and the given terms, starting from equal shares of the time."""
     _check_enough(len(ms))
     terms = tuple(dict.fromkeys([Expression((1.0,)), *terms]))
-    amounts = evaluate_terms(terms, table)
+    amounts = amounts_of_work(terms, table)
     for term, column in zip(terms, amounts.T, strict=True):
         if not (column >= 0).all():
             row = int(np.argmin(column >= 0))
@@ -118,7 +118,7 @@ def update(
         features: The timed models, if known.
     """
     old = base._model
-    amounts = evaluate_terms(old.terms, table)
+    amounts = amounts_of_work(old.terms, table)
     is_defined = np.isfinite(old.parts(amounts).sum(axis=1))
     amounts, ms = amounts[is_defined], ms[is_defined]
     if len(ms) < (1 if old.n_timings else MIN_TIMINGS):

@@ -14,7 +14,7 @@ from nas_surrogate.features.record import Features, Kind
 from nas_surrogate.formula.columns import Floats, Table
 from nas_surrogate.formula.fields import check_choice, check_record, wrong_field
 from nas_surrogate.formula.surrogate import Card, Surrogate
-from nas_surrogate.latency.cost_model import CostModel, evaluate_row, evaluate_terms
+from nas_surrogate.latency.cost_model import CostModel, amounts_in_row, amounts_of_work
 from nas_surrogate.latency.costs import DEFAULT_MS
 from nas_surrogate.latency.integer_terms import IntegerTally
 from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM
@@ -94,7 +94,7 @@ class DeviceProfile(Surrogate):
 
     def predict(self, table: Table) -> Floats:
         """The ms of each row, or NaN where undefined. ``columns`` makes a row from features."""
-        predicted = self._model.parts(evaluate_terms(self._model.terms, table)).sum(axis=1)
+        predicted = self._model.parts(amounts_of_work(self._model.terms, table)).sum(axis=1)
         if not self._model.n_timings:
             warnings.warn(self._not_calibrated(), stacklevel=2)
             given = [name for name in self.card.ranges if name in table]
@@ -150,7 +150,7 @@ class DeviceProfile(Surrogate):
         if missing := [name for name in self.inputs if name not in row]:
             doubt = doubt or f"it reads {', '.join(missing[:3])}, which these features lack"
         else:
-            [parts] = self._model.parts(evaluate_row(self._model.terms, row)[None])
+            [parts] = self._model.parts(amounts_in_row(self._model.terms, row)[None])
             ms, log_scale = float(parts.sum()), self._model.log_scale(parts)
             novel = self._model.novel_shares(parts)
             if math.isnan(ms):
