@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
+from collections.abc import Sequence
 from itertools import takewhile
+from weakref import WeakKeyDictionary
 
 from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
@@ -14,6 +17,30 @@ from nas_surrogate.pruning.record import GAVE_UP_KEY, Record, split_decision
 
 # Far past the point where our pruner finishes a trial, yet an end if the objective never does.
 _MAX_EXTRA_TRIALS = 100
+
+
+class _Tally:
+    """One study's trained trials. It looks at each ended trial once."""
+
+    def __init__(self) -> None:
+        self._n_seen = self._n_complete = self._n_stopped = 0
+        self._open: list[int] = []
+
+    def count(self, trials: Sequence[FrozenTrial]) -> tuple[int, int]:
+        """How many have completed, and how many were pruned after a report."""
+        unread = [*(trials[number] for number in self._open), *trials[self._n_seen :]]
+        self._n_seen = len(trials)
+        self._open = [trial.number for trial in unread if not trial.state.is_finished()]
+        for trial in unread:
+            if trial.state.is_finished() and not _is_futile(trial):
+                self._n_complete += trial.state == TrialState.COMPLETE
+                self._n_stopped += trial.state == TrialState.PRUNED and trial.last_step is not None
+        return self._n_complete, self._n_stopped
+
+
+# Not in the callback, which can then be pickled and shared between studies.
+_tallies: WeakKeyDictionary[Study, _Tally] = WeakKeyDictionary()
+_tallying = threading.Lock()
 
 
 class MaxTrainedTrials:
@@ -42,18 +69,16 @@ class MaxTrainedTrials:
         self._max_infeasible = max_infeasible
 
     def __call__(self, study: Study, trial: FrozenTrial) -> None:
-        states = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
-        ended = study.get_trials(deepcopy=False, states=states)
-        useful = [t for t in ended if not _is_futile(t)]
-        n_complete = sum(t.state == TrialState.COMPLETE for t in useful)
-        n_stopped = sum(t.state == TrialState.PRUNED and t.last_step is not None for t in useful)
+        with _tallying:
+            trials = study.get_trials(deepcopy=False)
+            n_complete, n_stopped = _tallies.setdefault(study, _Tally()).count(trials)
         if n_complete + n_stopped >= self._n + (0 if n_complete else _MAX_EXTRA_TRIALS):
             study.stop()
             return
-        futile = list(takewhile(_is_futile, reversed(ended)))
         # After such a stop the user changes something, which deserves a whole new allowance.
         gave_up_at = study.user_attrs.get(GAVE_UP_KEY, -1)
-        futile = [t for t in futile if t.number > gave_up_at]
+        latest = (t for t in reversed(trials) if t.state.is_finished())
+        futile = list(takewhile(lambda t: t.number > gave_up_at and _is_futile(t), latest))
         if len(futile) >= self._max_infeasible:
             study.stop()
             study.set_user_attr(GAVE_UP_KEY, futile[0].number)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from optuna import Study, Trial
+from optuna.storages import GrpcStorageProxy
 from optuna.trial import FrozenTrial
 
 HAS_TRIAL_CONSTRAINTS = hasattr(Trial, "set_constraint")
@@ -33,8 +34,6 @@ def _system_attrs(trial: Trial) -> dict[str, Any]:
     return trial._cached_frozen_trial.system_attrs
 
 
-def breaks_a_constraint(trial: FrozenTrial) -> bool:
-    """Whether Optuna holds the trial to be infeasible, by our limits or the user's own."""
-    if HAS_TRIAL_CONSTRAINTS:
-        return any(value > 0 for value in trial.constraints.values())
-    return any(value > 0 for value in trial.system_attrs.get("constraints") or ())
+def loses_order(study: Study) -> bool:
+    """Whether the storage gives a trial's parameters back in any order, as protobuf's maps do."""
+    return isinstance(study._storage, GrpcStorageProxy)

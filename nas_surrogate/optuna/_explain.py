@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
 
-from nas_surrogate.optuna._compat import breaks_a_constraint
 from nas_surrogate.optuna._mirror import signs_of
 from nas_surrogate.pruning.explanation import Account, decision_table
 from nas_surrogate.pruning.record import Record, split_decision
+from nas_surrogate.refitting.sources.optuna_constraints import breaks_a_constraint
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,6 +51,7 @@ def _account(trial: FrozenTrial) -> Account:
     record = Record.from_attrs(trial.user_attrs)
     outcome, reason = split_decision(trial.user_attrs)
     is_complete = trial.state == TrialState.COMPLETE
+    is_infeasible = is_complete and breaks_a_constraint(trial.system_attrs)
     return Account(
         number=trial.number,
         state=trial.state.name,
@@ -59,5 +60,5 @@ def _account(trial: FrozenTrial) -> Account:
         reason=reason,
         reports=trial.intermediate_values,
         value=trial.values[0] if is_complete else None,
-        is_feasible=not (record.is_infeasible or (is_complete and breaks_a_constraint(trial))),
+        is_feasible=not (record.is_infeasible or is_infeasible),
     )

@@ -15,7 +15,7 @@ from optuna import Study, Trial, TrialPruned
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 
 from nas_surrogate.features import Features
-from nas_surrogate.optuna._compat import set_constraint, was_queued
+from nas_surrogate.optuna._compat import loses_order, set_constraint, was_queued
 from nas_surrogate.optuna._pruner import SurrogatePruner
 from nas_surrogate.pruning.constraints import Constraint, as_constraints
 from nas_surrogate.pruning.examination import Examination, examine
@@ -111,6 +111,7 @@ def gate(
             gate="forced" if force else "passed" if is_feasible else "infeasible",
             is_verified=is_verified,
             n_gated_params=len(trial.params),
+            gated_params=tuple(trial.params) if loses_order(trial.study) else None,
             violations=_set_constraints(trial, found, before.violations),
             features=found.columns or before.features,
         )
@@ -172,7 +173,10 @@ def _decide(trial: Trial, record: Record, limits: list[str], before: Record) -> 
     if before.gate in ("passed", "audited", "forced") and record.gate == "passed":
         # The first call decided. A later one only adds its limits.
         again = dataclasses.replace(
-            record, gate=before.gate, n_gated_params=before.n_gated_params, forecast=before.forecast
+            before,
+            is_verified=record.is_verified,
+            violations=record.violations,
+            features=record.features,
         )
         trial.set_user_attr(RECORD_KEY, again.to_text())
         return before.gate, trial.user_attrs[DECISION_KEY]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from itertools import islice
 from typing import Any
 
 from optuna import Study
@@ -16,13 +15,13 @@ from optuna.distributions import (
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from nas_surrogate.optuna._compat import breaks_a_constraint
 from nas_surrogate.pruning.candidate import Candidate, identity_of
 from nas_surrogate.pruning.judge import Judge
 from nas_surrogate.pruning.placing import place_among, place_in_range
 from nas_surrogate.pruning.record import Record
 from nas_surrogate.pruning.settings import Settings
 from nas_surrogate.pruning.trial import Curve, Status, Trial, as_score
+from nas_surrogate.refitting.sources.optuna_constraints import breaks_a_constraint
 
 _STATUS = {TrialState.RUNNING: Status.RUNNING, TrialState.COMPLETE: Status.FINISHED}
 
@@ -68,7 +67,8 @@ class Mirror:
     def read(self, frozen: FrozenTrial, record: Record) -> Trial:
         """A stored trial, as the core sees it."""
         status = _STATUS.get(frozen.state, Status.STOPPED)
-        if record.is_infeasible or (frozen.state.is_finished() and breaks_a_constraint(frozen)):
+        has_ended = frozen.state.is_finished()
+        if record.is_infeasible or (has_ended and breaks_a_constraint(frozen.system_attrs)):
             status = Status.INFEASIBLE
         values = frozen.values if status is Status.FINISHED else None
         is_gated = record.gate is not None
@@ -89,11 +89,19 @@ class Mirror:
         # The core remembers its work by candidate, so an unchanged one must stay the same object.
         known = self._candidates.setdefault(frozen.number, {})
         if n_params not in known or known[n_params].features != record.features:
-            params = dict(islice(frozen.params.items(), n_params))
+            params = {name: frozen.params[name] for name in _in_order(frozen, record)[:n_params]}
             position = {name: _place(v, frozen.distributions[name]) for name, v in params.items()}
             identity = identity_of(frozen.number, params, position, record.features)
             known[n_params] = Candidate(params, position, record.features, identity)
         return known[n_params]
+
+
+def _in_order(frozen: FrozenTrial, record: Record) -> list[str]:
+    """The names of the parameters, those that the gate saw first."""
+    if record.gated_params is None:
+        return list(frozen.params)
+    names = dict.fromkeys([*record.gated_params, *sorted(frozen.params)])
+    return [name for name in names if name in frozen.params]
 
 
 def _place(value: Any, distribution: BaseDistribution) -> float | str:

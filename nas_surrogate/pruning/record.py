@@ -26,6 +26,7 @@ class Record:
     Attributes:
         gate: The gate's outcome, or None if the trial has not been there.
         n_gated_params: The number of parameters that had been suggested by then.
+        gated_params: Their names, if the storage does not keep the order of suggestions.
         violations: For each limit, the excess as a share of it. Positive if it is broken.
         is_verified: False if some limit could not be settled.
         features: The model's features, and its ``latency_ms`` if a limit gave one.
@@ -34,6 +35,7 @@ class Record:
 
     gate: str | None = None
     n_gated_params: int = 0
+    gated_params: tuple[str, ...] | None = None
     violations: Mapping[str, float] = field(default_factory=dict)
     is_verified: bool = True
     features: Mapping[str, float] = field(default_factory=dict)
@@ -51,6 +53,8 @@ class Record:
             fields.update(zip(_FORECAST_FIELDS, self.forecast, strict=True))
         if self.gate is not None:
             fields.update(gate=self.gate, n_gated_params=self.n_gated_params)
+        if self.gated_params is not None:
+            fields["gated_params"] = self.gated_params
         if not self.is_verified:
             fields["verified"] = False
         fields.update({_VIOLATION + name: value for name, value in self.violations.items()})
@@ -67,9 +71,11 @@ class Record:
             if (version := fields.pop("version")) > _VERSION:
                 raise ValueError(f"it has format version {version}; upgrade nas-surrogate")
             bounds = [float(fields.pop(name)) for name in _FORECAST_FIELDS if name in fields]
+            names = fields.pop("gated_params", None)
             return cls(
                 gate=fields.pop("gate", None),
                 n_gated_params=int(fields.pop("n_gated_params", 0)),
+                gated_params=None if names is None else tuple(map(str, names)),
                 is_verified=bool(fields.pop("verified", True)),
                 forecast=Forecast(*bounds) if bounds else None,
                 violations={

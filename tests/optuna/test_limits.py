@@ -1,6 +1,8 @@
 """Limits in a study. These also run on Optuna 4, whose samplers need ``constraints_func``."""
 
 import logging
+import pickle
+from collections import Counter
 
 import numpy as np
 import optuna
@@ -11,10 +13,12 @@ from nas_surrogate import Features, SizeConstraint
 from nas_surrogate.optuna import (
     MaxTrainedTrials,
     SurrogatePruner,
+    _callbacks,
     constraints_func,
     explain,
     gate,
 )
+from nas_surrogate.refitting.sources.optuna_constraints import breaks_a_constraint
 from tests.studies import EPOCHS, add_curves, follow, formula, new_study, objective, rising
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::optuna.exceptions.ExperimentalWarning")
@@ -131,6 +135,22 @@ def test_max_trained_trials_counts_earlier_runs_and_no_rejections():
     assert (explain(study)["steps"] > 0).sum() == 6 < len(study.trials) / 2
 
 
+def test_max_trained_trials_reads_a_trial_when_it_ends_and_not_again(monkeypatch):
+    n_reads, is_futile = Counter(), _callbacks._is_futile
+    monkeypatch.setattr(
+        _callbacks, "_is_futile", lambda t: n_reads.update([t.number]) or is_futile(t)
+    )
+    callback = pickle.loads(pickle.dumps(MaxTrainedTrials(30)))
+    for study in (new_study(), new_study()):
+        n_reads.clear()
+        elsewhere = study.ask()
+        study.optimize(lambda trial: 1.0, n_trials=10, callbacks=[callback])
+        study.tell(elsewhere, 1.0)
+        study.optimize(lambda trial: 1.0, n_trials=99, callbacks=[callback])
+        assert len(study.trials) == 30
+        assert max(n_reads.values()) <= 2
+
+
 def test_max_trained_trials_goes_on_until_there_is_a_result():
     study = new_study(max_reject_rate=0.95)
     study.optimize(lambda t: follow(t, rising(1 / (1 + t.number))), callbacks=[MaxTrainedTrials(3)])
@@ -153,6 +173,19 @@ def test_an_infeasible_trial_can_be_finished_untrained():
     assert {(t.state, len(t.intermediate_values)) for t in over} == {(TrialState.COMPLETE, 0)}
     assert all(recorded(trial)[0] > 0 for trial in over)
     assert study.best_params["params"] <= 3000
+
+
+@pytest.mark.parametrize("violation", [0.0, 1e-9])
+def test_the_users_own_constraint_is_read_as_optuna_reads_it(violation):
+    def constrained(trial):
+        if not IS_OPTUNA_4:
+            trial.set_constraint("memory", violation)
+        return 1.0
+
+    extra = {"constraints_func": lambda trial: [-1, violation]} if IS_OPTUNA_4 else {}
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, **extra))
+    study.optimize(constrained, n_trials=1)
+    assert breaks_a_constraint(study.trials[0].system_attrs) == (violation > 0)
 
 
 def test_a_forced_trial_trains_but_its_violation_is_recorded():

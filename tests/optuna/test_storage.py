@@ -1,5 +1,6 @@
 """State lives in the storage: resuming, threads, processes and the stored format."""
 
+import copy
 import getpass
 import glob
 import json
@@ -10,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,7 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 from nas_surrogate import Features, SizeConstraint
-from nas_surrogate.optuna import SurrogatePruner, explain, gate
+from nas_surrogate.optuna import SurrogatePruner, _compat, explain, gate
 from tests.studies import EPOCHS, follow, formula, is_rejected, new_study, objective, rising
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -93,6 +95,45 @@ def test_a_reloaded_study_decides_as_an_unbroken_one(kind, request):
         study.sampler = sampler
     assert explain(study)["reason"].tolist() == explain(unbroken)["reason"].tolist()
     assert {"rejected", "stopped", "passed"} <= set(explain(study)["decision"])
+
+
+@pytest.fixture
+def grpc(tmp_path):
+    pytest.importorskip("grpc")
+    from optuna.storages._grpc.server import make_server
+
+    # The two parts of the address make up the name of a Unix socket.
+    address = {"host": f"unix:{tmp_path}/socket", "port": 0}
+    server = make_server(optuna.storages.InMemoryStorage(), **address)
+    server.start()
+    with closing(optuna.storages.GrpcStorageProxy(**address)) as proxy:
+        yield proxy
+    server.stop(None).wait()
+
+
+@pytest.fixture
+def reversing(monkeypatch):
+    """Stands in for gRPC, whose order is a matter of chance, with one that is always wrong."""
+
+    class Reversing(optuna.storages.InMemoryStorage):
+        def get_all_trials(self, *args, **options):
+            trials = [copy.copy(trial) for trial in super().get_all_trials(*args, **options)]
+            for trial in trials:
+                trial.params = dict(reversed(trial.params.items()))
+            return trials
+
+    monkeypatch.setattr(_compat, "GrpcStorageProxy", Reversing)
+    return Reversing()
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize("kind", ["grpc", "reversing"])
+def test_a_storage_that_loses_the_order_of_parameters_changes_no_decision(kind, request):
+    plain, other = new_study(), new_study(storage=request.getfixturevalue(kind))
+    for study in (plain, other):
+        study.optimize(late_lr, n_trials=32)
+    assert explain(other)["reason"].tolist() == explain(plain)["reason"].tolist()
+    assert json.loads(other.trials[0].user_attrs["ns_record"])["gated_params"] == ["z_first", "x"]
 
 
 def test_a_long_study_decides_alike_when_reloaded_between_refits():

@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import optuna
 import pandas as pd
 from optuna.study import StudyDirection
@@ -20,6 +19,7 @@ from nas_surrogate.pruning.record import (
     Record,
 )
 from nas_surrogate.refitting.sources.names import STEP_NAMES, Direction, names_table
+from nas_surrogate.refitting.sources.optuna_constraints import breaks_a_constraint
 from nas_surrogate.refitting.sources.states import State, state_of
 from nas_surrogate.refitting.sources.trial_log import LoggedTrial, TrialLog
 from nas_surrogate.tables import find_column, numeric_column
@@ -146,7 +146,7 @@ def _trial(
         # A pruned trial's value is only its last report.
         results=values if state == "complete" else {},
         attrs=_flat({key: value for key, value in user_attrs.items() if key not in _OWN_KEYS}),
-        is_feasible=not record.is_infeasible and not _breaks_a_constraint(system_attrs),
+        is_feasible=not record.is_infeasible and not breaks_a_constraint(system_attrs),
     )
 
 
@@ -156,14 +156,3 @@ def _flat(attrs: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         is_nested = isinstance(value, Mapping)
         flat |= _flat(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
     return flat
-
-
-def _breaks_a_constraint(system_attrs: Mapping[str, Any]) -> bool:
-    """From the attributes, as those are all that an export has: a list, or a key for each."""
-    for key, value in system_attrs.items():
-        if key.partition(":")[0].lower() == "constraints" and value is not None:
-            if isinstance(value, str):
-                value = re.findall(r"[^\s,()\[\]]+", value)
-            if (np.asarray(value, float) > 0).any():
-                return True
-    return False
