@@ -83,10 +83,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 def render(result: Mapping[str, Any]) -> str:
     """Each formula with its verdict and its R² beside the baselines, then what was written."""
+    from nas_surrogate.refitting.observations import describe_counts
+
     blocks = [result.get("summary", "")]
     if counts := result.get("counts"):
-        counted = ", ".join(f"{count:,} {name}" for name, count in counts.items())
-        blocks.append("\n".join(map(_wrap, [f"{counted}.", *result["notes"]])))
+        blocks.append("\n".join(map(_wrap, [describe_counts(counts), *result["notes"]])))
     for one in result.get("formulas", ()):
         where = f" on {one['label']}" if one["label"] else ""
         blocks += [f"{one['target']}{where} = {one['formula']}", _wrap(" ".join(one["summary"]))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -42,6 +43,7 @@ class Observations:
         family: Each row's family of architectures, if a column gives it.
         sources: What was read, without passwords.
         counts: Trials by state and dropped rows by cause, such as ``{"pruned trials": 12}``.
+            No trial and no row is under two of them.
         notes: What the user should know about the reading, a sentence each.
         warnings: Those notes that call the result into question, such as survivor bias.
     """
@@ -79,3 +81,12 @@ class Observations:
             elif name in ("inputs", "context"):
                 changes[name] = {key: column[rows] for key, column in value.items()}
         return dataclasses.replace(self, **changes)
+
+
+def describe_counts(counts: Mapping[str, int]) -> str:
+    """Counts of rows and trials as a sentence."""
+    parts = (
+        f"{n:,} {what}" if n != 1 else "1 " + re.sub(r"\b(row|trial)s\b", r"\1", what, count=1)
+        for what, n in counts.items()
+    )
+    return f"{', '.join(parts)}."

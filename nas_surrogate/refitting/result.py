@@ -6,6 +6,7 @@ import os
 
 from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.refitting.findings import Account
+from nas_surrogate.refitting.observations import describe_counts
 
 
 class Refit:
@@ -29,8 +30,7 @@ class Refit:
 
     def __str__(self) -> str:
         account = self._account
-        counts = ", ".join(f"{count:,} {name}" for name, count in account.counts.items())
-        blocks = [[f"{counts}.", *account.notes]]
+        blocks = [[describe_counts(account.counts), *account.notes]]
         for findings in account.findings:
             where = f" on {findings.label}" if findings.label else ""
             headline = f"{findings.formula.card.target}{where} = {findings.formula}"

@@ -73,7 +73,7 @@ def _is_outcome(settings: pd.DataFrame, name: str, results: pd.DataFrame) -> boo
     """Whether a column is known only after training, so that a gate must not see it."""
     cells = settings[name]
     is_length = find_column(cells.to_frame(), *STEP_NAMES, *LENGTH_NAMES) is not None
-    return is_length or is_outcome(cells, settings) or is_copy(cells, results)
+    return is_length or is_outcome(cells, settings) or is_copy(cells, results, or_near=True)
 
 
 def params_of(settings: pd.DataFrame, columns: Sequence[str]) -> list[dict[str, Any]]:

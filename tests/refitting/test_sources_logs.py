@@ -11,6 +11,7 @@ from optuna.trial import TrialState
 
 from nas_surrogate import Features, SizeConstraint
 from nas_surrogate.optuna import gate
+from nas_surrogate.refitting.observations import describe_counts
 from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.sources.storage import open_storage, without_password
 from tests.optuna.test_storage import postgres  # noqa: F401
@@ -137,7 +138,8 @@ def test_an_export_has_no_epochs_so_pruned_values_are_dropped(study, tmp_path, i
     assert rows.target.tolist() == finals(study)
     assert rows.epoch is None
     assert set(rows.inputs) == {*NAMES, "optimizer=adam", "nn_total_params"}
-    assert rows.counts["pruned trials dropped for having no value at a known epoch"] == 2
+    assert rows.counts == {"complete trials": 6, "pruned trials": 2, "failed trials": 2}
+    assert "Dropped 2 of the pruned trials, for having no value at a known epoch." in rows.notes
     assert "so it is maximized" in " ".join(rows.notes)
 
 
@@ -201,6 +203,21 @@ def test_made_up_values_of_infeasible_trials_are_dropped():
         rows = gather(source)
         assert set(rows.target) == {0.9}
         assert rows.counts["infeasible trials"] == finals(study).count(-1) > 0
+
+
+def test_each_trial_is_under_one_heading():
+    def varied(trial):
+        size = Features(params=trial.number, macs=1)
+        limits = [SizeConstraint(max_params=4)]
+        gate(trial, size, constraints=limits, prune_infeasible=trial.number < 8)
+        if trial.number == 0:
+            raise optuna.TrialPruned()
+        return trial.suggest_float("x", 0, 1)
+
+    rows = gather(run(varied))
+    assert describe_counts(rows.counts) == "1 pruned trial, 4 complete trials, 5 infeasible trials."
+    assert "Survivor bias: 1 pruned" in rows.warnings[0]
+    assert "Dropped 2 of the infeasible trials' final values" in " ".join(rows.notes)
 
 
 @pytest.mark.parametrize("attr", [{"constraints": [0.0, 1e-3]}, {"constraints:memory": 2.0}])

@@ -94,8 +94,23 @@ def test_what_is_left_out_is_said(name, cells, why):
 def test_an_input_that_explains_everything_stays():
     rows = gather({"f0": NOISE, "f1": TRIALS.lr, "x": TRIALS.accuracy, "y": TRIALS.accuracy})
     assert (rows.target_name, list(rows.inputs)) == ("y", ["f0", "f1", "x"])
-    assert "x ranks the rows just as y does" in rows.warnings[0]
+    assert "x follows y almost exactly" in rows.warnings[0]
     assert list(gather({"a": NOISE, "y": NOISE}).inputs) == ["a"]
+
+
+@pytest.mark.parametrize("table", [TRIALS, CURVES], ids=["results", "curves"])
+def test_an_estimate_close_to_the_target_stays_and_a_copy_stays_if_named(table):
+    estimate = TRIALS.accuracy + np.tile([0.0015, -0.0015], N // 2)
+    n_reports = len(table) // N
+    table = table.assign(
+        proxy=np.repeat(estimate.to_numpy(), n_reports),
+        twin=np.repeat(TRIALS.accuracy.round(3).to_numpy(), n_reports),
+    )
+    rows = gather(table)
+    assert list(rows.inputs)[:3] == ["lr", "units", "proxy"] and "twin" not in rows.inputs
+    assert "proxy follows accuracy almost exactly" in rows.warnings[0]
+    rows = gather(table, features=["proxy", "twin"])
+    assert (list(rows.inputs), rows.warnings) == (["proxy", "twin"], [])
 
 
 def test_features_are_taken_as_given():

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate.formula.columns import Floats
+from nas_surrogate.refitting.sources.copies import resembles
 from nas_surrogate.refitting.sources.inputs import warn_of_spellings
 from nas_surrogate.refitting.sources.names import DEVICE_NAMES, TASK_NAMES, listing, words_of
 from nas_surrogate.refitting.sources.sheet import Remarks, Sheet
@@ -52,16 +53,24 @@ def refuse_if_empty(sheet: Sheet, remarks: Remarks) -> None:
 
 def warn_of_leaks(sheet: Sheet, inputs: Mapping[str, Floats], remarks: Remarks) -> None:
     """An outcome under an unusual name cannot be told from an input that explains everything."""
-    rows = slice(None, None, -(-len(sheet.values) // _N_SAMPLE_ROWS))
-    ranks = pd.DataFrame({name: column[rows] for name, column in inputs.items()}).rank()
-    target = pd.Series(sheet.values[rows]).rank()
+    finals = np.flatnonzero(sheet.is_final)
+    rows = finals[:: max(-(-len(finals) // _N_SAMPLE_ROWS), 1)]
+    table = pd.DataFrame({name: column[rows] for name, column in inputs.items()})
+    target = pd.Series(sheet.values[rows])
     if len(inputs) < 2 or target.nunique() < 20:
         return
-    ranks = ranks.loc[:, ranks.nunique() > 1]
-    if names := list(ranks.columns[ranks.corrwith(target).abs() > 0.9995]):
+    table = table.loc[:, table.nunique() > 1]
+    correlations = table.rank().corrwith(target.rank()).abs()
+    names = [
+        name
+        for name in inputs
+        if name in table
+        if correlations[name] > 0.9995 or resembles(inputs[name][rows], sheet.values[rows])
+    ]
+    if names:
         remarks.warnings.append(
-            f"{listing(names)} ranks the rows just as {sheet.target.name} does. If it is known "
-            "only afterwards, name the inputs with features= (--features)."
+            f"{listing(names)} follows {sheet.target.name} almost exactly. If it is known only "
+            "afterwards, name the inputs with features= (--features)."
         )
 
 
@@ -69,7 +78,8 @@ def warn_of_bias(sheet: Sheet, groups: Sequence[str], remarks: Remarks) -> None:
     """Warn of trials that did not survive, and of rows that are not comparable."""
     lost = [f"{n:,} {s}" for s in ("pruned", "failed") if (n := remarks.counts[f"{s} trials"])]
     # A pruned trial's timing is as good as any, if it has one.
-    if lost and (not sheet.target.is_latency or any("dropped" in key for key in remarks.counts)):
+    has_gaps = bool(remarks.dropped) or any("dropped" in key for key in remarks.counts)
+    if lost and (not sheet.target.is_latency or has_gaps):
         remarks.warnings.append(
             f"Survivor bias: {' and '.join(lost)} trials have no final score. The formula learns "
             "final scores from the survivors alone, so it may be too hopeful about the others."

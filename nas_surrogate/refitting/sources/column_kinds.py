@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from nas_surrogate.features.record import Features
+from nas_surrogate.refitting.sources.copies import repeats, resembles
 from nas_surrogate.refitting.sources.names import (
     FALLING,
     HELD_OUT,
@@ -93,23 +93,15 @@ def is_in_a_series(name: str, siblings: pd.DataFrame) -> bool:
     return bool(re.fullmatch("[fF]1", name) and find_column(siblings, "f0", "f2"))
 
 
-def is_copy(cells: pd.Series[Any], results: pd.DataFrame) -> bool:
-    """Whether a column repeats one of the results, perhaps rounded, rescaled or as an error."""
+def is_copy(cells: pd.Series[Any], results: pd.DataFrame, *, or_near: bool = False) -> bool:
+    """Whether a column repeats one of the results, or with ``or_near`` comes close to one."""
     # A result may well follow a setting that closely.
     words = words_of(str(cells.name))
     if not pd.api.types.is_numeric_dtype(cells) or words & (_SETTING_WORDS | _INPUT_WORDS):
         return False
     numbers = numeric_column(cells.to_frame("cells"), "cells")
-    for name in results:
-        result = results[name].to_numpy(float)
-        is_known = np.isfinite(numbers) & np.isfinite(result)
-        x, y = numbers[is_known], result[is_known]
-        if len(y) < 3:
-            continue
-        for form in (x, -x, 1 - x, 100 - x, x / 100, x * 100, 1 - x / 100, x / 1e3, x * 1e3):
-            if np.abs(form - y).mean() < 0.02 * np.abs(y - np.median(y)).mean():
-                return True
-    return False
+    matches = resembles if or_near else repeats
+    return any(matches(numbers, results[name].to_numpy(float)) for name in results)
 
 
 def find_feature_columns(table: pd.DataFrame) -> dict[str, str]:

@@ -140,7 +140,7 @@ def gather(
         family=None if family is None else _labels(sheet.table[[family]]),
         sources=[one.origin for one in opened],
         counts=dict(remarks.counts),
-        notes=list(dict.fromkeys(remarks.notes)),
+        notes=remarks.all_notes(),
         warnings=list(dict.fromkeys(remarks.warnings)),
     )
 

@@ -54,8 +54,7 @@ def log_sheet(log: TrialLog, request: Request, remarks: Remarks) -> Sheet:
 
     rows = []
     for trial, value in zip(trials, values.tolist(), strict=True):
-        remarks.count(f"{trial.state} trials", 1)
-        remarks.count("infeasible trials", not trial.is_feasible)
+        remarks.count(f"{_heading(trial)} trials", 1)
         if is_timing and trial.state in ("complete", "pruned"):
             rows.append([(math.nan, value, True)])
         else:
@@ -123,14 +122,19 @@ def _target(log: TrialLog, table: pd.DataFrame, given: str | None, remarks: Rema
     return describe_target(column)
 
 
+def _heading(trial: LoggedTrial) -> str:
+    """The one count that a trial belongs to."""
+    return trial.state if trial.is_feasible else "infeasible"
+
+
 def _rows(trial: LoggedTrial, value: float, has_curves: bool, remarks: Remarks) -> list[_Row]:
     reports = [trial.curve[step] for step in sorted(trial.curve)] if has_curves else []
     rows = [(float(epoch), report, False) for epoch, report in enumerate(reports, 1)]
     if trial.state != "complete":
-        remarks.count_without_value(trial.state, not rows)
+        remarks.drop_without_value(_heading(trial), not rows)
         return rows
     if not trial.is_feasible:
-        remarks.count("infeasible trials whose final value was dropped", 1)
+        remarks.drop_trials("the infeasible trials' final values, which may be made up", 1)
         return rows
     return [*rows[:-1], (len(rows) or math.nan, value, True)]
 

@@ -168,6 +168,8 @@ def _without_twins(sheet: Sheet, origin: Rows, shared: list[str], remarks: Remar
     is_twin = is_twin & is_shared & (has_elder | epoch.isna().to_numpy())
     trial = link(sheet.trial, np.where(is_shared, key, len(key) + np.arange(len(key))))
     remarks.count("rows dropped for repeating another source", is_twin.sum())
+    if is_twin.any() and any(key.endswith(" trials") for key in remarks.counts):
+        remarks.notes.append("A trial that two sources share is in the counts of both.")
     return dataclasses.replace(sheet, trial=trial).take(~is_twin)
 
 

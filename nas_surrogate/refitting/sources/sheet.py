@@ -32,6 +32,7 @@ class Remarks:
     """What the user is told about a reading."""
 
     counts: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     fills: dict[str, float] = field(default_factory=dict)
@@ -41,9 +42,19 @@ class Remarks:
         if number:
             self.counts[what] += int(number)
 
-    def count_without_value(self, state: str, number: int | np.integer) -> None:
-        """Count trials that did not complete, and left nothing that can be used."""
-        self.count(f"{state} trials dropped for having no value at a known epoch", number)
+    def drop_trials(self, what: str, number: int | np.integer) -> None:
+        """Add to the trials that lose something. They are also among ``counts``, by state."""
+        if number:
+            self.dropped[what] += int(number)
+
+    def drop_without_value(self, state: str, number: int | np.integer) -> None:
+        """Note trials that did not complete, and left nothing that can be used."""
+        self.drop_trials(f"the {state} trials, for having no value at a known epoch", number)
+
+    def all_notes(self) -> list[str]:
+        """The notes, each once, after those on dropped trials."""
+        dropped = [f"Dropped {number:,} of {what}." for what, number in self.dropped.items()]
+        return list(dict.fromkeys([*dropped, *self.notes]))
 
     def left_out(self, why: str, columns: Sequence[str]) -> None:
         """Say why some columns are no inputs, if there are any."""

@@ -90,7 +90,7 @@ def table_sheet(table: pd.DataFrame, name: str, request: Request, remarks: Remar
             # The lone value of a trial that failed is more likely a placeholder than a report.
             is_usable = np.isin(states, [*finals, "pruned"] if step else finals)
             for state, number in pd.Series(states[is_kept & ~is_usable]).value_counts().items():
-                remarks.count_without_value(str(state), number)
+                remarks.drop_without_value(str(state), number)
             is_kept = is_kept & is_usable
     elif has_curves and np.ptp(last := epoch[is_final]) > 0:
         remarks.notes.append(
