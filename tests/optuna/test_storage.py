@@ -130,8 +130,9 @@ def reversing(monkeypatch):
 @pytest.mark.parametrize("kind", ["grpc", "reversing"])
 def test_a_storage_that_loses_the_order_of_parameters_changes_no_decision(kind, request):
     plain, other = new_study(), new_study(storage=request.getfixturevalue(kind))
-    for study in (plain, other):
-        study.optimize(late_lr, n_trials=32)
+    for study in (plain, other, plain, other):
+        study.pruner = SurrogatePruner(max_steps=EPOCHS)  # It must read the first half back.
+        study.optimize(late_lr, n_trials=16)
     assert explain(other)["reason"].tolist() == explain(plain)["reason"].tolist()
     assert json.loads(other.trials[0].user_attrs["ns_record"])["gated_params"] == ["z_first", "x"]
 
