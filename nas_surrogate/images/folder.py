@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,14 +20,17 @@ _IMAGE_SUFFIXES = frozenset(
 )
 # A large JPEG decodes many times faster at a fraction of its size, but no smaller than this.
 _DRAFT_SIZE = (128, 128)
+_SPLIT = re.compile(
+    r"(?:.*[-_ ])?(train|test|val|valid|validation|dev|eval)(?:ing)?"
+    r"(?:[-_ ]?(?:set|data|images|\d+))?",
+    re.IGNORECASE,
+)
 
 
 def open_folder(root: Path) -> Source:
     """List the files. None is opened yet."""
-    # Otherwise a dataset that comes split would have the classes "test" and "train".
-    for folder in _subfolders(root):
-        if folder.name.lower() in ("train", "training") and len(_subfolders(folder)) > 1:
-            return open_folder(folder)
+    if training := _training_split(root):
+        return open_folder(training)
     files = [(folder.name, path) for folder in _subfolders(root) for path in _image_files(folder)]
     if not files:
         raise ValueError(
@@ -38,6 +42,25 @@ def open_folder(root: Path) -> Source:
             yield _read_file(files[index][1])
 
     return Source(np.array([label for label, _ in files]), read)
+
+
+def _training_split(root: Path) -> Path | None:
+    """Otherwise a dataset that comes split would have the classes "test" and "train"."""
+    folders = _subfolders(root)
+    splits = {f: match[1].lower() for f in folders if (match := _SPLIT.fullmatch(f.name))}
+    is_all_splits = len(splits) == len(folders) and len(set(splits.values())) > 1
+    for folder, split in splits.items():
+        # A lone "freight_train" is a class, and so is a "train" that holds its images itself.
+        is_plain = folder.name.lower() in ("train", "training") or len(folders) == 1
+        has_classes = (is_plain or len(splits) > 1) and len(_subfolders(folder)) > 1
+        if split == "train" and (has_classes or is_all_splits):
+            return folder
+    if is_all_splits:
+        raise ValueError(
+            f"The subfolders of {root} are splits, not classes: "
+            f"{', '.join(folder.name for folder in folders)}. Give one of them."
+        )
+    return None
 
 
 def _image_files(folder: Path) -> list[str]:
@@ -70,7 +93,6 @@ def _read_file(path: str) -> Picture | None:
             upright = ImageOps.exif_transpose(image) or image
             size = round(upright.height * factor), round(upright.width * factor)
             return Picture(from_pillow(upright), size)
-    # Pillow reports some broken PNG files as syntax errors.
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Each of Pillow's decoders has its own kinds.
         warnings.warn(f"Left out the unreadable image {path}: {error}", stacklevel=1)
         return None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -26,6 +28,7 @@ _NPZ_KEYS = (
     ("data", "target"),
     ("arr_0", "arr_1"),
 )
+_LABEL_NAME = re.compile(r"label|target|class|^y|_y$")
 
 
 def open_npz(path: Path, open_files: ExitStack) -> Source:
@@ -41,12 +44,8 @@ def open_npz(path: Path, open_files: ExitStack) -> Source:
     try:
         archive = open_files.enter_context(zipfile.ZipFile(path))
         members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-        keys = next((pair for pair in _NPZ_KEYS if set(pair) <= members.keys()), None)
-        if keys is None:
-            raise ValueError(
-                f"its arrays are {list(members)[:10]}, not a pair such as "
-                + ", ".join("/".join(pair) for pair in _NPZ_KEYS[:5])
-            )
+        named = (pair for pair in _NPZ_KEYS if set(pair) <= members.keys())
+        keys = next(named, None) or _pair_by_shape(archive, members)
         pixels = _NpyReader(open_files.enter_context(archive.open(members[keys[0]])))
         labels = flat_labels(_read_member(archive, members[keys[1]]))
         channels_first = channel_mover(pixels.shape)
@@ -67,6 +66,30 @@ def open_npz(path: Path, open_files: ExitStack) -> Source:
     return Source(labels, read, names)
 
 
+def _pair_by_shape(archive: zipfile.ZipFile, members: Mapping[str, str]) -> tuple[str, str]:
+    """The names of the images and of their labels, if only one pair of arrays can be those."""
+    shapes = {}
+    for name, member in members.items():
+        if member.endswith(".npy"):
+            with archive.open(member) as stream:
+                shapes[name] = _NpyReader(stream).shape
+    pairs = [
+        (x, y)
+        for x, y in itertools.permutations(shapes, 2)
+        if len(shapes[y]) in (1, 2) and shapes[x][:1] == shapes[y][:1]
+        if math.prod(shapes[x]) > math.prod(shapes[y])
+    ]
+    pairs = [(x, y) for x, y in pairs if len(shapes[x]) > 2] or pairs
+    pairs = [(x, y) for x, y in pairs if "train" in x and "train" in y] or pairs
+    pairs = [(x, y) for x, y in pairs if _LABEL_NAME.search(y)] or pairs
+    if len(pairs) != 1:
+        raise ValueError(
+            f"its arrays are {list(members)[:10]}, not a pair such as "
+            + ", ".join("/".join(pair) for pair in _NPZ_KEYS[:5])
+        )
+    return pairs[0]
+
+
 class _NpyReader:
     """Reads chosen rows from an .npy stream, where ``numpy.load`` would hold all in memory."""
 
@@ -79,7 +102,10 @@ class _NpyReader:
 
     def whole(self) -> Array:
         if self.dtype.hasobject:
-            raise ValueError("it holds pickled Python objects, which are not safe to load")
+            raise ValueError(
+                "it holds pickled Python objects, which are not safe to load; convert such labels "
+                "with .astype(str)"
+            )
         return self._take(self.shape).reshape(self.shape, order="F" if self._fortran_order else "C")
 
     def rows(self, indices: Sequence[int]) -> Iterator[Array]:

@@ -55,7 +55,7 @@ def open_dataset(dataset: Any) -> Source:
         failures: list[str] = []
         for count, index in enumerate(indices, 1):
             try:
-                picture = _one_item(dataset[index])
+                picture = one_item(dataset[index])
             except Exception as error:  # It runs the user's code, and decodes their files.
                 picture = None
                 failures.append(f"item {index} of the {name}: {type(error).__name__}: {error}")
@@ -66,7 +66,20 @@ def open_dataset(dataset: Any) -> Source:
             warnings.warn(f"Left out the unreadable {failure}", stacklevel=1)
 
     labels = _declared_labels(dataset)
-    return Source(len(dataset) if labels is None else labels, read)
+    names = getattr(dataset, "classes", None)
+    return Source(
+        len(dataset) if labels is None else labels, read, names if isinstance(names, list) else ()
+    )
+
+
+def loaded_by(loader: Any) -> Any:
+    """The items that a DataLoader draws from, which its sampler may narrow to one split."""
+    from torch.utils.data import Subset
+
+    indices = getattr(loader.sampler, "indices", None)
+    if indices is None:
+        return loader.dataset
+    return Subset(loader.dataset, _as_array(indices).tolist())
 
 
 def _declared_labels(dataset: Any) -> Array | None:
@@ -89,7 +102,8 @@ def _declared_labels(dataset: Any) -> Array | None:
     return None
 
 
-def _one_item(item: Any) -> Picture:
+def one_item(item: Any) -> Picture:
+    """An ``(image, label)`` pair, or a mapping that holds the two."""
     if isinstance(item, Mapping):
         found = [[item[key] for key in keys if key in item] for keys in (_IMAGE_KEYS, _LABEL_KEYS)]
         if not all(found):
@@ -106,9 +120,6 @@ def _one_image(image: Any) -> Array:
     if isinstance(image, Image.Image):
         return from_pillow(image)
     pixels = _numbers(image)
-    # Its neighbours may be floats or Pillow images, which run from 0 to 1.
-    if pixels.dtype == np.uint8 and pixels.max(initial=0) > 1:
-        pixels = pixels / np.float32(255)
     return channel_mover((1, *pixels.shape))(pixels)
 
 

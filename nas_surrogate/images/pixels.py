@@ -13,6 +13,10 @@ from nas_surrogate.images.source import Array
 
 # A shorter row is more likely a table's than a flattened image.
 _MIN_FLAT_SIDE = 8
+# Images that never reach this share of 1 or 255 are on another scale, such as 0 to 16.
+_LEAST_PEAK = 1 / 8
+# Interpolation overshoots a range by up to this share of it, and this share of the pixels' spread.
+_OVERSHOOT, _OVERSHOOT_IN_SDS = 0.25, 0.1
 
 
 def channel_mover(shape: Sequence[int]) -> Callable[[Array], Array]:
@@ -22,15 +26,17 @@ def channel_mover(shape: Sequence[int]) -> Callable[[Array], Array]:
     if len(shape) == 3 and all(shape):
         return lambda image: image[None]
     if len(shape) == 4 and all(shape) and min(shape[1], shape[3]) <= 4:
-        return lambda image: np.moveaxis(image, -1, 0) if shape[3] <= shape[1] else image
+        first, last = ((n not in (1, 3), n) for n in (shape[1], shape[3]))
+        is_last = last <= first
+        return lambda image: np.moveaxis(image, -1, 0) if is_last else image
     raise ValueError(
         f"its images have shape {tuple(shape)}, not (N, H, W), (N, H, W, C) or (N, C, H, W) "
-        "with up to 4 channels"
+        "with up to 4 channels and at least one image"
     )
 
 
 def from_pillow(image: Image.Image) -> Array:
-    """Grey or RGB, channels first, with 8-bit and 16-bit images both from 0 to 1."""
+    """Grey or RGB, channels first. 16-bit images run from 0 to 1."""
     if image.mode == "F":
         return np.asarray(image)[None]
     if image.mode.startswith("I"):  # Pillow would clip these to 255 instead of scaling them.
@@ -39,18 +45,22 @@ def from_pillow(image: Image.Image) -> Array:
     if "A" in image.getbands() or "transparency" in image.info:
         # Dropping the alpha channel would turn a black drawing on nothing into a black square.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.moveaxis(np.atleast_3d(np.asarray(image.convert(mode), np.float32)), -1, 0) / 255
+    return np.moveaxis(np.atleast_3d(np.asarray(image.convert(mode))), -1, 0)
 
 
 def shrink(image: Array, max_side: int) -> Array:
-    """A float image of at most ``max_side`` pixels each way, in the same proportions."""
+    """A float copy of at most ``max_side`` pixels each way, in the same proportions."""
     _, height, width = image.shape
     scale = min(1.0, max_side / max(height, width))
-    return _resize(image, max(1, round(height * scale)), max(1, round(width * scale)))
+    size = max(1, round(height * scale)), max(1, round(width * scale))
+    image = image.astype(np.float32)  # A Dataset may fill the same buffer again.
+    if scale < 1 and image.max() <= 1:
+        # So that it rounds just as it would from 0 to 255: the measures order images by content.
+        return _resize(image * 255, *size) / 255
+    return _resize(image, *size)
 
 
 def _resize(image: Array, height: int, width: int) -> Array:
-    image = image.astype(np.float32, copy=False)
     if image.shape[1:] == (height, width):
         return image
     return np.stack(
@@ -73,13 +83,25 @@ def stack(images: list[Array]) -> NDArray[np.float32]:
     return x
 
 
-def to_unit_range(x: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Pixels from 0 to 1."""
-    low, high = float(x.min()), float(x.max())
-    # The slack is for the overshoot that interpolation leaves in images that were scaled to 0-1.
-    if low > -0.25 and high < 1.25:
-        return x.clip(0, 1)
-    if low >= 0 and high < 256:
-        return (x / np.float32(255)).clip(0, 1)
+def to_unit_range(images: list[Array]) -> list[Array]:
+    """Float images that share one scale, with pixels from 0 to 1."""
+    pixels = np.concatenate([image.ravel() for image in images])
+    low, high = float(pixels.min()), float(pixels.max())
+    top = 1 if high < 1 + _OVERSHOOT else 255
+    if _fills(pixels, low, high, top):
+        low, high = 0, top
     # Standardised or 16-bit pixels have no agreed range.
-    return ((x - np.float32(low)) / np.float32(high - low or 1)).clip(0, 1)
+    pixels -= np.float32(low)
+    pixels /= np.float32(high - low or 1)
+    parts = np.split(pixels.clip(0, 1, out=pixels), np.cumsum([image.size for image in images]))
+    return [part.reshape(image.shape) for image, part in zip(images, parts, strict=False)]
+
+
+def _fills(pixels: Array, low: float, high: float, top: int) -> bool:
+    """Whether they run from 0 to ``top``, but for the overshoot that interpolation leaves."""
+    if low <= -_OVERSHOOT * top or not _LEAST_PEAK * top < high < (1 + _OVERSHOOT) * top:
+        return False
+    if low >= 0 and high <= top:
+        return True
+    lost = np.square(pixels - pixels.clip(0, top)).mean() ** 0.5
+    return bool(lost < _OVERSHOOT_IN_SDS * pixels.std())

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from numpy.typing import NDArray
 from nas_surrogate.images.downloads import open_named
 from nas_surrogate.images.folder import open_folder
 from nas_surrogate.images.npz import open_npz
-from nas_surrogate.images.objects import open_dataset, open_pair
+from nas_surrogate.images.objects import loaded_by, open_dataset, open_pair
 from nas_surrogate.images.pixels import shrink, stack, to_unit_range
 from nas_surrogate.images.source import Array, Picture, Source
+from nas_surrogate.images.stream import MAX_ITEMS, open_stream
 
 _DEFAULT_CACHE = "~/.cache/nas-surrogate/datasets"
 
@@ -74,15 +76,24 @@ def load_images(
     sample_size = max_images if callable(max_images) else lambda *_: max_images
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The dataset"
     rng = np.random.default_rng(seed)
+
+    def shrunk(picture: Picture) -> Picture:
+        pixels, size, label, dtype = picture
+        if dtype is not None:
+            return picture
+        return Picture(shrink(pixels, max_side), size or pixels.shape[1:], label, pixels.dtype)
+
+    if hasattr(source, "batch_sampler"):
+        source = loaded_by(source)
     with ExitStack() as open_files:
-        opened = _open(source, Path(cache_dir or _DEFAULT_CACHE).expanduser(), open_files)
+        if _is_stream(source):
+            capacity = sample_size(MAX_ITEMS, MAX_ITEMS)
+            opened = open_stream(source, capacity, shrunk, rng.spawn(1)[0])
+        else:
+            opened = _open(source, Path(cache_dir or _DEFAULT_CACHE).expanduser(), open_files)
         chosen = _choose(name, opened, sample_size, rng)
         pictures = {
-            index: Picture(
-                shrink(picture.pixels, max_side),
-                picture.size or picture.pixels.shape[1:],
-                picture.label,
-            )
+            index: shrunk(picture)
             for index, picture in zip(chosen, opened.read(chosen), strict=True)
             if picture is not None
         }
@@ -100,12 +111,25 @@ def load_images(
         if lost := [classes[label] for label in np.setdiff1d(labels, y)]:
             raise ValueError(f"No image of class {lost[0]!r} in {name} is readable. Remove it.")
         counts = np.bincount(np.delete(labels, [i for i in chosen if i not in pictures]))
-    x = stack([picture.pixels for picture in sample])
-    if not np.isfinite(x).all():
+    if not all(np.isfinite(picture.pixels).all() for picture in sample):
         raise ValueError(f"{name} has NaN or infinite pixels. Replace them with numbers.")
     height, width = np.median(np.array([picture.size for picture in sample]), axis=0)
     y, counts, size = y.astype(np.int64), counts.astype(np.int64), (int(height), int(width))
-    return Images(to_unit_range(x), y, classes, counts, size, is_stratified)
+    return Images(stack(_on_one_scale(sample)), y, classes, counts, size, is_stratified)
+
+
+def _on_one_scale(sample: Sequence[Picture]) -> list[Array]:
+    """Beside 8-bit images, float ones may run to 1 or to 255, so each type is judged alone."""
+    scaled = {
+        dtype: iter(to_unit_range([p.pixels for p in sample if p.dtype == dtype]))
+        for dtype in {picture.dtype for picture in sample}
+    }
+    return [next(scaled[picture.dtype]) for picture in sample]
+
+
+def _is_stream(source: Any) -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return isinstance(source, Iterator if data is None else (Iterator, data.IterableDataset))
 
 
 def _open(source: Any, cache: Path, open_files: ExitStack) -> Source:
@@ -118,17 +142,19 @@ def _open(source: Any, cache: Path, open_files: ExitStack) -> Source:
         path = Path(source).expanduser()
         if source and path.is_dir():
             return open_folder(path)
-        return open_npz(path, open_files) if path.is_file() else open_named(str(source), cache)
+        if path.is_file():
+            return open_npz(path, open_files)
+        if not isinstance(source, str):  # A path is never a name, which would start a download.
+            raise ValueError(f"{str(path)!r} is not a file or a folder. Check the path.")
+        return open_named(source, cache)
     if isinstance(source, tuple | list) and len(source) == 2:
         return open_pair(*source)
-    if hasattr(source, "batch_sampler"):  # A DataLoader.
-        source = source.dataset
     is_indexed = hasattr(source, "__len__") and hasattr(source, "__getitem__")
     if is_indexed and not isinstance(source, Mapping) and not hasattr(source, "ndim"):
         return open_dataset(source)
     raise TypeError(
-        "Expected an (images, labels) pair, a torch Dataset with a length, or the path of an .npz "
-        f"file or an image folder, but got a {type(source).__name__}."
+        "Expected an (images, labels) pair, a torch Dataset that has a length or is iterable, or "
+        f"the path of an .npz file or an image folder, but got a {type(source).__name__}."
     )
 
 
@@ -145,7 +171,9 @@ def _choose(
             f"{name} has {len(classes)} classes, too many for a sample of {size} "
             "images. Keep fewer classes, or check that the labels are classes."
         )
-    return _stratified_sample(labels, size, rng)
+    if opened.kept is None:
+        return _stratified_sample(labels, size, rng)
+    return opened.kept[_stratified_sample(labels[opened.kept], size, rng)].tolist()
 
 
 def _contradict(sample: Sequence[Picture], declared: Array) -> bool:
@@ -176,4 +204,6 @@ def _stratified_sample(labels: Array, n_images: int, rng: np.random.Generator) -
     counts = np.bincount(labels)
     place = np.arange(len(queue)) - np.repeat(np.cumsum(counts) - counts, counts)
     turn = np.where(place < 2, place - 2, (place + 0.5) / np.repeat(counts, counts))
-    return sorted(queue[np.argsort(turn, kind="stable")[:n_images]].tolist())
+    # Equal classes tie, and their names must not decide which of them gets the last places.
+    first_seen = np.repeat(np.unique(labels, return_index=True)[1], counts)
+    return sorted(queue[np.lexsort((first_seen, turn))[:n_images]].tolist())

@@ -1,12 +1,22 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
-from nas_surrogate.images import load_images
+from nas_surrogate.images import load_images, stream
 
 Y = np.repeat([0, 1, 2], [30, 20, 10])
 # Each image's first pixel gives away its index.
@@ -14,6 +24,7 @@ NHWC = np.random.default_rng(0).integers(0, 256, (60, 8, 8, 3), dtype=np.uint8)
 NHWC[:, 0, 0, 0] = np.arange(60)
 NCHW = torch.tensor(NHWC).permute(0, 3, 1, 2) / 255
 TENSORS = TensorDataset(NCHW, torch.tensor(Y))
+BUFFER = torch.empty(3, 8, 8)
 
 
 def load(source, n_images=12):
@@ -32,6 +43,11 @@ class Items(Dataset):
         return self._item(index)
 
 
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(NCHW, Y, strict=True)
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -44,8 +60,12 @@ class Items(Dataset):
         ConcatDataset([Subset(TENSORS, range(25)), Subset(TENSORS, range(25, 60))]),
         Items(lambda i: (Image.fromarray(NHWC[i]), "abc"[Y[i]]), targets=list(Y)),
         Items(lambda i: {"image": NHWC[i], "label": np.eye(3)[Y[i]]}, targets=Y),
+        Items(lambda i: (BUFFER.copy_(NCHW[i]), Y[i]), targets=Y),
+        ([x.astype(float) if i % 2 else x for i, x in enumerate(NHWC)], Y),
+        (NHWC, np.eye(3)[Y] * 0.7 + 0.1),
+        (NHWC, Y.astype(float).astype(object)),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_every_container_gives_the_same_sample(source):
     expected, images = load((NHWC, Y)), load(source)
@@ -97,9 +117,12 @@ def test_an_unreadable_item_is_named_and_left_out():
         (Items(lambda i: (NCHW[i], 0.5)), ValueError, "label 0.5"),
         (Items(lambda i: (NCHW[i], 3)), ValueError, r"two or more classes, but has \['3'\]"),
         (NHWC, TypeError, "got a ndarray"),
-        (iter(TENSORS), TypeError, "Dataset with a length"),
+        (Dataset(), TypeError, "Dataset that has a length"),
+        (iter([TENSORS[0], NCHW[1]]), ValueError, r"item 1 .* not an \(image, label\) pair"),
+        (iter([]), ValueError, "two or more classes"),
+        ((NHWC, pd.Series(["a", "b", np.nan] * 20, dtype=object)), ValueError, "label nan"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_bad_sources_name_the_cause(source, error, cause):
     with pytest.raises(error, match=cause):
@@ -112,3 +135,66 @@ def test_a_large_jpeg_keeps_its_true_size(tmp_path):
         Image.new("RGB", (800, 600), "red").save(tmp_path / name / "photo.jpg")
     images = load(tmp_path)
     assert (images.x.shape, images.size) == ((2, 3, 24, 32), (600, 800))
+
+
+@pytest.mark.parametrize("source", [Stream(), DataLoader(Stream(), batch_size=7)])
+def test_a_short_stream_gives_what_its_arrays_do(source):
+    expected, images = load((NHWC, Y), 60), load(source, 60)
+    assert_array_equal(images.x, expected.x)
+    assert_array_equal(images.y, expected.y)
+
+
+def test_a_long_sorted_stream_is_sampled_throughout_and_keeps_a_rare_class():
+    labels = np.repeat([0, 1, 2], [1500, 498, 2])
+    images = load(((np.full((1, 1), i / 2000), label) for i, label in enumerate(labels)), 100)
+    indices = (images.x.ravel() * 2000).round().astype(int)
+    assert_array_equal(images.y, labels[indices])
+    assert images.counts.tolist() == [1500, 498, 2] and (images.y == 2).sum() == 2
+    assert len(set(indices)) == 100 and np.bincount(indices // 500).min() > 12
+
+
+def test_an_endless_stream_is_refused(monkeypatch):
+    monkeypatch.setattr(stream, "MAX_ITEMS", 100)
+    with pytest.raises(ValueError, match=r"not ended after 100 items.*islice"):
+        load(itertools.cycle(Stream()))
+
+
+def test_a_loader_that_draws_from_one_split_gives_only_that():
+    images = load(DataLoader(TENSORS, sampler=SubsetRandomSampler(range(20, 55))))
+    assert images.counts.tolist() == [10, 20, 5]
+
+
+def test_an_image_folder_dataset_keeps_its_class_names(tmp_path):
+    datasets = pytest.importorskip("torchvision.datasets")
+    for name, image in zip("ab", NHWC, strict=False):
+        (tmp_path / name).mkdir()
+        Image.fromarray(image).save(tmp_path / name / "image.png")
+    assert load(datasets.ImageFolder(tmp_path)).classes == ("a", "b")
+
+
+def test_the_names_of_equal_classes_do_not_change_the_sample():
+    y = np.arange(60) % 5
+    assert_array_equal(load((NHWC, np.array(list("edcba"))[y])).x, load((NHWC, y)).x)
+
+
+def test_shrinking_rounds_alike_on_either_scale():
+    large = np.random.default_rng(0).integers(0, 256, (4, 64, 64), dtype=np.uint8)
+    assert_array_equal(load((large / 255, [0, 1] * 2)).x, load((large, [0, 1] * 2)).x)
+
+
+def test_a_nearly_black_image_among_others_stays_so():
+    images = load(([np.ones((8, 8), np.uint8), np.full((8, 8), 255, np.uint8)], [0, 1]))
+    assert_allclose(images.x.min(), 1 / 255)
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((3, 2, 2), (3, 2, 2)),
+        ((4, 4, 3), (3, 4, 4)),
+        ((4, 9, 9), (4, 9, 9)),
+        ((9, 9, 4), (4, 9, 9)),
+    ],
+)
+def test_which_axis_holds_the_channels(shape, expected):
+    assert load((np.ones((60, *shape)), Y)).x.shape[1:] == expected

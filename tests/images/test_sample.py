@@ -1,10 +1,12 @@
+import shutil
 import struct
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
+from PIL import ExifTags, Image
 
 from nas_surrogate.images import load_images
 
@@ -70,7 +72,13 @@ def test_npz_layouts_and_scales(npz, x, n_channels):
 
 @pytest.mark.parametrize(
     ("x", "y"),
-    [("X", "y"), ("x_train", "y_train"), ("images", "labels"), ("train_images", "train_labels")],
+    [
+        ("X", "y"),
+        ("x_train", "y_train"),
+        ("images", "labels"),
+        ("train_images", "train_labels"),
+        ("pictures", "kinds"),
+    ],
 )
 def test_npz_keys(npz, x, y):
     assert_is_sample(load(npz(test_images=NHWC[:2], **{x: NHWC, y: LABELS})))
@@ -94,15 +102,33 @@ def test_npz_labels(npz, arrays, classes):
     assert images.classes == tuple(classes)
 
 
-@pytest.mark.parametrize("x", [NHWC / 64 - 2, NHWC.astype(np.uint16) * 257])
+def test_npz_arrays_of_other_names_are_told_by_shape_and_name(npz):
+    others = {"test_pics": NHWC * 0, "test_class": LABELS, "train_ids": np.arange(12)}
+    assert_is_sample(load(npz(**others, train_pics=NHWC, train_class=LABELS)))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [NHWC / 64 - 2, NHWC.astype(np.uint16) * 257, NHWC / 640 - 0.2, NHWC / 16, NHWC / 190],
+    ids=["standardised", "16-bit", "centred", "to 16", "brightened"],
+)
 def test_other_ranges_are_stretched(npz, x):
     assert_is_sample(load(npz(x=x, y=LABELS)))
+
+
+@pytest.mark.parametrize("top", [1, 255])
+def test_overshoot_is_clipped(npz, top):
+    x = NHWC / 255
+    x[0, 1, 1, :2] = -0.1, 1.1
+    assert_allclose(
+        load(npz(x=x * top, y=LABELS)).x, load(npz(x=x.clip(0, 1), y=LABELS)).x, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"pictures": NHWC, "y": LABELS}, "'pictures'.*x/y"),
+        ({"pictures": NHWC, "masks": NHWC, "y": LABELS}, "'pictures'.*x/y"),
         ({"x": NHWC, "y": LABELS[:5]}, "12 images but 5 labels"),
         ({"x": NHWC.reshape(12, -1), "y": LABELS}, r"shape \(12, 90\)"),
         ({"x": np.ones((12, 8, 8, 8)), "y": LABELS}, "up to 4 channels"),
@@ -140,6 +166,7 @@ def test_the_sample_is_stratified_shuffled_and_seeded(npz):
 def test_a_large_npz_is_never_held_in_memory(npz):
     x = np.zeros((2000, 100, 100), np.uint8)
     path = npz(x=x, y=np.arange(2000) % 2)
+    load(path, max_images=10)  # What it imports on first use must not count.
     tracemalloc.start()
     try:
         load(path, max_images=10)
@@ -165,6 +192,47 @@ def test_a_folder_with_clutter(folder):
     for root in (folder, folder.parent):
         assert_is_sample(load(root))
         assert load(root).classes == ("a", "b", "c")
+
+
+@pytest.mark.parametrize(
+    ("training", "other"),
+    [("training_set", "test_set"), ("seg_train/seg_train", "seg_test/seg_test"), ("Train", "val")],
+)
+def test_the_training_split_is_found_under_its_usual_names(folder, training, other):
+    root = folder.parent / "data"
+    shutil.copytree(folder, root / training)
+    shutil.copytree(folder / "a", root / other / "a")
+    assert_is_sample(load(root))
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (("train", "test"), "train has no subfolder with images"),
+        (("train/a", "test/a"), r"two or more classes, but has \['a'\]"),
+        (("val/a", "test/a"), "splits, not classes: test, val"),
+    ],
+)
+def test_splits_are_never_taken_for_classes(folder, names, cause):
+    for name in names:
+        shutil.copytree(folder / "a", folder.parent / "data" / name)
+    with pytest.raises(ValueError, match=cause):
+        load(folder.parent / "data")
+
+
+def test_a_class_may_be_called_train(folder):
+    (folder / "c").rename(folder / "train")
+    assert load(folder).classes == ("a", "b", "train")
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (800, 400), "red").save(tmp_path / name / "photo.jpg", exif=exif)
+    images = load(tmp_path)
+    assert (images.x.shape[2:], images.size) == ((32, 16), (800, 400))
 
 
 def test_mixed_sizes_and_modes(tmp_path):
@@ -235,6 +303,13 @@ def test_a_cached_torchvision_dataset(tmp_path, downloads, name):
     images = load(name, max_images=9, cache_dir=tmp_path)
     assert_is_sample(images, 9, 1)
     assert images.classes == ("T-shirt/top", "Trouser", "Pullover")
+    assert not downloads
+
+
+def test_a_missing_path_starts_no_download(tmp_path, downloads, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="'mnist' is not a file or a folder"):
+        load_images(Path("mnist"), max_images=9, max_side=32, seed=0, cache_dir=tmp_path)
     assert not downloads
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import random
 import sys
+import threading
 import time
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -23,6 +26,7 @@ MAX_SIDE = 32
 _SAMPLE_SHARE = 0.1
 _MIN_SAMPLE, _MIN_PER_CLASS, _MAX_SAMPLE = 1000, 10, 5000
 _MAX_NAMED_CLASSES = 3
+_MAX_COPIES = 0.1
 
 
 class UnfamiliarDataWarning(UserWarning):
@@ -145,15 +149,16 @@ def read_sample(data: Any, n_train: int | None, seed: int) -> Images:
         raise TypeError("data is None. Give a Dataset, an (x, y) pair, an .npz file or a folder.")
     if not isinstance(seed, Integral) or seed < 0:
         raise wrong_field("seed", "a whole number from 0", seed)
-    most = _MAX_SAMPLE if n_train is None else min(check_count("n_train", n_train), _MAX_SAMPLE)
+    most = _MAX_SAMPLE if n_train is None else check_count("n_train", n_train)
 
     def size(n_images: int, n_classes: int) -> int:
-        return min(
-            max(round(n_images * _SAMPLE_SHARE), _MIN_SAMPLE, _MIN_PER_CLASS * n_classes), most
-        )
+        wanted = max(round(n_images * _SAMPLE_SHARE), _MIN_SAMPLE, _MIN_PER_CLASS * n_classes)
+        return min(wanted, max(most, 2 * n_classes), _MAX_SAMPLE)
 
-    with _keeping_random_state():
+    with _own_random_state(int(seed)):
         sample = load_images(data, max_images=size, max_side=MAX_SIDE, seed=seed)
+    if most < len(sample.classes):
+        raise wrong_field("n_train", f"at least the number of classes, {len(sample.classes)}", most)
     if len(sample.y) == len(sample.classes):
         raise ValueError(
             f"Each of the {len(sample.y)} sampled images has a label of its own, so there is "
@@ -170,13 +175,22 @@ def inputs_of(sample: Images, measured: Measured, n_train: int | None) -> dict[s
     return baseline_inputs(measured.values, sample.counts, len(sample.y), n_train, max(sample.size))
 
 
-def _keeping_random_state() -> AbstractContextManager[None]:
-    """A Dataset's augmentation draws from the generators that the user has seeded for training."""
-    if "torch" not in sys.modules:
-        return nullcontext()
+@contextmanager
+def _own_random_state(seed: int) -> Iterator[None]:
+    """A Dataset's augmentation draws from the generators that the user has seeded for training.
+
+    Other threads may be drawing from them too, and then they are neither seeded nor put back.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or threading.active_count() > 1:
+        yield
+        return
     from nas_surrogate.features.randomness import restore_global_generators
 
-    return restore_global_generators()
+    with restore_global_generators():
+        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            set_seed(seed % 2**32)
+        yield
 
 
 def _sampling_notes(sample: Images) -> list[str]:
@@ -186,6 +200,12 @@ def _sampling_notes(sample: Images) -> list[str]:
         if len(single) > _MAX_NAMED_CLASSES:
             names += f" and {len(single) - _MAX_NAMED_CLASSES} more"
         notes.append(f"A class with one image cannot be both learned and tested: {names}.")
+    copies = 1 - len({zlib.crc32(image) for image in sample.x}) / len(sample.x)
+    if copies > _MAX_COPIES:
+        notes.append(
+            f"{copies:.0%} of the sampled images are copies of others, so the baseline is too high "
+            "for images that are new. Remove the copies."
+        )
     if not sample.is_stratified:
         notes.append(
             "The Dataset does not list its labels, so the sample is a random one and rare classes "

@@ -1,4 +1,8 @@
 import json
+import random
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -99,25 +103,27 @@ def test_a_class_with_one_image_is_named():
         ((X, np.arange(300)), {}, "a label of its own"),
         ((X * 0, Y), {}, "images are the same"),
         ((X, Y), {"n_train": 0.8}, "n_train.*0.8"),
+        ((X, Y), {"n_train": 5}, "n_train.*number of classes, 10.*5"),
         ((X, Y), {"seed": -1}, "seed.*-1"),
         (None, {}, "data is None"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_input_names_the_cause(data, options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         describe_dataset(data, **options)
 
 
-def test_the_cache_goes_by_content(cache, digits, monkeypatch):
-    assert not describe_dataset((X, Y)).is_cached
+def test_the_cache_goes_by_content(cache, monkeypatch):
+    first = describe_dataset((X, Y))
+    assert not first.is_cached
     changed = X.copy()
     changed[5, 3, 3] += 1
     assert not describe_dataset((changed, Y)).is_cached
     assert not describe_dataset((X, np.r_[Y[1], Y[0], Y[2:]])).is_cached
     monkeypatch.delattr(module, "measure")
     again = describe_dataset((X.copy(), list(Y)))
-    assert again.is_cached and again == digits
+    assert again.is_cached and again == first
     assert len(list(cache.rglob("*.json"))) == 3
 
 
@@ -127,12 +133,59 @@ def test_a_damaged_entry_is_made_again(cache, digits):
     whole = entry.read_text()
     for damaged in (whole[:100], json.dumps({**json.loads(whole), "values": {}})):
         entry.write_text(damaged)
-        assert describe_dataset((X, Y)) == digits
+        assert describe_dataset((X, Y)).measures == pytest.approx(digits.measures, rel=1e-4)
     assert describe_dataset((X, Y)).is_cached
 
 
 def test_an_unwritable_cache_costs_only_a_note(cache, digits):
     cache.write_text("a file where the folder should be")
     description = describe_dataset((X, Y))
-    assert description.baseline == digits.baseline
+    assert description.baseline == pytest.approx(digits.baseline, abs=1e-3)
     assert "NAS_SURROGATE_CACHE" in description.notes[0]
+
+
+def test_threads_may_fill_one_entry_together(cache, digits):
+    with ThreadPoolExecutor(3) as pool:
+        descriptions = list(pool.map(describe_dataset, [(X, Y)] * 3))
+    for description in descriptions:
+        assert description.measures == pytest.approx(digits.measures, rel=1e-4)
+    assert len(list((cache / "measures").iterdir())) == 1
+    assert describe_dataset((X, Y)).is_cached
+
+
+def test_one_image_of_each_class_is_enough_to_train_on():
+    with warnings.catch_warnings(action="ignore", category=module.UnfamiliarDataWarning):
+        description = describe_dataset((X, Y), n_train=10, cache=False)
+    assert (description.n_train, description.n_sampled) == (10, 20)
+
+
+def test_many_copies_are_named():
+    with warnings.catch_warnings(action="ignore", category=module.UnfamiliarDataWarning):
+        description = describe_dataset((X[:150].repeat(2, axis=0), Y[:150].repeat(2)), cache=False)
+    assert "50% of the sampled images are copies" in description.notes[-1]
+
+
+def test_augmentation_follows_the_seed_and_leaves_the_callers_draws_alone(monkeypatch):
+    # Other tests may leave idle threads behind, such as tqdm's.
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+
+    def draws():
+        return random.random(), np.random.random(), torch.rand(()).item()
+
+    def sample_after(callers_seed):
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+            set_seed(callers_seed)
+        items = ((image / 255 * np.mean(draws()), y) for image, y in zip(X, Y, strict=True))
+        return module.read_sample(items, None, 0).x
+
+    first, second, after = sample_after(1), sample_after(2), draws()
+    assert np.array_equal(first, second)
+    assert after[:2] == (random.Random(2).random(), np.random.RandomState(2).random())
+    assert after[2] == torch.rand((), generator=torch.Generator().manual_seed(2)).item()
+
+
+def test_the_callers_pixels_are_left_alone():
+    x = (X / 100 - 1).astype(np.float32)
+    before = x.copy()
+    describe_dataset((x, Y), cache=False)
+    assert np.array_equal(x, before)
