@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from nas_surrogate.accuracy.dataset.columns import INPUTS
+from nas_surrogate.accuracy.dataset.columns import FEATURES, INPUTS, SETTINGS
 from nas_surrogate.accuracy.dataset.correction import Axis, Correction
 from nas_surrogate.accuracy.dataset.surrogate import COMPUTED, DatasetSurrogate
 from nas_surrogate.formula.columns import Floats
 from nas_surrogate.formula.surrogate import Card, Surrogate
+from nas_surrogate.pruning.candidate import role_of
 from nas_surrogate.refitting.observations import EPOCH, Observations, Rows
 from nas_surrogate.refitting.report.markup import bullets, element, facts, section
 from nas_surrogate.refitting.report.page import write_page
@@ -40,6 +42,7 @@ _LENGTHS = {
 }
 _OWN_LENGTH_IN_SDS = 5.0
 _LOG_SCALE_RATIO = 10.0
+_RUN_LENGTH = re.compile(r"((n|num|max|total|train)_?)?epochs", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -101,10 +104,12 @@ def update(base: Surrogate, observations: Observations) -> Update:
     full_marks = _check(observations)
     rows = observations.take(_thinned(observations))
     actual = rows.target / full_marks
-    known = {name: rows.context.get(name, np.full(len(rows), np.nan)) for name in INPUTS}
-    own, aliases = _own_inputs(observations)
+    aliases, unknown = _aliases(observations), np.full(len(rows), np.nan)
+    known = {k: rows.context.get(k, rows.context.get(aliases.get(k, k), unknown)) for k in INPUTS}
+    taken = {*INPUTS, *COMPUTED, *aliases.values(), rows.epoch_name}
+    own = [name for name in rows.inputs if name not in taken]
     columns = base.uncorrected(known) | {name: rows.inputs[name] for name in own}
-    before, axes = columns["accuracy"], _axes(columns, own)
+    before, axes = columns["accuracy"], _axes(columns, own, rows.fills)
 
     def fit(chosen: Rows) -> Correction:
         some = {name: values[chosen] for name, values in columns.items()}
@@ -134,7 +139,7 @@ def update(base: Surrogate, observations: Observations) -> Update:
     }
     return Update(
         surrogate=base.corrected(correction, _card(base.card, observations, scores, full_marks)),
-        summary=_summary(base, observations, scores, actual - before, own),
+        summary=_summary(base, observations, scores, actual - before, own, aliases),
         observations=observations,
         actual=actual,
         before=before,
@@ -174,19 +179,39 @@ def _thinned(rows: Observations) -> Rows:
     return np.sort(ranked[:_MAX_ROWS])
 
 
-def _own_inputs(rows: Observations) -> tuple[list[str], dict[str, str]]:
-    """The user's inputs that Stage 2 lacks, and their names for those that it has."""
-    own, aliases = [], {}
-    for name, values in rows.inputs.items():
-        twins = [k for k in INPUTS if k in rows.context and np.array_equal(rows.context[k], values)]
-        if twins and name not in twins:
-            aliases[twins[0]] = name
-        elif name not in (*INPUTS, *COMPUTED, rows.epoch_name):
-            own.append(name)
-    return own, aliases
+def _aliases(rows: Observations) -> dict[str, str]:
+    """The user's names for Stage 2's inputs, so that it reads their tables as it was fitted."""
+    aliases: dict[str, str] = {}
+    for name in dict.fromkeys([*rows.inputs, *rows.context]):
+        column, is_category, _ = name.partition("=")
+        meaning = _meaning(name, rows)
+        if is_category:
+            meaning = "optimizer" if role_of(column) == "optimizer" else None
+        if meaning is not None and column not in (meaning, *INPUTS):
+            aliases.setdefault(meaning, column)
+    return aliases
 
 
-def _axes(columns: Mapping[str, Floats], own: Sequence[str]) -> list[Axis]:
+def _meaning(name: str, rows: Observations) -> str | None:
+    """Which of Stage 2's inputs a numeric column is."""
+    if EPOCH not in rows.context and _RUN_LENGTH.fullmatch(name):
+        return EPOCH
+    # Equal values alone do not make a setting: among five trials, any flag may match the optimiser.
+    possible = [role for role in SETTINGS if role == role_of(name)]
+    if name in rows.inputs:
+        possible += [EPOCH] if name == rows.epoch_name else FEATURES
+    values = rows.inputs.get(name)
+    if values is None or name in rows.fills:  # The context has constants, and keeps gaps.
+        values = rows.context.get(name, np.empty(0))
+    present = (k for k in possible if k in rows.context)
+    return next(
+        (k for k in present if np.array_equal(rows.context[k], values, equal_nan=True)), None
+    )
+
+
+def _axes(
+    columns: Mapping[str, Floats], own: Sequence[str], fills: Mapping[str, float]
+) -> list[Axis]:
     axes = []
     for name in (*_LENGTHS, *own):
         values = columns[name][np.isfinite(columns[name])]
@@ -197,7 +222,10 @@ def _axes(columns: Mapping[str, Floats], own: Sequence[str]) -> list[Axis]:
         values = np.log(values) if is_log else values
         # The more parameters there are, the less each is likely to matter.
         length = length or _OWN_LENGTH_IN_SDS * float(values.std()) * max(1, len(own) / 4) ** 0.5
-        axes.append(Axis(name, is_log, float(values.mean()), length or 1.0))
+        centre = values.mean()
+        if name in own and name in fills:  # Where it is absent, it must be where it was fitted.
+            centre = np.log(fills[name]) if is_log else fills[name]
+        axes.append(Axis(name, is_log, float(centre), length or 1.0))
     return axes
 
 
@@ -223,6 +251,7 @@ def _summary(
     scores: Mapping[str, float],
     residuals: Floats,
     own: Sequence[str],
+    aliases: Mapping[str, str],
 ) -> list[str]:
     before, after, shift = scores["mse_before"], scores["mse_after"], 100 * residuals.mean()
     summary = [
@@ -235,7 +264,9 @@ def _summary(
         summary.append("That is no gain, so the original is as good until there are more trials.")
     if own:
         summary.append(f"It now also reads {', '.join(own)}.")
-    if EPOCH not in rows.context:
+    if reserved := [name for name in rows.inputs if name in COMPUTED]:
+        summary.append(f"It has its own {', '.join(reserved)}. Rename yours for it to be read.")
+    if EPOCH not in rows.context and EPOCH not in aliases:
         summary.append("The trials give no epoch, so they were taken to be of the usual length.")
     if base.is_updated:
         summary.append("The earlier update was replaced: only these trials count.")

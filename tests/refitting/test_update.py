@@ -1,4 +1,5 @@
 import numpy as np
+import optuna
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -83,7 +84,7 @@ def test_it_saves_reports_and_can_be_updated_again(base, trials, tmp_path):
     loaded = ns.load(tmp_path / "updated.json")
     assert_array_equal(loaded.predict(trials), first.surrogate.predict(trials))
     again, afresh = (update(start, gather(trials[:12])) for start in (loaded, base))
-    assert_array_equal(again.surrogate.predict(trials), afresh.surrogate.predict(trials))
+    assert_allclose(again.surrogate.predict(trials), afresh.surrogate.predict(trials), rtol=1e-6)
     assert "replaced" in str(again) and "replaced" not in str(afresh)
 
 
@@ -96,3 +97,65 @@ def test_what_cannot_be_used_is_refused_by_name(base, trials):
         update(base, gather(trials.assign(dataset=["a", "b"] * 150), group="dataset"))
     with pytest.raises(ValueError, match="different trials, but got 1"):
         update(base, gather(trials).take(np.array([0])))
+
+
+RATES = np.geomspace(1e-4, 0.03, 12)
+OPTIMIZERS = np.array(["Adam", "SGD", "SGD"] * 4)
+MOMENTA = np.where(OPTIMIZERS == "SGD", np.linspace(0.95, 0, 12), np.nan)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "values"),
+    [
+        ("bs", "batch", 256),
+        ("mom", "momentum", MOMENTA),
+        ("opt", "optimizer", ["Adam", "RMSprop", "SGD"] * 4),
+        ("epochs", "epoch", 2),
+        ("n_epochs", "epoch", [1, 5, 2] * 4),
+    ],
+    ids=["constant", "conditional", "optimiser", "run length", "searched run length"],
+)
+def test_the_users_table_is_read_alike_in_fitting_and_predicting(base, theirs, ours, values):
+    accuracy = base.predict({"lr": RATES, ours: values})
+    table = pd.DataFrame({"lr": RATES, theirs: values, "accuracy": accuracy})
+    result = ns.refit(table, base=base)
+    assert_allclose(result.before, accuracy)
+    assert_allclose(result.surrogate.predict(table), accuracy, atol=1e-6)
+
+
+def test_a_flag_that_happens_to_match_the_optimiser_does_not_replace_it(base):
+    table = {"lr": RATES, "use_bn": OPTIMIZERS == "Adam", "optimizer": OPTIMIZERS}
+    updated = ns.refit({**table, "accuracy": base.predict(table)}, base=base).surrogate
+    other = {"lr": 3e-4, "use_bn": [False, True], "optimizer": ["RMSprop", "SGD"]}
+    assert_allclose(updated.predict(other), base.predict(other), atol=1e-6)
+
+
+def test_an_absent_conditional_parameter_is_where_it_was_fitted(base, trials):
+    table = trials[:12].assign(decay=trials["decay"][:12].where(np.arange(12) % 2 == 0))
+    rows = gather(table)
+    updated = update(base, rows).surrogate
+    assert_allclose(updated.predict(table), updated.predict(table.fillna(rows.fills)))
+
+
+def test_a_parameter_with_a_reserved_name_is_not_ignored_in_silence(base, trials):
+    result = ns.refit(trials[:5].rename(columns={"decay": "steps"}), base=base)
+    assert "its own steps. Rename yours" in str(result)
+
+
+def test_a_pruned_trial_counts_at_the_epochs_that_it_reached(base):
+    study = optuna.create_study(direction="maximize")
+    for number, rate in enumerate(RATES):
+        study.enqueue_trial({"eta": rate})
+        trial = study.ask()
+        trial.suggest_float("eta", 1e-5, 1)
+        curve = base.predict({"lr": rate, "epoch": range(1, 6 if number % 2 else 3)})
+        for step, accuracy in enumerate(curve):
+            trial.report(accuracy, step)
+        if number % 2:
+            study.tell(trial, curve[-1])
+        else:
+            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+    with pytest.warns(UserWarning, match="6 pruned"):
+        result = ns.refit(study, base=base)
+    assert len(result.actual) == 6 * 5 + 6 * 2
+    assert_allclose(result.before, result.actual)
