@@ -48,11 +48,12 @@ def _training_split(root: Path) -> Path | None:
     """Otherwise a dataset that comes split would have the classes "test" and "train"."""
     folders = _subfolders(root)
     splits = {f: match[1].lower() for f in folders if (match := _SPLIT.fullmatch(f.name))}
-    is_all_splits = len(splits) == len(folders) and len(set(splits.values())) > 1
+    is_split = len(set(splits.values())) > 1
+    is_all_splits = is_split and len(splits) == len(folders)
     for folder, split in splits.items():
         # A lone "freight_train" is a class, and so is a "train" that holds its images itself.
         is_plain = folder.name.lower() in ("train", "training") or len(folders) == 1
-        has_classes = (is_plain or len(splits) > 1) and len(_subfolders(folder)) > 1
+        has_classes = (is_plain or is_split) and len(_subfolders(folder)) > 1
         if split == "train" and (has_classes or is_all_splits):
             return folder
     if is_all_splits:

@@ -225,6 +225,12 @@ def test_a_class_may_be_called_train(folder):
     assert load(folder).classes == ("a", "b", "train")
 
 
+def test_kinds_of_train_with_subfolders_are_classes(folder):
+    for name in ("freight_train", "steam_train"):
+        shutil.copytree(folder, folder.parent / "data" / name)
+    assert load(folder.parent / "data").classes == ("freight_train", "steam_train")
+
+
 def test_a_photo_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
