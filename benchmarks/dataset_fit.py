@@ -20,14 +20,22 @@ from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegresso
 from sklearn.linear_model import Ridge
 
 from benchmarks.dataset_corpus import read_corpus
+from benchmarks.dataset_curve import fit_curve
 from benchmarks.dataset_variants import UNSEEN
 from benchmarks.export_trees import export_boosting, export_forest
 from benchmarks.formula_scores import outer_range
 from nas_surrogate.accuracy.dataset import baseline
 from nas_surrogate.accuracy.dataset.baseline import BaselineModel, error_scale
 from nas_surrogate.accuracy.dataset.columns import FEATURES, INPUTS, SETTINGS
+from nas_surrogate.accuracy.dataset.curve import LearningCurve
 from nas_surrogate.accuracy.dataset.measures import MEASURES
-from nas_surrogate.accuracy.dataset.surrogate import DatasetSurrogate, Task
+from nas_surrogate.accuracy.dataset.surrogate import (
+    NO_TASK,
+    SHIPPED,
+    DatasetSurrogate,
+    Stage2,
+    Task,
+)
 from nas_surrogate.accuracy.trees import TreeEnsemble
 from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.parser import parse
@@ -48,8 +56,10 @@ MODEL_TERMS = [
     *("rate", "steps", "progress", "macs_per_pixel", "macs_per_param", "n_train", "n_classes"),
     *("progress_per_layer", "norms_per_conv"),
 ]
-OFFSET_TERMS = [*MODEL_TERMS, "baseline_skill", "linear_skill"]
-_DIRECTIONS = {"epoch": 1, "steps": 1, "progress": 1, "dropout": -1, "n_classes": -1}
+# With the two counts, the trees would learn the corpus's datasets by heart.
+OFFSET_TERMS = [t for t in MODEL_TERMS if t not in ("n_train", "n_classes")]
+OFFSET_TERMS += ["baseline_skill", "linear_skill"]
+_RISING = ("epoch", "steps", "progress", "progress_per_layer")
 SPREAD_TERMS = ["accuracy", "height_above_chance", "span", "n_train", "rate", "epoch"]
 SPREAD_TERMS += ["norm_count", "true_macs", "adaptive"]
 # Users' studies lack some of the inputs, so the trees must have met each of them unknown.
@@ -62,10 +72,10 @@ UNKNOWN_SHARES = {
 # A dataset of LEMUR's, or a recorded search, counts for as much as this many variants.
 _MANY_RUNS_WEIGHT = 3.0
 _CARD = Card(
-    name="part",
+    name="baseline-plus-offset",
     target="accuracy",
     direction="maximize",
-    units="",
+    units="share of held-out images",
     limits=(
         "Fitted on image classifiers trained from scratch at a constant learning rate, mostly "
         "small CNNs without augmentation. It knows nothing of pretraining or schedules.",
@@ -84,13 +94,12 @@ class Fitted(NamedTuple):
     """Both stages."""
 
     stage1: BaselineModel
-    offset: TreeEnsemble
-    spread: TreeEnsemble
+    stage2: Stage2
 
     def surrogate(self, dataset: pd.Series) -> DatasetSurrogate:
         estimate = self.stage1.estimate(dataset.to_dict())
         task = task_of(dataset, estimate.value)._replace(widening=estimate.widening)
-        return DatasetSurrogate(task, self.offset, self.spread, self.offset.card)
+        return DatasetSurrogate(task, self.stage2, self.stage2.trees.card)
 
 
 def task_of(dataset: pd.Series, value: float) -> Task:
@@ -111,8 +120,10 @@ def fit(datasets: pd.DataFrame, runs: pd.DataFrame) -> Fitted:
     rows = training_rows(datasets, runs, baselines)
     ranged = [name for name in INPUTS if name not in ("height", "adaptive") and "count" not in name]
     card = dataclasses.replace(_CARD, ranges={n: outer_range(runs[n].dropna()) for n in ranged})
-    offset = export_boosting(fit_offset(rows), OFFSET_TERMS, card)
-    return Fitted(stage1, offset, _fit_spread(rows))
+    curve, trees = fit_offset(rows)
+    return Fitted(
+        stage1, Stage2(curve, export_boosting(trees, OFFSET_TERMS, card), _fit_spread(rows))
+    )
 
 
 def training_rows(datasets: pd.DataFrame, runs: pd.DataFrame, baselines: pd.Series) -> pd.DataFrame:
@@ -129,14 +140,15 @@ def training_rows(datasets: pd.DataFrame, runs: pd.DataFrame, baselines: pd.Seri
         weight = (_MANY_RUNS_WEIGHT if whole["run"].nunique() > 100 else 1.0) / len(both)
         extra = {"actual": both["accuracy"].to_numpy(), "source": both["source"].to_numpy()}
         extra |= {"variant": name, "weight": weight, "span": task.span}
+        extra["is_whole"] = np.arange(len(both)) < len(whole)
         parts.append(pd.DataFrame({**task._asdict(), **columns, **extra}))
     return pd.concat(parts, ignore_index=True)
 
 
-def boosting(n_trees: int = 200) -> HistGradientBoostingRegressor:
+def boosting() -> HistGradientBoostingRegressor:
     return HistGradientBoostingRegressor(
-        max_iter=n_trees,
-        learning_rate=16 / n_trees,
+        max_iter=200,
+        learning_rate=0.08,
         max_depth=6,
         max_leaf_nodes=12,
         min_samples_leaf=80,
@@ -147,16 +159,14 @@ def boosting(n_trees: int = 200) -> HistGradientBoostingRegressor:
     )
 
 
-def fit_offset(rows: pd.DataFrame, n_trees: int = 200) -> HistGradientBoostingRegressor:
-    # By the span once: its square would be the plain squared error, but lets hard sets vanish.
-    weight = rows["weight"] * rows["span"]
-    values, offsets = (
-        rows[OFFSET_TERMS].to_numpy(),
-        (rows["actual"] - rows["baseline"]) / rows["span"],
-    )
-    directions = [_DIRECTIONS.get(term, 0) for term in OFFSET_TERMS]
-    model = boosting(n_trees).set_params(monotonic_cst=directions)
-    return model.fit(values, offsets, sample_weight=weight / weight.mean())
+def fit_offset(rows: pd.DataFrame) -> tuple[LearningCurve, HistGradientBoostingRegressor]:
+    """The learning curve, and the trees for what it leaves."""
+    curve = fit_curve(rows[rows["is_whole"]])
+    left = (rows["actual"] - rows["baseline"]) / rows["span"] - (curve(rows) - 1)
+    weight = rows["weight"] * rows["span"] ** 2
+    directions = [int(term in _RISING) for term in OFFSET_TERMS]
+    model = boosting().set_params(max_iter=100, learning_rate=0.05, monotonic_cst=directions)
+    return curve, model.fit(rows[OFFSET_TERMS].to_numpy(), left, weight / weight.mean())
 
 
 def _fit_stage1(datasets: pd.DataFrame, half_width: float) -> BaselineModel:
@@ -184,10 +194,11 @@ def _fit_spread(rows: pd.DataFrame) -> TreeEnsemble:
     """The size of the errors on an unseen source, scaled until it covers 90% of them."""
     rows = rows.assign(accuracy=np.nan)
     sources = rows["source"].unique()
-    # Two sources at a time and half the trees: a little pessimistic, at a quarter of the cost.
+    # Two sources at a time: a little pessimistic, at half the cost.
     for left_out in np.array_split(np.asarray(sources), 4):
         is_out = rows["source"].isin(left_out)
-        offsets = fit_offset(rows[~is_out], 100).predict(rows.loc[is_out, OFFSET_TERMS].to_numpy())
+        curve, trees = fit_offset(rows[~is_out])
+        offsets = curve(rows[is_out]) - 1 + trees.predict(rows.loc[is_out, OFFSET_TERMS].to_numpy())
         rows.loc[is_out, "accuracy"] = rows["baseline"][is_out] + rows["span"][is_out] * offsets
     rows["accuracy"] = rows["accuracy"].clip(0, 1)
     rows["height_above_chance"] = (rows["accuracy"] - rows["chance"]) / rows["span"]
@@ -208,14 +219,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     datasets, runs = map(without_unseen, read_corpus(parser.parse_args().data))
-    (anchor, forest), offset, spread = fit(datasets, runs)
-    offset.card = dataclasses.replace(offset.card, scores=json.loads(SCORES.read_text()))
-    baseline.FITTED.mkdir(exist_ok=True)
-    parts = {"anchor": anchor, "forest": forest, "offset": offset, "spread": spread}
-    for name, part in parts.items():
+    stage1, stage2 = fit(datasets, runs)
+    for name, part in stage1._asdict().items():
         part.card = dataclasses.replace(part.card, name=name)
         part.save(baseline.FITTED / f"{name}.json")
-    print(f"{len(datasets)} datasets, {runs['run'].nunique():,} runs. Anchor: {anchor}")
+    card = dataclasses.replace(stage2.trees.card, scores=json.loads(SCORES.read_text()))
+    DatasetSurrogate(NO_TASK, stage2, card).save(SHIPPED)
+    print(f"{len(datasets)} datasets, {runs['run'].nunique():,} runs. Anchor: {stage1.anchor}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Train the baseline-plus-offset corpus.
 
-    python -m benchmarks.dataset_record DATA [--groups 3] [--workers 8] [--only mnist/]
+    python -m benchmarks.dataset_record DATA [--groups 3] [--workers 8] [--only /full]
 
 Runs are added to the table nine at a time, and a second call goes on where the first stopped.
 """
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--table", type=Path, default=RUNS)
     parser.add_argument("--groups", type=int, default=3, help="groups of nine runs per variant")
     parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--only", default="", help="how the variants' names start")
+    parser.add_argument("--only", default="", help="a part of the variants' names")
     options = parser.parse_args()
     if not options.table.exists():
         options.table.write_text(",".join(COLUMNS) + "\n")
@@ -62,7 +62,7 @@ def main() -> None:
         (variant, number)
         for number in range(options.groups)
         for variant in VARIANTS
-        if variant.name.startswith(options.only) and (variant.name, number) not in done
+        if options.only in variant.name and (variant.name, number) not in done
     ]
     pool = ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn"))
     try:

@@ -116,7 +116,7 @@ def stage2(data: Path) -> None:
 
     datasets, runs = read_corpus(data)
     rows = dataset_fit.training_rows(datasets, runs, datasets["probe_accuracy"])
-    peer = dataset_fit.fit_offset(rows)
+    _, peer = dataset_fit.fit_offset(rows)
     surrogate = dataset_surrogate(describe_dataset(data / "images" / "cifar10.npz", cache=False))
     for n_rows, repeats in ((1, 300), (100, 50), (10_000, 5)):
         some = rows.sample(n_rows, replace=True, random_state=0)

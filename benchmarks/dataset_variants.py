@@ -46,6 +46,7 @@ class Variant:
         shift: The most pixels by which an image is moved each way, round its edges.
         side: The side that images are scaled to, which keeps a run to seconds on one core.
         grey: Whether colour is removed.
+        file: The name of its images' file, if that is not the source's.
     """
 
     source: str
@@ -57,6 +58,7 @@ class Variant:
     shift: int = 0
     side: int | None = 14
     grey: bool = False
+    file: str | None = None
 
     @property
     def name(self) -> str:
@@ -84,12 +86,15 @@ def _variants_of(source: str) -> list[Variant]:
         Variant(source, "small-shifted", n_classes=some, shift=2),
         *[Variant(source, "small-grey", grey=True)] * (source in _COLOUR),
         Variant(source, "native", n_classes=learnable, max_train=1000, side=None),
+        Variant(source, "full", max_train=6000, side=None),
     ]
 
 
 # Never fitted on: scikit-learn's 8-pixel digits.
 UNSEEN = Variant("digits", "whole", max_train=2000, side=None)
-VARIANTS = [*(variant for source in _SUBSETS for variant in _variants_of(source)), UNSEEN]
+# From the first 32,000 of Fashion-MNIST's training images.
+_LARGE = Variant("fashion_mnist", "full-20000", max_train=20_000, file="fashion_mnist_32000")
+VARIANTS = [*(variant for source in _SUBSETS for variant in _variants_of(source)), _LARGE, UNSEEN]
 
 
 @lru_cache(maxsize=8)
@@ -121,7 +126,7 @@ def read_source(data: Path, variant: Variant) -> tuple[np.ndarray, np.ndarray]:
 
         digits = load_digits()
         return (digits.images[..., None] * 255 / 16).astype(np.uint8), digits.target
-    with np.load(data / "images" / f"{variant.source}.npz") as arrays:
+    with np.load(data / "images" / f"{variant.file or variant.source}.npz") as arrays:
         return arrays["x"], arrays["y"]
 
 

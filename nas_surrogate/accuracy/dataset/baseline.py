@@ -86,7 +86,7 @@ class BaselineModel(NamedTuple):
     @classmethod
     def shipped(cls) -> BaselineModel:
         """The one that comes with the package."""
-        return cls(read_fitted("anchor"), read_fitted("forest"))
+        return cls(_read_fitted("anchor"), _read_fitted("forest"))
 
     def skill(self, row: Mapping[str, float]) -> float:
         """The baseline's skill."""
@@ -114,8 +114,7 @@ class BaselineModel(NamedTuple):
         return Baseline(value, half_width, widening if doubts else 1.0, tuple(doubts))
 
 
-def read_fitted(name: str) -> Surrogate:
-    """One of the fitted parts that come with the package."""
+def _read_fitted(name: str) -> Surrogate:
     kinds: dict[str, type[Surrogate]] = {Formula.kind: Formula, TreeEnsemble.kind: TreeEnsemble}
     return read_surrogate(FITTED / f"{name}.json", kinds)
 

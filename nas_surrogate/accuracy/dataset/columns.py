@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats, Table, has_column, read_columns
+from nas_surrogate.formula.columns import Floats, Table, find_values, has_column, read_columns
 
-ADAPTIVE_OPTIMIZER = re.compile("adam|rmsprop", re.IGNORECASE)
+ADAPTIVE_OPTIMIZER = re.compile("adam|rmsprop|lamb|lion|adabelief|adafactor", re.IGNORECASE)
 
 SETTINGS = ("lr", "batch", "momentum", "dropout", "adaptive")
 FEATURES = (
@@ -19,12 +19,14 @@ FEATURES = (
 )
 INPUTS = (*SETTINGS, *FEATURES, "epoch")
 # A column that is absent is taken as unknown, so a usual spelling must not pass for absent.
-USUAL_NAMES = {
-    "lr": "learning_rate",
-    "batch": "batch_size",
-    "nn_total_params": "params",
-    "true_macs": "macs",
-    "epoch": "epochs",
+_USUAL_NAMES = {
+    "lr": ("learning_rate", "eta"),
+    "batch": ("batch_size", "bs"),
+    "dropout": ("dropout_rate",),
+    "optimizer": ("optimiser", "optimizer_name"),
+    "nn_total_params": ("params",),
+    "true_macs": ("macs",),
+    "epoch": ("epochs", "n_epochs", "num_epochs", "max_epochs"),
 }
 
 # A learning rate times these is the rate of plain SGD that makes about as much progress.
@@ -37,13 +39,9 @@ def read_known(table: Table, names: Iterable[str], aliases: Mapping[str, str]) -
     names = list(names)
     if not hasattr(table, "keys"):
         read_columns(table, ())  # For its message.
-    sources = {
-        name: source
-        for name in names
-        for source in (USUAL_NAMES.get(name), aliases.get(name), name)
-        if source is not None and has_column(table, source)
-    }
-    if not sources:
+    sources = {name: source for name in names if (source := _source(table, name, aliases))}
+    optimizer = None if "adaptive" in sources else _source(table, "optimizer", aliases)
+    if not sources and not optimizer:
         raise ValueError(
             f"The table has none of the columns {', '.join(names)}. Give it those of "
             "Features.columns(), and the hyperparameters that you have."
@@ -51,9 +49,14 @@ def read_known(table: Table, names: Iterable[str], aliases: Mapping[str, str]) -
     found, n_rows = read_columns(table, sources.values())
     unknown = np.full(n_rows, np.nan)
     columns = {name: found[sources[name]] if name in sources else unknown for name in names}
-    if "adaptive" not in sources and "optimizer" in table:
-        columns["adaptive"] = np.broadcast_to(is_adaptive(table["optimizer"]), n_rows)
+    if optimizer:
+        columns["adaptive"] = np.broadcast_to(is_adaptive(find_values(table, optimizer)), n_rows)
     return columns
+
+
+def _source(table: Table, name: str, aliases: Mapping[str, str]) -> str | None:
+    spellings = (name, aliases.get(name), *_USUAL_NAMES.get(name, ()))
+    return next((one for one in spellings if one and has_column(table, one)), None)
 
 
 def is_adaptive(optimizers: Any) -> Floats:
@@ -81,7 +84,7 @@ def derive(columns: Mapping[str, Floats], n_train: Floats | float) -> dict[str, 
             "steps": steps,
             "progress": rate * steps,
             "progress_per_layer": rate * steps / columns["leaf_layers"],
-            "norms_per_conv": columns["norm_count"] / columns["conv_count"].clip(1),
+            "norms_per_conv": (columns["norm_count"] / columns["conv_count"].clip(1)).clip(max=1),
             "macs_per_pixel": columns["true_macs"] / columns["height"] ** 2,
             "macs_per_param": columns["true_macs"] / columns["nn_total_params"],
         }

@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nas_surrogate.accuracy.dataset.baseline import BASELINE_EPOCHS, read_fitted
+from nas_surrogate.accuracy.dataset.baseline import BASELINE_EPOCHS, FITTED
 from nas_surrogate.accuracy.dataset.columns import INPUTS, derive, read_known
 from nas_surrogate.accuracy.dataset.correction import Correction
+from nas_surrogate.accuracy.dataset.curve import LearningCurve
 from nas_surrogate.accuracy.trees import TreeEnsemble
 from nas_surrogate.formula.fields import check_mapping, check_number, check_record, wrong_field
-from nas_surrogate.formula.surrogate import Card, Floats, Surrogate, Table
+from nas_surrogate.formula.surrogate import Card, Floats, Surrogate, Table, read_surrogate
 
 if TYPE_CHECKING:
     from nas_surrogate.accuracy.dataset.description import DatasetDescription
 
+SHIPPED = FITTED / "stage2.json"
 _LEAST_SPAN, _LEAST_SPREAD = 0.05, 0.01
 
 
@@ -58,9 +60,28 @@ class Task(NamedTuple):
         return columns | {name: np.full(len(epoch), value) for name, value in constants.items()}
 
 
+class Stage2(NamedTuple):
+    """The fitted parts, which are the same for every dataset.
+
+    Attributes:
+        curve: A first guess at the offset, which is the distance from the baseline in spans.
+        trees: Boosted from that guess.
+        spread: Predicts half the width of a 90% interval.
+    """
+
+    curve: LearningCurve
+    trees: TreeEnsemble
+    spread: TreeEnsemble
+
+    def offset(self, columns: Mapping[str, Floats]) -> Floats:
+        """The offset for the columns of ``Task.columns``."""
+        return self.curve(columns) - 1 + self.trees.predict(columns)
+
+
+NO_TASK = Task(1.0, 0.0, 0.0, 1.0, 1.0, 1.0)
 # The columns that are worked out here, which neither a table nor a user's parameter supplies.
 COMPUTED = frozenset(
-    {*Task(1, 0, 0, 1, 1, 1).columns(dict.fromkeys(INPUTS, np.ones(1))), "span"}
+    {*NO_TASK.columns(dict.fromkeys(INPUTS, np.ones(1))), "span"}
     | {"accuracy", "height_above_chance", "spread"}
 ) - set(INPUTS)
 
@@ -72,8 +93,7 @@ class DatasetSurrogate(Surrogate):
 
     Args:
         task: The dataset.
-        offset: Predicts the distance from the baseline, in units of ``task.span``.
-        spread: Predicts half the width of a 90% interval.
+        stage2: What predicts a model's offset from its baseline.
         card: What it predicts.
         correction: What the user's own trials have added.
     """
@@ -84,15 +104,14 @@ class DatasetSurrogate(Surrogate):
     def __init__(
         self,
         task: Task,
-        offset: TreeEnsemble,
-        spread: TreeEnsemble,
+        stage2: Stage2,
         card: Card,
         correction: Correction | None = None,
     ) -> None:
         self.card, self.task, self._correction = card, task, correction
-        self._offset, self._spread = offset, spread
-        if unknown := {*offset.inputs, *spread.inputs} - {*INPUTS, *COMPUTED}:
-            raise wrong_field("The trees' terms", "columns that Stage 2 has", sorted(unknown))
+        self._stage2 = stage2
+        if unknown := {name for part in stage2 for name in part.inputs} - {*INPUTS, *COMPUTED}:
+            raise wrong_field("The terms", "columns that Stage 2 has", sorted(unknown))
         own = [a.column for a in correction.axes if a.column not in COMPUTED] if correction else []
         self._inputs = tuple(dict.fromkeys([*INPUTS, *own]))
         self._aliases = correction.aliases if correction else {}
@@ -135,18 +154,18 @@ class DatasetSurrogate(Surrogate):
 
     def corrected(self, correction: Correction, card: Card) -> Self:
         """For a refit: a copy with this correction in place of any earlier one."""
-        return type(self)(self.task, self._offset, self._spread, card, correction)
+        return type(self)(self.task, self._stage2, card, correction)
 
     def _shipped(self, table: Table, *, with_spread: bool) -> dict[str, Floats]:
         """The inputs, what is derived from them, and the prediction before any correction."""
         task = self.task
         columns = task.columns(read_known(table, self._inputs, self._aliases))
-        accuracy = (task.baseline + task.span * self._offset.predict(columns)).clip(0, 1)
+        accuracy = (task.baseline + task.span * self._stage2.offset(columns)).clip(0, 1)
         columns["accuracy"] = accuracy
         if with_spread:
             columns["span"] = np.full(len(accuracy), task.span)
             columns["height_above_chance"] = (accuracy - task.chance) / task.span
-            columns["spread"] = self._spread.predict(columns).clip(_LEAST_SPREAD, 1)
+            columns["spread"] = self._stage2.spread.predict(columns).clip(_LEAST_SPREAD, 1)
         return columns
 
     def _predict(self, columns: Mapping[str, Floats]) -> Floats:
@@ -155,7 +174,8 @@ class DatasetSurrogate(Surrogate):
         return self._full_marks * (columns["accuracy"] + self._correction(columns)).clip(0, 1)
 
     def __str__(self) -> str:
-        text = f"baseline {self.task.baseline:.3f} + an offset by {self._offset}"
+        trees = self._stage2.trees
+        text = f"baseline {self.task.baseline:.3f} + an offset by a learning curve and {trees}"
         return f"{text} + a correction from the user's trials" if self._correction else text
 
     def __repr__(self) -> str:
@@ -164,28 +184,28 @@ class DatasetSurrogate(Surrogate):
     def _body(self) -> dict[str, Any]:
         return {
             "dataset": self.task._asdict(),
-            "offset": self._offset._body(),
-            "spread": self._spread._body(),
+            "curve": self._stage2.curve.to_json(),
+            "trees": self._stage2.trees._body(),
+            "spread": self._stage2.spread._body(),
             "correction": self._correction.to_json() if self._correction else None,
         }
 
     @classmethod
     def _from_body(cls, card: Card, body: Mapping[str, Any]) -> Self:
-        check_record("model", body, required=("dataset", "offset", "spread", "correction"))
+        check_record("model", body, required=("dataset", *Stage2._fields, "correction"))
         record = check_record("dataset", body["dataset"], required=Task._fields)
         task = Task(*(check_number(f"dataset.{name}", record[name]) for name in Task._fields))
         if not (0 <= task.chance <= task.baseline <= 1 and min(task[3:]) >= 1):
             raise wrong_field(
                 "dataset", "0 <= chance <= baseline <= 1, and counts and widening from 1", record
             )
-        offset, spread = (
+        trees, spread = (
             TreeEnsemble._from_body(card, check_mapping(name, body[name]))
-            for name in ("offset", "spread")
+            for name in ("trees", "spread")
         )
+        stage2 = Stage2(LearningCurve.from_json(body["curve"]), trees, spread)
         stored = body["correction"]
-        return cls(
-            task, offset, spread, card, None if stored is None else Correction.from_json(stored)
-        )
+        return cls(task, stage2, card, None if stored is None else Correction.from_json(stored))
 
 
 def dataset_surrogate(description: DatasetDescription) -> DatasetSurrogate:
@@ -211,14 +231,10 @@ def dataset_surrogate(description: DatasetDescription) -> DatasetSurrogate:
             f"Expected what describe_dataset returns, but got a {type(description).__name__}. "
             "Call dataset_surrogate(describe_dataset(data))."
         )
-    offset, spread = read_fitted("offset"), read_fitted("spread")
-    assert isinstance(offset, TreeEnsemble) and isinstance(spread, TreeEnsemble)
-    card = dataclasses.replace(
-        offset.card,
-        name="baseline-plus-offset",
-        units="share of held-out images",
-        limits=(*description.notes[: not description.is_familiar], *offset.card.limits),
-    )
+    shipped = read_surrogate(SHIPPED, {DatasetSurrogate.kind: DatasetSurrogate})
+    assert isinstance(shipped, DatasetSurrogate)
+    doubts = description.notes[: not description.is_familiar]
+    card = dataclasses.replace(shipped.card, limits=(*doubts, *shipped.card.limits))
     known = {**vars(description), **description.measures}
     task = Task(*(float(known[name]) for name in Task._fields))
-    return DatasetSurrogate(task, offset, spread, card)
+    return DatasetSurrogate(task, shipped._stage2, card)

@@ -6,6 +6,7 @@ import optuna
 import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
+from scipy.special import expit
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -59,6 +60,19 @@ def test_usual_spellings_and_the_optimisers_name_are_read(surrogate):
     assert_array_equal(surrogate.predict(ours), predicted)
 
 
+def test_an_exports_columns_and_other_spellings_are_read(surrogate):
+    expected = surrogate.predict({"lr": 3e-4, "batch": 32, "epoch": 10, "adaptive": [1, 0]})
+    table = {"eta": 3e-4, "params_bs": 32, "n_epochs": 10, "params_optimizer": ["Lion", "SGD"]}
+    assert_array_equal(surrogate.predict(table), expected)
+    assert surrogate.predict({"optimizer": ["adam", "sgd"]}).shape == (2,)
+
+
+@pytest.mark.parametrize("lr", [1e-5, 1e-3, 0.1, np.nan])
+def test_a_longer_run_is_never_predicted_to_be_worse(surrogate, features, lr):
+    predicted = surrogate.predict({**features.columns(), "lr": lr, "epoch": np.arange(1, 200)})
+    assert (np.diff(predicted) >= 0).all() and predicted[-1] > predicted[0]
+
+
 def test_unfamiliar_data_widens_every_interval_also_after_a_save(description, tmp_path):
     usual = dataset_surrogate(replace(description, widening=1.0, notes=()))
     dataset_surrogate(replace(description, widening=2.0, notes=("Odd.",))).save(tmp_path / "s.json")
@@ -84,7 +98,9 @@ def test_the_gate_prefers_what_it_predicts_to_be_good(surrogate, features):
 
 def test_the_first_file_format_still_predicts_the_same():
     stored = ns.load(ROOT / "tests" / "fixtures" / "dataset-v1.json")
-    shipped = np.array([0.6 + 0.5 * -0.8, 0.6 + 0.5 * 0.1])
+    z = (np.array([-5, np.log(0.1)]) + 3) / 2  # The first rate is below the term's range.
+    curve = (4 + 0.2 * z) * expit(z) * expit(-0.5 * z)
+    shipped = 0.6 + 0.5 * (curve - 1 + [-0.8, 0.1])
     bump = 0.1 * 0.5 * np.exp(-np.array([0, 1]) / 2)
     expected = 100 * (shipped + 0.01 + 0.1 * (shipped - 0.1) / 0.5 + bump)
     assert stored.predict({"eta": [0.001, 0.1], "decay": [1, 3]}) == pytest.approx(expected)
