@@ -55,10 +55,10 @@ def numeric_column(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
         if odd:
             # One word keeps a whole column as text, so point at the word.
             cell = next((cell for cell in odd if not is_number(str(cell))), odd[0])
-            raise ValueError(
-                f"Column {name!r} must hold numbers, but has {cell!r:.60}. "
-                "Write a plain number there, or leave the cell empty."
-            )
+            advice = "Write a plain number there, or leave the cell empty."
+            if isinstance(cell, str) and is_number(cell):
+                advice = "That is text: convert the column, as with pandas.to_numeric."
+            raise ValueError(f"Column {name!r} must hold numbers, but has {cell!r:.60}. {advice}")
         if column.isna().all():
             return np.full(len(column), np.nan)
     return np.asarray(column.astype("Float64").to_numpy(float, na_value=np.nan), np.float64)

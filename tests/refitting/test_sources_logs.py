@@ -1,6 +1,9 @@
 import json
+import shutil
 import sqlite3
+import time
 from contextlib import closing
+from datetime import datetime
 
 import numpy as np
 import optuna
@@ -13,6 +16,7 @@ from nas_surrogate import Features, SizeConstraint
 from nas_surrogate.optuna import gate
 from nas_surrogate.refitting.observations import describe_counts
 from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.sources.optuna_log import read_study
 from nas_surrogate.refitting.sources.storage import open_storage, without_password
 from tests.optuna.test_storage import postgres  # noqa: F401
 
@@ -78,10 +82,42 @@ def test_files_and_urls_give_the_same_rows_and_stay_unchanged(study, tmp_path):
     database, journal = tmp_path / "a b.db", tmp_path / "study.log"
     stored(study, f"sqlite:///{database}")
     stored(study, optuna.storages.JournalStorage(JournalFileBackend(str(journal))))
+    logged, marked = shutil.copy(database, tmp_path / "wal.db"), tmp_path / "edited.log"
+    with closing(sqlite3.connect(logged)) as connection:
+        connection.execute("PRAGMA journal_mode=WAL")
+    marked.write_text(journal.read_text(), encoding="utf-8-sig", newline="\r\n")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    for source in (f"sqlite:///{database}", database, journal, str(journal)):
+    urls = f"sqlite:///{database}", f"sqlite:///file:{database}?mode=ro&uri=true"
+    for source in (*urls, database, logged, journal, str(journal), marked):
         assert contents(gather(source)) == contents(gather(study))
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_trials_that_are_still_in_a_write_ahead_log_are_read(study, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "live.db")) as connection:
+        connection.execute("PRAGMA journal_mode=WAL")
+        connection.execute("SELECT * FROM sqlite_master")  # From now on it keeps the log open.
+        stored(study, f"sqlite:///{tmp_path / 'live.db'}")
+        assert (tmp_path / "live.db-wal").stat().st_size
+        assert contents(gather(tmp_path / "live.db")) == contents(gather(study))
+
+
+@pytest.mark.skipif(not hasattr(time, "tzset"), reason="needs a time zone that can be set")
+@pytest.mark.parametrize("times", [("03-10 01:50", "03-10 03:10"), ("11-03 01:50", "11-03 01:10")])
+def test_a_trial_that_ran_while_the_clocks_changed_has_its_true_duration(times):
+    trial = optuna.trial.create_trial(value=1)
+    trial.datetime_start, trial.datetime_complete = (
+        datetime.fromisoformat(f"2024-{text}") for text in times
+    )
+    study = optuna.create_study()
+    study.add_trial(trial)
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TZ", "EST5EDT,M3.2.0,M11.1.0")
+            time.tzset()
+            assert read_study(study).trials[0].seconds == 20 * 60
+    finally:
+        time.tzset()
 
 
 def test_postgresql_is_read_and_cannot_be_written(study, postgres):  # noqa: F811
@@ -143,9 +179,22 @@ def test_an_export_has_no_epochs_so_pruned_values_are_dropped(study, tmp_path, i
     assert "so it is maximized" in " ".join(rows.notes)
 
 
-def test_a_plain_table_with_a_column_called_params_m_is_no_export():
-    rows = gather({"params_m": [1, 2, 4], "lr": [3, 1, 2], "value": [0.3, 0.9, 0.5]})
+@pytest.mark.parametrize("more", [{}, {"number": [0, 1, 2], "state": "COMPLETE"}])
+def test_a_plain_table_with_a_column_called_params_m_is_no_export(more):
+    rows = gather({"params_m": [1, 2, 4], "lr": [3, 1, 2], "value": [0.3, 0.9, 0.5], **more})
     assert list(rows.inputs) == ["params_m", "lr"]
+
+
+@pytest.mark.parametrize("target", [None, "accuracy"])
+def test_an_export_whose_value_was_renamed_is_still_one(study, target):
+    export = study.trials_dataframe()
+    rows = gather(export.rename(columns={"value": "accuracy"}), target=target)
+    assert (rows.target_name, contents(rows)) == ("accuracy", contents(gather(export)))
+
+
+def test_an_export_without_states_warns_that_pruned_values_may_be_among_them(study):
+    rows = gather(study.trials_dataframe(("number", "value", "params")))
+    assert "has no column state" in rows.warnings[0]
 
 
 def test_an_export_with_its_curves_equals_the_study(study):

@@ -74,6 +74,13 @@ def test_settings_keep_their_names(name):
         ("iteration", range(N), "identifiers"),
         ("notes", ["rerun", None] * 20, "identifiers"),
         ("when", pd.date_range("2024-01-01", periods=N), "outcomes or times"),
+        ("on", ["2024-01-31", "2024/2/1 10:00:00+05:30"] * 20, "outcomes or times"),
+        (
+            "on",
+            ["31.01.2024", "1/31/2024", "31 Jan 2024", "Jan 31, 2024"] * 10,
+            "outcomes or times",
+        ),
+        ("ts", 1.7e9 + NOISE, "outcomes or times"),
         ("start_time", NOISE, "outcomes or times"),
         ("duration_s", NOISE, "outcomes or times"),
         ("train_loss", NOISE, "outcomes or times"),
@@ -93,8 +100,10 @@ def test_what_is_left_out_is_said(name, cells, why):
 
 def test_an_input_that_explains_everything_stays():
     rows = gather({"f0": NOISE, "f1": TRIALS.lr, "x": TRIALS.accuracy, "y": TRIALS.accuracy})
-    assert (rows.target_name, list(rows.inputs)) == ("y", ["f0", "f1", "x"])
-    assert "x follows y almost exactly" in rows.warnings[0]
+    assert (rows.target_name, list(rows.inputs), rows.warnings) == ("y", ["f0", "f1", "x"], [])
+    table = {"a": NOISE, "b": np.exp(TRIALS.accuracy), "y": TRIALS.accuracy}
+    assert "b follows y almost exactly" in gather(table).warnings[0]
+    assert not gather({"params.a": NOISE, "params.b": table["b"], "y": table["y"]}).warnings
     assert list(gather({"a": NOISE, "y": NOISE}).inputs) == ["a"]
 
 
@@ -128,7 +137,9 @@ def test_flags_and_categories():
         **{"bn": [1, 0], "act=gelu": [0, 1], "act=relu": [1, 0], "act=silu": [0, 0]},
         "batch": [64, 32],
     }
-    assert "both 'sgd' and 'SGD'" in said(gather(TRIALS.assign(opt=["sgd", "SGD"] * 20)))
+    for other in ("SGD", "sgd.", "\N{FULLWIDTH LATIN SMALL LETTER S}gd"):
+        assert f"both 'sgd' and '{other}'" in said(gather(TRIALS.assign(opt=["sgd", other] * 20)))
+    assert "net=1024-16-8" in gather(TRIALS.assign(net=["1024-16-8", "2048-16-8"] * 20)).inputs
 
 
 def test_few_gaps_drop_rows_and_many_are_filled():
@@ -198,13 +209,25 @@ STATES = ["SUCCEEDED", "Early stopped", "failed", "running"] * 10
 
 
 @pytest.mark.parametrize(
-    "columns", [{"status": STATES}, {"is_pruned": [False, True, True, True] * 10}]
+    "columns",
+    [
+        {"status": STATES},
+        {"outcome": STATES},
+        {"is_pruned": [False, True, True, True] * 10},
+        {"pruned": ["No", "yes", "yes", "YES"] * 10},
+        {"success": [1, 0, 0, 0] * 10},
+    ],
 )
 def test_only_complete_rows_are_kept_without_an_epoch(columns):
     rows = gather(TRIALS.assign(**columns))
     assert rows.target.tolist() == TRIALS.accuracy[::4].tolist()
     assert rows.counts["complete trials"] == 10
-    assert "Survivor bias" in rows.warnings[0]
+    assert "Survivor bias" in rows.warnings[0] and list(rows.inputs) == ["lr", "units"]
+
+
+def test_a_flag_that_may_mean_pruned_or_converged_is_pointed_out():
+    rows = gather(TRIALS.assign(early_stopped=[False, True] * 20))
+    assert len(rows) == N and "rename that column to pruned" in rows.warnings[0]
 
 
 def test_a_pruned_row_counts_at_its_epoch():
@@ -302,6 +325,7 @@ def test_sources_are_pooled_unless_their_scales_differ():
         (TRIALS, {"direction": "up"}, "direction must be.*'up'"),
         (TRIALS.assign(accuracy=np.nan), {}, "No row.*no finite accuracy: 40"),
         (TRIALS.assign(accuracy="oom"), {"target": "accuracy"}, "has 'oom'"),
+        (TRIALS.astype({"accuracy": str}), {}, "That is text.*to_numeric"),
         (TRIALS.assign(state="pruned"), {}, "No row.*pruned trials: 40"),
         (TRIALS.assign(task=None), {"group": "task"}, "No row.*no task: 40"),
         (CURVES.assign(epoch=CURVES.epoch - 2), {}, "'epoch' has -1"),

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate.formula.columns import Floats
+from nas_surrogate.refitting.sources.column_kinds import is_named_as_input
 from nas_surrogate.refitting.sources.copies import resembles
 from nas_surrogate.refitting.sources.inputs import warn_of_spellings
 from nas_surrogate.refitting.sources.names import DEVICE_NAMES, TASK_NAMES, listing, words_of
@@ -53,6 +54,8 @@ def refuse_if_empty(sheet: Sheet, remarks: Remarks) -> None:
 
 def warn_of_leaks(sheet: Sheet, inputs: Mapping[str, Floats], remarks: Remarks) -> None:
     """An outcome under an unusual name cannot be told from an input that explains everything."""
+    if sheet.has_declared_settings:
+        return
     finals = np.flatnonzero(sheet.is_final)
     rows = finals[:: max(-(-len(finals) // _N_SAMPLE_ROWS), 1)]
     table = pd.DataFrame({name: column[rows] for name, column in inputs.items()})
@@ -64,7 +67,7 @@ def warn_of_leaks(sheet: Sheet, inputs: Mapping[str, Floats], remarks: Remarks) 
     names = [
         name
         for name in inputs
-        if name in table
+        if name in table and not is_named_as_input(name)
         if correlations[name] > 0.9995 or resembles(inputs[name][rows], sheet.values[rows])
     ]
     if names:

@@ -33,6 +33,7 @@ _OUTCOME_WORDS = {
     *("completed", "finished", "pruned", "stopped", "diverged", "failed", "duration", "time"),
     *("seconds", "elapsed", "runtime", "timestamp", "date", "datetime", "created", "trained"),
 }
+_ENDING_NAMES = ["outcome", "success", "is_success", "succeeded", "crashed", "is_crashed"]
 _MEASURE_WORDS = {
     *(*RISING, *FALLING, *HELD_OUT, *LATENCY_WORDS, "test", "value", "values", "top5", "metric"),
     *("metrics", "recall", "bleu", "ms", "sec", "secs", "minutes", "hours", "fps", "throughput"),
@@ -47,6 +48,13 @@ _SETTING_WORDS = {
 }
 _INPUT_WORDS = {"x", "feature", "momentum", "params", "macs", "flops", "gmacs", "gflops", "mflops"}
 _TIME_WORDS = {*LATENCY_WORDS, "ms", "sec", "seconds", "duration"}
+_MOMENT_NAMES = ["ts", "when", "day", "started", "ended", "logged", "started_at", "ended_at"]
+# Narrow enough that layer sizes such as 1024-64-10 are no date.
+_YEAR, _DAY, _MONTH = r"(?:199|20[0-3])\d", r"[0-3]?\d", r"(?:[0-3]?\d|[^\W\d]{3,9})"
+_DATE = re.compile(
+    rf"(?:{_YEAR}[-/.]{_DAY}[-/.]{_DAY}|(?:{_DAY}[-/. ]+{_MONTH}|{_MONTH} {_DAY})[-/., ]+{_YEAR})"
+    r"(?:,?[T ]\d\d?:\d\d.*)?"
+)
 
 COUNT_NAMES = {"nn_total_params": ["params", "n_params", "num_params"], "true_macs": ["macs"]}
 SHAPE_NAMES = ["channels", "height", "width"]
@@ -69,17 +77,32 @@ def is_identifier(cells: pd.Series[Any]) -> bool:
 def is_outcome(cells: pd.Series[Any], siblings: pd.DataFrame) -> bool:
     """Whether a column's name or type says that it is known only after training."""
     name = str(cells.name)
-    if cells.dtype.kind in "mM":
+    if _holds_times(cells):
         return True
     words = words_of(name)
     if is_in_a_series(name, siblings) or (words & _SETTING_WORDS and not _is_measured(name)):
         return False
-    if words & _OUTCOME_WORDS:
+    if words & _OUTCOME_WORDS or find_column(cells.iloc[:0].to_frame(), *_ENDING_NAMES):
         return True
     # As text, "loss" is the choice of a loss function.
     if not pd.api.types.is_numeric_dtype(cells):
         return False
     return bool(words & _MEASURE_WORDS or find_column(cells.to_frame(), *SECONDS_NAMES))
+
+
+def _holds_times(cells: pd.Series[Any]) -> bool:
+    """Whether a column has durations or dates, which a file keeps as text or as plain numbers."""
+    if cells.dtype.kind in "mM" or find_column(cells.iloc[:0].to_frame(), *_MOMENT_NAMES):
+        return True
+    if pd.api.types.is_numeric_dtype(cells):
+        return False
+    some = cells.dropna().head(20)
+    return len(some) > 0 and all(_DATE.fullmatch(str(cell)) for cell in some)
+
+
+def is_named_as_input(name: str) -> bool:
+    """Whether a name is surely that of a setting or a count, however well it explains a result."""
+    return bool(words_of(name) & (_SETTING_WORDS | _INPUT_WORDS))
 
 
 def _is_measured(name: str) -> bool:
@@ -95,9 +118,7 @@ def is_in_a_series(name: str, siblings: pd.DataFrame) -> bool:
 
 def is_copy(cells: pd.Series[Any], results: pd.DataFrame, *, or_near: bool = False) -> bool:
     """Whether a column repeats one of the results, or with ``or_near`` comes close to one."""
-    # A result may well follow a setting that closely.
-    words = words_of(str(cells.name))
-    if not pd.api.types.is_numeric_dtype(cells) or words & (_SETTING_WORDS | _INPUT_WORDS):
+    if not pd.api.types.is_numeric_dtype(cells) or is_named_as_input(str(cells.name)):
         return False
     numbers = numeric_column(cells.to_frame("cells"), "cells")
     matches = resembles if or_near else repeats

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -79,10 +80,11 @@ def usable_columns(
 
 
 def warn_of_spellings(name: str, levels: Sequence[str], remarks: Remarks) -> None:
-    """Levels that differ only in letter case are kept apart, which may not be meant."""
+    """Levels that differ only in how they were typed are kept apart, which may not be meant."""
     seen: dict[str, str] = {}
     for level in levels:
-        if (other := seen.setdefault(level.casefold(), level)) != level:
+        plain = unicodedata.normalize("NFKC", level).casefold().rstrip(". ")
+        if (other := seen.setdefault(plain, level)) != level:
             remarks.warnings.append(
                 f"The column {name} has both {other!r} and {level!r}, which are kept apart."
             )

@@ -28,6 +28,7 @@ def log_sheet(log: TrialLog, request: Request, remarks: Remarks) -> Sheet:
     if not trials:
         raise ValueError("There are no trials. Run the search first.")
     remarks.notes += log.notes
+    remarks.warnings += log.warnings
     params, features, attrs, results = (
         _table([getattr(trial, part) for trial in trials])
         for part in ("params", "features", "attrs", "results")
@@ -73,6 +74,7 @@ def log_sheet(log: TrialLog, request: Request, remarks: Remarks) -> Sheet:
         name=log.name,
         table=table.take(owners).reset_index(drop=True),
         settings=settings,
+        has_declared_settings=True,
         features=model.take(owners).reset_index(drop=True),
         target=target,
         values=values,

@@ -26,9 +26,9 @@ from nas_surrogate.refitting.sources.nni_metrics import (
     other_values,
     value_of,
 )
+from nas_surrogate.refitting.sources.sqlite_header import is_sqlite, uses_write_ahead_log
 from nas_surrogate.refitting.sources.trial_log import LoggedTrial, TrialLog
 
-_SQLITE_HEADER = b"SQLite format 3\0"
 # In JSON the first id follows a trial's parameters, which may hold a whole pickled evaluator.
 _HEAD_BYTES = 2**18
 _ID_NAME = re.compile(rb"trial[ _-]?job[ _-]?id", re.IGNORECASE)
@@ -45,8 +45,9 @@ def is_nni_log(path: Path) -> bool:
     if path.is_dir():
         return _database_in(path) is not None or find_ledger(path) is not None
     head = _head(path)
-    if head.startswith(_SQLITE_HEADER):
-        return nni_database.has_nni_tables(path)
+    if is_sqlite(head):
+        # NNI's never has such a log.
+        return not uses_write_ahead_log(head) and nni_database.has_nni_tables(path)
     # Without its zero bytes, UTF-16 reads as ASCII.
     return _ID_NAME.search(head.replace(b"\0", b"")) is not None
 
@@ -58,7 +59,7 @@ def read_nni_log(path: Path) -> TrialLog:
     that our tuner or middleware turned away are among the pruned trials.
     """
     database = _database_in(path) if path.is_dir() else path
-    if path.is_file() and not _head(path).startswith(_SQLITE_HEADER):
+    if path.is_file() and not is_sqlite(_head(path)):
         jobs, notes = read_export(path)
         trials = [_trial(job, None) for job in jobs]
         return TrialLog(name=path.stem, objectives={DEFAULT: None}, trials=trials, notes=notes)

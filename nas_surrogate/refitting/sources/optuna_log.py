@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Mapping
+from datetime import UTC
 from typing import Any
 
 import optuna
@@ -30,6 +31,12 @@ _GROUP = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _BOOKKEEPING = ("number", "state", "value", "datetime_start", "datetime_complete", "duration")
+# A plain table's count of parameters may look like a group of one.
+_COUNT_SUFFIXES = ("m", "k", "mb", "million", "millions", "count", "total")
+_NO_STATES = (
+    "The export has no column state, so every trial counts as complete. If some were pruned, "
+    "export it with their states: a pruned trial's value is only its last report."
+)
 
 
 def read_study(study: optuna.Study) -> TrialLog:
@@ -52,18 +59,33 @@ def read_study(study: optuna.Study) -> TrialLog:
                 trial.system_attrs,
             ),
             curve=trial.intermediate_values,
-            seconds=trial.duration.total_seconds() if trial.duration else None,
+            seconds=_seconds(trial),
         )
         for trial in study.get_trials(deepcopy=False)
     ]
     return TrialLog(name=study.study_name, objectives=objectives, trials=trials)
 
 
+def _seconds(trial: optuna.trial.FrozenTrial) -> float | None:
+    """``trial.duration`` subtracts local times, and so is an hour off when the clocks change."""
+    start, end = trial.datetime_start, trial.datetime_complete
+    if start is None or end is None:
+        return None
+    end = end.replace(fold=1) if end < start else end
+    seconds = (end.astimezone(UTC) - start.astimezone(UTC)).total_seconds()
+    return seconds if seconds > 0 else None
+
+
 def is_trials_dataframe(table: pd.DataFrame) -> bool:
     """Whether a table has the columns of ``trials_dataframe()``, and a row per trial."""
     groups = _groups(table)
     has_values = bool(find_column(table, "value")) or bool(groups.keys() & {"value", "values"})
-    if not has_values or find_column(table, *STEP_NAMES):
+    # With Optuna's own timestamps it is one even if its value was renamed.
+    is_stamped = all(find_column(table, name) for name in ("state", "datetime_start"))
+    if not (has_values or is_stamped) or find_column(table, *STEP_NAMES):
+        return False
+    is_count = len(keys := groups.get("params", {})) == 1 and min(keys).lower() in _COUNT_SUFFIXES
+    if is_count and _added(table) and not is_stamped:
         return False
     if find_column(table, "number") and find_column(table, "state"):
         return bool(groups.keys() & {"params", "user_attrs"})
@@ -111,7 +133,8 @@ def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
         )
         curve = {int(step): value for step, value in cells(steps).items()}
         trials.append(dataclasses.replace(trial, curve=curve))
-    return TrialLog(name=name, objectives=dict.fromkeys(values), trials=trials)
+    warnings = [] if own["state"] else [_NO_STATES]
+    return TrialLog(name=name, objectives=dict.fromkeys(values), trials=trials, warnings=warnings)
 
 
 def _added(table: pd.DataFrame) -> list[str]:

@@ -81,6 +81,7 @@ def pool(sheets: Sequence[Sheet], request: Request, remarks: Remarks) -> Sheet:
         name=listing([sheet.name for sheet in sheets]),
         table=table,
         settings=list(dict.fromkeys(name for sheet in sheets for name in sheet.settings)),
+        has_declared_settings=all(sheet.has_declared_settings for sheet in sheets),
         features=pd.concat([sheet.features for sheet in sheets], ignore_index=True),
         target=next((s.target for s in sheets if s.target.name != "value"), sheets[0].target),
         values=joined("values"),

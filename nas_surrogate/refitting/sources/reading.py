@@ -73,8 +73,8 @@ def _open(source: Any, studies: Sequence[str], has_others: bool) -> Iterator[Ope
         yield _table(read_table(table), "table", f"a table of {len(table):,} rows")
     elif not isinstance(source, str | os.PathLike):
         raise TypeError(
-            "A source must be an Optuna study, a database URL, a path, a DataFrame or a mapping "
-            f"of columns, but got a {type(source).__name__}."
+            "A source must be an Optuna study, a database URL, a path, a DataFrame, a mapping "
+            f"of columns or a list of these, but got a {type(source).__name__}."
         )
     elif is_nni(text := os.fspath(source)):
         log = read_nni_log(Path(text).expanduser())

@@ -69,6 +69,7 @@ class Sheet:
     Attributes:
         table: Every column but the target, by the user's names.
         settings: Those of them that are inputs unless the user names others, without the epoch.
+        has_declared_settings: Whether the source says which they are, so that none is an outcome.
         features: The model's features by LEMUR's names, as far as they are known.
         values: The target, in ms if it is a latency.
         direction: The one that the source records, if any.
@@ -81,6 +82,7 @@ class Sheet:
     name: str
     table: pd.DataFrame
     settings: Sequence[str]
+    has_declared_settings: bool
     features: pd.DataFrame
     target: Target
     values: Floats

@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
+import codecs
 import sqlite3
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import optuna
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
-from sqlalchemy.engine import make_url
+from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from nas_surrogate.refitting.sources.names import listing
+from nas_surrogate.refitting.sources.sqlite_header import (
+    HEADER_BYTES,
+    is_sqlite,
+    uses_write_ahead_log,
+)
 
-_SQLITE_HEADER = b"SQLite format 3\0"
 _JOURNAL_HEADER = b'{"op_code"'
 
 
 def is_storage(source: str) -> bool:
     """Whether ``source`` is a database URL, a SQLite file or a journal file."""
-    return "://" in source or _header(Path(source)).startswith((_SQLITE_HEADER, _JOURNAL_HEADER))
+    if "://" in source:
+        return True
+    head = _header(Path(source))
+    return is_sqlite(head) or head.startswith(_JOURNAL_HEADER)
 
 
 def without_password(source: str) -> str:
@@ -66,8 +75,7 @@ def open_storage(source: str) -> Iterator[BaseStorage]:
                         f"{without_password(source)} names no file. A SQLite URL has three "
                         "slashes, as in sqlite:///study.db."
                     )
-                copy = _copy_database(Path(url.database).expanduser(), Path(folder))
-                url = url.set(database=copy)
+                url = url.set(database=_copy_database(_file_of(url), Path(folder)), query={})
             elif url.get_backend_name() == "postgresql":
                 options["execution_options"] = {"postgresql_readonly": True}
             storage = RDBStorage(url.render_as_string(False), options, skip_table_creation=True)
@@ -87,20 +95,32 @@ def open_storage(source: str) -> Iterator[BaseStorage]:
         raise ValueError(f"Cannot read an Optuna study from {shown}: {cause}") from error
 
 
+def _file_of(url: URL) -> Path:
+    """Careful users write sqlite:///file:study.db?mode=ro&uri=true."""
+    name = url.database or ""
+    if "uri" in url.query and name.startswith("file:"):
+        name = unquote(urlsplit(name).path)
+    return Path(name).expanduser()
+
+
 def _header(path: Path) -> bytes:
     path = path.expanduser()
     if not path.is_file():
         return b""
     with path.open("rb") as file:
-        return file.read(len(_SQLITE_HEADER))
+        return file.read(HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
 
 
 def _copy_database(path: Path, folder: Path) -> str:
     """Optuna creates a database that is missing, and stamps one that is not its own."""
     if not path.is_file():
         raise ValueError(f"There is no file {str(path)!r}.")
+    path = path.resolve()
+    # Without its log nobody has the database open, so it can be read without making one.
+    is_at_rest = uses_write_ahead_log(_header(path)) and not Path(f"{path}-wal").exists()
+    uri = f"{path.as_uri()}?mode=ro{'&immutable=1' if is_at_rest else ''}"
     with (
-        closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as original,
+        closing(sqlite3.connect(uri, uri=True)) as original,
         closing(sqlite3.connect(folder / "study.db")) as copy,
     ):
         original.backup(copy)

@@ -103,6 +103,7 @@ def table_sheet(table: pd.DataFrame, name: str, request: Request, remarks: Remar
         name=name,
         table=table,
         settings=settings,
+        has_declared_settings=bool(grouped),
         features=pd.DataFrame(features, index=table.index),
         target=target,
         values=values,

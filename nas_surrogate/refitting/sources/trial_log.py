@@ -43,9 +43,11 @@ class TrialLog:
         objectives: Each objective's name, and its direction if the log records one. Curves
             belong to the first.
         notes: What the user should know about the reading, a sentence each.
+        warnings: The same, for what calls a refit into question.
     """
 
     name: str
     objectives: Mapping[str, Literal["maximize", "minimize"] | None]
     trials: Sequence[LoggedTrial]
     notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
