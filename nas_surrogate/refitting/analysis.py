@@ -13,6 +13,7 @@ from nas_surrogate.pruning import settings
 from nas_surrogate.refitting import confounding
 from nas_surrogate.refitting.baselines import SHIPPED
 from nas_surrogate.refitting.cards import Maker, make_card
+from nas_surrogate.refitting.choice import shrunk
 from nas_surrogate.refitting.findings import FORMULA, Findings, FrontPoint
 from nas_surrogate.refitting.observations import Observations
 from nas_surrogate.refitting.problem import Problem
@@ -44,6 +45,9 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
         validation = Validation(problem, searches, setup.max_nodes, setup.seed)
     index = validation.choice.chosen if validation else len(front) - 1
     chosen = _refined(front[index].expression, problem, searches, setup.seed)
+    if validation:
+        mean = float(problem.weights @ problem.y)
+        chosen = shrunk(chosen, validation.choice.factors[index], mean)
     scored = [validation.held_out(s, chosen) for s in searches.schemes] if validation else [None]
     folds = scored[0]
 

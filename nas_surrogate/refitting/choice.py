@@ -10,18 +10,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nas_surrogate.formula.columns import Floats
+from nas_surrogate.formula.expression import Expression
 from nas_surrogate.refitting.findings import Convergence
 from nas_surrogate.refitting.problem import Problem
+from nas_surrogate.search.algebra import Sum, as_sum
 from nas_surrogate.search.front import Point
 
 _MAX_GAP = 0.05
+_MAX_SHARE_GIVEN_UP = 0.02
+# Formulas are alike if their sizes, and the logarithms of their training errors, are this close.
+_ALIKE_NODES = 5
+_ALIKE_LOG_ERROR = 0.25
 
 
 class SizeChoice(NamedTuple):
-    """For each size limit, the held-out error and its standard error against the best one."""
+    """The chosen formula's place in the front, and these for each formula of it.
+
+    Attributes:
+        errors: The held-out error.
+        margins: By how much it may exceed the least, and still be chosen.
+        factors: The share of its effects that held-out rows bear out.
+    """
 
     errors: Floats
-    standard_errors: Floats
+    margins: Floats
+    factors: Floats
     chosen: int
 
 
@@ -40,23 +53,54 @@ def within(front: Sequence[Point], limit: int) -> Point:
     return [point for point in front if point.n_nodes <= limit][-1]
 
 
-def choose_size(predicted: Floats, tested: Problem, is_used: NDArray[np.bool_]) -> SizeChoice:
+def choose_size(
+    front: Sequence[Point], predicted: Floats, tested: Problem, is_used: NDArray[np.bool_]
+) -> SizeChoice:
     """The smallest size within one standard error of the best.
 
     The error is that of the difference, over trials or architectures. That of each size alone
-    would mostly measure how hard the rows are, which all sizes share.
+    would mostly measure how hard the rows are, which all sizes share. In a small log even this
+    can be half of all that there is to gain, so it is capped.
 
     Args:
-        predicted: A row per size limit, and a column per row of ``tested``.
+        front: The formulas to choose among, from the mean up.
+        predicted: For each, what the folds' formulas of its size predict for ``tested``.
         tested: The held-out rows.
         is_used: Which of them to go by.
     """
     weights = tested.weights * is_used / (tested.weights @ is_used)
-    squares = np.nan_to_num(np.square(predicted - tested.y), nan=1e100, posinf=1e100)
+    effects = np.nan_to_num(predicted - predicted[0], nan=1e50, posinf=1e50, neginf=-1e50)
+    aim, pooling = tested.y - predicted[0], _pooling(front)
+    slopes = (effects * aim) @ weights / np.maximum(np.square(effects) @ weights, 1e-300)
+    # A formula that fits its own rows closely has little to give up, whatever the folds found.
+    fits = [1 - point.error / (front[0].error or 1.0) for point in front]
+    factors = np.maximum(pooling @ slopes.clip(0, 1), fits).clip(0, 1)
+    squares = pooling @ np.square(factors[:, None] * effects - aim)
     errors = squares @ weights
     excess = squares - squares[errors.argmin()] - (errors - errors.min())[:, None]
     standard = np.array([np.linalg.norm(np.bincount(tested.unit, row * weights)) for row in excess])
-    return SizeChoice(errors, standard, int(np.argmax(errors <= errors.min() + standard)))
+    margins = np.minimum(standard, _MAX_SHARE_GIVEN_UP * (errors[0] - errors.min()))
+    return SizeChoice(errors, margins, factors, int(np.argmax(errors <= errors.min() + margins)))
+
+
+def shrunk(expression: Expression, factor: float, mean: float) -> Expression:
+    """The formula drawn towards the mean, as a ridge fit is, unless that would take more nodes."""
+    weights, offset = (as_sum(expression) or Sum({})).scaled(factor)
+    nodes = Sum(weights, offset + (1 - factor) * mean).nodes()
+    return Expression(nodes) if weights and len(nodes) <= len(expression.nodes) else expression
+
+
+def _pooling(front: Sequence[Point]) -> Floats:
+    """Averages over formulas that are alike, since among twenty sizes one is always lucky."""
+    sizes = np.array([point.n_nodes for point in front])
+    logs = np.log([max(point.error, 1e-300) for point in front])
+    is_alike = (
+        (np.abs(sizes[:, None] - sizes) <= _ALIKE_NODES)
+        & (np.abs(logs[:, None] - logs) <= _ALIKE_LOG_ERROR)
+        & ((sizes[:, None] == 1) == (sizes == 1))
+    )
+    pooling: Floats = is_alike / is_alike.sum(axis=1, keepdims=True)
+    return pooling
 
 
 def choose_length(tried: Sequence[Convergence]) -> list[Convergence]:

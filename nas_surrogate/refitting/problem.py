@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -23,8 +22,6 @@ MIN_ROWS = 30
 MIN_RUNS = 10
 # With fewer, an architecture is one of a few choices, whose effect a formula should learn.
 MIN_ARCHITECTURES = 10
-# With fewer, one dataset says little about the others. With more, it hardly moves the weights.
-_N_GROUPS_FOR_TRANSFER = range(3, 13)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,13 +117,8 @@ class Problem:
 
     def sample(self, n_rows: int, seed: int) -> Sample:
         """At most ``n_rows`` rows for a search."""
-        rows = self.thin(np.arange(len(self)), n_rows, seed)
-        some = self.take(rows[np.argsort(self.group[rows], kind="stable")])
-        edges = [0, *(np.flatnonzero(np.diff(some.group)) + 1).tolist(), len(some)]
-        if len(edges) - 1 not in _N_GROUPS_FOR_TRANSFER:
-            edges = [0, len(some)]
-        parts = [slice(*ends) for ends in pairwise(edges)]
-        return Sample(some.rows.inputs, some.y, some.weights, len(np.unique(some.rows.run)), parts)
+        some = self.take(self.thin(np.arange(len(self)), n_rows, seed))
+        return Sample(some.rows.inputs, some.y, some.weights, len(np.unique(some.rows.run)))
 
     def predict(self, expression: Expression) -> Floats:
         """The expression's value in each row."""

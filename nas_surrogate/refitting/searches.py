@@ -105,19 +105,21 @@ def run_searches(problem: Problem, setup: Setup, label: str) -> Searches:
     for restart in range(n_restarts):
         for index, (split, train) in enumerate(trains.items()):
             is_needed = restart == 0 and index <= MIN_FOLDS
-            work[split.key, restart] = Job(
+            work[index, restart] = Job(
                 partial(jobs.search, train, n_iterations, restart), is_needed
             )
             if restart == 0 and split is not whole:
-                work[split.key] = Job(partial(jobs.compare, train, problem.take(split.test)))
+                work[index] = Job(partial(jobs.compare, train, problem.take(split.test)))
         if restart == 0 and setup.core_seconds >= _MIN_SECONDS_FOR_FULL_SCREENING:
             work["screening"] = Job(partial(jobs.screen, problem, quick=False))
     done = setup.runner.run(f"Searching{label}", work, setup.clock)
 
-    found = {}
-    for split, train in trains.items():
-        if restarts := [done[k] for r in range(n_restarts) if (k := (split.key, r)) in done]:
+    found, baselines = {}, {}
+    for index, (split, train) in enumerate(trains.items()):
+        if restarts := [done[index, r] for r in range(n_restarts) if (index, r) in done]:
             found[split] = jobs.merge(train, restarts)
+        if restarts and split is not whole:
+            baselines[split] = done.get(index) or jobs.compare(train, problem.take(split.test))
     # After an early Ctrl-C the clock has stopped, so this last resort takes only a moment.
     final = found.pop(whole, early) or jobs.search(trains[whole], n_iterations, 0)
     return Searches(
@@ -126,10 +128,7 @@ def run_searches(problem: Problem, setup: Setup, label: str) -> Searches:
         screening=done.get("screening", final.screening),
         schemes=schemes,
         found=found,
-        baselines={
-            split: done.get(split.key) or jobs.compare(trains[split], problem.take(split.test))
-            for split in found
-        },
+        baselines=baselines,
         convergence=convergence,
         notes=notes,
     )

@@ -29,11 +29,6 @@ class Split:
     train: Rows
     test: Rows
 
-    @property
-    def key(self) -> int:
-        """Stands for the split in a job, whose result may come back from another process."""
-        return id(self)
-
 
 @dataclass(frozen=True, eq=False)
 class Scheme:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nas_surrogate.formula.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.refitting.baselines import MEAN, MEAN_BY_EPOCH, rescaled
-from nas_surrogate.refitting.choice import choose_size, size_limits, within
+from nas_surrogate.refitting.choice import SizeChoice, choose_size, shrunk, size_limits, within
 from nas_surrogate.refitting.findings import FORMULA, Comparison, Score
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.scoring import SPEARMAN, Scorer, r_squared
@@ -35,7 +35,7 @@ class Validation:
     """Needs two or more folds that were searched.
 
     Attributes:
-        choice: The size of formula, as an index into the final front.
+        choice: The formula of the final front to keep, and how far to shrink it.
     """
 
     def __init__(self, problem: Problem, searches: Searches, max_nodes: int, seed: int) -> None:
@@ -45,7 +45,7 @@ class Validation:
         self._rows = np.concatenate([fold.test for fold in folds])
         self._tested = problem.take(self._rows)
         self._by_size = np.hstack([self._predict_by_size(fold) for fold in folds])
-        self.choice = choose_size(self._by_size, self._tested, np.ones(len(self._rows), bool))
+        self.choice = self._choose(np.ones(len(self._rows), bool))
 
     def held_out(self, scheme: Scheme, chosen: Expression) -> HeldOut | None:
         """Score a scheme's finished splits, if it has any."""
@@ -83,8 +83,16 @@ class Validation:
         is_used: NDArray[np.bool_] = ~np.isin(self._rows, split.test)
         if is_by_group:
             is_used = self._tested.group != self._problem.group[split.test[0]]
-        index = choose_size(self._by_size, self._tested, is_used).chosen if is_used.any() else 0
-        return within(self._searches.found[split].front, self._limits[index]).expression
+        front = self._searches.found[split].front
+        if not is_used.any():
+            return front[0].expression
+        *_, factors, index = self._choose(is_used)
+        train = self._problem.take(split.train)
+        mean = float(train.weights @ train.y)
+        return shrunk(within(front, self._limits[index]).expression, factors[index], mean)
+
+    def _choose(self, is_used: NDArray[np.bool_]) -> SizeChoice:
+        return choose_size(self._searches.final.front, self._by_size, self._tested, is_used)
 
     def _predictors(
         self, split: Split, fresh: Expression, fixed: Expression | None

@@ -25,6 +25,7 @@ class Domain:
         ranges: Each input's least and greatest value.
         medians: Each input's median.
         levels: The two values of each input that has no more.
+        mixed: Rows such as the next trials may have: each input's own values, shuffled apart.
     """
 
     def __init__(self, columns: Mapping[str, Floats]) -> None:
@@ -34,9 +35,13 @@ class Domain:
         self.levels = {
             name: ends for name, ends in self.ranges.items() if np.isin(columns[name], ends).all()
         }
-        self._probes = {
-            name: rng.permutation(np.r_[rng.choice(x, _N_PROBES), self.ranges[name] * 10])
+        self.mixed = {
+            name: rng.permutation(np.resize(rng.permutation(x), _N_PROBES))
             for name, x in columns.items()
+        }
+        self._probes = {
+            name: rng.permutation(np.r_[x, self.ranges[name] * 10])
+            for name, x in self.mixed.items()
         }
 
     def has_pole(self, expression: Expression) -> bool:

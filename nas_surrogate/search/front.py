@@ -10,7 +10,7 @@ import numpy as np
 
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.search.algebra import Nodes, as_sum, simplify, spans, weighted_size
+from nas_surrogate.search.algebra import Nodes, Sum, as_sum, simplify, spans, weighted_size
 from nas_surrogate.search.constants import tune
 from nas_surrogate.search.domain import Domain
 from nas_surrogate.search.sample import Sample
@@ -19,13 +19,14 @@ from nas_surrogate.search.terms import Library, terms_of
 
 _EXACT = 1e-12
 _ROUGH_ROWS = 400
+_SPARE_NODES = 4
+_NEAR_ONE = 3.0
 
 
 class Point(NamedTuple):
     """A formula, its size and its mean squared error on the rows that it was fitted to.
 
-    Formulas are compared by ``cost``, which adds a charge for terms that are fragile, or that
-    carry over badly from one dataset to another.
+    Formulas are compared by ``cost``, which adds a charge for terms that are fragile.
     """
 
     n_nodes: int
@@ -49,7 +50,7 @@ class Front:
         self._domain = domain
         self._max_nodes = max_nodes
         self._best = {1: Point(1, sample.variance, sample.variance, Expression((sample.mean,)))}
-        self._library = Library(sample)
+        self._library = Library(sample, domain)
         self._terms: set[Nodes] = set()
         self._tuned: set[Expression] = set()
         self._unsettled = {
@@ -79,9 +80,8 @@ class Front:
         to_beat = min(point.cost for n, point in self._best.items() if n <= size)
         if (error := sample.error(simple)) >= to_beat:
             return
-        terms = [sample.predict(Expression(term)) for term in parts.weights]
-        cost = (error + sample.loss_in_transfer(terms)) * (1 + sum(map(sample.fragility, terms)))
-        if cost >= to_beat or self._guesses_shape(simple.nodes):
+        cost = error * (1 + sum(map(self._library.fragility, parts.weights)))
+        if not cost < to_beat or self._guesses_shape(simple.nodes):
             return
         if self._domain.is_wild(simple, self._sample.target) or self._domain.has_pole(simple):
             self.n_refused += 1
@@ -93,8 +93,9 @@ class Front:
         for term in terms:
             if term not in self._terms and weighted_size(term) < self._max_nodes:
                 self._terms.add(term)
-                if not self._guesses_shape(term) and not self._domain.has_pole(Expression(term)):
-                    self._library.add(term)
+                expression = Expression(term)
+                if not self._guesses_shape(term) and not self._domain.has_pole(expression):
+                    self._library.add(expression)
 
     def recombine(self, n_tuned: int) -> None:
         """Offer the best sums of the known terms, and tune the largest few of the formulas."""
@@ -120,6 +121,23 @@ class Front:
         for expression in sorted(tuned, key=rough.error)[:n_tried]:
             self.offer_tuned(expression)
 
+    def squeeze(self) -> None:
+        """Make room for one more term, by doing without the offset or a weight that is near 1."""
+        sample, limit = self._sample, self._max_nodes
+        sums = list(self._library.best_sums(limit + _SPARE_NODES))
+        for expression in (one for one in sums if len(one.nodes) > limit):
+            while len(expression.nodes) > limit and sample.error(expression) < self._least_cost:
+                tuned = [tune(one, sample, n_steps=3) for one in _with_a_constant_less(expression)]
+                if not tuned:
+                    break
+                expression = min(tuned, key=sample.error)
+            if len(expression.nodes) <= limit:
+                self.offer_tuned(expression)
+
+    @property
+    def _least_cost(self) -> float:
+        return min(point.cost for point in self._best.values())
+
     def _guesses_shape(self, nodes: Nodes) -> bool:
         """Two of an input's values, such as epochs 1 and 5, fit any curve, so it takes the log."""
         following = zip(nodes, (*nodes[1:], None), strict=True)
@@ -134,6 +152,15 @@ class Front:
             if isinstance(part[-1], Operator) and part[-1].arity == 1:
                 stand_ins.append(part[:-1])
             yield from (Expression((*before, *stand_in, *after)) for stand_in in stand_ins)
+
+
+def _with_a_constant_less(expression: Expression) -> list[Expression]:
+    weights, offset = as_sum(expression) or Sum({})
+    sums = [Sum(weights)] if weights else []
+    for term, weight in weights.items():
+        if 1 / _NEAR_ONE < abs(weight) < _NEAR_ONE:
+            sums.append(Sum({**weights, term: math.copysign(1.0, weight)}, offset))
+    return [Expression(one.nodes()) for one in sums if len(one.nodes()) < len(expression.nodes)]
 
 
 def _price_of_node(n_rows: int) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,8 +11,6 @@ import numpy as np
 
 from nas_surrogate.formula.columns import Floats
 from nas_surrogate.formula.expression import Expression
-
-_FRAGILITY = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,14 +20,12 @@ class Sample:
     Attributes:
         weights: How much each row counts. They add up to 1.
         n_independent: How many of the rows are separate evidence, such as the number of runs.
-        parts: The rows of each dataset, if a formula must hold on one that it has not seen.
     """
 
     columns: Mapping[str, Floats]
     target: Floats
     weights: Floats
     n_independent: int
-    parts: Sequence[slice] = (slice(None),)
 
     def __len__(self) -> int:
         return len(self.target)
@@ -53,31 +49,6 @@ class Sample:
         with np.errstate(over="ignore"):
             error = float(self.weights @ np.square(self.predict(expression) - self.target))
         return error if math.isfinite(error) else math.inf
-
-    def fragility(self, values: Floats) -> float:
-        """The share by which a term with these values is charged for resting on few rows.
-
-        Among thousands of terms, some spike at just the rows that a formula misses. A term's
-        weight is settled by about n/kurtosis rows, so the charge vanishes as the rows grow many.
-        """
-        with np.errstate(all="ignore"):
-            squares = np.square(values - self.weights @ values)
-            kurtosis = self.weights @ np.square(squares / (self.weights @ squares))
-        return _FRAGILITY * float(np.nan_to_num(kurtosis) / self.n_independent) ** 2
-
-    def loss_in_transfer(self, terms: Sequence[Floats]) -> float:
-        """What a sum of these terms adds to its error, if each part gets the others' weights."""
-        if len(self.parts) == 1:
-            return 0.0
-        matrix = np.array([np.ones(len(self)), *((x - x.mean()) / (x.std() or 1) for x in terms)])
-        weighted = matrix * self.weights
-        squares = np.array([weighted[:, part] @ matrix[:, part].T for part in self.parts])
-        aims = np.array([weighted[:, part] @ self.target[part] for part in self.parts])
-        loss = np.linalg.lstsq(squares.sum(0), aims.sum(0), rcond=None)[0] @ aims.sum(0)
-        for square, aim in zip(squares, aims, strict=True):
-            others = np.linalg.lstsq(squares.sum(0) - square, aims.sum(0) - aim, rcond=None)[0]
-            loss += others @ square @ others - 2 * others @ aim
-        return max(float(loss), 0.0)
 
     def draw(self, n_rows: int, rng: np.random.Generator) -> Sample:
         """At most ``n_rows`` rows of equal weight, each drawn in proportion to its own."""

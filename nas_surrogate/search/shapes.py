@@ -69,15 +69,16 @@ def plain_terms(names: Sequence[str], sample: Sample, domain: Domain) -> Iterato
     for name in names:
         yield (name,)
         if name not in domain.levels:
-            yield from _curves((name,), sample, is_positive=domain.ranges[name][0] > 0)
-            yield from ((name, op) for op in (Operator.SQRT, Operator.SQUARE))
+            yield from _single_curves(name, sample)
+        for base in _as_factors(name, domain):
+            yield from _curves(base, sample, _BENDS)
     for a, b in combinations(names[:_MAX_PAIRED_INPUTS], 2):
         yield (*_centred(a, sample, domain), *_centred(b, sample, domain), Operator.MULTIPLY)
         for left, right in product(_as_factors(a, domain), _as_factors(b, domain)):
             yield (*right, *left, Operator.DIVIDE)
             for op in (Operator.MULTIPLY, Operator.DIVIDE):
                 yield (*left, *right, op)
-                yield from _curves((*left, *right, op), sample, is_positive=True)
+                yield from _curves((*left, *right, op), sample, _BENDS[1::2])
 
 
 def variations(
@@ -121,21 +122,31 @@ def _centred(name: str, sample: Sample, domain: Domain) -> Nodes:
     return Sum({base: 1.0}, -float(sample.predict(Expression(base)).mean())).nodes()
 
 
-def _curves(base: Nodes, sample: Sample, *, is_positive: bool) -> Iterator[Nodes]:
-    """Each shape, with its bend at a few places."""
-    shares = _BENDS if len(base) == 1 else _BENDS[1::2]
-    bends = np.unique(np.quantile(sample.predict(Expression(base)), shares)).tolist()
-    for bend in bends if len(base) == 1 else ():
-        shifted = Sum({base: 1.0}, -bend).nodes()
+def _single_curves(name: str, sample: Sample) -> Iterator[Nodes]:
+    """The shapes that need no positive input. A count such as of layers may well start at 0."""
+    yield from ((name, op) for op in (Operator.SQRT, Operator.SQUARE))
+    for bend in _bends((name,), sample, _BENDS):
+        shifted = Sum({(name,): 1.0}, -bend).nodes()
         yield from ((*shifted, op) for op in (Operator.SQUARE, Operator.ABS))
-    if not is_positive:
-        return
+        if bend > 0:
+            yield (name, bend, Operator.ADD, Operator.LOG)
+            yield (1.0, name, bend, Operator.ADD, Operator.DIVIDE)
+
+
+def _curves(base: Nodes, sample: Sample, shares: Sequence[float]) -> Iterator[Nodes]:
+    """The shapes of something positive, each with its bend at a few places."""
     yield from ((*base, Operator.LOG), (*base, Operator.SQRT), (1.0, *base, Operator.DIVIDE))
-    for bend in bends:
+    yield (1.0, *base, Operator.SQRT, Operator.DIVIDE)
+    for bend in _bends(base, sample, shares):
         around = Sum({(*base, Operator.LOG): 1.0}, -math.log(bend)).nodes()
         yield from ((*around, op) for op in (Operator.SQUARE, Operator.ABS))
         yield (1.0, *base, bend, Operator.ADD, Operator.DIVIDE)
         yield (*Sum({base: -1 / bend}).nodes(), Operator.EXP)
+
+
+def _bends(base: Nodes, sample: Sample, shares: Sequence[float]) -> list[float]:
+    bends: list[float] = np.unique(np.quantile(sample.predict(Expression(base)), shares)).tolist()
+    return bends
 
 
 def cost_sums(names: Sequence[str], sample: Sample, domain: Domain) -> Iterator[Expression]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -86,6 +87,7 @@ class Search:
         self._engine, self._clock = engine, clock
         self._rng = np.random.default_rng(seed)
         self._names: list[str] = []
+        self._n_turns: Counter[str] = Counter()
 
     def run(self) -> None:
         """Go through the stages, or as many as the clock allows."""
@@ -100,6 +102,8 @@ class Search:
         for number in range(plan.n_rounds):
             if not self._clock.is_over():
                 self._search_for_term(number)
+        if not self._clock.is_over():
+            self.front.squeeze()
         self._record(self._names)
 
     def _stage(self, names: list[str]) -> None:
@@ -115,7 +119,10 @@ class Search:
         best = self.front.points()[-1].expression
         missed = self._sample.target - self._sample.predict(best)
         others = [name for name in self._sample.columns if name not in best.inputs]
-        new = without_twins(related(others, missed, self._sample), self._sample)[:_N_NEW_INPUTS]
+        promising = without_twins(related(others, missed, self._sample), self._sample)
+        # Inputs that never earn a term must not keep the others waiting.
+        new = sorted(promising, key=self._n_turns.__getitem__)[:_N_NEW_INPUTS]
+        self._n_turns.update(new)
         self._admit(new)
         self.front.add_terms(shapes.bent(best, self._sample))
         parts = as_sum(best)

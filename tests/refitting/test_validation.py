@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 from sklearn.metrics import r2_score
 
+from nas_surrogate.formula.parser import parse
 from nas_surrogate.refitting import splits
-from nas_surrogate.refitting.choice import choose_length, choose_size
+from nas_surrogate.refitting.choice import choose_length, choose_size, shrunk
 from nas_surrogate.refitting.confounding import describe_input_size, variance_inflation
 from nas_surrogate.refitting.effort import LENGTHS, Effort
 from nas_surrogate.refitting.findings import Comparison, Convergence
@@ -14,6 +15,7 @@ from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.validation import HeldOut
 from nas_surrogate.refitting.verdict import judge
 from nas_surrogate.search.domain import Domain
+from nas_surrogate.search.front import Point
 
 
 def curves(n_trials=120, n_epochs=4, **options):
@@ -100,14 +102,44 @@ def test_rank_correlation_gives_no_credit_for_the_epoch():
     assert scorer.scores(inputs["x"] - inputs["epoch"])["Spearman"].value == pytest.approx(1)
 
 
+def choose(problem, sizes, training_errors, residuals):
+    """The choice among the mean and formulas that miss held-out rows by these residuals."""
+    points = zip((1, *sizes), (1.0, *training_errors), strict=True)
+    front = [Point(size, error, error, parse("0")) for size, error in points]
+    predicted = np.array([np.full(len(problem), problem.y.mean()), *(problem.y + residuals)])
+    return choose_size(front, predicted, problem, np.ones(len(problem), bool))
+
+
 def test_the_smallest_size_within_one_standard_error_is_chosen():
     problem = curves()
     rng = np.random.default_rng(0)
-    errors = rng.normal(size=len(problem))
-    shuffled = 1.001 * rng.permutation(errors)
-    predicted = problem.y + np.array([3 * errors, shuffled, errors])
-    choice = choose_size(predicted, problem, np.ones(len(problem), bool))
-    assert (choice.errors.argmin(), choice.chosen) == (2, 1)
+    errors = rng.normal(0, 0.01, len(problem))
+    residuals = np.array([3 * errors, 1.001 * rng.permutation(errors), errors])
+    choice = choose(problem, (5, 15, 25), (0, 0, 0), residuals)
+    assert (choice.errors.argmin(), choice.chosen) == (3, 2)
+
+
+def test_a_wide_standard_error_does_not_give_away_the_gain():
+    problem = curves()
+    # The errors fall on one architecture each, so the gap is within its standard error.
+    residuals = np.array([0.5 * (problem.unit == 0), 0.4 * (problem.unit == 1)])
+    assert choose(problem, (5, 25), (0, 0), residuals).chosen == 2
+
+
+@pytest.mark.parametrize(("errors", "chosen"), [((0.04, 0.039, 0.01), 3), ((0.04, 0.02, 0.01), 1)])
+def test_a_lucky_size_is_judged_with_those_like_it(errors, chosen):
+    problem = curves()
+    noise = np.random.default_rng(0).normal(0, 0.01, len(problem))
+    assert choose(problem, (9, 11, 25), errors, np.outer((1, 3, 1.5), noise)).chosen == chosen
+
+
+def test_effects_that_held_out_rows_halve_are_halved():
+    problem = curves()
+    doubled = np.array([problem.y - problem.y.mean()])
+    assert choose(problem, [9], [0.8], doubled).factors[1] == pytest.approx(0.5)
+    assert choose(problem, [9], [0.0], doubled).factors[1] == 1
+    assert shrunk(parse("4*x + 1"), 0.5, 3.0) == parse("2*x + 2")
+    assert shrunk(parse("log(x + 1)"), 0.5, 3.0) == parse("log(x + 1)")
 
 
 @pytest.mark.parametrize(

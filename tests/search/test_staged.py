@@ -1,4 +1,3 @@
-import dataclasses
 import sys
 
 import numpy as np
@@ -14,6 +13,7 @@ from nas_surrogate.search.operon import OperonEngine
 from nas_surrogate.search.sample import Sample
 from nas_surrogate.search.shapes import of_unit_size
 from nas_surrogate.search.staged import Plan, Search
+from nas_surrogate.search.terms import Library
 
 
 def sample_of(text, names="abc", *, n_rows=300, noise=0.0):
@@ -112,22 +112,43 @@ def test_with_no_time_there_is_still_a_formula():
     assert (search.n_from_engine, search.stages[-1].r2) == (0, pytest.approx(1))
 
 
-def test_a_term_that_holds_in_one_dataset_only_is_left_out():
-    pooled = sample_of("a", "ab", noise=0.05)
-    pooled.target[:100] += 0.5 * (pooled.columns["b"][:100] - 1.75)
-    apart = dataclasses.replace(pooled, parts=[slice(0, 100), slice(100, 200), slice(200, 300)])
-    inputs = [
-        set(run(rows, ["a", "b"]).front.points()[-1].expression.inputs) for rows in (pooled, apart)
-    ]
-    assert inputs == [{"a", "b"}, {"a"}]
+def front_of(sample, terms, max_nodes, domain=None):
+    front = Front(sample, domain or Domain(sample.columns), max_nodes)
+    front.add_terms(parse(term).nodes for term in terms)
+    front.recombine(n_tuned=1)
+    return front
+
+
+def test_a_weight_near_one_is_given_up_for_another_term():
+    front = front_of(sample_of("5*a - 1.05*b + 8*c + 30"), "abc", 11)
+    assert set(front.points()[-1].expression.inputs) == {"a", "c"}
+    front.squeeze()
+    best = front.points()[-1]
+    assert (best.n_nodes, set(best.expression.inputs)) == (11, {"a", "b", "c"})
+    assert best.error < 0.01
+
+
+def test_a_term_is_fragile_if_it_would_spike_at_a_new_mix_of_the_inputs():
+    rng = np.random.default_rng(0)
+    a = np.exp(rng.normal(size=60))
+    b = a * rng.uniform(1, 2, 60)
+    sample = Sample({"a": a, "b": b}, a / b + rng.normal(0, 0.1, 60), np.full(60, 1 / 60), 60)
+    library = Library(sample, Domain(sample.columns))
+    # On the rows both are tame, as a and b rise together there.
+    ratio, alone = (library.fragility(parse(text).nodes) for text in ("a/b", "log(a)"))
+    assert alone < 0.05 < 10 < ratio
+
+
+def test_a_rate_is_also_offered_as_its_distance_from_one():
+    gaps = 10 ** np.random.default_rng(0).uniform(-4, -0.1, 200)
+    sample = Sample({"beta": 1 - gaps}, np.log(gaps), np.full(200, 1 / 200), 200)
+    assert run(sample, ["beta"], clock=Clock(0.0)).stages[-1].r2 == pytest.approx(1)
 
 
 def test_two_epochs_are_carried_on_by_their_logarithm():
     epoch = np.tile([1.0, 5.0], 30)
     sample = Sample({"epoch": epoch}, np.log(epoch), np.full(60, 1 / 60), 60)
-    front = Front(sample, Domain({"epoch": np.r_[epoch, 50]}), 30)
-    front.add_terms([("epoch",), parse("log(epoch)").nodes])
-    front.recombine(n_tuned=1)
+    front = front_of(sample, ["epoch", "log(epoch)"], 30, Domain({"epoch": np.r_[epoch, 50]}))
     front.trim(n_tried=3)
     assert front.points()[-1].expression.evaluate({"epoch": 50}) == pytest.approx(np.log(50))
 

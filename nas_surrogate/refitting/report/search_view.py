@@ -51,8 +51,8 @@ def size_against_error(front: Sequence[FrontPoint]) -> Element | None:
     caption = "Predicting the mean scores 1."
     if scored:
         caption += (
-            " A bar is one standard error of the gap to the best, and the choice is the smallest "
-            "formula whose bar reaches the line."
+            " A bar is one standard error of the gap to the best, or 2% of the best's gain if that "
+            "is less. The choice is the smallest formula whose bar reaches the line."
         )
     if any(error > _WORST_SHOWN for error in errors):
         caption += f" Errors well above {_WORST_SHOWN} are drawn on the top edge."
