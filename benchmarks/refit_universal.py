@@ -32,7 +32,7 @@ from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.validation import FIXED
 from nas_surrogate.replay.search import search
 from nas_surrogate.replay.summary import costs, geometric_mean
-from nas_surrogate.search.algebra import simplify
+from nas_surrogate.search.algebra import Sum, as_sum
 
 NAME = "lemur-formula"
 UNSEEN = "Leaving one dataset out"
@@ -69,10 +69,13 @@ def standardised(findings: Findings, rows: Observations) -> Expression:
     """The chosen formula, which is for the average dataset, as a z-score again."""
     mean, spread = np.mean(list(Problem.of(rows).levels.values()), axis=0).tolist()
     nodes = (*findings.formula.expression.nodes, mean, Operator.SUBTRACT, spread, Operator.DIVIDE)
-    simple = simplify(Expression(nodes))
-    assert simple is not None
-    rounded = (float(f"{n:.4g}") if isinstance(n, float) else n for n in simple.nodes)
-    return simplify(Expression(tuple(rounded))) or simple
+    parts = as_sum(Expression(nodes))
+    assert parts is not None
+    # Scaling there and back blurs a weight of 1 and an offset of 0, which take no nodes.
+    weights = {t: round(w) if abs(abs(w) - 1) < 2e-3 else w for t, w in parts.weights.items()}
+    exact = Sum(weights, parts.offset if abs(parts.offset) > 2e-3 else 0.0).nodes()
+    assert len(exact) <= next(point.n_nodes for point in findings.front if point.is_chosen)
+    return Expression(tuple(float(f"{n:.4g}") if isinstance(n, float) else n for n in exact))
 
 
 def report_replay(data: Path, findings: Findings, rows: Observations, n_seeds: int) -> None:

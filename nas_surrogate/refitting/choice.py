@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,9 +19,9 @@ from nas_surrogate.search.front import Point
 
 _MAX_GAP = 0.05
 _MAX_SHARE_GIVEN_UP = 0.02
-# Formulas are alike if their sizes, and the logarithms of their training errors, are this close.
-_ALIKE_NODES = 5
-_ALIKE_LOG_ERROR = 0.25
+# Formulas stop being alike at this gap in size, or in log training error times the root of n.
+_UNLIKE_NODES = 8
+_UNLIKE_ERROR = 4.0
 
 
 class SizeChoice(NamedTuple):
@@ -70,7 +71,7 @@ def choose_size(
     """
     weights = tested.weights * is_used / (tested.weights @ is_used)
     effects = np.nan_to_num(predicted - predicted[0], nan=1e50, posinf=1e50, neginf=-1e50)
-    aim, pooling = tested.y - predicted[0], _pooling(front)
+    aim, pooling = tested.y - predicted[0], _pooling(front, len(np.unique(tested.unit)))
     slopes = (effects * aim) @ weights / np.maximum(np.square(effects) @ weights, 1e-300)
     # A formula that fits its own rows closely has little to give up, whatever the folds found.
     fits = [1 - point.error / (front[0].error or 1.0) for point in front]
@@ -90,16 +91,15 @@ def shrunk(expression: Expression, factor: float, mean: float) -> Expression:
     return Expression(nodes) if weights and len(nodes) <= len(expression.nodes) else expression
 
 
-def _pooling(front: Sequence[Point]) -> Floats:
+def _pooling(front: Sequence[Point], n_units: int) -> Floats:
     """Averages over formulas that are alike, since among twenty sizes one is always lucky."""
     sizes = np.array([point.n_nodes for point in front])
-    logs = np.log([max(point.error, 1e-300) for point in front])
-    is_alike = (
-        (np.abs(sizes[:, None] - sizes) <= _ALIKE_NODES)
-        & (np.abs(logs[:, None] - logs) <= _ALIKE_LOG_ERROR)
-        & ((sizes[:, None] == 1) == (sizes == 1))
+    logs = np.log([max(point.error, 1e-300) for point in front]) * math.sqrt(n_units)
+    gaps = np.maximum(
+        np.abs(sizes[:, None] - sizes) / _UNLIKE_NODES, np.abs(logs[:, None] - logs) / _UNLIKE_ERROR
     )
-    pooling: Floats = is_alike / is_alike.sum(axis=1, keepdims=True)
+    likeness = np.maximum(1 - gaps, 0) * ((sizes[:, None] == 1) == (sizes == 1))
+    pooling: Floats = likeness / likeness.sum(axis=1, keepdims=True)
     return pooling
 
 

@@ -88,6 +88,7 @@ class Jobs:
             front.add_terms(terms_of(point.expression))
         if not self.clock.is_over():
             front.recombine(n_tuned=3)
+            front.squeeze()
         return best._replace(front=front.points(), n_refused=sum(f.n_refused for f in restarts))
 
     def compare(self, train: Problem, test: Problem) -> dict[str, Floats]:
