@@ -16,6 +16,7 @@ from nas_surrogate import Features, SizeConstraint
 from nas_surrogate.optuna import gate
 from nas_surrogate.refitting.observations import describe_counts
 from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.sources.nni_database import reported_id
 from nas_surrogate.refitting.sources.optuna_log import read_study
 from nas_surrogate.refitting.sources.storage import open_storage, without_password
 from tests.optuna.test_storage import postgres  # noqa: F401
@@ -353,6 +354,24 @@ def test_an_nni_export_whose_metric_has_several_keys(tmp_path):
         [0.1, 0.2, 0.3, 0.4],
     )
     assert gather(tmp_path / "export.json", target="loss").direction == "minimize"
+
+
+def test_nni_trials_that_had_swapped_parameters_get_their_own_after_a_resume(tmp_path):
+    path = tmp_path / "nni.sqlite"
+    with closing(sqlite3.connect(path)) as database, database:
+        database.executescript(
+            "create table ExperimentProfile (id, params);"
+            "create table TrialJobEvent (timestamp, trialJobId, event, data);"
+            "create table MetricData (trialJobId, parameterId, type, sequence, data);"
+        )
+        for x, name in enumerate("ab"):
+            form = json.dumps({"parameter_id": x, "parameters": {"x": x}})
+            database.execute("insert into TrialJobEvent values (1, ?, 'RUNNING', ?)", (name, form))
+            for got in (1 - x, x):
+                metric = name, got, str(got / 2)
+                database.execute("insert into MetricData values (?, ?, 'PERIODICAL', 0, ?)", metric)
+    assert contents(gather(path)) == ({"x": [0, 1]}, [0, 0.5])
+    assert reported_id(path, "a") == 0
 
 
 def test_refusals_name_the_cause(study, tmp_path):

@@ -52,7 +52,8 @@ def read_config(path: Path) -> tuple[str, Mapping[str, Any]]:
 
 def reported_id(path: Path, trial_id: str) -> int | None:
     """The tuner's number for the parameters that a trial reports with."""
-    rows = _select(path, "parameterId from MetricData where trialJobId = ? limit 1", trial_id)
+    query = "parameterId from MetricData where trialJobId = ? order by rowid desc limit 1"
+    rows = _select(path, query, trial_id)
     return _as_id(rows[0][0]) if rows else None
 
 
@@ -108,8 +109,9 @@ def _forms(path: Path) -> dict[str, tuple[_Form, _Form]]:
     ):
         if not submitted.get(name):
             submitted[name] = form if isinstance(form := decode(data), Mapping) else {}
-    rows = _select(path, "trialJobId, parameterId from MetricData group by trialJobId")
-    reported = {name: _as_id(text) for name, text in rows}
+    # The latest metric counts, since a resume may rerun a trial with other parameters.
+    rows = _select(path, "trialJobId, parameterId, max(rowid) from MetricData group by trialJobId")
+    reported = {name: _as_id(text) for name, text, _ in rows}
     wanted = [reported.get(name) for name in submitted]
     forms = list(submitted.values())
     for index, id_ in enumerate(wanted):
