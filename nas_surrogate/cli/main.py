@@ -72,8 +72,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return _EXIT_INTERRUPTED
+    text = to_json(result) if args.json else command.render(result)
+    # A narrow encoding, such as an ASCII locale's, must not cost a finished run its output.
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     try:
-        print(to_json(result) if args.json else command.render(result), flush=True)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:
         # A reader such as `head` has left. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,3 +1,4 @@
+import io
 import json
 import logging
 import os
@@ -51,6 +52,14 @@ def test_renders_the_result(command, capsys):
     command.run = lambda args: {"n": args.n}
     assert main(["toy", "--n", "3"]) == 0
     assert capsys.readouterr().out == "n is 3\n"
+
+
+def test_what_the_terminal_cannot_encode_is_escaped(command, monkeypatch):
+    stdout = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr(sys, "stdout", stdout)
+    command.run = lambda args: {"n": "R²"}
+    assert main(["toy"]) == 0
+    assert stdout.buffer.getvalue().startswith(b"n is R\\xb2")
 
 
 def test_json_is_strict_and_alone_on_stdout(command, capfd):
