@@ -11,7 +11,7 @@ from nni.assessor import Assessor, AssessResult
 
 from nas_surrogate.formula.fields import check_choice, check_mapping
 from nas_surrogate.formula.surrogate import Surrogate
-from nas_surrogate.nni._session import Session
+from nas_surrogate.nni._session import Session, curve_of
 from nas_surrogate.pruning.settings import Settings
 from nas_surrogate.refitting.sources.nni_ledger import MODES, Mode
 from nas_surrogate.refitting.sources.nni_metrics import cargo_of, value_of
@@ -76,9 +76,10 @@ class SurrogateAssessor(Assessor):
             finish_by=finish_by,
             columns=columns,
         )
-        if finish_by is None:
-            with self._search.surviving("read the experiment's length"):
-                settings = _for_length(settings, self._session.n_planned)
+        with self._search.surviving("read the experiment's length"):
+            n_trials, is_sure = self._session.length
+            wanted = finish_by or _deadline(settings.finish_by, n_trials, is_sure)
+            settings = dataclasses.replace(settings, finish_by=int(min(wanted, n_trials)))
         self._search.judge_by(settings, optimize_mode)
         if search_space is not None:
             self._search.space = check_mapping("search_space", search_space)
@@ -93,8 +94,7 @@ class SurrogateAssessor(Assessor):
     def trial_end(self, trial_job_id: str, success: bool) -> None:
         """Learn from the trial. Only one that succeeded counts as finished."""
         with self._search.lock, self._search.surviving("learn from a trial"):
-            if (entry := self._session.trial(str(trial_job_id))) is not None:
-                self._search.end(entry, success=success)
+            self._search.end(self._session.trial(str(trial_job_id)), success=success)
 
     def load_checkpoint(self) -> None:
         """Nothing is left to do: the saved decisions were read at the start."""
@@ -106,27 +106,24 @@ class SurrogateAssessor(Assessor):
         if len(history) == 0:
             return False
         cargo = next(filter(None, map(cargo_of, history)), None)
-        entry = self._session.trial(trial_id) or self._session.meet(trial_id, cargo)
+        entry = self._session.trial(trial_id, cargo)
         if cargo and cargo.features and not entry.record.features:
             entry.record = dataclasses.replace(entry.record, features=cargo.features)
-        values = [value_of(metric) for metric in history]
-        if None in values:
-            self._search.log_once(
-                "metric",
-                f"Trial {trial_id} reported {history[values.index(None)]!r:.80}, and such trials "
-                "are kept. Report a number, or a dict with a number under 'default'.",
-            )
-            entry.curve = []  # What is left of it would pass for a short, finished run.
-            self._search.save(entry)
-            return False
-        entry.curve = [value for value in values if value is not None]
-        return self._search.should_stop(entry)
+        entry.curve = curve_of(history)
+        if entry.curve:
+            return self._search.should_stop(entry)
+        bad = next(metric for metric in history if value_of(metric) is None)
+        self._search.log_once(
+            "metric",
+            f"Trial {trial_id} reported {bad!r:.80}, and such trials are kept. Report a number, "
+            "or a dict with a number under 'default'.",
+        )
+        self._search.save(entry)
+        return False
 
 
-def _for_length(settings: Settings, n_trials: int | None) -> Settings:
+def _deadline(usual: int, n_trials: float, is_sure: bool) -> float:
     """Unlike Optuna, NNI says how long a search is, and so how late its first full run may come."""
-    if n_trials is None:
-        return settings
-    latest = max(settings.finish_by, min(n_trials // 2, _LATEST_DEADLINE))
-    finish_by = 1 if n_trials < _MIN_TRIALS_TO_WAIT else min(latest, n_trials)
-    return dataclasses.replace(settings, finish_by=finish_by)
+    if n_trials < _MIN_TRIALS_TO_WAIT:
+        return 1
+    return max(usual, min(n_trials // 2, _LATEST_DEADLINE)) if is_sure else usual

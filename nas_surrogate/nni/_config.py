@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import yaml  # type: ignore[import-untyped, unused-ignore]
@@ -73,12 +74,15 @@ def read_builder(given: Any) -> Callable[[Any], Any]:
         return given
     if not isinstance(given, str):
         raise TypeError(f"build_model must be a function or 'module:function', but got {given!r}.")
-    load = functools.cache(lambda: _imported(given))
     # NNI gives its dispatcher ten seconds to start, which importing torch may use up.
     is_hurried = dispatcher_env_vars.SDK_PROCESS == "dispatcher"
     if not (is_hurried and importlib.util.find_spec(re.split(r"[./:\\]", given)[0] or "_")):
-        load()
-    return lambda parameters: load()(parameters)
+        _imported(given)
+    return functools.partial(_call, given)
+
+
+def _call(name: str, parameters: Any) -> Any:
+    return _imported(name)(parameters)
 
 
 def _imported(name: str) -> Any:
@@ -89,12 +93,12 @@ def _imported(name: str) -> Any:
     return found
 
 
-def read_tuner(given: Any, optimize_mode: str | None) -> Any:
-    """A tuner, its name, or a mapping as under ``tuner:`` in a config."""
+def read_tuner(given: Any, optimize_mode: str | None, folder: Path | None) -> Any:
+    """A tuner, its name, or a mapping as under ``tuner:`` in a config, with paths from folder."""
     if isinstance(given, str):
         given = {"className" if re.search("[.:]", given) else "name": given}
     if isinstance(given, Mapping):
-        kind, arguments = _tuner_class(given)
+        kind, arguments = _tuner_class(given, folder or Path())
     elif isinstance(given, type):
         kind, arguments = given, {}
     else:
@@ -107,7 +111,7 @@ def read_tuner(given: Any, optimize_mode: str | None) -> Any:
         return kind(**arguments)
 
 
-def _tuner_class(given: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _tuner_class(given: Mapping[str, Any], folder: Path) -> tuple[Any, dict[str, Any]]:
     # NNI's configs take class_args for classArgs too.
     spelled = {key.lower(): key for key in _TUNER_KEYS}
     spec = {spelled.get(str(k).lower().replace("_", ""), k): v for k, v in given.items()}
@@ -115,7 +119,7 @@ def _tuner_class(given: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     if ("name" in spec) == ("className" in spec):
         raise ValueError(f"tuner needs either a name or a className, but got {dict(given)}.")
     if "codeDirectory" in spec:
-        sys.path.append(str(spec["codeDirectory"]))
+        sys.path.append(str(folder / spec["codeDirectory"]))
     known = _registered(str(spec["name"])) if "name" in spec else {"className": spec["className"]}
     arguments = check_mapping("classArgs", spec.get("classArgs") or {})
     return _imported(known["className"]), {**known.get("classArgs", {}), **arguments}

@@ -2,35 +2,52 @@
 
 from __future__ import annotations
 
+import copy
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import nni
 
-from nas_surrogate.nni._search import Search, sign_of
+from nas_surrogate.nni._search import Lock, Search, sign_of
 from nas_surrogate.refitting.sources.nni_ledger import MODES, Entry, Mode
+
+_IN_ORDER = ("GridSearchTuner", "BatchTuner")
 
 
 class InnerTuner:
     """Calls a tuner from one thread at a time, and in the order that tuners expect.
 
     Attributes:
-        mode: The direction that the tuner optimises in, if it shows it.
+        mode: The direction that the tuner optimises in, if it shows it or was given one.
     """
 
-    def __init__(self, tuner: Any, search: Search) -> None:
+    def __init__(self, tuner: Any, search: Search, mode: Mode | None) -> None:
         self.tuner = tuner
         shown = getattr(tuner, "optimize_mode", getattr(tuner, "_optimize_mode", None))
         shown = getattr(shown, "value", shown)
-        self.mode: Mode | None = shown if shown in MODES else None
+        self.mode: Mode | None = shown if shown in MODES else mode
+        if mode not in (None, self.mode):
+            raise ValueError(
+                f"optimize_mode is {mode!r}, but the inner tuner's is {self.mode!r}. "
+                "Give both the same."
+            )
         self._search = search
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._answered: set[int] = set()
         self._ended: set[int] = set()
+        self._proposed: dict[int, Any] = {}
         # On a resume NNI imports the results, but knows nothing of what was turned away.
-        self._untaught = [entry for entry in search.entries if _is_lesson(entry)]
+        self._untaught = list(search.entries)
+
+    @property
+    def goes_in_order(self) -> bool:
+        """Whether its proposals come sorted, so that those which miss a limit come together."""
+        return any(kind.__name__ in _IN_ORDER for kind in type(self.tuner).__mro__)
+
+    def note(self, entry: Entry, parameters: Any) -> None:
+        """Keep a proposal as it was made, since an entry holds only what JSON can."""
+        self._proposed[entry.number] = copy.deepcopy(parameters)
 
     def call(self, method: str, *args: Any) -> None:
         """Pass a call on, if the tuner has that method."""
@@ -74,15 +91,19 @@ class InnerTuner:
                     self._untaught.append(entry)
                 else:
                     with self._search.surviving("tell the inner tuner of a rejection"):
-                        self.result(parameter_id, entry.parameters, value)
+                        self.result(parameter_id, self._parameters(entry), value)
             self._ended.add(parameter_id)
             return self.call("trial_end", parameter_id, success or parameter_id in self._answered)
 
     def _catch_up(self) -> None:
         """Teach what had to wait until a result showed the metric's scale."""
         if self._untaught and (scores := self._scores()):
-            untaught, self._untaught = self._untaught, []
-            self._import([(entry.parameters, self._lesson(entry, scores)) for entry in untaught])
+            untaught, self._untaught = list(filter(_is_lesson, self._untaught)), []
+            if untaught:
+                self._import([(self._parameters(e), self._lesson(e, scores)) for e in untaught])
+
+    def _parameters(self, entry: Entry) -> Any:
+        return self._proposed.get(entry.number, entry.parameters)
 
     def _import(self, results: Sequence[tuple[Any, Any]]) -> None:
         with self._search.surviving("import results into the inner tuner"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import os
 import sys
 import warnings
@@ -53,8 +54,9 @@ class _Link(Filter):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint, unless the experiment's folder holds a later state."""
         super().load_state_dict(state_dict)
-        if not self._search.entries:
+        if not self._search.is_resumed:
             self._search.restore(map(Entry.from_json, state_dict["entries"]))
+        self._screen.recall(self._search.entries)
 
     def _initialize_engine(self, engine: ExecutionEngine) -> None:
         below = engine
@@ -62,8 +64,9 @@ class _Link(Filter):
             below = below.engine
         if isinstance(below, _Link):
             self._search, self._open = below._search, below._open
-        elif (ledger := _ledger_of_running_experiment()) is not None:
-            self._search = Search(ledger)
+        elif (experiment := _running_experiment()) is not None:
+            with self._search.surviving("open the experiment's decisions"):
+                self._search.keep_in(_ledger_of(experiment))
         self._search.mode = self._search.mode or "maximize"
         # They stay registered, as a strategy may return while its last models still train.
         engine.register_model_event_callback(ModelEventType.TrainingEnd, self._on_end)
@@ -193,6 +196,11 @@ class SurrogateGate(_Link):
         super()._initialize_engine(engine)
         self._search.judge_by(self._settings, self._mode)
 
+    def _cleanup(self) -> None:
+        super()._cleanup()
+        if self.engine.budget_available():
+            self._search.mention_untrained()
+
     def _judge(self, model: ExecutableModelSpace, entry: Entry) -> None:
         if self._input_shape is not None and not entry.record.features:
             super()._judge(model, entry)
@@ -200,13 +208,22 @@ class SurrogateGate(_Link):
             self._search.gate(entry)
 
 
-def _ledger_of_running_experiment() -> Path | None:
+def _ledger_of(experiment: NasExperiment) -> Path:
+    """NNI lets a new experiment take an old one's id. That one's decisions are moved aside."""
+    ledger = folder_of(experiment) / CHECKPOINTS / LEDGER
+    if experiment._action == "create" and ledger.exists():
+        places = (ledger.with_suffix(f".{number}") for number in itertools.count(1))
+        ledger.rename(next(place for place in places if not place.exists()))
+    return ledger
+
+
+def _running_experiment() -> NasExperiment | None:
     """NNI gives a strategy no way to its experiment, but it is the experiment that calls it."""
     frame = inspect.currentframe()
     while frame is not None:
         # Reading a frame's variables has a cost, so only methods are asked.
         is_method = frame.f_code.co_varnames[:1] == ("self",)
         if is_method and isinstance(caller := frame.f_locals.get("self"), NasExperiment):
-            return folder_of(caller) / CHECKPOINTS / LEDGER
+            return caller
         frame = frame.f_back
     return None

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nni.mutable import MutableAnnotation
 from nni.nas.profiler import Profiler
 from nni.nas.space import BaseModelSpace, ExecutableModelSpace, SimplifiedModelSpace
 
@@ -45,14 +46,23 @@ class LatencyProfiler(Profiler):
         self._precision = precision
         is_ready = isinstance(model_space, ExecutableModelSpace)
         self._space = model_space if is_ready else SimplifiedModelSpace.from_model(model_space)
-        self._labels = list(self._space.simplify())
+        self._original = model_space
+        self._mutables = {
+            label: mutable
+            for label, mutable in self._space.simplify().items()
+            if not isinstance(mutable, MutableAnnotation)
+        }
         self._known: dict[str, float] = {}
         self._has_warned = False
 
     def profile(self, sample: Mapping[str, Any] | ExecutableModelSpace) -> float:
         """The ms of a sample, or of the model that a ``Filter`` passes. NaN where undefined."""
         choices = dict(sample.sample if isinstance(sample, ExecutableModelSpace) else sample)
-        key = repr([choices.get(label) for label in self._labels])
+        if absent := self._mutables.keys() - choices.keys():
+            # The original knows which it can do without, such as the blocks past a Repeat's depth.
+            self._original.validate(choices)
+            choices |= {label: self._mutables[label].default() for label in absent}
+        key = repr([choices[label] for label in self._mutables])
         if key not in self._known:
             # Initialising the weights would otherwise change the draws of a running training.
             with restore_global_generators():

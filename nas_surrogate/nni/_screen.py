@@ -23,6 +23,7 @@ class Screen:
         futile: The proposals that were infeasible or broken since the last that was neither.
         has_built: Whether any model could be built and run.
         has_passed: Whether any met the limits.
+        n_expected: So many futile proposals in a row would say nothing about the others.
     """
 
     def __init__(
@@ -37,12 +38,18 @@ class Screen:
         self.futile: list[Entry] = []
         self.has_built = False
         self.has_passed = False
+        self.n_expected = 0
 
     @property
     def is_hopeless(self) -> bool:
         """Whether so many proposals in a row were futile that the search should end."""
         factor = _PATIENCE_AFTER_A_FIT if self.has_passed else 1
-        return len(self.futile) >= factor * self._max_infeasible
+        return len(self.futile) >= self.n_expected + factor * self._max_infeasible
+
+    def recall(self, entries: Sequence[Entry]) -> None:
+        """Go on from an earlier run. A resumed tuner may propose all its misses again, in a row."""
+        n_futile = sum(entry.outcome in ("infeasible", "broken") for entry in entries)
+        self.has_passed, self.n_expected = n_futile < len(entries), n_futile
 
     def admits(self, search: Search, entry: Entry, build: Callable[[], Any]) -> bool:
         """Examine the proposal's model, and record the outcome."""

@@ -35,41 +35,65 @@ def sign_of(mode: Mode | None) -> int:
     return -1 if mode == "minimize" else 1
 
 
+class Lock:
+    """A reentrant lock whose copy is a new one, so that its owner can be pickled."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def __reduce__(self) -> tuple[type[Lock], tuple[()]]:
+        return Lock, ()
+
+
 class Search:
     """The state that a tuner shares with an assessor, or a filter with a gate.
-
-    Args:
-        ledger: The folder to resume from and to save in. Without one, nothing is written.
 
     Attributes:
         lock: Held while entries are read or changed, since NNI calls from several threads.
         space: The search space, in the form of NNI's configs.
+        is_resumed: Whether it began with the entries of a ledger.
     """
 
-    def __init__(self, ledger: Path | None = None) -> None:
-        self.lock = threading.RLock()
+    def __init__(self) -> None:
+        self.lock = Lock()
         self.entries: list[Entry] = []
         self.space: Mapping[str, Any] = {}
         self.mode: Mode | None = None
-        self._ledger = ledger
+        self.is_resumed = False
+        self._ledger: Path | None = None
         self._next_number = 0
         self._settings: Settings | None = None
         self._judge: Judge | None = None
         self._candidates: dict[int, Candidate] = {}
         self._ended: dict[int, tuple[object, ...]] = {}
         self._logged: set[str] = set()
-        if ledger is not None:
-            entries, problems = read_ledger(ledger)
-            for problem in problems:
-                logger.warning(problem)
-            self.restore(entries)
-            self._next_number = next_number(ledger)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # These hold hashes, which differ between processes.
+        return {**vars(self), "_judge": None, "_candidates": {}}
+
+    def keep_in(self, ledger: Path) -> None:
+        """Go on from what this folder holds, and save there. Until then, nothing is written."""
+        entries, problems = read_ledger(ledger)
+        for problem in problems:
+            logger.warning(problem)
+        self._ledger, self.is_resumed = ledger, bool(entries)
+        self.restore(entries or self.entries)
 
     def restore(self, entries: Iterable[Entry]) -> None:
         """Start from the entries of an earlier run."""
-        self.entries = list(entries)
-        self._next_number = max((entry.number + 1 for entry in self.entries), default=0)
-        self._judge = None
+        self.entries, self._judge, self._candidates = list(entries), None, {}
+        first_free = next_number(self._ledger) if self._ledger else 0
+        self._next_number = max([first_free, *(entry.number + 1 for entry in self.entries)])
+        if not self.is_resumed:
+            for entry in self.entries:
+                self._write(entry)
 
     def judge_by(self, settings: Settings, mode: Mode) -> None:
         """From now on the surrogates have a say, and not only the limits."""
@@ -146,9 +170,16 @@ class Search:
             entry.optimize_mode = self.mode
             with self.surviving("learn from a trial"):
                 self._tell_judge(entry)
-            if self._ledger is not None:
-                with self.surviving(f"save a decision in {self._ledger}"):
-                    write_entry(self._ledger, entry)
+            self._write(entry)
+
+    def mention_untrained(self) -> None:
+        """For a search that has run out of proposals, since none of the rejected will return."""
+        if count := sum(entry.outcome == "rejected" for entry in self.entries):
+            self.log_once(
+                "untrained",
+                f"The search ends with trials to spare, and {count} feasible proposals stay "
+                "untrained, as they were unpromising. To train them all, set max_reject_rate=0.",
+            )
 
     @contextmanager
     def surviving(self, doing: str) -> Iterator[None]:
@@ -163,6 +194,11 @@ class Search:
         if topic not in self._logged:
             self._logged.add(topic)
             logger.warning(message)
+
+    def _write(self, entry: Entry) -> None:
+        if self._ledger is not None:
+            with self.surviving(f"save a decision in {self._ledger}"):
+                write_entry(self._ledger, entry)
 
     def _up_to_date(self) -> Judge:
         if self._judge is None:

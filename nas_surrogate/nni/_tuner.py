@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import itertools
+import math
 import sys
 import threading
 from collections import deque
@@ -20,6 +20,7 @@ from nas_surrogate.nni._inner import InnerTuner
 from nas_surrogate.nni._screen import Screen
 from nas_surrogate.nni._search import logger
 from nas_surrogate.nni._session import Session
+from nas_surrogate.nni._space import n_points
 from nas_surrogate.refitting.sources.nni_ledger import MODES, Mode
 from nas_surrogate.refitting.sources.nni_metrics import sample_of, value_of
 
@@ -28,10 +29,16 @@ if TYPE_CHECKING:
 
 # The inner tuner needs a new id for each further attempt. NNI's own count up from 0.
 _FIRST_SPARE_ID = 1_000_000_000
+# A finite grid is followed to its end, unless that would take hours with nothing feasible.
+_LONGEST_GRID = 10_000
 
 
 class _GaveUp(nni.NoMoreTrialError):
     """Nothing feasible was found, as opposed to the inner tuner having nothing to propose."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.args = (message,)  # NNI puts the error itself there, so that its repr never ends.
 
 
 class GatedTuner(Tuner):
@@ -51,6 +58,7 @@ class GatedTuner(Tuner):
             that tuner nor an assessor shows the direction.
         max_infeasible: After this many proposals in a row that break a limit or cannot be built,
             it gives up and names the nearest miss. Once one has passed, after five times as many.
+            A finite grid is followed to its end, for up to 10,000 more.
         assessor: The assessor to work with, for use outside an experiment, where they cannot meet.
 
     Example:
@@ -87,25 +95,28 @@ class GatedTuner(Tuner):
             sys.path.append(str(folder))
         limits = read_constraints(constraints, self._session.locate)
         self._screen = Screen(limits, read_shape(input_shape), max_infeasible)
+        self._screen.recall(self._search.entries)
         self._build = read_builder(build_model)
-        self._inner = InnerTuner(read_tuner(tuner, optimize_mode), self._search)
-        if optimize_mode and self._inner.mode not in (None, optimize_mode):
-            raise ValueError(
-                f"optimize_mode is {optimize_mode!r}, but the inner tuner's is "
-                f"{self._inner.mode!r}. Give both the same."
-            )
-        self._search.mode = self._search.mode or optimize_mode or self._inner.mode
-        self._spare_ids = itertools.count(_FIRST_SPARE_ID)
+        inner = read_tuner(tuner, optimize_mode, folder)
+        self._inner = InnerTuner(inner, self._search, optimize_mode)
+        self._search.mode = self._search.mode or self._inner.mode
+        self._n_points = math.inf
+        self._last_spare_id = _FIRST_SPARE_ID - 1
         self._inner_ids: dict[int, int] = {}
         self._outer_ids: dict[int, int] = {}
         self._late: deque[tuple[int, Any]] = deque()
         self._send: Callable[[int, Any], None] | None = None
-        self._thread = threading.local()
+        self._serving_threads: set[int] = set()
 
     def update_search_space(self, search_space: Mapping[str, Any]) -> None:
         """Pass the search space on."""
         self._inner.call("update_search_space", search_space)
         self._search.space = search_space
+        with self._search.surviving("count the search space"):
+            self._n_points = n_points(search_space) if search_space else math.inf
+        if self._inner.goes_in_order and self._n_points < math.inf:
+            n_ordered = int(min(self._n_points, _LONGEST_GRID))
+            self._screen.n_expected = max(self._screen.n_expected, n_ordered)
         if self._inner.mode not in (None, self._search.mode):
             self._search.log_once(
                 "mode",
@@ -154,7 +165,8 @@ class GatedTuner(Tuner):
 
     def trial_end(self, parameter_id: int, success: bool, **kwargs: Any) -> None:
         """Pass the end on, with its last report as the result if our assessor stopped the trial."""
-        parameter_id = self._session.received_id(parameter_id)
+        with self._search.surviving("read the experiment's database"):
+            parameter_id = self._session.received_id(parameter_id)
         if (entry := self._session.proposals.get(parameter_id)) is not None:
             with self._search.surviving("learn from a trial"):
                 self._search.end(entry, success=success)
@@ -186,25 +198,33 @@ class GatedTuner(Tuner):
             self._send, kwargs = kwargs["st_callback"], {**kwargs, "st_callback": self._on_late}
         screen = self._screen
         # The first attempt has NNI's own id, so the inner tuner notices nothing if it passes.
-        inner_id = next(self._spare_ids) if outer_id in self._outer_ids else outer_id
+        inner_id = self._spare_id() if outer_id in self._outer_ids else outer_id
         while not screen.is_hopeless:
             self._outer_ids[inner_id] = outer_id
             try:
                 parameters = self._inner.propose(inner_id, kwargs, in_batch=in_batch)
             except nni.NoMoreTrialError:
+                if len(self._search.entries) >= self._n_points:  # Else it may only be waiting.
+                    self._search.mention_untrained()
                 if screen.has_passed or not screen.futile:
                     raise
                 break
             if self._passes(inner_id, parameters):
                 return parameters
-            inner_id = next(self._spare_ids)
+            inner_id = self._spare_id()
         message = screen.why_it_stops()
         screen.futile = []  # Asked again, perhaps with a new search space, it tries anew.
         logger.error(message)
         raise _GaveUp(message)
 
+    def _spare_id(self) -> int:
+        with self._search.lock:
+            self._last_spare_id += 1
+            return self._last_spare_id
+
     def _passes(self, inner_id: int, parameters: Any) -> bool:
         entry = self._search.add(sample_of(parameters))
+        self._inner.note(entry, parameters)
         # A copy, since a builder may well pop what it uses.
         if self._screen.admits(self._search, entry, lambda: self._build(copy.deepcopy(parameters))):
             self._search.gate(entry)
@@ -224,17 +244,17 @@ class GatedTuner(Tuner):
     @contextmanager
     def _serving(self) -> Iterator[None]:
         """Late proposals wait for the outermost call to end, so no tuner is called from within."""
-        if getattr(self._thread, "is_serving", False):
+        if (thread := threading.get_ident()) in self._serving_threads:
             yield
             return
-        self._thread.is_serving = True
+        self._serving_threads.add(thread)
         try:
             yield
             while self._late:
                 with suppress(IndexError, nni.NoMoreTrialError):  # Another thread may be first.
                     self._send_late(*self._late.popleft())
         finally:
-            self._thread.is_serving = False
+            self._serving_threads.remove(thread)
 
     def _send_late(self, inner_id: int, parameters: Any) -> None:
         assert self._send is not None

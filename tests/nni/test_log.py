@@ -2,51 +2,15 @@
 
 import json
 import math
-import re
-import sqlite3
-from contextlib import closing
-from pathlib import Path
 
-import nni
-import nni_node
 import optuna
 import pytest
 
 from nas_surrogate.nni import SurrogateAssessor, explain
 from nas_surrogate.refitting.sources.nni_log import is_nni_log, read_nni_log
+from tests.nni_databases import Database
 from tests.nni_searches import SPACE, follow, reported
 from tests.studies import EPOCHS, SMALL, rising
-
-
-class Database:
-    """Writes ``nni.sqlite`` as NNI's manager does, with the manager's own schema."""
-
-    def __init__(self, folder, **config):
-        source = Path(nni_node.__path__[0], "core", "sqlDatabase.js").read_text()
-        self.path = folder / "db" / "nni.sqlite"
-        self.path.parent.mkdir()
-        with closing(sqlite3.connect(self.path)) as database:
-            database.executescript(re.search("createTables = `(.*?)`", source, re.DOTALL)[1])
-        self.insert("ExperimentProfile", params=json.dumps(config), id="abc")
-
-    def insert(self, table, **cells):
-        with closing(sqlite3.connect(self.path)) as database, database:
-            marks = ", ".join("?" * len(cells))
-            database.execute(
-                f"insert into {table} ({', '.join(cells)}) values ({marks})", [*cells.values()]
-            )
-
-    def trial(self, name, number, parameters, curve=(), final=None, end="SUCCEEDED", got=None):
-        form = json.dumps({"parameter_id": number, "parameters": parameters})
-        self.insert("TrialJobEvent", timestamp=1000, trialJobId=name, event="RUNNING", data=form)
-        metrics = [("PERIODICAL", step, metric) for step, metric in enumerate(curve)]
-        for kind, step, metric in metrics + [("FINAL", 0, final)] * (final is not None):
-            cells = {"type": kind, "sequence": step, "data": json.dumps(nni.dump(metric))}
-            self.insert(
-                "MetricData", trialJobId=name, parameterId=number if got is None else got, **cells
-            )
-        if end:
-            self.insert("TrialJobEvent", timestamp=3500, trialJobId=name, event=end)
 
 
 def test_only_a_trial_that_succeeded_has_a_result(tmp_path):
@@ -110,6 +74,9 @@ def test_a_trial_that_we_stopped_is_pruned_however_it_exited(experiment):
         ({"maxTrialNumber": 500, "maxExperimentDuration": "1h"}, 4),
         ({"maxTrialNumber": 500, "searchSpace": {"n": {"_type": "randint", "_value": [0, 14]}}}, 6),
         ({}, 4),
+        ({"maxTrialNumber": 3, "maxExperimentDuration": "1h"}, 0),
+        ({"searchSpace": {"n": {"_type": "choice", "_value": [1, 2, 3, 4]}}}, 0),
+        ({"maxTrialNumber": 24, "searchSpace": {}}, 11),
     ],
 )
 def test_the_experiments_length_sets_how_late_the_first_trial_must_finish(
@@ -120,6 +87,29 @@ def test_the_experiments_length_sets_how_late_the_first_trial_must_finish(
     for number in range(n_before + 1):
         follow(assessor, str(number), rising(0.9 - number / 50))
     assert list(explain(assessor)["state"]) == ["PRUNED"] * n_before + ["COMPLETE"]
+
+
+def test_a_deadline_beyond_the_experiments_end_is_brought_forward(experiment):
+    Database(experiment, maxTrialNumber=6, searchSpace=SPACE)
+    assessor = SurrogateAssessor(max_steps=EPOCHS, finish_by=30)
+    lengths = [follow(assessor, str(number), rising(0.9 - number / 50)) for number in range(6)]
+    assert max(lengths[:5]) < lengths[5] == EPOCHS
+
+
+@pytest.mark.parametrize("has_manager", [True, False])
+def test_one_of_five_trials_finishes_though_another_crashed_before_it_reported(
+    experiment, has_manager
+):
+    database = Database(experiment, maxTrialNumber=5, searchSpace=SPACE) if has_manager else None
+    assessor = SurrogateAssessor(max_steps=EPOCHS)
+    for number in range(5):
+        if number != 1:
+            follow(assessor, str(number), rising(0.9 - number / 50))
+        elif database:
+            database.trial("1", 1, {"x": 0.5}, end="FAILED")  # NNI tells no assessor of it.
+        else:
+            assessor.trial_end("1", False)
+    assert list(explain(assessor)["state"]) == ["PRUNED", "FAIL", "PRUNED", "PRUNED", "COMPLETE"]
 
 
 def test_a_csv_export_keeps_a_metrics_keys_out_of_the_parameters(tmp_path):

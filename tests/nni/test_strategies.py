@@ -1,11 +1,13 @@
 """Architecture searches on NNI's in-process engine."""
 
+import copy
 import warnings
 
 import nni
 import pandas as pd
 import pytest
 import torch
+from nni.mutable import SampleValidationError
 from nni.nas.evaluator import FunctionalEvaluator
 from nni.nas.execution import SequentialExecutionEngine
 from nni.nas.experiment import NasExperiment, NasExperimentConfig
@@ -20,6 +22,7 @@ from torch import nn
 import nas_surrogate as ns
 from nas_surrogate.nni import LatencyProfiler, SurrogateGate, constraint_filter, explain, report
 from nas_surrogate.refitting.sources.nni_log import read_nni_log
+from tests.studies import formula
 
 SHAPE = (3, 32, 32)
 PHONE = "sm-f926b-cpu"
@@ -67,6 +70,24 @@ def search(strategy, n_models, space=Space, form=SimplifiedModelSpace, state=Non
     return list(engine.list_models())
 
 
+def limited_and_gated():
+    return Chain(Random(seed=0), constraint_filter(LIMIT, SHAPE), SurrogateGate())
+
+
+def in_experiment(folder, n_models, chain=None, resume=False):
+    """Run an experiment without a manager, and return its decisions."""
+    config = NasExperimentConfig("sequential", "simplified")
+    config.execution_engine.max_model_count = n_models
+    config.experiment_working_directory = folder / "experiments"
+    evaluator = FunctionalEvaluator(smaller_is_better)
+    experiment = NasExperiment(Space(), evaluator, chain or limited_and_gated(), config, id="ours")
+    try:
+        experiment.resume() if resume else experiment.run()
+    finally:
+        experiment.stop()
+    return explain(experiment)
+
+
 @pytest.mark.parametrize(
     ("strategy", "form"),
     [
@@ -104,7 +125,7 @@ def test_a_hub_space_is_held_to_a_latency_limit():
     assert max(map(profiler.profile, models)) <= 11 < max(predicted)
 
 
-@pytest.mark.parametrize(("strategy", "count"), [(Random(seed=0), 15), (GridSearch(), 15)])
+@pytest.mark.parametrize(("strategy", "count"), [(Random(seed=0), 15), (GridSearch(seed=0), 15)])
 def test_an_impossible_limit_ends_the_search_with_the_nearest_miss(strategy, count):
     link = constraint_filter(ns.SizeConstraint(max_params=10), SHAPE, max_infeasible=count)
     with pytest.warns(UserWarning, match=f"{count} proposals in a row.*nearest miss") as caught:
@@ -166,10 +187,7 @@ def test_a_result_counts_if_it_comes_after_the_end_but_not_after_a_failure():
 
 
 def test_a_chain_restored_from_its_state_goes_on_as_an_unbroken_one():
-    def chain():
-        return Chain(Random(seed=0), constraint_filter(LIMIT, SHAPE), SurrogateGate())
-
-    first, second = chain(), chain()
+    first, second = limited_and_gated(), copy.deepcopy(limited_and_gated())
     before = search(first, 6)
     after = search(second, 3, state=first.state_dict())
     trained = explain(second[2]).query("state == 'COMPLETE'")
@@ -177,24 +195,40 @@ def test_a_chain_restored_from_its_state_goes_on_as_an_unbroken_one():
     assert list(trained["number"]) == sorted(set(trained["number"]))
 
 
+def test_a_state_that_is_loaded_beforehand_is_kept_by_the_experiment(tmp_path):
+    first, second = limited_and_gated(), limited_and_gated()
+    search(first, 3)
+    second.load_state_dict(first.state_dict())
+    table = in_experiment(tmp_path, 2, second)
+    assert (table["state"] == "COMPLETE").sum() == 5 and table["number"].is_unique
+
+
+def test_an_experiment_that_is_run_anew_under_an_old_id_starts_afresh(tmp_path):
+    before = in_experiment(tmp_path, 3)
+    pd.testing.assert_frame_equal(in_experiment(tmp_path, 3), before)
+    kept = (tmp_path / "experiments" / "ours" / "checkpoint").glob("nas-surrogate.1/*.json")
+    assert len(list(kept)) == len(before)
+
+
+def test_the_gate_says_so_if_a_space_runs_out_with_rejected_models_untrained(caplog):
+    class Widths(ModelSpace):
+        def __init__(self):
+            super().__init__()
+            self.conv = MutableConv2d(3, nni.choice("width", list(range(1, 31))), 3)
+
+        def forward(self, x):
+            return self.conv(x)
+
+    gate = SurrogateGate(surrogate=formula("-width", width=(1, 30)))
+    n_trained = len(search(Chain(Random(seed=0), gate), 100, Widths))
+    assert f"{30 - n_trained} feasible" in caplog.text
+
+
 @pytest.mark.filterwarnings("ignore:Environment variable TORCH_FORCE")
 def test_an_experiment_without_a_manager_keeps_its_decisions_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # For NNI's own checkpoint.
 
-    def run(n_models, resume):
-        config = NasExperimentConfig("sequential", "simplified")
-        config.execution_engine.max_model_count = n_models
-        config.experiment_working_directory = tmp_path / "experiments"
-        chain = Chain(Random(seed=0), constraint_filter(LIMIT, SHAPE), SurrogateGate())
-        evaluator = FunctionalEvaluator(smaller_is_better)
-        experiment = NasExperiment(Space(), evaluator, chain, config, id="ours")
-        try:
-            experiment.resume() if resume else experiment.run()
-        finally:
-            experiment.stop()
-        return explain(experiment)
-
-    before, after = run(4, resume=False), run(7, resume=True)
+    before, after = in_experiment(tmp_path, 4), in_experiment(tmp_path, 7, resume=True)
     pd.testing.assert_frame_equal(after[: len(before)], before, check_dtype=False)
     log = read_nni_log(tmp_path / "experiments" / "ours")
     complete = [trial for trial in log.trials if trial.state == "complete"]
@@ -217,6 +251,15 @@ def test_the_profiler_predicts_the_sampled_model_and_works_with_the_range_filter
     models = search(Chain(Random(seed=0), Filter(in_range)), 5)
     features = [ns.extract_features(model.executable_model(), SHAPE) for model in models]
     assert len(models) == 5 and max(map(device.predict_ms, features)) <= limit
+
+
+@pytest.mark.filterwarnings("ignore:.*(cannot be trusted|out of range)")
+def test_the_profiler_needs_only_the_choices_that_the_model_uses():
+    profiler, sample = LatencyProfiler(Space(), SHAPE, PHONE), {"width": 8, "block0": "3x3"}
+    whole = sample | {"depth": 1, "block1": "3x3", "block2": "3x3"}
+    assert profiler.profile(sample | {"depth": 1}) == profiler.profile(whole)
+    with pytest.raises(SampleValidationError, match="block1"):
+        profiler.profile(sample | {"depth": 2})
 
 
 def test_the_profiler_says_once_when_models_are_out_of_range():

@@ -1,7 +1,10 @@
 import logging
+import pickle
 import random
+import sys
 
 import nni
+import numpy as np
 import pandas as pd
 import pytest
 from nni.algorithms.hpo.pbt_tuner import PBTTuner
@@ -14,10 +17,24 @@ from nas_surrogate.nni._space import position_in
 from nas_surrogate.optuna import SurrogatePruner, gate
 from nas_surrogate.optuna import explain as explain_study
 from tests import studies
+from tests.nni_databases import Database
 from tests.nni_searches import SPACE, Listed, follow, reported, run_trials, sized
 from tests.studies import EPOCHS, formula, rising
 
 LIMIT = {"max_params": 300}
+
+
+@pytest.fixture(autouse=True)
+def _seeded_tuners(monkeypatch):
+    """NNI's tuners seed themselves from the system, and most take no seed."""
+    default_rng = np.random.default_rng
+
+    class RandomState(np.random.RandomState):
+        def __init__(self, seed=None):
+            super().__init__(0 if seed is None else seed)
+
+    monkeypatch.setattr(np.random, "default_rng", lambda seed=0: default_rng(seed))
+    monkeypatch.setattr(np.random, "RandomState", RandomState)
 
 
 def linear(parameters):
@@ -111,11 +128,53 @@ def test_it_gives_up_with_the_nearest_miss(is_finite, caplog):
     inner = Listed(widths(50, 33, 40) * (1 if is_finite else 20))
     tuner = gated(inner, max_infeasible=20)
     message = rf"{3 if is_finite else 20} proposals in a row.* by 10.0%.*'width': 33.*330 param"
-    with pytest.raises(nni.NoMoreTrialError, match=message):
+    with pytest.raises(nni.NoMoreTrialError, match=message) as caught:
         tuner.generate_parameters(0)
+    assert "nearest miss" in repr(caught.value)
     assert tuner.generate_multiple_parameters([1, 2, 3]) == []
     assert len(inner.proposed) == (3 if is_finite else 40)
     assert caplog.records[0].levelno == logging.ERROR and "nearest miss" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["GridSearch", "Batch"])
+def test_a_tuner_that_goes_in_order_is_followed_past_a_long_run_of_misses(name):
+    grid = {"width": {"_type": "choice", "_value": [90, 10]}, "x": SPACE["width"]}
+    batch = {"all": {"_type": "choice", "_value": widths(*[90] * 100, 10)}}
+    tuner = gated(name, space=batch if name == "Batch" else grid, max_infeasible=20)
+    assert tuner.generate_parameters(0)["width"] == 10
+
+
+def test_it_says_so_if_a_grid_ends_with_rejected_points_untrained(caplog):
+    space = {"width": {"_type": "randint", "_value": [1, 13]}}
+    assessor = SurrogateAssessor(surrogate=formula("-width", width=(1, 12)), finish_by=1)
+    tuner, number = gated("GridSearch", (), space, assessor=assessor), 0
+    while proposed := tuner.generate_multiple_parameters([number]):
+        assert "untrained" not in caplog.text
+        tuner.receive_trial_result(number, proposed[0], 1 / proposed[0]["width"])
+        number += 1
+    assert number < 12
+    assert f"{12 - number} feasible" in caplog.text and "max_reject_rate=0" in caplog.text
+
+
+def test_the_inner_tuner_gets_its_proposals_back_as_it_made_them(caplog):
+    inner = TpeTuner("maximize", seed=0)
+    space = SPACE | {"kernel": {"_type": "choice", "_value": [(1, 3), (3, 1)]}}
+    tuner = gated(inner, {"max_params": 50}, space)
+    run_trials(tuner, range(2), lambda parameters: 0.5)
+    assert explain(tuner)["decision"][0] == "infeasible" and "could not" not in caplog.text
+    assert len(inner._history["kernel",]) == len(explain(tuner))
+
+
+def test_a_pickled_tuner_and_assessor_go_on_as_the_originals_do():
+    assessor = SurrogateAssessor(max_steps=EPOCHS)
+    inner = TpeTuner("maximize", seed=0)
+    tuner = GatedTuner(inner, "tests.nni_searches:sized", None, LIMIT, assessor=assessor)
+    tuner.update_search_space(SPACE)
+    run_trials(tuner, range(5), lambda parameters: parameters["x"], assessor)
+    pairs = [pickle.loads(pickle.dumps((tuner, assessor))), (tuner, assessor)]
+    for one, other in pairs:
+        run_trials(one, range(5, 12), lambda parameters: parameters["x"], other)
+    pd.testing.assert_frame_equal(explain(pairs[0][1]), explain(assessor))
 
 
 def test_a_model_that_cannot_be_built_is_skipped_and_a_wrong_shape_is_named(caplog):
@@ -186,6 +245,8 @@ def test_trials_that_run_side_by_side_are_matched_by_what_they_report():
 def test_directions_that_differ_are_pointed_out(caplog):
     gated("TPE", assessor=SurrogateAssessor("maximize"))
     assert "set to minimize, but the assessor to maximize" in caplog.text
+    gated("Random", optimize_mode="maximize", assessor=SurrogateAssessor("minimize"))
+    assert "set to maximize, but the assessor to minimize" in caplog.text
     with pytest.raises(ValueError, match="inner tuner's is 'maximize'"):
         gated(Listed(), optimize_mode="minimize")
 
@@ -202,6 +263,15 @@ def test_every_argument_can_be_spelled_in_yaml(separator, tmp_path):
         assert tuner.generate_parameters(0)["width"] == 30
     GatedTuner("tpe", sized, None)
     assert not list((tmp_path / "home").iterdir())
+
+
+def test_an_inner_tuners_folder_is_relative_to_the_trials(experiment, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (tmp_path / "tuners").mkdir()
+    (tmp_path / "tuners" / "own_tuner.py").write_text("from tests.nni_searches import Listed")
+    Database(experiment, trialCodeDirectory=str(tmp_path))
+    inner = {"className": "own_tuner.Listed", "classArgs": {"proposals": widths(3)}}
+    assert gated(inner | {"codeDirectory": "tuners"}).generate_parameters(0)["width"] == 3
 
 
 @pytest.mark.parametrize(
