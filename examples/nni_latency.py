@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import statistics
+import time
 from pathlib import Path
 
 import nni
@@ -52,6 +53,15 @@ def configure(args: argparse.Namespace) -> NasExperimentConfig:
     return config
 
 
+def wait_for_results(strategy: Chain, seconds: int = 60) -> None:
+    """NNI's manager may be done before this process has heard how the last models ended."""
+    for _ in range(seconds):
+        states = [(model.status, model.metric) for model in strategy.list_models(sort=False)]
+        if all(status.completed() for status, _ in states) and ("trained", None) not in states:
+            return
+        time.sleep(1)
+
+
 def main() -> None:
     args = parse_arguments()
     nni.silence_stdout()
@@ -73,6 +83,7 @@ def main() -> None:
     experiment = NasExperiment(space, evaluator, strategy, configure(args))
     try:
         experiment.run()
+        wait_for_results(strategy)
         ranked = list(strategy.list_models())
     finally:
         experiment.stop()

@@ -42,19 +42,14 @@ def run_confined(command, folder):
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "OMP_NUM_THREADS": "1",
     }
-    # NNI allows its manager three seconds to start, which a busy machine can miss.
-    for _ in range(5):
-        shutil.rmtree(folder / "nni-experiments", ignore_errors=True)
-        done = subprocess.run(
-            [*words, *map(str, command)],
-            cwd=folder,
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=900,
-        )
-        if not done.returncode or "in _check_rest_server" not in done.stderr:
-            break
+    done = subprocess.run(
+        [*words, *map(str, command)],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
     logs = [log.read_text()[-3000:] for log in folder.glob("*/*/log/[dn]*r.log")]
     assert done.returncode == 0, "\n".join([done.stdout, done.stderr, *logs])
     return done.stdout

@@ -1,6 +1,8 @@
 import pytest
 from nni.tools.nnictl.config_utils import Experiments
 
+collect_ignore = ["computed"]  # Scripts, which import each other.
+
 
 @pytest.fixture(autouse=True)
 def _away_from_home(monkeypatch, tmp_path):

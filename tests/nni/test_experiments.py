@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from nas_surrogate.latency import measure, pace, timing
 from nas_surrogate.nni import GatedTuner, SurrogateAssessor, explain
 from nas_surrogate.refitting.sources.nni_log import is_nni_log, read_nni_log
 from tests.nni_experiments import ROOT, load_algorithms, run_confined
@@ -18,7 +19,7 @@ DEVICE = ROOT / "tests" / "fixtures" / "device-v1.json"
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """After four trials, two at a time, then a stop, a resume, a fifth trial and the exports."""
+    """After three trials, two at a time, a stop during the fourth, a resume and the exports."""
     home = tmp_path_factory.mktemp("computed")
     code = shutil.copytree(COMPUTED, home / "code")
     shutil.copy(DEVICE, code / "device.json")
@@ -29,24 +30,30 @@ def home(tmp_path_factory):
 def test_the_tuner_and_the_assessor_work_together_and_resume(home):
     folder = home / "nni-experiments" / "computed"
     table = explain(folder).query("state != 'RUNNING'")  # NNI asks for more than it runs.
-    by_width = {
-        p["width"]: row for p, row in zip(table["parameters"], table.itertuples(), strict=True)
-    }
-    assert by_width[90].reason == "900 parameters, over the limit of 300."
-    assert by_width[12].state == "COMPLETE" and by_width[12].steps == 6
-    # Batch starts again after a resume, so it was the tuner's record that kept it from repeats.
-    assert [parameters["width"] for parameters in table["parameters"]] == [11, 90, 12, 13, 14, 15]
-    assert [by_width[width].decision for width in (13, 14, 15)] == ["stopped"] * 3
+    rows = list(table.itertuples())
+    # Batch starts again after a resume, so it was the tuner's record that kept it from repeating
+    # 90 and 13. It does repeat 14, which had no result yet, and which NNI also runs again.
+    assert [(row.parameters["width"], row.decision, row.state, row.steps) for row in rows] == [
+        (11, "passed", "COMPLETE", 6),
+        (90, "infeasible", "PRUNED", 0),
+        (12, "passed", "COMPLETE", 6),
+        (13, "stopped", "PRUNED", rows[3].steps),
+        (14, "passed", "COMPLETE", 6),
+        (14, "passed", "COMPLETE", 6),
+        (15, "stopped", "PRUNED", rows[6].steps),
+    ]
+    assert rows[1].reason == "900 parameters, over the limit of 300."
     assert "nas-surrogate could not" not in (folder / "log" / "dispatcher.log").read_text()
 
     log = read_nni_log(folder)
     assert log.objectives == {"default": "minimize"}
+    assert len(log.trials) == len(rows)
     for trial in log.trials:
-        row = by_width[trial.params["width"]]
+        [row] = [row for row in rows if row.trial_id == trial.name] or rows[1:2]
         assert trial.features["nn_total_params"] == row.params == 10 * trial.params["width"]
         assert trial.state == row.state.lower() and trial.is_feasible == (row.params <= 300)
         assert all(0 < value - trial.params["floor"] < 0.4 for value in trial.curve.values())
-        assert trial.name == row.trial_id or not trial.is_feasible
+        assert len(trial.curve) == row.steps
 
 
 @pytest.mark.parametrize("name", ["results.json", "curves.json", "results.csv", "curves.csv"])
@@ -56,9 +63,12 @@ def test_an_export_holds_the_databases_complete_trials(home, name):
     stored = {t.name: t for t in read_nni_log(database).trials if t.state == "complete"}
     exported = read_nni_log(home / name).trials
     assert {trial.name for trial in exported} == stored.keys() != set()
+    rerun = next(trial.name for trial in stored.values() if trial.params["width"] == 14)
     for trial in exported:
         assert trial.results == stored[trial.name].results
-        assert trial.curve == (stored[trial.name].curve if "curves" in name else {})
+        curve = list(stored[trial.name].curve.values()) if "curves" in name else []
+        # NNI exports both runs of a trial that it ran again as one curve.
+        assert trial.curve == dict(enumerate(curve[:2] * (trial.name == rerun) + curve, 1))
         # NNI may export a trial under the parameters of the one that started beside it.
         assert trial.params in [t.params for t in read_nni_log(database).trials]
 
@@ -87,7 +97,8 @@ def test_the_config_that_names_our_classes_loads_through_nni(monkeypatch):
 def test_a_nas_experiment_trains_under_nnis_manager(tmp_path):
     words = ["--manager", "--trials", "1", "--epochs", "2", "--samples", "1", "--max-ms", "1000"]
     example = ROOT / "examples" / "nni_latency.py"
-    output = run_confined(["python", example, *words, "--device", DEVICE], tmp_path)
+    command = ["python", COMPUTED / "drive.py", "script", example, *words, "--device", DEVICE]
+    output = run_confined(command, tmp_path)
     folder = Path(re.search(r", in (\S+)", output)[1])
     [trial] = [trial for trial in read_nni_log(folder).trials if trial.state == "complete"]
     [row] = explain(folder).query("state == 'COMPLETE'").itertuples()
@@ -97,6 +108,22 @@ def test_a_nas_experiment_trains_under_nnis_manager(tmp_path):
     assert f"with accuracy {row.value:.3f}" in output
 
 
+@pytest.fixture
+def _steady_clock(monkeypatch):
+    """ONNX Runtime runs each model, but the time that this takes follows from the model's size."""
+    load = measure._load
+
+    def load_and_run(subject, settings):
+        load(subject, settings)()
+        return lambda: 0.01 + sum(p.numel() for p in subject.model.parameters()) / 1e6
+
+    monkeypatch.setattr(measure, "_load", load_and_run)
+    monkeypatch.setattr(timing, "_time_round", lambda run, _: timing.Round(run(), 0.01, 0.01, 9, 1))
+    monkeypatch.setattr(pace, "sample", lambda: 1.0)
+    monkeypatch.setattr(pace, "_history", [])
+
+
+@pytest.mark.usefixtures("_steady_clock")
 @pytest.mark.filterwarnings("ignore")
 def test_the_example_trains_a_winner_that_meets_its_limit_and_refits(monkeypatch, capsys, tmp_path):
     words = ["--samples", "5", "--trials", "11", "--epochs", "3", "--refit", "1"]

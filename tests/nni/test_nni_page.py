@@ -54,6 +54,7 @@ def test_every_snippet_runs(tmp_path, monkeypatch):
             },
             checks={"yaml": check_config},
             shorten={
+                "Chain(Random()": "Chain(Random(seed=0)",
                 "max_model_count = 20": "max_model_count = 12",
                 "refit experiments/digits": "refit experiments/digits --time-budget 1",
                 "replay experiments/digits": "replay experiments/digits --seeds 2",

@@ -1,69 +1,71 @@
 """Runs an experiment through nnictl or NNI's Python API. Only ever call it confined."""
 
 import functools
+import os
+import runpy
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import requests
-from nni.experiment import Experiment, ExperimentConfig, launcher
-
-PORT = 8080
-
-
-def ask(what):
-    return requests.get(f"http://localhost:{PORT}/api/v1/nni/{what}").json()
+import psutil
+from nni.experiment import Experiment, ExperimentConfig, launcher, rest
+from trial import PORT, ask, saved
 
 
-def run(n_trials, start, stop):
-    """NNI allows its dispatcher ten seconds, which a busy machine can miss with any tuner."""
-    for _ in range(5):
-        start()
-        while (status := ask("check-status"))["status"] not in ("ERROR", "TUNER_NO_MORE_TRIAL"):
-            if len(ask("trial-jobs")) == n_trials and ask("check-status")["status"] == "DONE":
-                return
-            time.sleep(1)
-        if not any("did not connect" in error for error in status["errors"]):
-            break
-        stop()
+def be_patient():
+    """NNI allows its manager three seconds to start and twenty to answer, on any machine."""
+    launcher._check_rest_server = functools.partial(launcher._check_rest_server, retry=600)
+    rest.timeout = 600
+    os.environ["NODE_OPTIONS"] = f'--require "{Path(__file__).with_name("patient.js")}"'
+
+
+def wait_for(n_ended, condition=lambda: True):
+    while (status := ask("check-status"))["status"] not in ("ERROR", "TUNER_NO_MORE_TRIAL"):
+        if sum("endTime" in job for job in ask("trial-jobs")) >= n_ended and condition():
+            return
+        time.sleep(0.2)
     raise SystemExit(status)
 
 
 def nnictl(*words):
-    subprocess.run(["nnictl", *words], check=True)
+    """In this process, which is patient."""
+    from nni.tools.nnictl.nnictl import parse_args
+
+    sys.argv = ["nnictl", *words]
+    parse_args()
 
 
 def with_nnictl(config):
-    nnictl("algo", "register", "--meta", str(Path(config).with_name("algorithms.yml")))
-    run(1, lambda: nnictl("create", "--config", config), lambda: nnictl("stop"))
+    algorithms = Path(config).with_name("algorithms.yml")
+    subprocess.run(["nnictl", "algo", "register", "--meta", algorithms], check=True)
+    nnictl("create", "--config", config, "--port", str(PORT))
+    wait_for(1)
+    manager = psutil.Process().children()
     nnictl("stop")
+    psutil.wait_procs(manager)  # One that is killed may leave its database half written.
 
 
 def run_and_resume(config):
-    from nni.tools.nnictl.nnictl import parse_args
-
-    def start(number):
-        runs.append(Experiment(ExperimentConfig.load(config), id="computed"))
-        if runs[-1].has_checkpoint():
-            runs[-1].resume(PORT, wait_completion=False)
-            runs[-1].update_max_trial_number(number)
-        else:
-            runs[-1].start(PORT)
-
-    # Wait longer than NNI's three seconds for the manager, so that a busy machine costs no rerun.
-    launcher._check_rest_server = functools.partial(launcher._check_rest_server, retry=60)
-    runs = []
-    run(4, lambda: start(4), lambda: runs[-1].stop())
-    runs[-1].stop()
-    run(5, lambda: start(5), lambda: runs[-1].stop())
+    first, second = (Experiment(ExperimentConfig.load(config), id="computed") for _ in range(2))
+    first.start(PORT)
+    wait_for(3, lambda: saved(2, 14))
+    first.stop()
+    second.resume(PORT, wait_completion=False)
+    second.update_max_trial_number(6)
+    wait_for(6, lambda: saved(0, 15, state="pruned") or saved(0, 15, state="complete"))
     for kind in ("json", "csv"):
         for name, flags in (("results", []), ("curves", ["--intermediate"])):
-            export = ["experiment", "export", "computed", "--type", kind]
-            sys.argv = ["nnictl", *export, "--filename", f"{name}.{kind}", *flags]
-            parse_args()
-    runs[-1].stop()
+            options = ["--type", kind, "--filename", f"{name}.{kind}", *flags]
+            nnictl("experiment", "export", "computed", *options)
+    second.stop()
+
+
+def script(*words):
+    sys.argv, sys.path[0] = list(words), str(Path(words[0]).parent)
+    runpy.run_path(words[0], run_name="__main__")
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](sys.argv[2])
+    be_patient()
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -6,9 +6,10 @@ searchSpace:
       - {width: 90, floor: 0.1, layer: {_name: none}}
       - {width: 12, floor: 0.25, layer: {_name: none}}
       - {width: 13, floor: 9.0, layer: {_name: none}}
-      - {width: 14, floor: 8.0, layer: {_name: none}}
+      - {width: 14, floor: 0.125, layer: {_name: none}}
       - {width: 15, floor: 7.0, layer: {_name: none}}
       - {width: 16, floor: 6.0, layer: {_name: none}}
+      - {width: 17, floor: 6.0, layer: {_name: none}}
 trialCommand: python trial.py
 trialConcurrency: 2
 maxTrialNumber: 4
