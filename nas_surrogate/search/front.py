@@ -64,11 +64,12 @@ class Front:
         n = max(self._sample.n_independent, 2)
         floor = _EXACT * self._sample.variance
         points: list[Point] = []
-        least = math.inf
+        least = np.full(2, math.inf)
         for point in sorted(self._best.values()):
-            price = _price_of_node(n) * point.n_nodes
-            if (total := n * math.log(max(point.cost, floor, 1e-300)) + price) < least:
-                least = total
+            # A lower cost alone is not enough, or two tame terms would stand in for a true one.
+            fits = np.log(np.maximum((point.cost, point.error), max(floor, 1e-300)))
+            if ((totals := n * fits + _price_of_node(n) * point.n_nodes) < least).all():
+                least = totals
                 points.append(point)
         return points
 

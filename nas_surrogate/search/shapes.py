@@ -129,7 +129,6 @@ def _single_curves(name: str, sample: Sample) -> Iterator[Nodes]:
         shifted = Sum({(name,): 1.0}, -bend).nodes()
         yield from ((*shifted, op) for op in (Operator.SQUARE, Operator.ABS))
         if bend > 0:
-            yield (name, bend, Operator.ADD, Operator.LOG)
             yield (1.0, name, bend, Operator.ADD, Operator.DIVIDE)
 
 

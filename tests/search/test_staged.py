@@ -139,6 +139,18 @@ def test_a_term_is_fragile_if_it_would_spike_at_a_new_mix_of_the_inputs():
     assert alone < 0.05 < 10 < ratio
 
 
+def test_a_larger_formula_must_fit_better_and_not_only_be_tamer():
+    rng = np.random.default_rng(0)
+    a = np.r_[rng.uniform(0.5, 1.5, 297), 10, 11, 12]
+    sample = Sample({"a": a}, a * a + rng.normal(0, 0.1, 300), np.full(300, 1 / 300), 300)
+    front = Front(sample, Domain(sample.columns), 30)
+    front.offer(parse("square(a)"))
+    small = front.points()[-1]
+    front._best[20] = small._replace(n_nodes=20, cost=small.error)
+    assert small.cost > 1.3 * small.error
+    assert front.points()[-1] == small
+
+
 def test_a_rate_is_also_offered_as_its_distance_from_one():
     gaps = 10 ** np.random.default_rng(0).uniform(-4, -0.1, 200)
     sample = Sample({"beta": 1 - gaps}, np.log(gaps), np.full(200, 1 / 200), 200)
