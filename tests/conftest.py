@@ -1,6 +1,7 @@
 import gc
 import os
 import random
+import signal
 import sys
 import warnings
 
@@ -12,6 +13,9 @@ import pytest
 from nas_surrogate.latency import timing
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# A shell's background job starts with Ctrl-C ignored, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "repeatable",

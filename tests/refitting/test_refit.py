@@ -303,8 +303,7 @@ def test_a_dask_cluster_takes_the_folds_and_finds_the_same_formula():
 def test_ctrl_c_saves_the_best_so_far(tmp_path):
     table_of().to_csv(tmp_path / "log.csv", index=False)
     script = (
-        "import signal, nas_surrogate as ns; "
-        "signal.signal(signal.SIGINT, signal.default_int_handler); "  # A background job ignores it.
+        "import nas_surrogate as ns; "
         "ns.refit('log.csv', n_jobs=2, progress=True).surrogate.save('formula.json')"
     )
     pipes = {"stderr": subprocess.PIPE, "cwd": tmp_path, "start_new_session": True}

@@ -4,17 +4,8 @@ import sys
 import warnings
 from functools import partial
 
-import pytest
-
 from nas_surrogate.refitting.runner import Job, Runner
 from nas_surrogate.search.clock import Clock
-
-
-@pytest.fixture(autouse=True)
-def usual_ctrl_c():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
 
 
 def test_workers_leave_ctrl_c_to_the_parent_from_their_first_moment(tmp_path):
