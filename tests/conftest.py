@@ -14,7 +14,7 @@ from nas_surrogate.latency import timing
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-# A shell's background job starts with Ctrl-C ignored, and so would every process that a test starts.
+# A shell's background job starts with Ctrl-C ignored, and passes that on to its children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
