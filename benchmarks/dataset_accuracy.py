@@ -27,6 +27,7 @@ from nas_surrogate.refitting.observations import Observations
 from nas_surrogate.refitting.update import update
 
 _TRIALS = (5, 15)
+_PARTS = {"small sets": "/(?!full|lemur)", "whole sets": "/full", "LEMUR": "/lemur"}
 # The one-shot model gets what the two stages get, or only what the method's source gave it.
 _ONE_SHOT = {"one_shot": list(MEASURES), "one_shot_probe": FOREST_TERMS}
 
@@ -127,9 +128,9 @@ def main() -> None:
     by_source = table.groupby("source").mean()
     overall = without_unseen(table).groupby("source").mean().mean()
     by_source.loc["mean of the corpus"] = overall
-    own = without_unseen(table)[lambda t: ~t.index.str.endswith("/lemur")]
-    by_source.loc["our runs alone"] = own.groupby("source").mean().mean()
-    by_source.loc["LEMUR runs alone"] = table.filter(like="/lemur", axis=0).mean(numeric_only=True)
+    for label, pattern in _PARTS.items():
+        part = without_unseen(table).filter(regex=pattern, axis=0)
+        by_source.loc[label] = part.groupby("source").mean().mean()
     print(by_source.T.round(4).to_string())
     chosen = {"mse_unseen_source": overall["mse"], "coverage_unseen_source": overall["coverage"]}
     SCORES.write_text(json.dumps({k: round(x, 4) for k, x in chosen.items()}, indent=2) + "\n")

@@ -35,6 +35,7 @@ from nas_surrogate.accuracy.dataset.surrogate import (
     DatasetSurrogate,
     Stage2,
     Task,
+    add_offset,
 )
 from nas_surrogate.accuracy.trees import TreeEnsemble
 from nas_surrogate.formula.formula import Formula
@@ -198,9 +199,9 @@ def _fit_spread(rows: pd.DataFrame) -> TreeEnsemble:
     for left_out in np.array_split(np.asarray(sources), 4):
         is_out = rows["source"].isin(left_out)
         curve, trees = fit_offset(rows[~is_out])
-        offsets = curve(rows[is_out]) - 1 + trees.predict(rows.loc[is_out, OFFSET_TERMS].to_numpy())
-        rows.loc[is_out, "accuracy"] = rows["baseline"][is_out] + rows["span"][is_out] * offsets
-    rows["accuracy"] = rows["accuracy"].clip(0, 1)
+        out = rows[is_out]
+        offsets = curve(out) - 1 + trees.predict(out[OFFSET_TERMS].to_numpy())
+        rows.loc[is_out, "accuracy"] = add_offset(out["baseline"], out["span"].to_numpy() * offsets)
     rows["height_above_chance"] = (rows["accuracy"] - rows["chance"]) / rows["span"]
     errors, values = (rows["actual"] - rows["accuracy"]).abs(), rows[SPREAD_TERMS].to_numpy()
     model = HistGradientBoostingRegressor(

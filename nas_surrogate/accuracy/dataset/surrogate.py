@@ -78,6 +78,12 @@ class Stage2(NamedTuple):
         return self.curve(columns) - 1 + self.trees.predict(columns)
 
 
+def add_offset(baseline: Floats | float, offset: Floats) -> Floats:
+    """An accuracy. A gain only ever nears 1, since a cut there would tie all the best models."""
+    gain, room = offset.clip(0), np.maximum(1 - baseline, 1e-9)
+    return np.asarray(baseline + offset.clip(max=0) + room * gain / (room + gain)).clip(0, 1)
+
+
 NO_TASK = Task(1.0, 0.0, 0.0, 1.0, 1.0, 1.0)
 # The columns that are worked out here, which neither a table nor a user's parameter supplies.
 COMPUTED = frozenset(
@@ -160,7 +166,7 @@ class DatasetSurrogate(Surrogate):
         """The inputs, what is derived from them, and the prediction before any correction."""
         task = self.task
         columns = task.columns(read_known(table, self._inputs, self._aliases))
-        accuracy = (task.baseline + task.span * self._stage2.offset(columns)).clip(0, 1)
+        accuracy = add_offset(task.baseline, task.span * self._stage2.offset(columns))
         columns["accuracy"] = accuracy
         if with_spread:
             columns["span"] = np.full(len(accuracy), task.span)

@@ -73,6 +73,12 @@ def test_a_longer_run_is_never_predicted_to_be_worse(surrogate, features, lr):
     assert (np.diff(predicted) >= 0).all() and predicted[-1] > predicted[0]
 
 
+def test_the_best_models_on_an_easy_set_are_not_tied_at_full_marks(description, features):
+    easy = dataset_surrogate(replace(description, baseline=0.99))
+    predicted = easy.predict({**features.columns(), "lr": 0.03, "epoch": [20, 35, 50]})
+    assert 0.99 < predicted[0] < predicted[1] < predicted[2] < 1
+
+
 def test_unfamiliar_data_widens_every_interval_also_after_a_save(description, tmp_path):
     usual = dataset_surrogate(replace(description, widening=1.0, notes=()))
     dataset_surrogate(replace(description, widening=2.0, notes=("Odd.",))).save(tmp_path / "s.json")
@@ -100,7 +106,8 @@ def test_the_first_file_format_still_predicts_the_same():
     stored = ns.load(ROOT / "tests" / "fixtures" / "dataset-v1.json")
     z = (np.array([-5, np.log(0.1)]) + 3) / 2  # The first rate is below the term's range.
     curve = (4 + 0.2 * z) * expit(z) * expit(-0.5 * z)
-    shipped = 0.6 + 0.5 * (curve - 1 + [-0.8, 0.1])
+    loss, gain = 0.5 * (curve - 1 + [-0.8, 0.1])
+    shipped = 0.6 + np.array([loss, 0.4 * gain / (0.4 + gain)])
     bump = 0.1 * 0.5 * np.exp(-np.array([0, 1]) / 2)
     expected = 100 * (shipped + 0.01 + 0.1 * (shipped - 0.1) / 0.5 + bump)
     assert stored.predict({"eta": [0.001, 0.1], "decay": [1, 3]}) == pytest.approx(expected)
