@@ -15,8 +15,8 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.catalog import load
-from nas_surrogate.formula.columns import Floats
 
 Columns = dict[str, Floats]
 

@@ -24,7 +24,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.screening import screen
 
 # dCor, MIC and Spearman on LEMUR's mnist runs at epoch 50.

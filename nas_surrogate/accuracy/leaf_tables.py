@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 
 Indices = NDArray[np.int64]
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from nas_surrogate._internal.checks import check_number, check_record, check_text, wrong_field
 from nas_surrogate.accuracy.leaf_tables import LeafTables, tabulate
 from nas_surrogate.formula.expression import Expression
-from nas_surrogate.formula.fields import check_number, check_record, check_text, wrong_field
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.formula.surrogate import Card, Floats, Surrogate, Table, read_columns
 

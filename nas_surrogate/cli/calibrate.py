@@ -10,9 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from nas_surrogate._internal.user_code import import_object, importable, users_code
 from nas_surrogate.cli.option_types import positive_count, positive_number, shape
 from nas_surrogate.cli.output import format_table
-from nas_surrogate.features.user_code import import_object, importable, users_code
 
 _SCORES = {
     "held_out_median_error": "Median error",

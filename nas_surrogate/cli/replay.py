@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nas_surrogate._internal.extras import import_extra
 from nas_surrogate.cli.output import format_table
-from nas_surrogate.extras import import_extra
 
 if TYPE_CHECKING:
     from nas_surrogate.replay.pool import Pool

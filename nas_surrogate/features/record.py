@@ -172,3 +172,18 @@ def _add_up(calls: Iterable[Call]) -> dict[str, Work]:
             (1, call.macs, call.input_elements, call.output_elements, call.weight_elements)
         )
     return {kind: Work(*map(sum, zip(*group, strict=True))) for kind, group in rows.items()}
+
+
+# Counts that are zero only in a Features whose maker did not know them.
+_OPTIONAL_COUNTS = ("leaf_layers", "depth", "activation_elements")
+_MODULE_COUNTS = ("conv_count", "depthwise_conv_count", "linear_count", "norm_count")
+
+
+def feature_columns(features: Features) -> dict[str, float]:
+    """``features.columns()``, without the counts that a hand-made ``Features`` left at zero."""
+    columns = features.columns()
+    unknown = [name for name in _OPTIONAL_COUNTS if not columns[name]]
+    if not any(columns[name] for name in _MODULE_COUNTS):
+        unknown += _MODULE_COUNTS
+    known = {name: value for name, value in columns.items() if name not in unknown}
+    return {"nn_total_params": float(features.params), **known}

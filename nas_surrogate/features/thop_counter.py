@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nas_surrogate.extras import import_extra
+from nas_surrogate._internal.extras import import_extra
 from nas_surrogate.features.counting import count_operators
 from nas_surrogate.features.inputs import Inputs
 from nas_surrogate.features.record import Features

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats, Table, read_columns
+from nas_surrogate._internal.columns import Floats, Table, read_columns
 from nas_surrogate.formula.operators import FUNCTIONS, Operator, Precedence
 
 Node: TypeAlias = float | str | Operator

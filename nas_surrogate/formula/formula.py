@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats, Table, has_column, read_columns
-from nas_surrogate.formula.export_latex import to_latex
-from nas_surrogate.formula.expression import Expression, Node
-from nas_surrogate.formula.fields import (
+from nas_surrogate._internal.checks import (
     check_choice,
     check_mapping,
     check_number,
     check_record,
     check_text,
 )
+from nas_surrogate._internal.columns import Floats, Table, has_column, read_columns
+from nas_surrogate.formula.export_latex import to_latex
+from nas_surrogate.formula.expression import Expression, Node
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.formula.surrogate import Card, Surrogate

@@ -9,7 +9,8 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from nas_surrogate.formula.columns import (
+from nas_surrogate._internal.checks import check_mapping, check_record, check_text, wrong_field
+from nas_surrogate._internal.columns import (
     Floats,
     Table,
     find_values,
@@ -17,7 +18,6 @@ from nas_surrogate.formula.columns import (
     read_columns,
     read_labels,
 )
-from nas_surrogate.formula.fields import check_mapping, check_record, check_text, wrong_field
 from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.surrogate import Card, Surrogate, from_document
 

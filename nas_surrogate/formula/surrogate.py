@@ -12,8 +12,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nas_surrogate.formula.columns import Floats, Table, read_columns
-from nas_surrogate.formula.fields import (
+from nas_surrogate._internal.checks import (
     check_choice,
     check_mapping,
     check_number,
@@ -22,7 +21,8 @@ from nas_surrogate.formula.fields import (
     check_whole_number,
     wrong_field,
 )
-from nas_surrogate.formula.file_format import FileFormat
+from nas_surrogate._internal.columns import Floats, Table, read_columns
+from nas_surrogate._internal.files import FileFormat
 
 __all__ = ["Card", "Floats", "Surrogate", "Table", "read_columns", "read_surrogate"]
 

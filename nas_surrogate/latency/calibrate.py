@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nas_surrogate._internal.columns import Floats, read_columns
 from nas_surrogate.features import Features, extract_features
-from nas_surrogate.formula.columns import Floats, read_columns
 from nas_surrogate.latency import fitting, remote
 from nas_surrogate.latency.built_in import Device, as_profile
 from nas_surrogate.latency.profile import DeviceProfile, Precision

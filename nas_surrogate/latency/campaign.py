@@ -16,9 +16,9 @@ from typing import Any
 from torch import nn
 from tqdm.auto import tqdm
 
+from nas_surrogate._internal.checks import check_mapping, check_number, wrong_field
+from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.features import Features
-from nas_surrogate.formula.fields import check_mapping, check_number, wrong_field
-from nas_surrogate.formula.file_format import FileFormat
 from nas_surrogate.latency.export import MeasurementError, Subject
 from nas_surrogate.latency.feature_records import to_record
 from nas_surrogate.latency.measure import measure_together

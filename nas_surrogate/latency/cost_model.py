@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats, Table, read_columns
-from nas_surrogate.formula.expression import Expression
-from nas_surrogate.formula.fields import (
+from nas_surrogate._internal.checks import (
     check_number,
     check_record,
     check_text,
     check_whole_number,
     wrong_field,
 )
+from nas_surrogate._internal.columns import Floats, Table, read_columns
+from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from nas_surrogate.extras import import_extra
+from nas_surrogate._internal.extras import import_extra
 from nas_surrogate.features import Features
 from nas_surrogate.features.counting import count_operators
 from nas_surrogate.features.inputs import Inputs, check_model, tensors_in

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, get_args
 
+from nas_surrogate._internal.checks import check_choice, check_number, check_text
 from nas_surrogate.features.record import Call, Convolution, Features, Kind
-from nas_surrogate.formula.fields import check_choice, check_number, check_text
 
 
 def to_record(features: Features) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from nas_surrogate._internal.columns import Floats, Table, read_columns
 from nas_surrogate.features import Features
-from nas_surrogate.formula.columns import Floats, Table, read_columns
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.surrogate import Card

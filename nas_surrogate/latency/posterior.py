@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 
 DEGREES_OF_FREEDOM = 4
 # Even a perfect fit cannot predict the next measurement better than it repeats.

@@ -10,9 +10,9 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
+from nas_surrogate._internal.checks import check_choice, check_record, wrong_field
+from nas_surrogate._internal.columns import Floats, Table
 from nas_surrogate.features.record import Features, Kind
-from nas_surrogate.formula.columns import Floats, Table
-from nas_surrogate.formula.fields import check_choice, check_record, wrong_field
 from nas_surrogate.formula.surrogate import Card, Surrogate
 from nas_surrogate.latency.cost_model import CostModel, amounts_in_row, amounts_of_work
 from nas_surrogate.latency.costs import DEFAULT_MS

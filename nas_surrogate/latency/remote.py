@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
+from nas_surrogate._internal.checks import check_mapping
+from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.features import Features
-from nas_surrogate.formula.fields import check_mapping
-from nas_surrogate.formula.file_format import FileFormat
 from nas_surrogate.latency.feature_records import from_record, to_record
 from nas_surrogate.latency.settings import Settings
 from nas_surrogate.latency.timings_table import Timings

@@ -12,13 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nas_surrogate.extras import import_extra
-from nas_surrogate.formula.fields import (
+from nas_surrogate._internal.checks import (
     check_choice,
     check_count,
     check_record,
     check_text,
 )
+from nas_surrogate._internal.extras import import_extra
 
 CPU = "CPUExecutionProvider"
 PRECISIONS = ("fp32", "int8")

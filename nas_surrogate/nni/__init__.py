@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nas_surrogate.extras import import_extra
+from nas_surrogate._internal.extras import import_extra
 
 if TYPE_CHECKING:
     from nas_surrogate.nni._assessor import SurrogateAssessor

@@ -9,7 +9,7 @@ from typing import Any
 
 from nni.assessor import Assessor, AssessResult
 
-from nas_surrogate.formula.fields import check_choice, check_mapping
+from nas_surrogate._internal.checks import check_choice, check_mapping
 from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.nni._session import Session, curve_of
 from nas_surrogate.pruning.settings import Settings

@@ -18,8 +18,8 @@ from nni.runtime.env_vars import dispatcher_env_vars
 from nni.runtime.msg_dispatcher_base import MsgDispatcherBase
 from nni.tools.package_utils import get_algo_meta
 
-from nas_surrogate.features.user_code import import_object, users_code
-from nas_surrogate.formula.fields import check_count, check_mapping, check_record
+from nas_surrogate._internal.checks import check_count, check_mapping, check_record
+from nas_surrogate._internal.user_code import import_object, users_code
 from nas_surrogate.pruning.constraints import Constraint, SizeConstraint, as_constraints
 
 _SIZE_KEYS = ("max_params", "max_macs")

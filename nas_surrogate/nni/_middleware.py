@@ -18,7 +18,7 @@ from nni.nas.experiment import NasExperiment
 from nni.nas.space import ExecutableModelSpace, ModelStatus
 from nni.nas.strategy.middleware import Filter
 
-from nas_surrogate.formula.fields import check_choice
+from nas_surrogate._internal.checks import check_choice
 from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.nni._config import read_constraints, read_shape
 from nas_surrogate.nni._explain import folder_of

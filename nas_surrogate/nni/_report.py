@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import nni
 
 from nas_surrogate.features import Features, extract_features
-from nas_surrogate.pruning.candidate import feature_columns
+from nas_surrogate.features.record import feature_columns
 from nas_surrogate.refitting.sources.nni_metrics import DEFAULT, Cargo, plain, value_of
 
 if TYPE_CHECKING:

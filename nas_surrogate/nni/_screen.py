@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nas_surrogate.formula.fields import check_count
+from nas_surrogate._internal.checks import check_count
 from nas_surrogate.nni._search import Search
 from nas_surrogate.pruning.constraints import Constraint
 from nas_surrogate.pruning.examination import Examination, Miss, examine, nearest_miss

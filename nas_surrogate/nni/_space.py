@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from statistics import NormalDist
 from typing import Any
 
-from nas_surrogate.pruning.candidate import is_number
+from nas_surrogate._internal.checks import is_number
 from nas_surrogate.pruning.placing import place_among, place_in_range
 
 

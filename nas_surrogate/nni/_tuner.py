@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import nni
 from nni.tuner import Tuner
 
-from nas_surrogate.formula.fields import check_choice
+from nas_surrogate._internal.checks import check_choice
 from nas_surrogate.nni._config import read_builder, read_constraints, read_shape, read_tuner
 from nas_surrogate.nni._inner import InnerTuner
 from nas_surrogate.nni._screen import Screen

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
 
-from nas_surrogate.formula.fields import check_count
+from nas_surrogate._internal.checks import check_count
 from nas_surrogate.pruning.examination import Miss, nearest_miss
 from nas_surrogate.pruning.record import GAVE_UP_KEY, Record, split_decision
 

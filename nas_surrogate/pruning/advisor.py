@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nas_surrogate import catalog
+from nas_surrogate._internal.checks import is_number
 from nas_surrogate.accuracy.dataset.columns import ADAPTIVE_OPTIMIZER
 from nas_surrogate.formula.surrogate import Surrogate
-from nas_surrogate.pruning.candidate import Candidate, is_number
+from nas_surrogate.pruning.candidate import Candidate
 
 _LONG_RUN_EPOCHS = 50
 # The key of a card's provenance that names its epoch input, if that is not "epoch".

@@ -2,28 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import numbers
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
-from nas_surrogate.features import Features
-
-LATENCY = "latency_ms"
-
-_USUAL_NAMES = {
-    "lr": r"(\w+_)?(lr|learning_?rate)(_init|_0)?|lr0|eta0?",
-    "batch": r"(\w*train_|mini_?)?(batch(_?size)?|bsz?)",
-    "momentum": r"(sgd_)?mom(entum)?",
-    "dropout": r"(\w+_)?(dropout(_?\w+)?|drop_?(rate|prob))|p_?drop|drop",
-    "optimizer": r"opt(im(i[sz]er)?)?(_?(name|type))?",
-}
-# Counts that are zero only in a Features whose maker did not know them.
-_OPTIONAL_COUNTS = ("leaf_layers", "depth", "activation_elements")
-_MODULE_COUNTS = ("conv_count", "depthwise_conv_count", "linear_count", "norm_count")
+from nas_surrogate._internal.checks import is_number
+from nas_surrogate.names import LATENCY, role_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,28 +68,3 @@ def identity_of(
     if not params and not features:
         return str(number)
     return repr(sorted((name, value) for name, value in params.items() if name not in position))
-
-
-def feature_columns(features: Features) -> dict[str, float]:
-    """``features.columns()``, without the counts that a hand-made ``Features`` left at zero."""
-    columns = features.columns()
-    unknown = [name for name in _OPTIONAL_COUNTS if not columns[name]]
-    if not any(columns[name] for name in _MODULE_COUNTS):
-        unknown += _MODULE_COUNTS
-    known = {name: value for name, value in columns.items() if name not in unknown}
-    return {"nn_total_params": float(features.params), **known}
-
-
-@lru_cache(maxsize=4096)
-def role_of(name: str) -> str | None:
-    """Which of lr, batch, momentum, dropout and optimizer a parameter's name stands for."""
-    last_part = re.split(r"[./:]|__", name)[-1]
-    words = re.sub(r"[\s-]+", "_", last_part.strip()).lower()
-    return next((role for role, usual in _USUAL_NAMES.items() if re.fullmatch(usual, words)), None)
-
-
-def is_number(value: object) -> bool:
-    """Whether ``value`` is a finite number, which a flag is not."""
-    if type(value) is float:  # The common case, without the slow abstract check.
-        return math.isfinite(value)
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from nas_surrogate._internal.checks import check_limit
 from nas_surrogate.features import Features
 
 if TYPE_CHECKING:
@@ -51,14 +51,6 @@ class Constraint(ABC):
     @abstractmethod
     def _check(self, features: Features, model: nn.Module | None) -> list[Finding]:
         """One finding per limit. ``model`` is None if it is not at hand or not worth running."""
-
-
-def check_limit(name: str, value: object) -> None:
-    """Raise unless ``value`` is a positive, finite number."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, but got {value!r}.")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, but got {value!r}.")
 
 
 @dataclass(frozen=True)

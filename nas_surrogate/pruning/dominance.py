@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.pruning.candidate import Candidate
 from nas_surrogate.pruning.process import Process
 from nas_surrogate.pruning.ranking import compare, normal_scores

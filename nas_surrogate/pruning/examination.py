@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from nas_surrogate.features import Features, extract_features
-from nas_surrogate.pruning.candidate import LATENCY, feature_columns
+from nas_surrogate.features.record import feature_columns
+from nas_surrogate.names import LATENCY
 from nas_surrogate.pruning.constraints import Constraint, Finding, check_constraints
 
 if TYPE_CHECKING:

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from nas_surrogate._internal.checks import check_choice, check_limit
 from nas_surrogate.features import Features
-from nas_surrogate.formula.fields import check_choice
 from nas_surrogate.latency import fitting, pace
 from nas_surrogate.latency.built_in import Device, as_profile
 from nas_surrogate.latency.profile import DeviceProfile, Estimate, Precision
 from nas_surrogate.latency.settings import CPU, Settings, machine_name
 from nas_surrogate.latency.timing import Measurement, is_doubtful
-from nas_surrogate.pruning.candidate import LATENCY
-from nas_surrogate.pruning.constraints import Constraint, Finding, check_limit
+from nas_surrogate.names import LATENCY
+from nas_surrogate.pruning.constraints import Constraint, Finding
 
 if TYPE_CHECKING:
     from torch import nn

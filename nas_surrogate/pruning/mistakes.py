@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from nas_surrogate.pruning.candidate import is_number
+from nas_surrogate._internal.checks import is_number
 from nas_surrogate.pruning.settings import Settings
 from nas_surrogate.pruning.trial import Trial
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nas_surrogate.pruning.candidate import is_number
+from nas_surrogate._internal.checks import is_number
 
 
 def place_in_range(value: float, low: float, high: float, *, log: bool) -> float:

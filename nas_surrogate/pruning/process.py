@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats
-from nas_surrogate.pruning.candidate import Candidate, role_of
+from nas_surrogate._internal.columns import Floats
+from nas_surrogate.names import role_of
+from nas_surrogate.pruning.candidate import Candidate
 from nas_surrogate.pruning.rule import Rule
 
 _SIZES = ("true_macs", "nn_total_params", "leaf_layers")

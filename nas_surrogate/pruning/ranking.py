@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.pruning.advisor import Advisor
 from nas_surrogate.pruning.candidate import Candidate
 from nas_surrogate.pruning.process import Process

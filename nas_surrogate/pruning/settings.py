@@ -10,10 +10,9 @@ from itertools import chain, repeat
 from typing import Self
 
 from nas_surrogate import catalog
-from nas_surrogate.formula.fields import check_count
+from nas_surrogate._internal.checks import check_count, is_number
 from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.pruning.advisor import Advisor
-from nas_surrogate.pruning.candidate import is_number
 from nas_surrogate.pruning.rule import Rule
 
 _PRIOR = "lemur-prior"

@@ -9,7 +9,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegresso
 from sklearn.linear_model import LinearRegression, RidgeCV
 
 from nas_surrogate import catalog
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting import latency_baselines
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.scales import to_scale

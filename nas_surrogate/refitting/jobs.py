@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.baselines import predict_baselines
 from nas_surrogate.refitting.effort import Effort
 from nas_surrogate.refitting.problem import Problem

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 
 EPOCH = "epoch"
 

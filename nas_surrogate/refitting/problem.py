@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.refitting.observations import Observations, Rows

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from nas_surrogate import catalog
-from nas_surrogate.formula.fields import check_choice, check_count
+from nas_surrogate._internal.checks import check_choice, check_count, check_limit
 from nas_surrogate.formula.surrogate import Surrogate
-from nas_surrogate.pruning.constraints import check_limit
 
 if TYPE_CHECKING:
     from nas_surrogate.refitting.result import Refit

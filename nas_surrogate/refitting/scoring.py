@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pandas as pd
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.findings import Score
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.scales import from_scale

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting import splits
 from nas_surrogate.refitting.choice import choose_length
 from nas_surrogate.refitting.effort import LENGTHS, Effort

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.accuracy.dataset.columns import FEATURES, INPUTS, SETTINGS
 from nas_surrogate.accuracy.dataset.correction import Axis, Correction
 from nas_surrogate.accuracy.dataset.surrogate import COMPUTED, DatasetSurrogate
-from nas_surrogate.formula.columns import Floats
 from nas_surrogate.formula.surrogate import Card, Surrogate
-from nas_surrogate.pruning.candidate import role_of
+from nas_surrogate.names import role_of
 from nas_surrogate.refitting.observations import EPOCH, Observations, Rows
 from nas_surrogate.refitting.report.markup import bullets, element, facts, section
 from nas_surrogate.refitting.report.page import write_page

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.refitting.baselines import MEAN, MEAN_BY_EPOCH, rescaled
 from nas_surrogate.refitting.choice import SizeChoice, choose_size, shrunk, size_limits, within

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression, Node
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.search.sample import Sample

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nas_surrogate.extras import how_to_install
+from nas_surrogate._internal.extras import how_to_install
 from nas_surrogate.formula.expression import Expression, Node
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.search.engine import Task

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nas_surrogate.extras import how_to_install
+from nas_surrogate._internal.extras import how_to_install
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import FUNCTIONS, INFIX
 from nas_surrogate.formula.parser import parse

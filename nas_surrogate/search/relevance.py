@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import fdtrc
 from scipy.stats import rankdata
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.search.sample import Sample
 
 # Lenient, as an input must still earn its term: this many pass by chance, on average.

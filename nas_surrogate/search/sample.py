@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 
 

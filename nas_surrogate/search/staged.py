@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.search import shapes

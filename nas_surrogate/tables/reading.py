@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from nas_surrogate.extras import import_extra
+from nas_surrogate._internal.extras import import_extra
 from nas_surrogate.tables.cells import clean
 from nas_surrogate.tables.delimited import parse_delimited
 from nas_surrogate.tables.limits import MAX_BYTES, MAX_PARQUET_CELLS, check_size

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import nas_surrogate as ns
+from nas_surrogate._internal import files as json_file
 from nas_surrogate.catalog import KINDS
-from nas_surrogate.formula import json_file, parser, surrogate
+from nas_surrogate.formula import parser, surrogate
 from nas_surrogate.latency.cost_model import MAX_TERMS
 from tests.manual import ROOT, run_page
 

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nas_surrogate.formula.columns import read_columns
+from nas_surrogate._internal.columns import read_columns
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nas_surrogate import load
+from nas_surrogate._internal.files import MAX_FILE_BYTES
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.formula import Formula
-from nas_surrogate.formula.json_file import MAX_FILE_BYTES
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.formula.surrogate import Card

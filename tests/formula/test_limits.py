@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import nas_surrogate as ns
-from nas_surrogate.formula.json_file import MAX_DEPTH, read_json, write_json
+from nas_surrogate._internal.files import MAX_DEPTH, read_json, write_json
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 

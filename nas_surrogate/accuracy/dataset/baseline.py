@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.accuracy.trees import TreeEnsemble
-from nas_surrogate.formula.columns import Floats
 from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.surrogate import Surrogate, read_surrogate
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from nas_surrogate._internal.checks import check_number, check_record
+from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.accuracy.dataset.measures import MEASURES, PROBES, STEPS, Measured
-from nas_surrogate.formula.fields import check_number, check_record
-from nas_surrogate.formula.file_format import FileFormat
 from nas_surrogate.images import Images
 
 FOLDER_VARIABLE = "NAS_SURROGATE_CACHE"

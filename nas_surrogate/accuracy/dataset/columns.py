@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats, Table, find_values, has_column, read_columns
+from nas_surrogate._internal.columns import Floats, Table, find_values, has_column, read_columns
 
 ADAPTIVE_OPTIMIZER = re.compile("adam|rmsprop|lamb|lion|adabelief|adafactor", re.IGNORECASE)
 

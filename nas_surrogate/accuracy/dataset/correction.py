@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats
-from nas_surrogate.formula.fields import (
+from nas_surrogate._internal.checks import (
     check_mapping,
     check_number,
     check_record,
     check_text,
     wrong_field,
 )
+from nas_surrogate._internal.columns import Floats
 
 _FARTHEST = 1e3
 _BLOCK_ROWS = 4096

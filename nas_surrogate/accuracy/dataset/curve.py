@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from nas_surrogate._internal.checks import check_number, check_record, check_text, wrong_field
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.accuracy.trees import evaluate_terms
-from nas_surrogate.formula.columns import Floats
-from nas_surrogate.formula.fields import check_number, check_record, check_text, wrong_field
 from nas_surrogate.formula.parser import parse
 
 PARTS = ("learned", "stable", "ceiling")

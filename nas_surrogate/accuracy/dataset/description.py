@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from nas_surrogate._internal.checks import check_count, wrong_field
 from nas_surrogate.accuracy.dataset import cache as measure_cache
 from nas_surrogate.accuracy.dataset.baseline import BaselineModel, baseline_inputs
 from nas_surrogate.accuracy.dataset.measures import MEASURES, Measured, measure
-from nas_surrogate.formula.fields import check_count, wrong_field
 from nas_surrogate.images import Images, load_images
 
 MAX_SIDE = 32

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from nas_surrogate._internal.checks import check_mapping, check_number, check_record, wrong_field
 from nas_surrogate.accuracy.dataset.baseline import BASELINE_EPOCHS, FITTED
 from nas_surrogate.accuracy.dataset.columns import INPUTS, derive, read_known
 from nas_surrogate.accuracy.dataset.correction import Correction
 from nas_surrogate.accuracy.dataset.curve import LearningCurve
 from nas_surrogate.accuracy.trees import TreeEnsemble
-from nas_surrogate.formula.fields import check_mapping, check_number, check_record, wrong_field
 from nas_surrogate.formula.surrogate import Card, Floats, Surrogate, Table, read_surrogate
 
 if TYPE_CHECKING:

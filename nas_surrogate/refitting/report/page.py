@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 from xml.etree.ElementTree import tostring
 
-from nas_surrogate.formula.atomic_file import write_atomically
+from nas_surrogate._internal.files import write_atomically
 from nas_surrogate.refitting.report.markup import Content, element
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"

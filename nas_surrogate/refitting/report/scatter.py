@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.observations import Labels
 from nas_surrogate.refitting.report.chart import N_COLOURS, Axis, Chart
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from nas_surrogate.extras import import_extra
+from nas_surrogate._internal.extras import import_extra
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nas_surrogate.extras import import_extra
+from nas_surrogate._internal.extras import import_extra
 from nas_surrogate.refitting.screening.compiling import compiled
 
 _COPY = "_nas_surrogate_dcor"

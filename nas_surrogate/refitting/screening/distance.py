@@ -7,7 +7,7 @@ import math
 import numpy as np
 from scipy import special
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.screening.dcor_import import load_dcor
 
 # Of standardised values. All but one being equal gives a variance of 0, up to rounding.

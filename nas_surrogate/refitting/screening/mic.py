@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.screening.compiling import compiled
 
 N_PERMUTATIONS = 200

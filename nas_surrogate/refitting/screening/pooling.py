@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.screening.results import Cell
 
 

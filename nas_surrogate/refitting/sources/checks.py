@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.sources.column_kinds import is_named_as_input
 from nas_surrogate.refitting.sources.copies import resembles
 from nas_surrogate.refitting.sources.inputs import warn_of_spellings

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.accuracy.dataset.columns import is_adaptive
-from nas_surrogate.formula.columns import Floats
-from nas_surrogate.pruning.candidate import role_of
+from nas_surrogate.names import role_of
 from nas_surrogate.refitting.sources.column_kinds import SHAPE_NAMES
 from nas_surrogate.refitting.sources.inputs import as_numbers
 from nas_surrogate.refitting.sources.names import names_table, words_in_order

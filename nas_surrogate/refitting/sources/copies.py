@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 
 # Each as a factor and a shift.
 _FORMS = [(1, 0), (-1, 0), (-1, 1), (-1, 100), (0.01, 0), (100, 0), (-0.01, 1), (1e-3, 0), (1e3, 0)]

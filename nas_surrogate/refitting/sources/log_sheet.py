@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nas_surrogate.formula.columns import Floats
-from nas_surrogate.pruning.candidate import LATENCY, is_number
+from nas_surrogate._internal.checks import is_number
+from nas_surrogate._internal.columns import Floats
+from nas_surrogate.names import LATENCY
 from nas_surrogate.refitting.sources.names import listing, names_table
 from nas_surrogate.refitting.sources.sheet import Remarks, Request, Sheet
 from nas_surrogate.refitting.sources.target import Target, choose_target, describe_target

@@ -8,8 +8,13 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from nas_surrogate.formula.fields import check_choice, check_mapping, check_text, check_whole_number
-from nas_surrogate.formula.file_format import FileFormat
+from nas_surrogate._internal.checks import (
+    check_choice,
+    check_mapping,
+    check_text,
+    check_whole_number,
+)
+from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.pruning.record import RECORD_KEY, Record
 from nas_surrogate.refitting.sources.nni_metrics import plain
 

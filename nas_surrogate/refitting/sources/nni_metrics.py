@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from nas_surrogate.pruning.candidate import is_number
+from nas_surrogate._internal.checks import is_number
 
 DEFAULT = "default"
 CARGO_KEY = "nas_surrogate"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.sources.identity import link, number_rows
 from nas_surrogate.refitting.sources.names import (

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.sources.inputs import as_numbers
 from nas_surrogate.refitting.sources.names import listing
 from nas_surrogate.refitting.sources.sheet import Remarks

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from nas_surrogate.formula.columns import Floats
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.sources.identity import number_rows
 from nas_surrogate.tables import find_column

@@ -1,4 +1,4 @@
-"""Checks on the values of a stored file, with errors that name the field."""
+"""Checks on arguments and stored fields, with errors that name the value."""
 
 from __future__ import annotations
 
@@ -74,3 +74,18 @@ def check_whole_number(name: str, value: object, least: int = 1) -> int:
     if number < least or not number.is_integer():
         raise wrong_field(name, f"a whole number from {least}", value)
     return int(number)
+
+
+def is_number(value: object) -> bool:
+    """Whether ``value`` is a finite number, which a flag is not."""
+    if type(value) is float:  # The common case, without the slow abstract check.
+        return math.isfinite(value)
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def check_limit(name: str, value: object) -> None:
+    """Raise unless ``value`` is a positive, finite number."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, but got {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, but got {value!r}.")

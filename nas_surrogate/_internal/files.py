@@ -1,15 +1,44 @@
-"""Strict JSON files: bounded when read, and replaced whole or not at all when written."""
+"""Stored files: strict, versioned JSON, bounded when read and replaced whole or not at all."""
 
 from __future__ import annotations
 
 import json
+import os
 import re
 import reprlib
+import shutil
+import uuid
 from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from nas_surrogate.formula.atomic_file import write_atomically
+from nas_surrogate._internal.checks import check_record, check_whole_number
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Write ``data``, leaving any old file whole if that fails."""
+    target = path.resolve()  # Replace what a link points to, not the link.
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise ValueError(
+            f"{str(path)!r} is a device or a pipe, which saving would replace. Name a file."
+        )
+    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.is_file():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    except OSError as error:
+        # The caller never heard of the draft's name.
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_DEPTH = 32
@@ -83,3 +112,48 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"The field {reprlib.repr(key)} appears more than once. Keep one.")
     return mapping
+
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """One kind of stored file.
+
+    Attributes:
+        name: What its ``format`` field holds.
+        noun: What errors call it, such as ``"a surrogate"``.
+        fields: Its fields besides ``format`` and ``version``, all required.
+        version: The version that is written, and the newest that is read.
+    """
+
+    name: str
+    noun: str
+    fields: tuple[str, ...]
+    version: int = 1
+
+    def write(self, path: Path, fields: Mapping[str, Any]) -> None:
+        """Write the fields under the header, whole or not at all."""
+        write_json(path, {"format": self.name, "version": self.version, **fields})
+
+    def read(self, path: Path, parse: Callable[[Mapping[str, Any]], T]) -> T:
+        """Check the header and parse the rest. Every ``ValueError`` names the file."""
+        try:
+            return parse(self._check_header(read_json(path)))
+        except ValueError as error:
+            raise ValueError(f"Cannot load {str(path)!r}: {error}") from error
+
+    def _check_header(self, document: Any) -> Mapping[str, Any]:
+        if not isinstance(document, dict) or document.get("format") != self.name:
+            raise ValueError(
+                f'It is not {self.noun}: it lacks "format": "{self.name}". Give another file.'
+            )
+        # The version comes before the other fields, which a newer format may have changed.
+        version = check_whole_number("version", document.get("version"))
+        if version > self.version:
+            raise ValueError(
+                f"It has format version {version}, but this release reads up to version "
+                f"{self.version}. Upgrade nas-surrogate."
+            )
+        return check_record("The file", document, required=("format", "version", *self.fields))
