@@ -19,10 +19,10 @@ import pandas as pd
 from benchmarks import dataset_fit
 from benchmarks.dataset_corpus import read_corpus
 from benchmarks.dataset_fit import FOREST_TERMS, MODEL_TERMS, SCORES, Fitted, without_unseen
-from nas_surrogate.accuracy.dataset.baseline import BASELINE_EPOCHS
-from nas_surrogate.accuracy.dataset.columns import INPUTS
-from nas_surrogate.accuracy.dataset.measures import MEASURES
-from nas_surrogate.accuracy.dataset.surrogate import DatasetSurrogate
+from nas_surrogate.dataset.baseline import BASELINE_EPOCHS
+from nas_surrogate.dataset.columns import INPUTS
+from nas_surrogate.dataset.measures import MEASURES
+from nas_surrogate.dataset.surrogate import DatasetSurrogate
 from nas_surrogate.refitting.observations import Observations
 from nas_surrogate.refitting.update import update
 

@@ -12,11 +12,11 @@ import pandas as pd
 from benchmarks.dataset_variants import RUNS, VARIANTS, Variant, build, read_source
 from benchmarks.lemur import read_curves
 from benchmarks.pools import load_pool
-from nas_surrogate.accuracy.dataset.baseline import BASELINE_EPOCHS
-from nas_surrogate.accuracy.dataset.columns import INPUTS, is_adaptive
-from nas_surrogate.accuracy.dataset.description import inputs_of, read_sample
-from nas_surrogate.accuracy.dataset.measures import measure
-from nas_surrogate.images import load_images
+from nas_surrogate.dataset.baseline import BASELINE_EPOCHS
+from nas_surrogate.dataset.columns import INPUTS, is_adaptive
+from nas_surrogate.dataset.description import inputs_of, read_sample
+from nas_surrogate.dataset.images import load_images
+from nas_surrogate.dataset.measures import measure
 from nas_surrogate.pruning.candidate import Candidate
 
 MEASURED = RUNS.with_name("dataset-measures.csv")

@@ -7,9 +7,9 @@ import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from nas_surrogate.accuracy.dataset.curve import LearningCurve, Term
-from nas_surrogate.accuracy.trees import evaluate_terms
+from nas_surrogate.dataset.curve import LearningCurve, Term
 from nas_surrogate.formula.parser import parse
+from nas_surrogate.surrogates.trees import evaluate_terms
 
 _DEPTH = "log(conv_count + linear_count)"
 _TERMS = [

@@ -24,12 +24,12 @@ from benchmarks.dataset_curve import fit_curve
 from benchmarks.dataset_variants import UNSEEN
 from benchmarks.export_trees import export_boosting, export_forest
 from benchmarks.formula_scores import outer_range
-from nas_surrogate.accuracy.dataset import baseline
-from nas_surrogate.accuracy.dataset.baseline import BaselineModel, error_scale
-from nas_surrogate.accuracy.dataset.columns import FEATURES, INPUTS, SETTINGS
-from nas_surrogate.accuracy.dataset.curve import LearningCurve
-from nas_surrogate.accuracy.dataset.measures import MEASURES
-from nas_surrogate.accuracy.dataset.surrogate import (
+from nas_surrogate.dataset import baseline
+from nas_surrogate.dataset.baseline import BaselineModel, error_scale
+from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS
+from nas_surrogate.dataset.curve import LearningCurve
+from nas_surrogate.dataset.measures import MEASURES
+from nas_surrogate.dataset.surrogate import (
     NO_TASK,
     SHIPPED,
     DatasetSurrogate,
@@ -37,10 +37,10 @@ from nas_surrogate.accuracy.dataset.surrogate import (
     Task,
     add_offset,
 )
-from nas_surrogate.accuracy.trees import TreeEnsemble
-from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.formula.surrogate import Card
+from nas_surrogate.surrogates.base import Card
+from nas_surrogate.surrogates.formula import Formula
+from nas_surrogate.surrogates.trees import TreeEnsemble
 
 SCORES = Path(__file__).parent / "recorded" / "dataset-scores.json"
 # Each is 0 for a probe that is at chance or never wrong, where a CNN does no differently.

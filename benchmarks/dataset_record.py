@@ -19,7 +19,7 @@ import torch
 
 from benchmarks import dataset_grid as grid
 from benchmarks.dataset_variants import RUNS, VARIANTS, Variant, build
-from nas_surrogate.accuracy.dataset.columns import FEATURES
+from nas_surrogate.dataset.columns import FEATURES
 from nas_surrogate.features import extract_features
 
 COLUMNS = [

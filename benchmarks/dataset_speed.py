@@ -20,7 +20,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.dataset_variants import VARIANTS, Variant, build, read_source
-from nas_surrogate.accuracy.dataset.description import describe_dataset, read_sample
+from nas_surrogate.dataset.description import describe_dataset, read_sample
 
 _TIMED_STEPS = 3
 
@@ -111,8 +111,8 @@ def stage2(data: Path) -> None:
     """Ours starts from the user's table. scikit-learn is handed the finished matrix."""
     from benchmarks import dataset_fit
     from benchmarks.dataset_corpus import read_corpus
-    from nas_surrogate.accuracy.dataset.columns import INPUTS
-    from nas_surrogate.accuracy.dataset.surrogate import dataset_surrogate
+    from nas_surrogate.dataset.columns import INPUTS
+    from nas_surrogate.dataset.surrogate import dataset_surrogate
 
     datasets, runs = read_corpus(data)
     rows = dataset_fit.training_rows(datasets, runs, datasets["probe_accuracy"])

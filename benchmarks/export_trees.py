@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from nas_surrogate.accuracy.trees import TreeEnsemble
-from nas_surrogate.formula.surrogate import Card
+from nas_surrogate.surrogates.base import Card
+from nas_surrogate.surrogates.trees import TreeEnsemble
 
 
 class _Node(NamedTuple):

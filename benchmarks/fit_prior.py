@@ -22,9 +22,9 @@ from benchmarks.formula_scores import outer_range
 from benchmarks.lemur import read_curves
 from benchmarks.variants import FOLDS
 from nas_surrogate import catalog
-from nas_surrogate.accuracy.trees import TreeEnsemble, evaluate_terms
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.formula.surrogate import Card
+from nas_surrogate.surrogates.base import Card
+from nas_surrogate.surrogates.trees import TreeEnsemble, evaluate_terms
 
 NAME = "lemur-prior"
 EPOCHS = {5: (1, 5), 50: (1, 5, 15, 50)}

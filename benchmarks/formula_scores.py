@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate import catalog
-from nas_surrogate.formula.formula import Formula
+from nas_surrogate.surrogates.formula import Formula
 
 UNIVERSAL_EPOCHS = (1, 5, 50)
 # The replacements that turn a fitted formula into the one that the article prints.
@@ -101,7 +101,7 @@ def main() -> int:
     formulas, stale = {}, []
     print(f"{'formula':<18}{'published':>10}{'R^2':>8}{'Spearman':>10}{'rows':>8}{'undefined':>11}")
     for name, file in catalog.BUILT_IN.items():
-        if not file.startswith("accuracy/published/"):
+        if not file.startswith("surrogates/published/"):
             continue
         formula = catalog.load(name)
         assert isinstance(formula, Formula)

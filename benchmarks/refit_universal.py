@@ -22,9 +22,7 @@ from benchmarks.replay import load_pool, print_table
 from benchmarks.variants import make_ours
 from nas_surrogate import catalog
 from nas_surrogate.formula.expression import Expression
-from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.formula.surrogate import Card
 from nas_surrogate.refitting.findings import FORMULA, Findings
 from nas_surrogate.refitting.observations import Observations
 from nas_surrogate.refitting.problem import Problem
@@ -33,6 +31,8 @@ from nas_surrogate.refitting.validation import FIXED
 from nas_surrogate.replay.search import search
 from nas_surrogate.replay.summary import costs, geometric_mean
 from nas_surrogate.search.algebra import Sum, as_sum
+from nas_surrogate.surrogates.base import Card
+from nas_surrogate.surrogates.formula import Formula
 
 NAME = "lemur-formula"
 UNSEEN = "Leaving one dataset out"
@@ -128,7 +128,7 @@ def main() -> None:
 
     expression = standardised(findings, rows)
     print(f"{len(expression.nodes)} nodes: {expression}\n", *findings.notes, sep="\n")
-    path = Path(catalog.__file__).parent / "accuracy" / f"{NAME}.json"
+    path = Path(catalog.__file__).parent / "surrogates" / "fitted" / f"{NAME}.json"
     Formula(expression, make_card(findings, rows, expression.inputs)).save(path)
     if args.replay:
         report_replay(args.data, findings, rows, args.seeds)

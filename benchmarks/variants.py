@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.starting_rule import StartingPruner
 from nas_surrogate import catalog
-from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.optuna import SurrogatePruner
+from nas_surrogate.surrogates.base import Surrogate
 
 FOLDS = Path("build/priors")
 

@@ -6,9 +6,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nas_surrogate.accuracy.dataset.description import describe_dataset
-    from nas_surrogate.accuracy.dataset.surrogate import dataset_surrogate
     from nas_surrogate.catalog import load
+    from nas_surrogate.dataset.description import describe_dataset
+    from nas_surrogate.dataset.surrogate import dataset_surrogate
     from nas_surrogate.features import Features, extract_features
     from nas_surrogate.latency.calibrate import calibrate_device
     from nas_surrogate.latency.measure import measure_latency
@@ -32,11 +32,11 @@ __all__ = [
 # Each name is imported on first use, so that importing the package stays quick.
 _MODULES = {
     "Features": "features",
-    "LatencyConstraint": "pruning.latency_constraint",
-    "SizeConstraint": "pruning.constraints",
+    "LatencyConstraint": "limits.latency",
+    "SizeConstraint": "limits.constraints",
     "calibrate_device": "latency.calibrate",
-    "dataset_surrogate": "accuracy.dataset.surrogate",
-    "describe_dataset": "accuracy.dataset.description",
+    "dataset_surrogate": "dataset.surrogate",
+    "describe_dataset": "dataset.description",
     "extract_features": "features",
     "load": "catalog",
     "measure_latency": "latency.measure",

@@ -6,13 +6,12 @@ import os
 from functools import cache
 from pathlib import Path
 
-from nas_surrogate.accuracy.dataset.surrogate import DatasetSurrogate
-from nas_surrogate.accuracy.trees import TreeEnsemble
-from nas_surrogate.formula.formula import Formula
-from nas_surrogate.formula.grouped import GroupedFormula
-from nas_surrogate.formula.surrogate import Surrogate, read_surrogate
+from nas_surrogate.dataset.surrogate import DatasetSurrogate
 from nas_surrogate.latency.built_in import PROFILES
 from nas_surrogate.latency.profile import DeviceProfile
+from nas_surrogate.surrogates.base import Surrogate, read_surrogate
+from nas_surrogate.surrogates.formula import Formula, GroupedFormula
+from nas_surrogate.surrogates.trees import TreeEnsemble
 
 # The "kind" field of a stored file, and the class that reads it.
 KINDS: dict[str, type[Surrogate]] = {
@@ -25,18 +24,18 @@ KINDS: dict[str, type[Surrogate]] = {
 
 # Each built-in name, and its file within the package.
 BUILT_IN: dict[str, str] = {
-    "lemur-prior": "accuracy/lemur-prior.json",
-    "lemur-formula": "accuracy/lemur-formula.json",
-    "universal": "accuracy/published/universal.json",
-    "celeba-gender": "accuracy/published/celeba-gender.json",
-    "cifar-10": "accuracy/published/cifar-10.json",
-    "cifar-10-compute": "accuracy/published/cifar-10-compute.json",
-    "cifar-10-simple": "accuracy/published/cifar-10-simple.json",
-    "cifar-100": "accuracy/published/cifar-100.json",
-    "imagenette": "accuracy/published/imagenette.json",
-    "mnist": "accuracy/published/mnist.json",
-    "places365": "accuracy/published/places365.json",
-    "svhn": "accuracy/published/svhn.json",
+    "lemur-prior": "surrogates/fitted/lemur-prior.json",
+    "lemur-formula": "surrogates/fitted/lemur-formula.json",
+    "universal": "surrogates/published/universal.json",
+    "celeba-gender": "surrogates/published/celeba-gender.json",
+    "cifar-10": "surrogates/published/cifar-10.json",
+    "cifar-10-compute": "surrogates/published/cifar-10-compute.json",
+    "cifar-10-simple": "surrogates/published/cifar-10-simple.json",
+    "cifar-100": "surrogates/published/cifar-100.json",
+    "imagenette": "surrogates/published/imagenette.json",
+    "mnist": "surrogates/published/mnist.json",
+    "places365": "surrogates/published/places365.json",
+    "svhn": "surrogates/published/svhn.json",
     **PROFILES,
 }
 

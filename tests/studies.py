@@ -5,9 +5,9 @@ import math
 import optuna
 
 from nas_surrogate import Features
-from nas_surrogate.formula.formula import Formula
-from nas_surrogate.formula.surrogate import Card
 from nas_surrogate.optuna import SurrogatePruner, gate
+from nas_surrogate.surrogates.base import Card
+from nas_surrogate.surrogates.formula import Formula
 
 EPOCHS = 10
 SMALL = Features(params=1000, macs=1000)

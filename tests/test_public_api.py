@@ -14,8 +14,8 @@ SNAPSHOT = Path(__file__).with_name("public-api.txt")
 MODULES = ["nas_surrogate", "nas_surrogate.optuna", "nas_surrogate.nni"]
 FUNCTIONS = ["nas_surrogate.replay.from_table:pool_from_table", "nas_surrogate.tables:read_table"]
 RETURNED = [
-    "nas_surrogate.accuracy.dataset.description:DatasetDescription",
-    "nas_surrogate.formula.surrogate:Card",
+    "nas_surrogate.dataset.description:DatasetDescription",
+    "nas_surrogate.surrogates.base:Card",
     "nas_surrogate.latency.timing:Measurement",
     "nas_surrogate.optuna._gate:Decision",
     "nas_surrogate.refitting.result:Refit",

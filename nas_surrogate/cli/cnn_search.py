@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from nas_surrogate.images import Images
+from nas_surrogate.dataset.images import Images
 from nas_surrogate.optuna import SurrogatePruner, gate
 
 _VALID_SHARE = 0.25

@@ -44,9 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Describe the dataset, and weigh the cost of that against training."""
     from nas_surrogate._internal.user_code import importable
-    from nas_surrogate.accuracy.dataset.cost import Payoff, time_training
-    from nas_surrogate.accuracy.dataset.description import UnfamiliarDataWarning, describe_dataset
-    from nas_surrogate.accuracy.dataset.surrogate import dataset_surrogate
+    from nas_surrogate.dataset.cost import Payoff, time_training
+    from nas_surrogate.dataset.description import UnfamiliarDataWarning, describe_dataset
+    from nas_surrogate.dataset.surrogate import dataset_surrogate
 
     if (
         args.out

@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         if (value := getattr(args, name)) is not None and value < lowest:
             raise ValueError(f"--{name} must be at least {lowest}, but got {value}.")
 
-    from nas_surrogate.images import load_images
+    from nas_surrogate.dataset.images import load_images
 
     images = load_images(
         args.data,

@@ -19,8 +19,8 @@ from nas_surrogate.features import Features, extract_features
 if TYPE_CHECKING:
     from torch import nn
 
-    from nas_surrogate.formula.surrogate import Surrogate
     from nas_surrogate.latency.profile import DeviceProfile
+    from nas_surrogate.surrogates.base import Surrogate
 
 _COUNTS = {
     "params": "Parameters",

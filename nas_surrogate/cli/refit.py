@@ -16,8 +16,8 @@ from nas_surrogate.cli.option_types import positive_count, positive_number
 from nas_surrogate.cli.output import format_table
 
 if TYPE_CHECKING:
-    from nas_surrogate.formula.surrogate import Surrogate
     from nas_surrogate.refitting.findings import Comparison, Findings
+    from nas_surrogate.surrogates.base import Surrogate
 
 _WIDTH = 100
 
@@ -114,7 +114,7 @@ def _check_outputs(outputs: list[str], sources: list[str]) -> None:
 
 def _save(surrogate: Surrogate, path: Path) -> list[str]:
     """A latency limit takes one device's formula, so each of those also gets a file."""
-    from nas_surrogate.formula.grouped import GroupedFormula
+    from nas_surrogate.surrogates.formula import GroupedFormula
 
     files: dict[Path, Surrogate] = {path: surrogate}
     if isinstance(surrogate, GroupedFormula) and surrogate.fallback is None:

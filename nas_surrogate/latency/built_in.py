@@ -6,11 +6,10 @@ import os
 from pathlib import Path
 from typing import TypeAlias
 
-from nas_surrogate.formula.formula import Formula
-from nas_surrogate.formula.grouped import GroupedFormula
-from nas_surrogate.formula.surrogate import Surrogate, read_surrogate
 from nas_surrogate.latency.from_formula import profile_from_formula
 from nas_surrogate.latency.profile import DeviceProfile
+from nas_surrogate.surrogates.base import Surrogate, read_surrogate
+from nas_surrogate.surrogates.formula import Formula, GroupedFormula
 
 Device: TypeAlias = Surrogate | str | os.PathLike[str]
 

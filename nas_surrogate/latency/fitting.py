@@ -11,13 +11,13 @@ from nas_surrogate._internal.columns import Floats, Table, read_columns
 from nas_surrogate.features import Features
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.formula.surrogate import Card
 from nas_surrogate.latency.cost_model import CostModel, amounts_of_work
 from nas_surrogate.latency.costs import DEFAULT_MS, GROUP_OF
 from nas_surrogate.latency.posterior import Posterior, fit_costs
 from nas_surrogate.latency.profile import DeviceProfile, model_columns, scores
 from nas_surrogate.latency.settings import Settings
 from nas_surrogate.latency.terms import CHANNEL_BLOCKS
+from nas_surrogate.surrogates.base import Card
 
 MIN_TIMINGS = 3
 

@@ -7,11 +7,11 @@ import math
 
 import numpy as np
 
-from nas_surrogate.formula.formula import Formula
 from nas_surrogate.latency.cost_model import CostModel
 from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM, MIN_NOISE
 from nas_surrogate.latency.profile import SEARCHED, DeviceProfile
 from nas_surrogate.latency.settings import Settings
+from nas_surrogate.surrogates.formula import Formula
 
 # A formula's card has no range of ms. The ranges of its inputs bound it instead.
 _ANY_MS = (1e-9, 1e9)

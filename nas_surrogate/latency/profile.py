@@ -13,13 +13,13 @@ import numpy as np
 from nas_surrogate._internal.checks import check_choice, check_record, wrong_field
 from nas_surrogate._internal.columns import Floats, Table
 from nas_surrogate.features.record import Features, Kind
-from nas_surrogate.formula.surrogate import Card, Surrogate
 from nas_surrogate.latency.cost_model import CostModel, amounts_in_row, amounts_of_work
 from nas_surrogate.latency.costs import DEFAULT_MS
 from nas_surrogate.latency.integer_terms import IntegerTally
 from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM
 from nas_surrogate.latency.settings import PRECISIONS, Settings
 from nas_surrogate.latency.terms import CHANNEL_BLOCKS, Tally
+from nas_surrogate.surrogates.base import Card, Surrogate
 
 Precision = Literal["fp32", "int8"]
 

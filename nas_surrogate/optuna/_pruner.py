@@ -15,7 +15,6 @@ from optuna import Study
 from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial, TrialState
 
-from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.optuna._compat import set_user_attr
 from nas_surrogate.optuna._mirror import Mirror
 from nas_surrogate.pruning.record import (
@@ -26,6 +25,7 @@ from nas_surrogate.pruning.record import (
     decision_text,
 )
 from nas_surrogate.pruning.settings import Settings
+from nas_surrogate.surrogates.base import Surrogate
 
 
 class SurrogatePruner(BasePruner):

@@ -10,20 +10,11 @@ import numpy as np
 
 from nas_surrogate import catalog
 from nas_surrogate._internal.checks import is_number
-from nas_surrogate.accuracy.dataset.columns import ADAPTIVE_OPTIMIZER
-from nas_surrogate.formula.surrogate import Surrogate
+from nas_surrogate.dataset.columns import ADAPTIVE_OPTIMIZER
 from nas_surrogate.pruning.candidate import Candidate
+from nas_surrogate.surrogates.base import DIRECTION, EPOCH_COLUMN, GUESSED, Surrogate, middle_of
 
 _LONG_RUN_EPOCHS = 50
-# The key of a card's provenance that names its epoch input, if that is not "epoch".
-EPOCH_COLUMN = "epoch_column"
-# The entry that says that a log did not tell which way its target is better.
-DIRECTION, GUESSED = "direction", "guessed"
-
-
-def middle_of(low: float, high: float) -> float:
-    """What stands in for an absent input, in a refit and in the search that uses its formula."""
-    return math.sqrt(low * high) if low > 0 else (low + high) / 2
 
 
 class Opinion(NamedTuple):

@@ -11,16 +11,12 @@ from typing import Self
 
 from nas_surrogate import catalog
 from nas_surrogate._internal.checks import check_count, is_number
-from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.pruning.advisor import Advisor
 from nas_surrogate.pruning.rule import Rule
+from nas_surrogate.surrogates.base import PRIOR_SPEARMAN, R2, SPEARMAN, Surrogate
 
 _PRIOR = "lemur-prior"
 _FORMULA = "universal"
-# The scores on a refitted formula's card: R², rank correlation, and the prior's on those rows.
-R2 = "r2_held_out"
-SPEARMAN = "spearman_held_out"
-PRIOR_SPEARMAN = "spearman_held_out_of_prior"
 # A log that the prior gated understates it, as the trials that it rejected never ran.
 _PRIOR_HEAD_START = 0.05
 _MIN_DEADLINE = 5

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from nas_surrogate.formula.expression import Expression
-from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.pruning import settings
 from nas_surrogate.refitting import confounding
 from nas_surrogate.refitting.baselines import SHIPPED
@@ -24,6 +23,7 @@ from nas_surrogate.refitting.splits import MAX_TRAINING_ROWS
 from nas_surrogate.refitting.validation import HeldOut, Validation, finished
 from nas_surrogate.refitting.verdict import judge
 from nas_surrogate.search.constants import tune
+from nas_surrogate.surrogates.base import Surrogate
 
 _N_PLOTTED = 2000
 

@@ -10,13 +10,11 @@ from importlib.metadata import version
 import numpy as np
 
 from nas_surrogate.formula.expression import Expression
-from nas_surrogate.formula.formula import Formula
-from nas_surrogate.formula.grouped import GroupedFormula
-from nas_surrogate.formula.surrogate import Card, Surrogate
-from nas_surrogate.pruning.advisor import DIRECTION, EPOCH_COLUMN, GUESSED
 from nas_surrogate.refitting.observations import EPOCH
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.search.domain import Domain
+from nas_surrogate.surrogates.base import DIRECTION, EPOCH_COLUMN, GUESSED, Card, Surrogate
+from nas_surrogate.surrogates.formula import Formula, GroupedFormula
 
 _DIGITS = (4, 6, 9)
 # Rounding may move a prediction by this share of the predictions' spread.

@@ -11,8 +11,6 @@ import numpy as np
 from joblib import effective_n_jobs
 from threadpoolctl import threadpool_limits
 
-from nas_surrogate.formula.grouped import GroupedFormula
-from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.refitting.analysis import Analysis, analyse
 from nas_surrogate.refitting.effort import DEFAULT_CORE_SECONDS
 from nas_surrogate.refitting.findings import Account, Comparison
@@ -26,6 +24,8 @@ from nas_surrogate.search.clock import Clock
 from nas_surrogate.search.engine import Engine
 from nas_surrogate.search.operon import OperonEngine
 from nas_surrogate.search.pysr import PySREngine
+from nas_surrogate.surrogates.base import Surrogate
+from nas_surrogate.surrogates.formula import GroupedFormula
 
 # Work is planned for this share of a time budget, so that a slower machine still ends it.
 _PLANNED_SHARE = 0.5

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import linalg, optimize
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.accuracy.dataset.correction import Axis, Correction, locate, similarity
+from nas_surrogate.dataset.correction import Axis, Correction, locate, similarity
 from nas_surrogate.refitting.observations import Rows
 
 # Standard deviations before any trial. A wrong baseline mostly stretches accuracies, since a run

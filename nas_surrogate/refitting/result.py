@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from nas_surrogate.formula.surrogate import Surrogate
 from nas_surrogate.refitting.findings import Account
 from nas_surrogate.refitting.observations import describe_counts
+from nas_surrogate.surrogates.base import Surrogate
 
 
 class Refit:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from nas_surrogate import catalog
 from nas_surrogate._internal.checks import check_choice, check_count, check_limit
-from nas_surrogate.formula.surrogate import Surrogate
+from nas_surrogate.surrogates.base import Surrogate
 
 if TYPE_CHECKING:
     from nas_surrogate.refitting.result import Refit

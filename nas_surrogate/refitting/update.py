@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.accuracy.dataset.columns import FEATURES, INPUTS, SETTINGS
-from nas_surrogate.accuracy.dataset.correction import Axis, Correction
-from nas_surrogate.accuracy.dataset.surrogate import COMPUTED, DatasetSurrogate
-from nas_surrogate.formula.surrogate import Card, Surrogate
+from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS
+from nas_surrogate.dataset.correction import Axis, Correction
+from nas_surrogate.dataset.surrogate import COMPUTED, DatasetSurrogate
 from nas_surrogate.names import role_of
 from nas_surrogate.refitting.observations import EPOCH, Observations, Rows
 from nas_surrogate.refitting.report.markup import bullets, element, facts, section
 from nas_surrogate.refitting.report.page import write_page
 from nas_surrogate.refitting.report.scatter import predicted_against_actual
 from nas_surrogate.refitting.residual_process import fit_correction
+from nas_surrogate.surrogates.base import Card, Surrogate
 
 _MIN_TRIALS = 2
 _MAX_ROWS = 400

@@ -5,8 +5,8 @@ import pytest
 from sklearn.datasets import load_digits
 
 import nas_surrogate as ns
-from nas_surrogate.accuracy.dataset import cost
 from nas_surrogate.cli.main import main
+from nas_surrogate.dataset import cost
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,8 @@ import pytest
 
 from nas_surrogate import catalog
 from nas_surrogate.cli.main import main
-from nas_surrogate.formula.formula import Formula
-from nas_surrogate.formula.surrogate import Card
+from nas_surrogate.surrogates.base import Card
+from nas_surrogate.surrogates.formula import Formula
 
 USER_CODE = """
 from torch import nn
@@ -81,7 +81,9 @@ def test_counts_with_thop(inspect):
 
 def test_shows_the_catalog_and_uses_the_settings(inspect):
     predictions = inspect(*SMALL, "--lr", "0.1", "--batch", "8", "--epoch", "5")["predictions"]
-    for_accuracy = [name for name, file in catalog.BUILT_IN.items() if file.startswith("accuracy/")]
+    for_accuracy = [
+        name for name, file in catalog.BUILT_IN.items() if file.startswith("surrogates/")
+    ]
     assert list(predictions) == for_accuracy
     row = {"lr": 0.1, "batch": 8, "epoch": 5, "nn_total_layers": 4}
     for name in ("mnist", "universal"):

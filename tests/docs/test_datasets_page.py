@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import nas_surrogate as ns
-from nas_surrogate.accuracy.dataset import cost
+from nas_surrogate.dataset import cost
 from tests.manual import run_page
 
 

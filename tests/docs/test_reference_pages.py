@@ -8,8 +8,9 @@ import pytest
 import nas_surrogate as ns
 from nas_surrogate._internal import files as json_file
 from nas_surrogate.catalog import KINDS
-from nas_surrogate.formula import parser, surrogate
+from nas_surrogate.formula import parser
 from nas_surrogate.latency.cost_model import MAX_TERMS
+from nas_surrogate.surrogates import base as surrogate
 from tests.manual import ROOT, run_page
 
 

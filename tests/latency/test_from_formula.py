@@ -5,11 +5,10 @@ import optuna
 import pytest
 
 import nas_surrogate as ns
-from nas_surrogate.formula.formula import Formula
-from nas_surrogate.formula.grouped import GroupedFormula
-from nas_surrogate.formula.surrogate import Card
 from nas_surrogate.latency.built_in import as_profile
 from nas_surrogate.optuna import gate
+from nas_surrogate.surrogates.base import Card
+from nas_surrogate.surrogates.formula import Formula, GroupedFormula
 
 VALIDATED = {"log_error_sd": 0.1, "n_rows": 200}
 

@@ -7,9 +7,9 @@ import nas_surrogate as ns
 from nas_surrogate.features.record import feature_columns
 from nas_surrogate.names import role_of
 from nas_surrogate.optuna import SurrogatePruner
-from nas_surrogate.pruning.advisor import EPOCH_COLUMN, Advisor
+from nas_surrogate.pruning.advisor import Advisor
 from nas_surrogate.pruning.candidate import Candidate
-from nas_surrogate.pruning.settings import PRIOR_SPEARMAN, R2, SPEARMAN
+from nas_surrogate.surrogates.base import EPOCH_COLUMN, PRIOR_SPEARMAN, R2, SPEARMAN
 from tests.studies import formula
 
 MODEL = feature_columns(ns.Features(params=10**6, macs=10**8))

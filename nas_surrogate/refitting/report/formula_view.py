@@ -6,11 +6,11 @@ from xml.etree.ElementTree import Element
 
 from nas_surrogate.formula.export_mathml import MINUS, Row, to_mathml
 from nas_surrogate.formula.expression import Expression
-from nas_surrogate.formula.formula import Formula
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.refitting.findings import Findings
 from nas_surrogate.refitting.report.markup import Content, element, folded, remark, row, table
 from nas_surrogate.refitting.report.numbers import quantity, rounded
+from nas_surrogate.surrogates.formula import Formula
 
 
 def formula_views(formula: Formula) -> Content:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.accuracy.dataset.columns import is_adaptive
+from nas_surrogate.dataset.columns import is_adaptive
 from nas_surrogate.names import role_of
 from nas_surrogate.refitting.sources.column_kinds import SHAPE_NAMES
 from nas_surrogate.refitting.sources.inputs import as_numbers

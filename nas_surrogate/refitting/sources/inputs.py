@@ -11,9 +11,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.pruning.advisor import middle_of
 from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.sources.sheet import Remarks
+from nas_surrogate.surrogates.base import middle_of
 from nas_surrogate.tables import numeric_column
 from nas_surrogate.tables.cells import is_number
 from nas_surrogate.tables.columns import stray_word

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from nas_surrogate.formula.formula import Formula
-from nas_surrogate.formula.surrogate import Card
 from nas_surrogate.refitting.findings import (
     FORMULA,
     Account,
@@ -15,6 +13,8 @@ from nas_surrogate.refitting.findings import (
 )
 from nas_surrogate.refitting.screening.results import Cell, Measure, Pooled, Screening
 from nas_surrogate.search.staged import Stage
+from nas_surrogate.surrogates.base import Card
+from nas_surrogate.surrogates.formula import Formula
 
 
 def screening(names, groups=("mnist", "svhn"), note="MIC used 1,000 rows."):

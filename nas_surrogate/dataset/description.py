@@ -1,0 +1,214 @@
+"""``describe_dataset``: sample, measure and estimate the baseline."""
+
+from __future__ import annotations
+
+import random
+import sys
+import threading
+import time
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from nas_surrogate._internal.checks import check_count, wrong_field
+from nas_surrogate.dataset import cache as measure_cache
+from nas_surrogate.dataset.baseline import BaselineModel, baseline_inputs
+from nas_surrogate.dataset.images import Images, load_images
+from nas_surrogate.dataset.measures import MEASURES, Measured, measure
+
+MAX_SIDE = 32
+_SAMPLE_SHARE = 0.1
+_MIN_SAMPLE, _MIN_PER_CLASS, _MAX_SAMPLE = 1000, 10, 5000
+_MAX_NAMED_CLASSES = 3
+_MAX_COPIES = 0.1
+
+
+class UnfamiliarDataWarning(UserWarning):
+    """The data is unlike all that the predictor was fitted on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetDescription:
+    """How hard a labelled image set is.
+
+    Attributes:
+        measures: The fifteen complexity measures, by name.
+        baseline: The held-out accuracy, from 0 to 1, to expect of a good small CNN after 20 epochs.
+        interval: The ends of its 90% interval.
+        chance: The accuracy of always naming the largest class.
+        widening: 1, or on unfamiliar data the factor by which that interval is widened.
+        notes: What to know before trusting it, a sentence each.
+        n_train: The number of training images that the baseline is for.
+        shape: An image's channels, height and width; the median if they differ.
+        seconds: What reading, each measure, the probe and the baseline took. If ``is_cached``,
+            the measures and the probe were not run again, and their times are the first run's.
+    """
+
+    measures: Mapping[str, float]
+    baseline: float
+    interval: tuple[float, float]
+    chance: float
+    widening: float
+    notes: tuple[str, ...]
+    n_images: int
+    n_train: int
+    n_sampled: int
+    n_classes: int
+    shape: tuple[int, int, int]
+    seconds: Mapping[str, float] = field(compare=False, repr=False)
+    is_cached: bool = field(compare=False)
+
+    @property
+    def is_familiar(self) -> bool:
+        """Whether the data is like some that the predictor was fitted on."""
+        return self.widening == 1
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        return "\n".join(
+            [
+                f"{self.n_images:,} images of {'x'.join(map(str, self.shape))} in "
+                f"{self.n_classes:,} classes; {self.n_sampled:,} sampled.",
+                f"Baseline accuracy {self.baseline:.3f} (90% interval {low:.3f} to {high:.3f}) "
+                f"from {self.n_train:,} training images; chance is {self.chance:.3f}.",
+                *self.notes,
+            ]
+        )
+
+
+def describe_dataset(
+    data: Any, *, n_train: int | None = None, seed: int = 0, cache: bool = True
+) -> DatasetDescription:
+    """Measure a sample of an image set, and predict its baseline accuracy without training.
+
+    Args:
+        data: A torch Dataset, an ``(x, y)`` pair, an ``.npz`` file, or a folder with one subfolder
+            of images per class.
+        n_train: How many images a model will train on, if not all of them.
+        seed: Picks the sample.
+        cache: Whether to reuse and keep the measures, under a hash of the sample. The folder is
+            ``$NAS_SURROGATE_CACHE``, or else ``~/.cache/nas-surrogate``.
+
+    Raises:
+        TypeError: If ``data`` is none of these.
+        ValueError: If it cannot be read as labelled images of two or more classes.
+
+    Example:
+        >>> from sklearn.datasets import load_digits
+        >>> description = describe_dataset(load_digits(return_X_y=True), cache=False)
+        >>> len(description.measures), description.baseline > 0.9
+        (15, True)
+    """
+    start = time.perf_counter()
+    sample = read_sample(data, n_train, seed)
+    path = measure_cache.path_for(sample, int(seed)) if cache else None
+    measured = measure_cache.read(path) if path else None
+    reading_s, is_cached = time.perf_counter() - start, measured is not None
+    notes = _sampling_notes(sample)
+    if measured is None:
+        measured = measure(sample, seed)
+        if path and (problem := measure_cache.write(path, measured)):
+            notes.append(problem)
+
+    start = time.perf_counter()
+    row = inputs_of(sample, measured, n_train)
+    value, half_width, widening, doubts = BaselineModel.shipped().estimate(row)
+    if doubts:
+        message = (
+            f"This data is unlike any that the predictor was fitted on: {'; '.join(doubts)}. "
+            "Its intervals are widened. Check it against a few real trials, and refit on them."
+        )
+        notes.insert(0, message)
+        warnings.warn(message, UnfamiliarDataWarning, stacklevel=2)
+    return DatasetDescription(
+        measures={name: measured.values[name] for name in MEASURES},
+        baseline=value,
+        interval=(max(value - half_width, 0.0), min(value + half_width, 1.0)),
+        chance=row["chance"],
+        widening=widening,
+        notes=tuple(notes),
+        n_images=int(sample.counts.sum()),
+        n_train=int(row["n_train"]),
+        n_sampled=len(sample.y),
+        n_classes=len(sample.classes),
+        shape=(sample.x.shape[1], *sample.size),
+        seconds={"reading": reading_s, **measured.seconds, "baseline": time.perf_counter() - start},
+        is_cached=is_cached,
+    )
+
+
+def read_sample(data: Any, n_train: int | None, seed: int) -> Images:
+    """The images that Stage 1 measures: a tenth, within a floor and a cap."""
+    if data is None:
+        raise TypeError("data is None. Give a Dataset, an (x, y) pair, an .npz file or a folder.")
+    if not isinstance(seed, Integral) or seed < 0:
+        raise wrong_field("seed", "a whole number from 0", seed)
+    most = _MAX_SAMPLE if n_train is None else check_count("n_train", n_train)
+
+    def size(n_images: int, n_classes: int) -> int:
+        wanted = max(round(n_images * _SAMPLE_SHARE), _MIN_SAMPLE, _MIN_PER_CLASS * n_classes)
+        return min(wanted, max(most, 2 * n_classes), _MAX_SAMPLE)
+
+    with _own_random_state(int(seed)):
+        sample = load_images(data, max_images=size, max_side=MAX_SIDE, seed=seed)
+    if most < len(sample.classes):
+        raise wrong_field("n_train", f"at least the number of classes, {len(sample.classes)}", most)
+    if len(sample.y) == len(sample.classes):
+        raise ValueError(
+            f"Each of the {len(sample.y)} sampled images has a label of its own, so there is "
+            "nothing to learn from. Check that the labels are classes, or add images."
+        )
+    if not np.ptp(sample.x, axis=0).any():
+        raise ValueError(f"All {len(sample.y)} sampled images are the same. Check how they load.")
+    return sample
+
+
+def inputs_of(sample: Images, measured: Measured, n_train: int | None) -> dict[str, float]:
+    """Stage 1's row for a measured sample."""
+    n_train = int(n_train or sample.counts.sum())
+    return baseline_inputs(measured.values, sample.counts, len(sample.y), n_train, max(sample.size))
+
+
+@contextmanager
+def _own_random_state(seed: int) -> Iterator[None]:
+    """A Dataset's augmentation draws from the generators that the user has seeded for training.
+
+    Other threads may be drawing from them too, and then they are neither seeded nor put back.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or threading.active_count() > 1:
+        yield
+        return
+    from nas_surrogate.features.randomness import restore_global_generators
+
+    with restore_global_generators():
+        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            set_seed(seed % 2**32)
+        yield
+
+
+def _sampling_notes(sample: Images) -> list[str]:
+    notes = []
+    if single := [name for name, n in zip(sample.classes, sample.counts, strict=True) if n == 1]:
+        names = ", ".join(map(repr, single[:_MAX_NAMED_CLASSES]))
+        if len(single) > _MAX_NAMED_CLASSES:
+            names += f" and {len(single) - _MAX_NAMED_CLASSES} more"
+        notes.append(f"A class with one image cannot be both learned and tested: {names}.")
+    copies = 1 - len({zlib.crc32(image) for image in sample.x}) / len(sample.x)
+    if copies > _MAX_COPIES:
+        notes.append(
+            f"{copies:.0%} of the sampled images are copies of others, so the baseline is too high "
+            "for images that are new. Remove the copies."
+        )
+    if not sample.is_stratified:
+        notes.append(
+            "The Dataset does not list its labels, so the sample is a random one and rare classes "
+            "may be missed. Give it a `targets` attribute for a stratified sample."
+        )
+    return notes

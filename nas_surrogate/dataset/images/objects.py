@@ -1,0 +1,138 @@
+"""Images that the caller holds: a pair of arrays or lists, or a torch Dataset."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from nas_surrogate.dataset.images.downloads import LABEL_ATTRIBUTES
+from nas_surrogate.dataset.images.pixels import channel_mover, from_pillow
+from nas_surrogate.dataset.images.source import Array, Picture, Source, flat_labels
+
+_LABEL_ATTRIBUTES = tuple(dict.fromkeys([*LABEL_ATTRIBUTES.values(), "y"]))
+_IMAGE_KEYS = ("image", "img", "pixel_values", "x", "input")
+_LABEL_KEYS = ("label", "labels", "target", "y", "fine_label")
+# So many failures before any success are a fault of the Dataset, not of some of its files.
+_MAX_FIRST_FAILURES = 5
+
+
+def open_pair(x: Any, y: Any) -> Source:
+    """An array, a tensor or a list of images, and their labels. Nothing large is copied."""
+    if hasattr(x, "iloc"):
+        x = x.to_numpy()
+    try:
+        labels = flat_labels(_as_array(y))
+        if len(x) != len(labels):
+            raise ValueError(f"it has {len(x)} images but {len(labels)} labels")
+        shape = tuple(getattr(x, "shape", ()))
+        channels_first = channel_mover(shape) if len(shape) > 1 else None
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"Cannot read the pair as (images, labels): {error}.") from error
+
+    def read(indices: Sequence[int]) -> Iterator[Picture]:
+        for index in indices:
+            try:
+                image = x[index]
+                pixels = channels_first(_numbers(image)) if channels_first else _one_image(image)
+            except ValueError as error:
+                raise ValueError(f"Cannot read image {index} of the pair: {error}.") from error
+            yield Picture(pixels)
+
+    return Source(labels, read)
+
+
+def open_dataset(dataset: Any) -> Source:
+    """Anything with a length whose items are ``(image, label)``, or mappings that hold the two."""
+    name = type(dataset).__name__
+
+    def read(indices: Sequence[int]) -> Iterator[Picture | None]:
+        failures: list[str] = []
+        for count, index in enumerate(indices, 1):
+            try:
+                picture = one_item(dataset[index])
+            except Exception as error:  # It runs the user's code, and decodes their files.
+                picture = None
+                failures.append(f"item {index} of the {name}: {type(error).__name__}: {error}")
+                if len(failures) == count == min(_MAX_FIRST_FAILURES, len(indices)):
+                    raise ValueError(f"Cannot read {failures[0]}") from error
+            yield picture
+        for failure in failures:
+            warnings.warn(f"Left out the unreadable {failure}", stacklevel=1)
+
+    labels = _declared_labels(dataset)
+    names = getattr(dataset, "classes", None)
+    return Source(
+        len(dataset) if labels is None else labels, read, names if isinstance(names, list) else ()
+    )
+
+
+def loaded_by(loader: Any) -> Any:
+    """The items that a DataLoader draws from, which its sampler may narrow to one split."""
+    from torch.utils.data import Subset
+
+    indices = getattr(loader.sampler, "indices", None)
+    if indices is None:
+        return loader.dataset
+    return Subset(loader.dataset, _as_array(indices).tolist())
+
+
+def _declared_labels(dataset: Any) -> Array | None:
+    """Every item's label, if the Dataset keeps them where torch's and torchvision's do."""
+    if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):
+        whole = _declared_labels(dataset.dataset)
+        candidates = [] if whole is None else [whole[_as_array(dataset.indices).astype(int)]]
+    elif isinstance(getattr(dataset, "datasets", None), list):
+        parts = [part for part in map(_declared_labels, dataset.datasets) if part is not None]
+        candidates = [np.concatenate(parts)] if parts else []
+    else:
+        candidates = [getattr(dataset, name, None) for name in _LABEL_ATTRIBUTES]
+        candidates += getattr(dataset, "tensors", ())[1:2]
+    for labels in candidates:
+        with suppress(TypeError, ValueError, LookupError):
+            if isinstance(labels[0], tuple):
+                labels = [label for _, label in labels]
+            if len(flat := flat_labels(_as_array(labels))) == len(dataset):
+                return flat
+    return None
+
+
+def one_item(item: Any) -> Picture:
+    """An ``(image, label)`` pair, or a mapping that holds the two."""
+    if isinstance(item, Mapping):
+        found = [[item[key] for key in keys if key in item] for keys in (_IMAGE_KEYS, _LABEL_KEYS)]
+        if not all(found):
+            raise ValueError(f"its keys {list(item)} do not include 'image' and 'label'")
+        item = [values[0] for values in found]
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise ValueError(f"it is a {type(item).__name__}, not an (image, label) pair")
+    label = _as_array(item[1])
+    label = flat_labels(label.reshape(1) if label.size == 1 else np.stack([label, label]))
+    return Picture(_one_image(item[0]), label=label[0])
+
+
+def _one_image(image: Any) -> Array:
+    if isinstance(image, Image.Image):
+        return from_pillow(image)
+    pixels = _numbers(image)
+    return channel_mover((1, *pixels.shape))(pixels)
+
+
+def _numbers(image: Any) -> Array:
+    pixels = _as_array(image)
+    if pixels.dtype.kind not in "biuf":
+        raise ValueError(f"it holds {pixels.dtype} values, not numbers")
+    return pixels
+
+
+def _as_array(values: Any) -> Array:
+    torch = sys.modules.get("torch")  # There can be no tensor unless the caller has imported it.
+    if torch is not None and isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return np.asarray(values)

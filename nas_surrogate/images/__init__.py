@@ -1,5 +1,0 @@
-"""A small labelled sample of images, from wherever the user keeps them."""
-
-from nas_surrogate.images.sample import Images, load_images
-
-__all__ = ["Images", "load_images"]
