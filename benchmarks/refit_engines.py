@@ -25,15 +25,15 @@ from nas_surrogate.refitting import splits
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.scoring import r_squared
 from nas_surrogate.refitting.sources.gather import gather
-from nas_surrogate.search import shapes
-from nas_surrogate.search.algebra import simplify, substitute
-from nas_surrogate.search.clock import Clock
-from nas_surrogate.search.domain import Domain
-from nas_surrogate.search.engine import Engine, Task
-from nas_surrogate.search.front import Front
-from nas_surrogate.search.operon import OperonEngine
-from nas_surrogate.search.pysr import PySREngine
-from nas_surrogate.search.staged import Plan, Search
+from nas_surrogate.symbolic import shapes
+from nas_surrogate.symbolic.algebra import simplify, substitute
+from nas_surrogate.symbolic.clock import Clock
+from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.engine import Engine, Task
+from nas_surrogate.symbolic.front import Front
+from nas_surrogate.symbolic.operon import OperonEngine
+from nas_surrogate.symbolic.pysr import PySREngine
+from nas_surrogate.symbolic.staged import Plan, Search
 
 _N_SEARCHES = 6
 # No ready-made term has this shape.

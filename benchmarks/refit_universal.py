@@ -30,9 +30,9 @@ from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.validation import FIXED
 from nas_surrogate.replay.search import search
 from nas_surrogate.replay.summary import costs, geometric_mean
-from nas_surrogate.search.algebra import Sum, as_sum
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.formula import Formula
+from nas_surrogate.symbolic.algebra import Sum, as_sum
 
 NAME = "lemur-formula"
 UNSEEN = "Leaving one dataset out"

@@ -16,8 +16,8 @@ from nas_surrogate.refitting.findings import Comparison, Findings
 from nas_surrogate.refitting.observations import Observations
 from nas_surrogate.refitting.runner import Runner
 from nas_surrogate.refitting.searches import Setup
-from nas_surrogate.search.clock import Clock
-from nas_surrogate.search.operon import OperonEngine
+from nas_surrogate.symbolic.clock import Clock
+from nas_surrogate.symbolic.operon import OperonEngine
 
 CACHE = Path("build/refit")
 

@@ -22,8 +22,8 @@ from nas_surrogate.refitting.searches import MIN_FOLDS, Searches, Setup, run_sea
 from nas_surrogate.refitting.splits import MAX_TRAINING_ROWS
 from nas_surrogate.refitting.validation import HeldOut, Validation, finished
 from nas_surrogate.refitting.verdict import judge
-from nas_surrogate.search.constants import tune
 from nas_surrogate.surrogates.base import Surrogate
+from nas_surrogate.symbolic.constants import tune
 
 _N_PLOTTED = 2000
 

@@ -13,8 +13,8 @@ from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting import latency_baselines
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.scales import to_scale
-from nas_surrogate.search.domain import Domain
-from nas_surrogate.search.shapes import spans_decades
+from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.shapes import spans_decades
 
 MEAN = "Mean"
 MEAN_BY_EPOCH = "Mean at each epoch"

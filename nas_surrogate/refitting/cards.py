@@ -12,9 +12,9 @@ import numpy as np
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.refitting.observations import EPOCH
 from nas_surrogate.refitting.problem import Problem
-from nas_surrogate.search.domain import Domain
 from nas_surrogate.surrogates.base import DIRECTION, EPOCH_COLUMN, GUESSED, Card, Surrogate
 from nas_surrogate.surrogates.formula import Formula, GroupedFormula
+from nas_surrogate.symbolic.domain import Domain
 
 _DIGITS = (4, 6, 9)
 # Rounding may move a prediction by this share of the predictions' spread.

@@ -14,8 +14,8 @@ from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.refitting.findings import Convergence
 from nas_surrogate.refitting.problem import Problem
-from nas_surrogate.search.algebra import Sum, as_sum
-from nas_surrogate.search.front import Point
+from nas_surrogate.symbolic.algebra import Sum, as_sum
+from nas_surrogate.symbolic.front import Point
 
 _MAX_GAP = 0.05
 _MAX_SHARE_GIVEN_UP = 0.02

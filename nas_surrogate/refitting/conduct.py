@@ -20,12 +20,12 @@ from nas_surrogate.refitting.result import Refit
 from nas_surrogate.refitting.runner import Runner
 from nas_surrogate.refitting.scales import MIN_TRIALS_IN_GROUP, group_levels
 from nas_surrogate.refitting.searches import Setup
-from nas_surrogate.search.clock import Clock
-from nas_surrogate.search.engine import Engine
-from nas_surrogate.search.operon import OperonEngine
-from nas_surrogate.search.pysr import PySREngine
 from nas_surrogate.surrogates.base import Surrogate
 from nas_surrogate.surrogates.formula import GroupedFormula
+from nas_surrogate.symbolic.clock import Clock
+from nas_surrogate.symbolic.engine import Engine
+from nas_surrogate.symbolic.operon import OperonEngine
+from nas_surrogate.symbolic.pysr import PySREngine
 
 # Work is planned for this share of a time budget, so that a slower machine still ends it.
 _PLANNED_SHARE = 0.5

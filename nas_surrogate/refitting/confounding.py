@@ -7,7 +7,7 @@ import numpy as np
 from nas_surrogate.refitting.baselines import natural_scales
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.splits import input_size_column
-from nas_surrogate.search.domain import Domain
+from nas_surrogate.symbolic.domain import Domain
 
 _HIGH_INFLATION = 5.0
 _MAX_INFLATION = 1e6

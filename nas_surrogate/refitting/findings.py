@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.observations import Labels
-from nas_surrogate.search.staged import Stage
 from nas_surrogate.surrogates.formula import Formula
+from nas_surrogate.symbolic.staged import Stage
 
 if TYPE_CHECKING:
     from nas_surrogate.refitting.screening import Screening

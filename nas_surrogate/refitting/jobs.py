@@ -13,12 +13,12 @@ from nas_surrogate.refitting.baselines import predict_baselines
 from nas_surrogate.refitting.effort import Effort
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.screening import Screening, screen
-from nas_surrogate.search.clock import Clock
-from nas_surrogate.search.domain import Domain
-from nas_surrogate.search.engine import Engine
-from nas_surrogate.search.front import Front, Point
-from nas_surrogate.search.staged import Plan, Search, Stage
-from nas_surrogate.search.terms import terms_of
+from nas_surrogate.symbolic.clock import Clock
+from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.engine import Engine
+from nas_surrogate.symbolic.front import Front, Point
+from nas_surrogate.symbolic.staged import Plan, Search, Stage
+from nas_surrogate.symbolic.terms import terms_of
 
 _ROWS_IN_HASTE = 500
 

@@ -14,8 +14,8 @@ from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.refitting.observations import Observations, Rows
 from nas_surrogate.refitting.scales import Link, choose_scale, group_levels, to_scale
-from nas_surrogate.search.algebra import simplify
-from nas_surrogate.search.sample import Sample
+from nas_surrogate.symbolic.algebra import simplify
+from nas_surrogate.symbolic.sample import Sample
 
 N_FOLDS = 5
 MIN_ROWS = 30

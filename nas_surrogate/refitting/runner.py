@@ -14,7 +14,7 @@ from joblib import Parallel, delayed
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
-from nas_surrogate.search.clock import Clock
+from nas_surrogate.symbolic.clock import Clock
 
 
 class Job(NamedTuple):

@@ -18,9 +18,9 @@ from nas_surrogate.refitting.runner import Job, Runner
 from nas_surrogate.refitting.scoring import r_squared
 from nas_surrogate.refitting.screening import Screening
 from nas_surrogate.refitting.splits import Scheme, Split
-from nas_surrogate.search.clock import Clock
-from nas_surrogate.search.domain import Domain
-from nas_surrogate.search.engine import Engine
+from nas_surrogate.symbolic.clock import Clock
+from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.engine import Engine
 
 MIN_FOLDS = 2
 # The convergence analysis and the full screening cost about as much as this many splits.

@@ -5,7 +5,7 @@ import warnings
 from functools import partial
 
 from nas_surrogate.refitting.runner import Job, Runner
-from nas_surrogate.search.clock import Clock
+from nas_surrogate.symbolic.clock import Clock
 
 
 def test_workers_leave_ctrl_c_to_the_parent_from_their_first_moment(tmp_path):
@@ -14,7 +14,7 @@ def test_workers_leave_ctrl_c_to_the_parent_from_their_first_moment(tmp_path):
     script = """
 import os, signal, sys
 from nas_surrogate.refitting.runner import Job, Runner
-from nas_surrogate.search.clock import Clock
+from nas_surrogate.symbolic.clock import Clock
 
 def work():
     signal.raise_signal(signal.SIGINT)

@@ -14,8 +14,8 @@ from nas_surrogate.refitting.scoring import Scorer
 from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.validation import HeldOut
 from nas_surrogate.refitting.verdict import judge
-from nas_surrogate.search.domain import Domain
-from nas_surrogate.search.front import Point
+from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.front import Point
 
 
 def curves(n_trials=120, n_epochs=4, **options):

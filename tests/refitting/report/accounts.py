@@ -12,9 +12,9 @@ from nas_surrogate.refitting.findings import (
     Score,
 )
 from nas_surrogate.refitting.screening.results import Cell, Measure, Pooled, Screening
-from nas_surrogate.search.staged import Stage
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.formula import Formula
+from nas_surrogate.symbolic.staged import Stage
 
 
 def screening(names, groups=("mnist", "svhn"), note="MIC used 1,000 rows."):

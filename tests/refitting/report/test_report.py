@@ -11,7 +11,7 @@ from nas_surrogate.refitting.report import write_report
 from nas_surrogate.refitting.report.chart import Axis
 from nas_surrogate.refitting.report.numbers import figure, rounded
 from nas_surrogate.refitting.screening import Screening
-from nas_surrogate.search.staged import Stage
+from nas_surrogate.symbolic.staged import Stage
 from tests.refitting.report.accounts import (
     account,
     comparison,

@@ -10,12 +10,12 @@ import numpy as np
 
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.search.algebra import Nodes, Sum, as_sum, simplify, spans, weighted_size
-from nas_surrogate.search.constants import tune
-from nas_surrogate.search.domain import Domain
-from nas_surrogate.search.sample import Sample
-from nas_surrogate.search.shapes import spans_decades
-from nas_surrogate.search.terms import Library, terms_of
+from nas_surrogate.symbolic.algebra import Nodes, Sum, as_sum, simplify, spans, weighted_size
+from nas_surrogate.symbolic.constants import tune
+from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.sample import Sample
+from nas_surrogate.symbolic.shapes import spans_decades
+from nas_surrogate.symbolic.terms import Library, terms_of
 
 _EXACT = 1e-12
 _ROUGH_ROWS = 400

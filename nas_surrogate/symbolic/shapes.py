@@ -11,9 +11,9 @@ from scipy.optimize import nnls
 
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.search.algebra import Nodes, Sum, as_sum
-from nas_surrogate.search.domain import Domain
-from nas_surrogate.search.sample import Sample
+from nas_surrogate.symbolic.algebra import Nodes, Sum, as_sum
+from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.sample import Sample
 
 _MIN_TOP_OF_RATE = 0.4
 _MAX_PAIRED_INPUTS = 7

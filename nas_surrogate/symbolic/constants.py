@@ -11,7 +11,7 @@ from scipy.optimize import least_squares
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression, Node
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.search.sample import Sample
+from nas_surrogate.symbolic.sample import Sample
 
 # For each operator, its derivative by each operand, from its result and its operands.
 _SLOPES: dict[Operator, Callable[..., tuple[Any, ...]]] = {

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.search.clock import Clock
-from nas_surrogate.search.constants import tune
-from nas_surrogate.search.domain import Domain
-from nas_surrogate.search.engine import Task
-from nas_surrogate.search.front import Front
-from nas_surrogate.search.operon import OperonEngine
-from nas_surrogate.search.sample import Sample
-from nas_surrogate.search.shapes import of_unit_size
-from nas_surrogate.search.staged import Plan, Search
-from nas_surrogate.search.terms import Library
+from nas_surrogate.symbolic.clock import Clock
+from nas_surrogate.symbolic.constants import tune
+from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.engine import Task
+from nas_surrogate.symbolic.front import Front
+from nas_surrogate.symbolic.operon import OperonEngine
+from nas_surrogate.symbolic.sample import Sample
+from nas_surrogate.symbolic.shapes import of_unit_size
+from nas_surrogate.symbolic.staged import Plan, Search
+from nas_surrogate.symbolic.terms import Library
 
 
 def sample_of(text, names="abc", *, n_rows=300, noise=0.0):

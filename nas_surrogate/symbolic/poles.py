@@ -16,7 +16,7 @@ from typing import TypeAlias
 
 from nas_surrogate.formula.expression import Expression, Node
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.search.intervals import ZERO_DIVISOR, Interval, UndefinedError, apply
+from nas_surrogate.symbolic.intervals import ZERO_DIVISOR, Interval, UndefinedError, apply
 
 Box: TypeAlias = dict[str, Interval]
 Levels: TypeAlias = Mapping[str, Sequence[float]]

@@ -18,8 +18,8 @@ from nas_surrogate._internal.extras import how_to_install
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import FUNCTIONS, INFIX
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.search.engine import Task
-from nas_surrogate.search.pysr_process import installed_version, pool
+from nas_surrogate.symbolic.engine import Task
+from nas_surrogate.symbolic.pysr_process import installed_version, pool
 
 PYTHON_VARIABLE = "NAS_SURROGATE_PYSR_PYTHON"
 

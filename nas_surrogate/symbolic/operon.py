@@ -14,7 +14,7 @@ import numpy as np
 from nas_surrogate._internal.extras import how_to_install
 from nas_surrogate.formula.expression import Expression, Node
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.search.engine import Task
+from nas_surrogate.symbolic.engine import Task
 
 _OPERATORS = {
     "Add": Operator.ADD,

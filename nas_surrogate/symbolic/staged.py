@@ -14,16 +14,16 @@ import numpy as np
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.search import shapes
-from nas_surrogate.search.algebra import Sum, as_sum, simplify, substitute
-from nas_surrogate.search.clock import Clock
-from nas_surrogate.search.constants import tune
-from nas_surrogate.search.domain import Domain
-from nas_surrogate.search.engine import Engine, Task
-from nas_surrogate.search.front import Front
-from nas_surrogate.search.relevance import related, without_twins
-from nas_surrogate.search.sample import Sample
-from nas_surrogate.search.terms import terms_of
+from nas_surrogate.symbolic import shapes
+from nas_surrogate.symbolic.algebra import Sum, as_sum, simplify, substitute
+from nas_surrogate.symbolic.clock import Clock
+from nas_surrogate.symbolic.constants import tune
+from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.engine import Engine, Task
+from nas_surrogate.symbolic.front import Front
+from nas_surrogate.symbolic.relevance import related, without_twins
+from nas_surrogate.symbolic.sample import Sample
+from nas_surrogate.symbolic.terms import terms_of
 
 _STAGE_SIZES = (3, 5)
 _MIN_GAIN = 0.05

@@ -15,9 +15,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nas_surrogate.search import pysr, pysr_process
-from nas_surrogate.search.engine import Task
-from nas_surrogate.search.pysr import PYTHON_VARIABLE, PySREngine, read_front
+from nas_surrogate.symbolic import pysr, pysr_process
+from nas_surrogate.symbolic.engine import Task
+from nas_surrogate.symbolic.pysr import PYTHON_VARIABLE, PySREngine, read_front
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Reads processes from /proc.")
 

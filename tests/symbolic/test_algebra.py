@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.search.algebra import as_sum, simplify, substitute, weighted_size
-from nas_surrogate.search.domain import Domain
+from nas_surrogate.symbolic.algebra import as_sum, simplify, substitute, weighted_size
+from nas_surrogate.symbolic.domain import Domain
 
 RNG = np.random.default_rng(0)
 TABLE = {"a": RNG.uniform(0.5, 2, 20), "b": RNG.uniform(0.5, 2, 20)}

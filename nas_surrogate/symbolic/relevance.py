@@ -9,7 +9,7 @@ from scipy.special import fdtrc
 from scipy.stats import rankdata
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.search.sample import Sample
+from nas_surrogate.symbolic.sample import Sample
 
 # Lenient, as an input must still earn its term: this many pass by chance, on average.
 _N_BY_CHANCE = 1.0

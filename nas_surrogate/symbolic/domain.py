@@ -10,8 +10,8 @@ import numpy as np
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.search.algebra import Nodes, Sum
-from nas_surrogate.search.poles import find_pole
+from nas_surrogate.symbolic.algebra import Nodes, Sum
+from nas_surrogate.symbolic.poles import find_pole
 
 _N_PROBES = 1000
 # A prediction may leave the target's range by this many times its width.

@@ -12,9 +12,9 @@ import numpy as np
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.search.algebra import Nodes, Sum, as_sum, spans, weighted_size
-from nas_surrogate.search.domain import Domain
-from nas_surrogate.search.sample import Sample
+from nas_surrogate.symbolic.algebra import Nodes, Sum, as_sum, spans, weighted_size
+from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.sample import Sample
 
 _Members: TypeAlias = tuple[int, ...]
 

@@ -1,5 +1,5 @@
 """Scripts for the interpreter that has PySR, which may be older and lack this package.
 
 They have a folder of their own because Python searches a script's folder first: beside
-``search/pysr.py`` they would import that in place of PySR.
+``symbolic/pysr.py`` they would import that in place of PySR.
 """

@@ -13,9 +13,9 @@ import joblib
 import numpy as np
 import pytest
 
-from nas_surrogate.search import pysr
-from nas_surrogate.search.engine import Task
-from nas_surrogate.search.pysr import PYTHON_VARIABLE, PySREngine
+from nas_surrogate.symbolic import pysr
+from nas_surrogate.symbolic.engine import Task
+from nas_surrogate.symbolic.pysr import PYTHON_VARIABLE, PySREngine
 
 RELEASES_VARIABLE = "NAS_SURROGATE_PYSR_RELEASES"
 
