@@ -167,8 +167,8 @@ def _new_figure(path: Path) -> Any:
 
 
 def _read_pool(args: argparse.Namespace) -> Pool:
-    from nas_surrogate.refitting.sources.nni_log import read_nni_log
-    from nas_surrogate.refitting.sources.reading import is_nni
+    from nas_surrogate.logs.nni_log import read_nni_log
+    from nas_surrogate.logs.reading import is_nni
     from nas_surrogate.replay.from_log import pool_from_log
     from nas_surrogate.replay.from_study import is_storage, pool_from_storage
     from nas_surrogate.replay.from_table import pool_from_table

@@ -10,10 +10,10 @@ from typing import Any
 from nni.assessor import Assessor, AssessResult
 
 from nas_surrogate._internal.checks import check_choice, check_mapping
+from nas_surrogate.logs.nni_metrics import cargo_of, value_of
+from nas_surrogate.logs.nni_store import MODES, Mode
 from nas_surrogate.nni._session import Session, curve_of
 from nas_surrogate.pruning.settings import Settings
-from nas_surrogate.refitting.sources.nni_ledger import MODES, Mode
-from nas_surrogate.refitting.sources.nni_metrics import cargo_of, value_of
 from nas_surrogate.surrogates.base import Surrogate
 
 # Under this many trials, none can be spared as a yardstick. Past the other, waiting saves no more.

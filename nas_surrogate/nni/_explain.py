@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nas_surrogate.logs.nni_store import Entry, find_ledger, read_ledger
 from nas_surrogate.nni._search import sign_of
 from nas_surrogate.pruning.explanation import Account, decision_table
-from nas_surrogate.refitting.sources.nni_ledger import Entry, find_ledger, read_ledger
 
 if TYPE_CHECKING:
     import pandas as pd

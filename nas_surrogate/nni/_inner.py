@@ -9,8 +9,8 @@ from typing import Any
 
 import nni
 
+from nas_surrogate.logs.nni_store import MODES, Entry, Mode
 from nas_surrogate.nni._search import Lock, Search, sign_of
-from nas_surrogate.refitting.sources.nni_ledger import MODES, Entry, Mode
 
 _IN_ORDER = ("GridSearchTuner", "BatchTuner")
 

@@ -19,13 +19,13 @@ from nni.nas.space import ExecutableModelSpace, ModelStatus
 from nni.nas.strategy.middleware import Filter
 
 from nas_surrogate._internal.checks import check_choice
+from nas_surrogate.logs.nni_metrics import value_of
+from nas_surrogate.logs.nni_store import CHECKPOINTS, LEDGER, MODES, Entry, Mode
 from nas_surrogate.nni._config import read_constraints, read_shape
 from nas_surrogate.nni._explain import folder_of
 from nas_surrogate.nni._screen import Screen
 from nas_surrogate.nni._search import Search
 from nas_surrogate.pruning.settings import Settings
-from nas_surrogate.refitting.sources.nni_ledger import CHECKPOINTS, LEDGER, MODES, Entry, Mode
-from nas_surrogate.refitting.sources.nni_metrics import value_of
 from nas_surrogate.surrogates.base import Surrogate
 
 # If so many first models all fail to run, the fault is in input_shape and not in the samples.

@@ -11,7 +11,7 @@ import nni
 
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.features.record import feature_columns
-from nas_surrogate.refitting.sources.nni_metrics import DEFAULT, Cargo, plain, value_of
+from nas_surrogate.logs.nni_metrics import DEFAULT, Cargo, plain, value_of
 
 if TYPE_CHECKING:
     from torch import nn

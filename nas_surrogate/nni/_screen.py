@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nas_surrogate._internal.checks import check_count
+from nas_surrogate.logs.nni_store import Entry
 from nas_surrogate.nni._search import Search
 from nas_surrogate.pruning.constraints import Constraint
 from nas_surrogate.pruning.examination import Examination, Miss, examine, nearest_miss
-from nas_surrogate.refitting.sources.nni_ledger import Entry
 
 # Once some model has fitted, a long run of misses is more likely bad luck than a limit too low.
 _PATIENCE_AFTER_A_FIT = 5

@@ -10,20 +10,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nas_surrogate.nni._space import position_in
-from nas_surrogate.pruning.candidate import Candidate, identity_of
-from nas_surrogate.pruning.judge import Judge
-from nas_surrogate.pruning.record import decision_text
-from nas_surrogate.pruning.settings import Settings
-from nas_surrogate.pruning.trial import Curve, Status, Trial, as_score
-from nas_surrogate.refitting.sources.nni_ledger import (
+from nas_surrogate.logs.nni_metrics import flatten, plain
+from nas_surrogate.logs.nni_store import (
     Entry,
     Mode,
     next_number,
     read_ledger,
     write_entry,
 )
-from nas_surrogate.refitting.sources.nni_metrics import flatten, plain
+from nas_surrogate.logs.record import decision_text
+from nas_surrogate.nni._space import position_in
+from nas_surrogate.pruning.candidate import Candidate, identity_of
+from nas_surrogate.pruning.judge import Judge
+from nas_surrogate.pruning.settings import Settings
+from nas_surrogate.pruning.trial import Curve, Status, Trial, as_score
 
 _STATUS = {"running": Status.RUNNING, "complete": Status.FINISHED}
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
+from nas_surrogate.logs import nni_database
+from nas_surrogate.logs.nni_metrics import Cargo, plain, sample_of, value_of
+from nas_surrogate.logs.nni_store import LEDGER, Entry
 from nas_surrogate.nni._search import Search
 from nas_surrogate.nni._space import n_points
-from nas_surrogate.refitting.sources import nni_database
-from nas_surrogate.refitting.sources.nni_ledger import LEDGER, Entry
-from nas_surrogate.refitting.sources.nni_metrics import Cargo, plain, sample_of, value_of
 
 
 def curve_of(metrics: Sequence[Any]) -> list[float]:

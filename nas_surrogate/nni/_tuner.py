@@ -15,14 +15,14 @@ import nni
 from nni.tuner import Tuner
 
 from nas_surrogate._internal.checks import check_choice
+from nas_surrogate.logs.nni_metrics import sample_of, value_of
+from nas_surrogate.logs.nni_store import MODES, Mode
 from nas_surrogate.nni._config import read_builder, read_constraints, read_shape, read_tuner
 from nas_surrogate.nni._inner import InnerTuner
 from nas_surrogate.nni._screen import Screen
 from nas_surrogate.nni._search import logger
 from nas_surrogate.nni._session import Session
 from nas_surrogate.nni._space import n_points
-from nas_surrogate.refitting.sources.nni_ledger import MODES, Mode
-from nas_surrogate.refitting.sources.nni_metrics import sample_of, value_of
 
 if TYPE_CHECKING:
     from nas_surrogate.nni._assessor import SurrogateAssessor

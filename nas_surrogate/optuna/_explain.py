@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
 
+from nas_surrogate.logs.record import Record, breaks_a_constraint, split_decision
 from nas_surrogate.optuna._mirror import signs_of
 from nas_surrogate.pruning.explanation import Account, decision_table
-from nas_surrogate.pruning.record import Record, split_decision
-from nas_surrogate.refitting.sources.optuna_constraints import breaks_a_constraint
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -15,11 +15,7 @@ from optuna import Study, Trial, TrialPruned
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 
 from nas_surrogate.features import Features
-from nas_surrogate.optuna._compat import loses_order, set_constraint, was_queued
-from nas_surrogate.optuna._pruner import SurrogatePruner
-from nas_surrogate.pruning.constraints import Constraint, as_constraints
-from nas_surrogate.pruning.examination import Examination, examine
-from nas_surrogate.pruning.record import (
+from nas_surrogate.logs.record import (
     DECISION_KEY,
     PRUNER_KEY,
     RECORD_KEY,
@@ -27,6 +23,10 @@ from nas_surrogate.pruning.record import (
     decision_text,
     split_decision,
 )
+from nas_surrogate.optuna._compat import loses_order, set_constraint, was_queued
+from nas_surrogate.optuna._pruner import SurrogatePruner
+from nas_surrogate.pruning.constraints import Constraint, as_constraints
+from nas_surrogate.pruning.examination import Examination, examine
 
 if TYPE_CHECKING:
     from torch import nn

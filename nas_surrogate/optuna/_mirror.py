@@ -15,13 +15,12 @@ from optuna.distributions import (
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from nas_surrogate.logs.record import Record, breaks_a_constraint
 from nas_surrogate.pruning.candidate import Candidate, identity_of
 from nas_surrogate.pruning.judge import Judge
 from nas_surrogate.pruning.placing import place_among, place_in_range
-from nas_surrogate.pruning.record import Record
 from nas_surrogate.pruning.settings import Settings
 from nas_surrogate.pruning.trial import Curve, Status, Trial, as_score
-from nas_surrogate.refitting.sources.optuna_constraints import breaks_a_constraint
 
 _STATUS = {TrialState.RUNNING: Status.RUNNING, TrialState.COMPLETE: Status.FINISHED}
 

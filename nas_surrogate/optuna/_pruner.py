@@ -15,15 +15,15 @@ from optuna import Study
 from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial, TrialState
 
-from nas_surrogate.optuna._compat import set_user_attr
-from nas_surrogate.optuna._mirror import Mirror
-from nas_surrogate.pruning.record import (
+from nas_surrogate.logs.record import (
     DECISION_KEY,
     PRUNER_KEY,
     RECORD_KEY,
     Record,
     decision_text,
 )
+from nas_surrogate.optuna._compat import set_user_attr
+from nas_surrogate.optuna._mirror import Mirror
 from nas_surrogate.pruning.settings import Settings
 from nas_surrogate.surrogates.base import Surrogate
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from nas_surrogate.pruning.record import Record
+from nas_surrogate.logs.record import Record
 from nas_surrogate.pruning.trial import Curve
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from nas_surrogate.logs.record import Forecast
 from nas_surrogate.pruning.ranking import Assessment
 from nas_surrogate.pruning.trial import Curve, Trial
 
@@ -21,14 +22,6 @@ COEFFICIENTS = Path(__file__).with_name("forecast.json")
 
 _MIN_TRIALS = 3
 _MAX_SKEW = 20
-
-
-class Forecast(NamedTuple):
-    """The median forecast and the ends of its 90% interval."""
-
-    low: float
-    value: float
-    high: float
 
 
 class Situation(NamedTuple):

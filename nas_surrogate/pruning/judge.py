@@ -8,10 +8,11 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar, cast
 
+from nas_surrogate.logs.record import Forecast
 from nas_surrogate.pruning import gating
 from nas_surrogate.pruning.candidate import Candidate
 from nas_surrogate.pruning.dominance import MIN_FINISHED, Dominance
-from nas_surrogate.pruning.forecast import Forecast, Landscape, forecast, situation_of, survey
+from nas_surrogate.pruning.forecast import Landscape, forecast, situation_of, survey
 from nas_surrogate.pruning.history import History
 from nas_surrogate.pruning.mistakes import likely_mistakes
 from nas_surrogate.pruning.ranking import Assessment, Ranking

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from nas_surrogate.refitting.sources.names import Direction
-from nas_surrogate.refitting.sources.trial_log import LoggedTrial, TrialLog
+from nas_surrogate.logs.columns import Direction
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.replay.pool import Pool, Run, infer_distributions
 
 

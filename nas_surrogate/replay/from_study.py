@@ -8,8 +8,8 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial
 
-from nas_surrogate.refitting.sources.optuna_log import read_study
-from nas_surrogate.refitting.sources.storage import is_storage, load_studies, open_storage
+from nas_surrogate.logs.optuna_log import read_study
+from nas_surrogate.logs.storage import is_storage, load_studies, open_storage
 from nas_surrogate.replay.from_log import is_replayable, pool_from_log
 from nas_surrogate.replay.pool import Pool
 

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from nas_surrogate.logs.columns import LENGTH_NAMES, TASK_NAMES, listing, named_column
 from nas_surrogate.refitting.sources.column_kinds import find_feature_columns
-from nas_surrogate.refitting.sources.names import LENGTH_NAMES, TASK_NAMES, listing, named_column
 from nas_surrogate.replay.pool import Pool, Run, infer_distributions
 from nas_surrogate.replay.table_columns import Roles, find_direction, find_roles
 from nas_surrogate.replay.table_curves import (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from nas_surrogate.refitting.sources.names import (
+from nas_surrogate.logs.columns import (
     FALLING,
     RISING,
     RUN_NAMES,

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nas_surrogate.refitting.sources.names import words_of
+from nas_surrogate.logs.columns import words_of
 from nas_surrogate.replay.pool import MIN_RUNS
 from nas_surrogate.replay.table_columns import Roles
 from nas_surrogate.tables import numeric_column

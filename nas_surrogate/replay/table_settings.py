@@ -10,18 +10,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nas_surrogate.refitting.sources.column_kinds import (
-    COUNT_NAMES,
-    is_copy,
-    is_identifier,
-    is_outcome,
-)
-from nas_surrogate.refitting.sources.names import (
+from nas_surrogate.logs.columns import (
     LENGTH_NAMES,
     PARAMS_GROUP,
     STEP_NAMES,
     listing,
     named_column,
+)
+from nas_surrogate.refitting.sources.column_kinds import (
+    COUNT_NAMES,
+    is_copy,
+    is_identifier,
+    is_outcome,
 )
 from nas_surrogate.replay.table_curves import Reports
 from nas_surrogate.tables import find_column, numeric_column

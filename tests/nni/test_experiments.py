@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from nas_surrogate.latency import measure, pace, timing
+from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
 from nas_surrogate.nni import GatedTuner, SurrogateAssessor, explain
-from nas_surrogate.refitting.sources.nni_log import is_nni_log, read_nni_log
 from tests.nni_experiments import ROOT, load_algorithms, run_confined
 
 COMPUTED = Path(__file__).with_name("computed")

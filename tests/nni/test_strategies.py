@@ -20,8 +20,8 @@ from nni.nas.strategy.middleware import Chain, Filter
 from torch import nn
 
 import nas_surrogate as ns
+from nas_surrogate.logs.nni_log import read_nni_log
 from nas_surrogate.nni import LatencyProfiler, SurrogateGate, constraint_filter, explain, report
-from nas_surrogate.refitting.sources.nni_log import read_nni_log
 from tests.studies import formula
 
 SHAPE = (3, 32, 32)

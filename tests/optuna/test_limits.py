@@ -10,6 +10,7 @@ import pytest
 from optuna.trial import TrialState
 
 from nas_surrogate import Features, SizeConstraint
+from nas_surrogate.logs.record import breaks_a_constraint
 from nas_surrogate.optuna import (
     MaxTrainedTrials,
     SurrogatePruner,
@@ -18,7 +19,6 @@ from nas_surrogate.optuna import (
     explain,
     gate,
 )
-from nas_surrogate.refitting.sources.optuna_constraints import breaks_a_constraint
 from tests.studies import EPOCHS, add_curves, follow, formula, new_study, objective, rising
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::optuna.exceptions.ExperimentalWarning")

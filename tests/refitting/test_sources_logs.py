@@ -13,12 +13,12 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 from nas_surrogate import Features, SizeConstraint
+from nas_surrogate.logs.nni_database import reported_id
+from nas_surrogate.logs.optuna_log import read_study
+from nas_surrogate.logs.storage import open_storage, without_password
 from nas_surrogate.optuna import gate
 from nas_surrogate.refitting.observations import describe_counts
 from nas_surrogate.refitting.sources.gather import gather
-from nas_surrogate.refitting.sources.nni_database import reported_id
-from nas_surrogate.refitting.sources.optuna_log import read_study
-from nas_surrogate.refitting.sources.storage import open_storage, without_password
 from tests.optuna.test_storage import postgres  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.logs.columns import DEVICE_NAMES, TASK_NAMES, listing, words_of
 from nas_surrogate.refitting.sources.column_kinds import is_named_as_input
 from nas_surrogate.refitting.sources.copies import resembles
 from nas_surrogate.refitting.sources.inputs import warn_of_spellings
-from nas_surrogate.refitting.sources.names import DEVICE_NAMES, TASK_NAMES, listing, words_of
 from nas_surrogate.refitting.sources.sheet import Remarks, Sheet
 from nas_surrogate.tables import find_column
 

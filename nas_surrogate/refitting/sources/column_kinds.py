@@ -8,8 +8,7 @@ from typing import Any
 import pandas as pd
 
 from nas_surrogate.features.record import Features
-from nas_surrogate.refitting.sources.copies import repeats, resembles
-from nas_surrogate.refitting.sources.names import (
+from nas_surrogate.logs.columns import (
     FALLING,
     HELD_OUT,
     LATENCY_WORDS,
@@ -19,6 +18,7 @@ from nas_surrogate.refitting.sources.names import (
     words_in_order,
     words_of,
 )
+from nas_surrogate.refitting.sources.copies import repeats, resembles
 from nas_surrogate.tables import find_column, numeric_column
 
 _IDENTIFIER_WORDS = {"id", "uid", "uuid", "run", "trial", "index", "idx", "unnamed", "seed", "hash"}

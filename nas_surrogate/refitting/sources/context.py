@@ -10,10 +10,10 @@ import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.dataset.columns import is_adaptive
+from nas_surrogate.logs.columns import names_table, words_in_order
 from nas_surrogate.names import role_of
 from nas_surrogate.refitting.sources.column_kinds import SHAPE_NAMES
 from nas_surrogate.refitting.sources.inputs import as_numbers
-from nas_surrogate.refitting.sources.names import names_table, words_in_order
 from nas_surrogate.refitting.sources.sheet import Sheet
 from nas_surrogate.tables import find_column
 

@@ -10,6 +10,9 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.logs.columns import named_column, names_table
+from nas_surrogate.logs.reading import Opened, open_sources
+from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.refitting.observations import EPOCH, Labels, Observations, Rows
 from nas_surrogate.refitting.sources import checks
 from nas_surrogate.refitting.sources.column_kinds import SHAPE_NAMES
@@ -23,12 +26,9 @@ from nas_surrogate.refitting.sources.inputs import (
     without_duplicates,
 )
 from nas_surrogate.refitting.sources.log_sheet import log_sheet
-from nas_surrogate.refitting.sources.names import named_column, names_table
 from nas_surrogate.refitting.sources.pooling import SOURCE, choose_direction, pool
-from nas_surrogate.refitting.sources.reading import Opened, open_sources
 from nas_surrogate.refitting.sources.sheet import Remarks, Request, Sheet
 from nas_surrogate.refitting.sources.table_sheet import table_sheet
-from nas_surrogate.refitting.sources.trial_log import TrialLog
 from nas_surrogate.tables import find_column
 
 

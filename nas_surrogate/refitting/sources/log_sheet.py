@@ -11,11 +11,11 @@ import pandas as pd
 
 from nas_surrogate._internal.checks import is_number
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.logs.columns import listing, names_table
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import LATENCY
-from nas_surrogate.refitting.sources.names import listing, names_table
 from nas_surrogate.refitting.sources.sheet import Remarks, Request, Sheet
 from nas_surrogate.refitting.sources.target import Target, choose_target, describe_target
-from nas_surrogate.refitting.sources.trial_log import LoggedTrial, TrialLog
 from nas_surrogate.tables import find_column, numeric_column
 from nas_surrogate.tables.lists import list_text
 

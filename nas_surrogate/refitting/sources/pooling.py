@@ -10,9 +10,7 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.refitting.observations import Rows
-from nas_surrogate.refitting.sources.identity import link, number_rows
-from nas_surrogate.refitting.sources.names import (
+from nas_surrogate.logs.columns import (
     MODEL_NAMES,
     TASK_NAMES,
     Direction,
@@ -20,6 +18,8 @@ from nas_surrogate.refitting.sources.names import (
     listing,
     names_table,
 )
+from nas_surrogate.refitting.observations import Rows
+from nas_surrogate.refitting.sources.identity import link, number_rows
 from nas_surrogate.refitting.sources.sheet import Remarks, Request, Sheet
 from nas_surrogate.tables import find_column
 

@@ -12,8 +12,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.logs.columns import Direction, listing
 from nas_surrogate.refitting.observations import Rows
-from nas_surrogate.refitting.sources.names import Direction, listing
 from nas_surrogate.refitting.sources.target import Target
 
 

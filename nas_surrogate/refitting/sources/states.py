@@ -10,8 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.logs.columns import listing
 from nas_surrogate.refitting.sources.inputs import as_numbers
-from nas_surrogate.refitting.sources.names import listing
 from nas_surrogate.refitting.sources.sheet import Remarks
 from nas_surrogate.tables import find_column
 

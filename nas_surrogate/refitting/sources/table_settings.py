@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.logs.columns import STEP_NAMES, listing, words_in_order
 from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.sources.column_kinds import (
     find_feature_columns,
@@ -15,7 +16,6 @@ from nas_surrogate.refitting.sources.column_kinds import (
     is_identifier,
     is_outcome,
 )
-from nas_surrogate.refitting.sources.names import STEP_NAMES, listing, words_in_order
 from nas_surrogate.refitting.sources.sheet import Remarks
 from nas_surrogate.tables import find_column
 

@@ -9,11 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.refitting.observations import Rows
-from nas_surrogate.refitting.sources.column_kinds import find_feature_columns
-from nas_surrogate.refitting.sources.identity import link
-from nas_surrogate.refitting.sources.inputs import usable_columns
-from nas_surrogate.refitting.sources.names import (
+from nas_surrogate.logs.columns import (
     DEVICE_NAMES,
     MODEL_NAMES,
     PARAMS_GROUP,
@@ -21,6 +17,10 @@ from nas_surrogate.refitting.sources.names import (
     STEP_NAMES,
     TASK_NAMES,
 )
+from nas_surrogate.refitting.observations import Rows
+from nas_surrogate.refitting.sources.column_kinds import find_feature_columns
+from nas_surrogate.refitting.sources.identity import link
+from nas_surrogate.refitting.sources.inputs import usable_columns
 from nas_surrogate.refitting.sources.sheet import Remarks, Request, Sheet
 from nas_surrogate.refitting.sources.states import row_states
 from nas_surrogate.refitting.sources.table_curves import (

@@ -7,8 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nas_surrogate.refitting.sources.column_kinds import is_in_a_series
-from nas_surrogate.refitting.sources.names import (
+from nas_surrogate.logs.columns import (
     FALLING,
     LATENCY_WORDS,
     RISING,
@@ -19,6 +18,7 @@ from nas_surrogate.refitting.sources.names import (
     words_in_order,
     words_of,
 )
+from nas_surrogate.refitting.sources.column_kinds import is_in_a_series
 from nas_surrogate.tables import find_column
 
 _MS_PER_UNIT = {

@@ -11,8 +11,8 @@ import nni
 import requests
 
 from nas_surrogate import Features
+from nas_surrogate.logs.nni_store import CHECKPOINTS, LEDGER, read_ledger
 from nas_surrogate.nni import report
-from nas_surrogate.refitting.sources.nni_ledger import CHECKPOINTS, LEDGER, read_ledger
 
 N_EPOCHS = 6
 PORT = 8080  # Nothing else is in this network.

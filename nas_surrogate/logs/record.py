@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
-
-from nas_surrogate.pruning.forecast import Forecast
+from typing import Any, NamedTuple, Self
 
 DECISION_KEY = "ns_decision"
 RECORD_KEY = "ns_record"
@@ -101,3 +100,26 @@ def split_decision(user_attrs: Mapping[str, Any]) -> tuple[str, str]:
     """The outcome and the reason among a trial's attributes. Both are empty if there are none."""
     outcome, _, reason = str(user_attrs.get(DECISION_KEY, "")).partition(": ")
     return outcome, reason
+
+
+def breaks_a_constraint(system_attrs: Mapping[str, Any]) -> bool:
+    """Whether Optuna holds a trial to be infeasible, by our limits or the user's own.
+
+    It goes by the attributes, as those are all that Optuna 4 or an export has: a list under one
+    key, which a file holds as text, or a key for each constraint.
+    """
+    for key, value in system_attrs.items():
+        if key.partition(":")[0].lower() == "constraints" and value is not None:
+            if isinstance(value, str):
+                value = re.findall(r"[^\s,()\[\]]+", value)
+            if any(float(one) > 0 for one in (value if isinstance(value, Iterable) else [value])):
+                return True
+    return False
+
+
+class Forecast(NamedTuple):
+    """The median forecast and the ends of its 90% interval."""
+
+    low: float
+    value: float
+    high: float

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nas_surrogate.refitting.sources.nni_database import Job
-from nas_surrogate.refitting.sources.nni_metrics import (
+from nas_surrogate.logs.nni_database import Job
+from nas_surrogate.logs.nni_metrics import (
     CARGO_KEY,
     DEFAULT,
     cargo_of,

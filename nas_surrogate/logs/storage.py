@@ -17,8 +17,8 @@ from optuna.storages.journal import JournalFileBackend
 from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from nas_surrogate.refitting.sources.names import listing
-from nas_surrogate.refitting.sources.sqlite_header import (
+from nas_surrogate.logs.columns import listing
+from nas_surrogate.logs.sqlite_header import (
     HEADER_BYTES,
     is_sqlite,
     uses_write_ahead_log,

@@ -15,8 +15,8 @@ from nas_surrogate._internal.checks import (
     check_whole_number,
 )
 from nas_surrogate._internal.files import FileFormat
-from nas_surrogate.pruning.record import RECORD_KEY, Record
-from nas_surrogate.refitting.sources.nni_metrics import plain
+from nas_surrogate.logs.nni_metrics import plain
+from nas_surrogate.logs.record import RECORD_KEY, Record
 
 State = Literal["complete", "pruned", "failed", "running"]
 Mode = Literal["maximize", "minimize"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nas_surrogate.refitting.sources.nni_metrics import decode, sample_of
+from nas_surrogate.logs.nni_metrics import decode, sample_of
 
 DATABASE = Path("db", "nni.sqlite")
 

@@ -12,17 +12,17 @@ import optuna
 import pandas as pd
 from optuna.study import StudyDirection
 
-from nas_surrogate.pruning.record import (
+from nas_surrogate.logs.columns import STEP_NAMES, Direction, names_table
+from nas_surrogate.logs.record import (
     DECISION_KEY,
     GAVE_UP_KEY,
     PRUNER_KEY,
     RECORD_KEY,
     Record,
+    breaks_a_constraint,
 )
-from nas_surrogate.refitting.sources.names import STEP_NAMES, Direction, names_table
-from nas_surrogate.refitting.sources.optuna_constraints import breaks_a_constraint
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.refitting.sources.states import State, state_of
-from nas_surrogate.refitting.sources.trial_log import LoggedTrial, TrialLog
 from nas_surrogate.tables import find_column, numeric_column
 
 _OWN_KEYS = (DECISION_KEY, RECORD_KEY, PRUNER_KEY, GAVE_UP_KEY)

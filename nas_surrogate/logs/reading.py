@@ -12,19 +12,19 @@ import optuna
 import pandas as pd
 from optuna.storages import BaseStorage
 
-from nas_surrogate.refitting.sources.nni_log import is_nni_log, read_nni_log
-from nas_surrogate.refitting.sources.optuna_log import (
+from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
+from nas_surrogate.logs.optuna_log import (
     is_trials_dataframe,
     read_study,
     read_trials_dataframe,
 )
-from nas_surrogate.refitting.sources.storage import (
+from nas_surrogate.logs.storage import (
     is_storage,
     load_studies,
     open_storage,
     without_password,
 )
-from nas_surrogate.refitting.sources.trial_log import TrialLog
+from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.tables import read_table
 
 _STUDY_OPTION = "study= (--study)"

@@ -8,10 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nas_surrogate.refitting.sources import nni_database
-from nas_surrogate.refitting.sources.nni_database import DATABASE, Job
-from nas_surrogate.refitting.sources.nni_export import read_export
-from nas_surrogate.refitting.sources.nni_ledger import (
+from nas_surrogate.logs import nni_database
+from nas_surrogate.logs.nni_database import DATABASE, Job
+from nas_surrogate.logs.nni_export import read_export
+from nas_surrogate.logs.nni_metrics import (
+    DEFAULT,
+    cargo_of,
+    flatten,
+    other_values,
+    value_of,
+)
+from nas_surrogate.logs.nni_store import (
     MODES,
     Entry,
     Mode,
@@ -19,15 +26,8 @@ from nas_surrogate.refitting.sources.nni_ledger import (
     find_ledger,
     read_ledger,
 )
-from nas_surrogate.refitting.sources.nni_metrics import (
-    DEFAULT,
-    cargo_of,
-    flatten,
-    other_values,
-    value_of,
-)
-from nas_surrogate.refitting.sources.sqlite_header import is_sqlite, uses_write_ahead_log
-from nas_surrogate.refitting.sources.trial_log import LoggedTrial, TrialLog
+from nas_surrogate.logs.sqlite_header import is_sqlite, uses_write_ahead_log
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 
 # In JSON the first id follows a trial's parameters, which may hold a whole pickled evaluator.
 _HEAD_BYTES = 2**18

@@ -6,8 +6,8 @@ import math
 import optuna
 import pytest
 
+from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
 from nas_surrogate.nni import SurrogateAssessor, explain
-from nas_surrogate.refitting.sources.nni_log import is_nni_log, read_nni_log
 from tests.nni_databases import Database
 from tests.nni_searches import SPACE, follow, reported
 from tests.studies import EPOCHS, SMALL, rising
