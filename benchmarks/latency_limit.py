@@ -17,7 +17,7 @@ import nas_surrogate as ns
 from benchmarks.latency_record import FOLDER, read
 from benchmarks.latency_spaces import sample
 from nas_surrogate.latency.fitting import as_table
-from nas_surrogate.pruning.constraints import check_constraints
+from nas_surrogate.limits.constraints import check_constraints
 from nas_surrogate.refitting.latency_baselines import predict_baselines
 
 TRAIN, CANDIDATES = range(60, 120), range(120, 420)

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from nas_surrogate.features import Features, extract_features
     from nas_surrogate.latency.calibrate import calibrate_device
     from nas_surrogate.latency.measure import measure_latency
-    from nas_surrogate.pruning.constraints import SizeConstraint
-    from nas_surrogate.pruning.latency_constraint import LatencyConstraint
+    from nas_surrogate.limits.constraints import SizeConstraint
+    from nas_surrogate.limits.latency import LatencyConstraint
     from nas_surrogate.refitting.run import refit
 
 __all__ = [

@@ -20,7 +20,7 @@ from nni.tools.package_utils import get_algo_meta
 
 from nas_surrogate._internal.checks import check_count, check_mapping, check_record
 from nas_surrogate._internal.user_code import import_object, users_code
-from nas_surrogate.pruning.constraints import Constraint, SizeConstraint, as_constraints
+from nas_surrogate.limits.constraints import Constraint, SizeConstraint, as_constraints
 
 _SIZE_KEYS = ("max_params", "max_macs")
 _LATENCY_KEYS = ("max_ms", "device", "risk", "on_unknown", "measure", "threads", "precision")
@@ -45,7 +45,7 @@ def _limits(given: Mapping[str, Any], locate: Callable[[Any], Any]) -> list[Cons
     size = {key: options.pop(key) for key in _SIZE_KEYS if key in options}
     limits: list[Constraint] = [SizeConstraint(**size)] if size else []
     if options:
-        from nas_surrogate.pruning.latency_constraint import LatencyConstraint
+        from nas_surrogate.limits.latency import LatencyConstraint
 
         check_record("A latency limit", options, required=_LATENCY_KEYS[:2], optional=_LATENCY_KEYS)
         limits.append(LatencyConstraint(**{**options, "device": locate(options["device"])}))

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nas_surrogate._internal.checks import check_count
+from nas_surrogate.limits.constraints import Constraint
+from nas_surrogate.limits.feasibility import FeasibilityResult, Miss, examine, nearest_miss
 from nas_surrogate.logs.nni_store import Entry
 from nas_surrogate.nni._search import Search
-from nas_surrogate.pruning.constraints import Constraint
-from nas_surrogate.pruning.examination import Examination, Miss, examine, nearest_miss
 
 # Once some model has fitted, a long run of misses is more likely bad luck than a limit too low.
 _PATIENCE_AFTER_A_FIT = 5
@@ -84,10 +84,10 @@ class Screen:
         broken = " or were broken" if len(misses) < len(self.futile) else ""
         return f"{start} broke a limit{broken}. {nearest_miss(misses)}"
 
-    def _examine(self, search: Search, model: Any) -> Examination | None:
+    def _examine(self, search: Search, model: Any) -> FeasibilityResult | None:
         """None after a fault of our own. What is wrong with the model is raised."""
         if model is None and not self.constraints:
-            return Examination()
+            return FeasibilityResult()
         try:
             return examine(model, self._input_shape, self.constraints)
         except (TypeError, ValueError):
@@ -97,7 +97,7 @@ class Screen:
             return None
 
 
-def _record(search: Search, entry: Entry, found: Examination | None) -> None:
+def _record(search: Search, entry: Entry, found: FeasibilityResult | None) -> None:
     before = entry.record
     if found is None:
         entry.record = dataclasses.replace(before, gate=before.gate or "passed", is_verified=False)

@@ -12,8 +12,8 @@ from optuna import Study
 from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate._internal.checks import check_count
+from nas_surrogate.limits.feasibility import Miss, nearest_miss
 from nas_surrogate.logs.record import GAVE_UP_KEY, Record, split_decision
-from nas_surrogate.pruning.examination import Miss, nearest_miss
 
 # Far past the point where our pruner finishes a trial, yet an end if the objective never does.
 _MAX_EXTRA_TRIALS = 100

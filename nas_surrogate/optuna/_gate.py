@@ -15,6 +15,8 @@ from optuna import Study, Trial, TrialPruned
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial
 
 from nas_surrogate.features import Features
+from nas_surrogate.limits.constraints import Constraint, as_constraints
+from nas_surrogate.limits.feasibility import FeasibilityResult, examine
 from nas_surrogate.logs.record import (
     DECISION_KEY,
     PRUNER_KEY,
@@ -25,8 +27,6 @@ from nas_surrogate.logs.record import (
 )
 from nas_surrogate.optuna._compat import loses_order, set_constraint, was_queued
 from nas_surrogate.optuna._pruner import SurrogatePruner
-from nas_surrogate.pruning.constraints import Constraint, as_constraints
-from nas_surrogate.pruning.examination import Examination, examine
 
 if TYPE_CHECKING:
     from torch import nn
@@ -137,7 +137,7 @@ def _examine(
     subject: nn.Module | Features | None,
     input_shape: Sequence[int] | None,
     constraints: Sequence[Constraint],
-) -> Examination:
+) -> FeasibilityResult:
     if subject is not None:
         try:
             return examine(subject, input_shape, constraints)
@@ -147,7 +147,7 @@ def _examine(
             raise
     if constraints:
         raise ValueError("gate cannot check constraints without a model or its features.")
-    return Examination()
+    return FeasibilityResult()
 
 
 def _earlier_record(trial: Trial) -> Record:
@@ -158,7 +158,7 @@ def _earlier_record(trial: Trial) -> Record:
 
 
 def _set_constraints(
-    trial: Trial, found: Examination, earlier: Mapping[str, float]
+    trial: Trial, found: FeasibilityResult, earlier: Mapping[str, float]
 ) -> dict[str, float]:
     """Optuna's constraints are write-once, so only the new ones are set."""
     violations = found.violations(earlier)

@@ -20,8 +20,8 @@ from nas_surrogate.latency.built_in import Device, as_profile
 from nas_surrogate.latency.profile import DeviceProfile, Estimate, Precision
 from nas_surrogate.latency.settings import CPU, Settings, machine_name
 from nas_surrogate.latency.timing import Measurement, is_doubtful
+from nas_surrogate.limits.constraints import Constraint, ConstraintResult
 from nas_surrogate.names import LATENCY
-from nas_surrogate.pruning.constraints import Constraint, Finding
 
 if TYPE_CHECKING:
     from torch import nn
@@ -143,7 +143,7 @@ class LatencyConstraint(Constraint):
             warnings.warn(f"Latency will be predicted but not measured: {error}", stacklevel=4)
             return None
 
-    def _check(self, features: Features, model: nn.Module | None) -> list[Finding]:
+    def _check(self, features: Features, model: nn.Module | None) -> list[ConstraintResult]:
         if self._here is not None:
             pace.sample()  # The more often, the better a measurement can tell a slow spell.
         # Features leave out a few things that cost time, such as the size of a pooling window.
@@ -208,7 +208,7 @@ class LatencyConstraint(Constraint):
         elif len(calm) >= _MIN_FRESH_TIMINGS:
             self._profile = fitting.fit_operators(features, ms, here, "calibrated")
 
-    def _measured(self, result: Measurement) -> Finding:
+    def _measured(self, result: Measurement) -> ConstraintResult:
         broken = result.ms > self.max_ms
         if broken and result.busy and result.ms < _MAX_SLOWDOWN * self.max_ms:
             return self._finding(
@@ -216,7 +216,7 @@ class LatencyConstraint(Constraint):
             )
         return self._finding(result.ms, broken, f"measured {result}")
 
-    def _unsure(self, estimate: Estimate, note: str) -> Finding:
+    def _unsure(self, estimate: Estimate, note: str) -> ConstraintResult:
         if estimate.doubt:
             broken = self._on_unknown == "reject"
             why = f"{self._profile.card.name!r} cannot be trusted here, as {estimate.doubt}; {note}"
@@ -242,7 +242,9 @@ class LatencyConstraint(Constraint):
         low, high = estimate.interval(_SURE_LEVEL)
         return f"predicted {estimate.ms:.3g} ms ({low:.3g} to {high:.3g})"
 
-    def _finding(self, ms: float, broken: bool, evidence: str, unverified: str = "") -> Finding:
+    def _finding(
+        self, ms: float, broken: bool, evidence: str, unverified: str = ""
+    ) -> ConstraintResult:
         limit = f"the limit of {self.max_ms:.4g} ms"
         if unverified:
             verdict = (
@@ -250,7 +252,7 @@ class LatencyConstraint(Constraint):
             )
         else:
             verdict = f"{'over' if broken else 'within'} {limit}"
-        return Finding(
+        return ConstraintResult(
             name=LATENCY,
             value=ms,
             limit=self.max_ms,

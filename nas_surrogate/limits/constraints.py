@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding:
+class ConstraintResult:
     """How one model stands against one limit.
 
     Attributes:
@@ -49,7 +49,7 @@ class Constraint(ABC):
     _may_measure: ClassVar[bool] = False
 
     @abstractmethod
-    def _check(self, features: Features, model: nn.Module | None) -> list[Finding]:
+    def _check(self, features: Features, model: nn.Module | None) -> list[ConstraintResult]:
         """One finding per limit. ``model`` is None if it is not at hand or not worth running."""
 
 
@@ -74,7 +74,7 @@ class SizeConstraint(Constraint):
             if getattr(self, name) is not None:
                 check_limit(name, getattr(self, name))
 
-    def _check(self, features: Features, model: nn.Module | None) -> list[Finding]:
+    def _check(self, features: Features, model: nn.Module | None) -> list[ConstraintResult]:
         findings = []
         if self.max_params is not None:
             findings.append(_count("params", "parameters", features.params, self.max_params, ()))
@@ -85,13 +85,15 @@ class SizeConstraint(Constraint):
         return findings
 
 
-def _count(name: str, noun: str, count: int, limit: float, uncounted: tuple[str, ...]) -> Finding:
+def _count(
+    name: str, noun: str, count: int, limit: float, uncounted: tuple[str, ...]
+) -> ConstraintResult:
     broken = bool(count > limit)
     verified = broken or not uncounted
     reason = f"{count:,} {noun}, {'over' if broken else 'within'} the limit of {limit:,.0f}"
     if not verified:
         reason += f" (unverified: {', '.join(uncounted)} could not be counted)"
-    return Finding(
+    return ConstraintResult(
         name=name,
         value=float(count),
         limit=float(limit),
@@ -115,9 +117,9 @@ def as_constraints(constraints: Constraint | Iterable[Constraint]) -> list[Const
 
 def check_constraints(
     constraints: Iterable[Constraint], features: Features, model: nn.Module | None
-) -> list[Finding]:
+) -> list[ConstraintResult]:
     """Every constraint's findings, in an order that is the same for every model."""
-    findings: list[Finding] = []
+    findings: list[ConstraintResult] = []
     for constraint in sorted(constraints, key=lambda constraint: constraint._may_measure):
         is_out = any(finding.broken for finding in findings)
         findings += constraint._check(features, None if is_out else model)

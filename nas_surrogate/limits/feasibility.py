@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.features.record import feature_columns
+from nas_surrogate.limits.constraints import Constraint, ConstraintResult, check_constraints
 from nas_surrogate.names import LATENCY
-from nas_surrogate.pruning.constraints import Constraint, Finding, check_constraints
 
 if TYPE_CHECKING:
     from torch import nn
 
 
 @dataclass(frozen=True)
-class Examination:
+class FeasibilityResult:
     """A model's features, or None if there was no model, and a finding for each limit."""
 
     features: Features | None = None
-    findings: Sequence[Finding] = ()
+    findings: Sequence[ConstraintResult] = ()
 
     @property
     def is_feasible(self) -> bool:
@@ -66,12 +66,12 @@ def examine(
     subject: nn.Module | Features,
     input_shape: Sequence[int] | None,
     constraints: Sequence[Constraint],
-) -> Examination:
+) -> FeasibilityResult:
     """Count a model, unless it comes counted, and check it."""
     if isinstance(subject, Features):
-        return Examination(subject, check_constraints(constraints, subject, None))
+        return FeasibilityResult(subject, check_constraints(constraints, subject, None))
     features = extract_features(subject, input_shape)
-    return Examination(features, check_constraints(constraints, features, subject))
+    return FeasibilityResult(features, check_constraints(constraints, features, subject))
 
 
 class Miss(NamedTuple):

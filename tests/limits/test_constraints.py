@@ -3,7 +3,7 @@ import math
 import pytest
 
 from nas_surrogate import Features, SizeConstraint
-from nas_surrogate.pruning.constraints import check_constraints
+from nas_surrogate.limits.constraints import check_constraints
 
 
 def findings(constraint, **counts):

@@ -13,9 +13,9 @@ from torch import nn
 
 import nas_surrogate as ns
 from nas_surrogate.latency.settings import Settings
+from nas_surrogate.limits import latency as latency_constraint
+from nas_surrogate.limits.constraints import check_constraints
 from nas_surrogate.optuna import gate
-from nas_surrogate.pruning import latency_constraint
-from nas_surrogate.pruning.constraints import check_constraints
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:The machine is busy")
 

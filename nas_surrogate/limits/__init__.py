@@ -1,0 +1,1 @@
+"""Limits that a model must meet, for any search framework."""
