@@ -1,7 +1,7 @@
 """What each term is expected to cost before a device has been timed.
 
 Only the proportions matter, and only until timings overrule them. They were fitted on one AVX2
-core by ``python -m benchmarks.latency_defaults``.
+core by ``python -m benchmarks.latency.defaults``.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 A study sees the end of only its better trials, so it cannot learn from them how the others would
 have ended. The quantiles are therefore linear models fitted on recorded searches, in units that
-the study's own values set. ``python -m benchmarks.fit_forecast`` writes their coefficients.
+the study's own values set. ``python -m benchmarks.search.fit_forecast`` writes their coefficients.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@ import pytest
 from scipy.ndimage import gaussian_filter
 from sklearn.datasets import load_digits
 
-from benchmarks.dataset_plain import plain_measures
+from benchmarks.dataset.plain import plain_measures
 from nas_surrogate.dataset import geometry
 from nas_surrogate.dataset.images import load_images
 from nas_surrogate.dataset.measures import MEASURES, measure

@@ -8,8 +8,8 @@ import pytest
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 
 import nas_surrogate as ns
-from benchmarks import fit_prior
-from benchmarks.export_trees import export_boosting, export_forest
+from benchmarks.surrogates import fit_lemur_prior as fit_prior
+from benchmarks.surrogates.export_trees import export_boosting, export_forest
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.trees import TreeEnsemble, evaluate_terms

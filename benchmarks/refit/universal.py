@@ -1,0 +1,138 @@
+"""Fit our own universal formula on LEMUR, validate it, and write it into the package.
+
+    python -m benchmarks.refit.universal DATA [--replay]
+
+--replay also gives each pool the formula found without its dataset, as the pruner's second
+surrogate and as its only one.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import optuna
+
+from benchmarks.lemur import ELEVEN, TRUE_COUNTS, read_three_epochs
+from benchmarks.refit.common import by_row, comparison, findings_for, kept, score
+from benchmarks.search import pools
+from benchmarks.search.replay import load_pool, print_table
+from benchmarks.search.variants import make_ours
+from nas_surrogate import catalog
+from nas_surrogate.formula.expression import Expression
+from nas_surrogate.formula.operators import Operator
+from nas_surrogate.refitting.findings import FORMULA, Findings
+from nas_surrogate.refitting.observations import Observations
+from nas_surrogate.refitting.problem import Problem
+from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.validation import FIXED
+from nas_surrogate.replay.search import search
+from nas_surrogate.replay.summary import costs, geometric_mean
+from nas_surrogate.surrogates.base import Card
+from nas_surrogate.surrogates.formula import Formula
+from nas_surrogate.symbolic.algebra import Sum, as_sum
+
+NAME = "lemur-formula"
+UNSEEN = "Leaving one dataset out"
+PREDICTORS = [FORMULA, FIXED, "Linear", "Ridge", "Random forest", "Boosting", "Shipped: universal"]
+
+
+def make_card(findings: Findings, rows: Observations, inputs: tuple[str, ...]) -> Card:
+    unseen = comparison(findings, UNSEEN).scores[FORMULA]
+    return Card(
+        name=NAME,
+        target="accuracy",
+        direction="maximize",
+        units="z-score",
+        ranges={name: (rows.inputs[name].min(), rows.inputs[name].max()) for name in inputs},
+        scores={
+            "r2_unseen_dataset": round(unseen["R²"].value, 3),
+            "spearman_within_epoch_unseen_dataset": round(unseen["Spearman"].value, 3),
+        },
+        limits=(
+            "It predicts accuracy standardised within a dataset. It ranks, and needs an affine "
+            "recalibration before it is read as an accuracy.",
+            "Fitted on epochs 1, 5 and 50 of image classifiers trained with SGD at a constant "
+            "learning rate.",
+            "LEMUR dropped runs that stayed near chance, so it underrates the risk of failure.",
+        ),
+        provenance={
+            "fitted_on": catalog.load("lemur-prior").card.provenance["fitted_on"],
+            "command": "python -m benchmarks.refit.universal DATA",
+        },
+    )
+
+
+def standardised(findings: Findings, rows: Observations) -> Expression:
+    """The chosen formula, which is for the average dataset, as a z-score again."""
+    mean, spread = np.mean(list(Problem.of(rows).levels.values()), axis=0).tolist()
+    nodes = (*findings.formula.expression.nodes, mean, Operator.SUBTRACT, spread, Operator.DIVIDE)
+    parts = as_sum(Expression(nodes))
+    assert parts is not None
+    # Scaling there and back blurs a weight of 1 and an offset of 0, which take no nodes.
+    weights = {t: round(w) if abs(abs(w) - 1) < 2e-3 else w for t, w in parts.weights.items()}
+    exact = Sum(weights, parts.offset if abs(parts.offset) > 2e-3 else 0.0).nodes()
+    assert len(exact) <= next(point.n_nodes for point in findings.front if point.is_chosen)
+    return Expression(tuple(float(f"{n:.4g}") if isinstance(n, float) else n for n in exact))
+
+
+def report_replay(data: Path, findings: Findings, rows: Observations, n_seeds: int) -> None:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    table = []
+    for group in ("lemur5", "lemur50"):
+        spent: dict[str, list[np.ndarray]] = {}
+        for name in pools.GROUPS[group]:
+            pool = load_pool(data, name)
+            text = comparison(findings, UNSEEN).formulas[name.split("/")[1]]
+            bare = Formula(text, make_card(findings, rows, ()))
+            formula = Formula(text, make_card(findings, rows, bare.inputs))
+            for role in ("default", "second", "only"):
+                searches = []
+                for seed in range(n_seeds):
+                    pruner = make_ours("default", name, pool.n_steps, seed)
+                    prior, published = pruner._settings.surrogates
+                    chosen = {"second": [prior, formula], "only": [formula]}
+                    surrogates = chosen.get(role, [prior, published])
+                    pruner._settings = dataclasses.replace(pruner._settings, surrogates=surrogates)
+                    searches.append(search(pool, pruner, seed, top=0.05))
+                spent.setdefault(role, []).append(np.log(costs(searches, "steps")))
+        gains = (np.exp(np.mean(spent["default"], 0) - np.mean(spent[r], 0)) for r in chosen)
+        table.append(
+            [group, *("{:.2f} ({:.2f} to {:.2f})".format(*geometric_mean(g)) for g in gains)]
+        )
+    print_table(["Default's cost over", "As second surrogate", "As the only one"], table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--replay", action="store_true")
+    parser.add_argument("--seeds", type=int, default=50)
+    args = parser.parse_args()
+    features = [*ELEVEN, *TRUE_COUNTS, "epoch"]
+    rows = gather(
+        read_three_epochs(args.data), target="accuracy", features=features, group="dataset"
+    )
+    findings = kept("universal", lambda: findings_for(by_row(rows), 240))
+
+    unseen = comparison(findings, UNSEEN)
+    table = [[name, *(f"{own[p]:.3f}" for p in PREDICTORS)] for name, own in unseen.parts.items()]
+    table.append(
+        ["Mean", *(f"{np.mean([o[p] for o in unseen.parts.values()]):.3f}" for p in PREDICTORS)]
+    )
+    table.append(["Spearman within an epoch", *(score(unseen, p, "Spearman") for p in PREDICTORS)])
+    table += [[one.title, *(score(one, p) for p in PREDICTORS)] for one in findings.comparisons]
+    print_table(["R²", *PREDICTORS], table)
+
+    expression = standardised(findings, rows)
+    print(f"{len(expression.nodes)} nodes: {expression}\n", *findings.notes, sep="\n")
+    path = Path(catalog.__file__).parent / "surrogates" / "fitted" / f"{NAME}.json"
+    Formula(expression, make_card(findings, rows, expression.inputs)).save(path)
+    if args.replay:
+        report_replay(args.data, findings, rows, args.seeds)
+
+
+if __name__ == "__main__":
+    main()
