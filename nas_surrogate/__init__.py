@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from nas_surrogate._internal import legacy as _legacy
+
 if TYPE_CHECKING:
     from nas_surrogate.catalog import load
     from nas_surrogate.dataset.description import describe_dataset
@@ -43,6 +45,7 @@ _MODULES = {
     "refit": "refitting.run",
 }
 
+_legacy.install()
 
 _IN_OPTUNA = ("MaxTrainedTrials", "SurrogatePruner", "explain", "gate")
 

@@ -20,7 +20,7 @@ from nas_surrogate.latency.built_in import PROFILES
 from nas_surrogate.latency.cost_model import amounts_of_work
 from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM
 from nas_surrogate.latency.profile import DeviceProfile, scores
-from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.refitting.latency_baselines import predict_baselines
 
 DEVELOPMENT = ("Redmi Note 9 Pro", "STK-L21")
@@ -100,7 +100,7 @@ def write(rows: pd.DataFrame, held_out: pd.Series, name: str) -> None:
     DeviceProfile(
         card,
         dataclasses.replace(fitted._model, noise=noise),
-        Settings(machine=f"{first.device} ({first.soc})", provider=first.backend),
+        TimingSettings(machine=f"{first.device} ({first.soc})", provider=first.backend),
         unseen_kinds=("attention", "matmul", "recurrent"),
     ).save(Path(ns.__file__).parent / PROFILES[name])
 

@@ -18,7 +18,7 @@ from nas_surrogate.latency.export import Subject
 from nas_surrogate.latency.feature_records import from_record, to_record
 from nas_surrogate.latency.measure import measure
 from nas_surrogate.latency.probes import built_in_probes
-from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.settings import TimingSettings
 
 FOLDER = Path("build/latency")
 
@@ -34,7 +34,7 @@ def read(space: str, label: str = "first") -> list[dict]:
 def record(space: str, n_models: int, label: str = "first") -> None:
     """Measure one model at a time, as a search does."""
     FOLDER.mkdir(parents=True, exist_ok=True)
-    settings = Settings.here(precision="int8" if label == "int8" else "fp32")
+    settings = TimingSettings.here(precision="int8" if label == "int8" else "fp32")
     # Another seed than calibration's, since the default costs are fitted on these.
     probes = list(built_in_probes(n_models, seed=1)) if space == "probes" else []
     done = read(space, label)

@@ -1,6 +1,7 @@
 """Replay the LEMUR pools to our assessor and to NNI's, as NNI's dispatcher would call them.
 
-    python -m benchmarks.search.nni_replay DATA [--seeds 100] [--curvefitting-seeds 20] [--only lemur50]
+    python -m benchmarks.search.nni_replay DATA [--seeds 100]
+        [--curvefitting-seeds 20] [--only lemur50]
 
 The peers' searches are kept in build/nni, so an interrupted run goes on. Ours are made afresh.
 """

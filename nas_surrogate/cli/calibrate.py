@@ -159,11 +159,11 @@ def _export(args: argparse.Namespace) -> dict[str, Any]:
 
     from nas_surrogate.latency.campaign import as_subjects
     from nas_surrogate.latency.remote import export_probes
-    from nas_surrogate.latency.settings import Settings
+    from nas_surrogate.latency.settings import TimingSettings
 
     models = _models(args.models) if args.models else None
     subjects, total = as_subjects(models, args.input_shape, args.batch_size)
-    settings = Settings(batch_size=args.batch_size, precision=args.precision)
+    settings = TimingSettings(batch_size=args.batch_size, precision=args.precision)
     with tqdm(subjects, total=total, desc="Exporting", unit="model") as bar:
         names = export_probes(bar, Path(args.export).expanduser(), settings)
     return {"folder": args.export, "n_probes": len(names)}

@@ -16,7 +16,7 @@ from nas_surrogate.features import Features, extract_features
 from nas_surrogate.latency import fitting, remote
 from nas_surrogate.latency.built_in import Device, as_profile
 from nas_surrogate.latency.profile import DeviceProfile, Precision
-from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.latency.timing import Measurement
 from nas_surrogate.latency.timings_table import Timings, check_ms
 from nas_surrogate.tables import TableSource
@@ -81,11 +81,11 @@ def calibrate_device(
     start = None if base is None else as_profile(base)
     is_table = timings is not None and models is None
     _check_options(is_table, timings, probes, terms, start, time_budget)
-    stated = Settings(threads=threads, batch_size=batch_size, precision=precision)
+    stated = TimingSettings(threads=threads, batch_size=batch_size, precision=precision)
     if timings is None:
         from nas_surrogate.latency import campaign, measure
 
-        settings = Settings.here(
+        settings = TimingSettings.here(
             provider=provider, threads=threads, batch_size=batch_size, precision=precision
         )
         measure.warn_of_too_few_cores(settings)
@@ -127,8 +127,8 @@ def _check_options(
 
 
 def _pair_up(
-    models: Iterable[Any], input_shape: Sequence[int] | None, timings: Any, settings: Settings
-) -> tuple[list[Features], Floats, Settings]:
+    models: Iterable[Any], input_shape: Sequence[int] | None, timings: Any, settings: TimingSettings
+) -> tuple[list[Features], Floats, TimingSettings]:
     from nas_surrogate.latency.campaign import check_models, with_shape
 
     features = [
@@ -155,7 +155,7 @@ def _pair_up(
 def _fit_models(
     features: Sequence[Features],
     ms: Floats,
-    settings: Settings,
+    settings: TimingSettings,
     base: DeviceProfile | None,
     name: str,
 ) -> DeviceProfile:
@@ -174,7 +174,7 @@ def _fit_file(
     source: Any,
     probes: str | os.PathLike[str] | None,
     texts: Sequence[str] | None,
-    stated: Settings,
+    stated: TimingSettings,
     base: DeviceProfile | None,
     name: str,
 ) -> DeviceProfile:

@@ -23,7 +23,7 @@ from nas_surrogate.latency.export import MeasurementError, Subject
 from nas_surrogate.latency.feature_records import to_record
 from nas_surrogate.latency.measure import measure_together
 from nas_surrogate.latency.probes import N_PROBES, built_in_probes
-from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.latency.timing import Measurement, is_doubtful
 
 _FORMAT = FileFormat("nas-surrogate-progress", "a calibration's progress", ("settings", "ms"))
@@ -69,7 +69,7 @@ def with_shape(item: Any, input_shape: Sequence[int] | None) -> tuple[Any, Any]:
 
 def time_models(
     subjects: Iterable[Subject],
-    settings: Settings,
+    settings: TimingSettings,
     *,
     total: int | None,
     resume: Path | None,
@@ -110,7 +110,7 @@ def time_models(
 class _Log:
     """The timings so far, kept in a file if there is one."""
 
-    def __init__(self, path: Path | None, settings: Settings) -> None:
+    def __init__(self, path: Path | None, settings: TimingSettings) -> None:
         self.path = path
         self.settings = settings
         self.ms: dict[str, float] = {}
@@ -134,7 +134,7 @@ class _Log:
         return done
 
     def _parse(self, document: Mapping[str, Any]) -> dict[str, float]:
-        if differences := Settings.from_json(document["settings"]).differences(self.settings):
+        if differences := TimingSettings.from_json(document["settings"]).differences(self.settings):
             raise ValueError(
                 f"Its timings were made with {'; '.join(differences)}. Delete it to start again."
             )

@@ -15,7 +15,7 @@ from nas_surrogate.latency.cost_model import CostModel, amounts_of_work
 from nas_surrogate.latency.costs import DEFAULT_MS, GROUP_OF
 from nas_surrogate.latency.posterior import Posterior, fit_costs
 from nas_surrogate.latency.profile import DeviceProfile, model_columns, scores
-from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.latency.terms import CHANNEL_BLOCKS
 from nas_surrogate.surrogates.base import Card
 
@@ -43,7 +43,7 @@ _DISTINCT_KINDS = (("attention", "matmul"), ("recurrent",))
 
 
 def fit_operators(
-    features: Sequence[Features], ms: Floats, settings: Settings, name: str
+    features: Sequence[Features], ms: Floats, settings: TimingSettings, name: str
 ) -> DeviceProfile:
     """Price every operator term, starting from the default costs."""
     _check_enough(len(ms))
@@ -75,7 +75,7 @@ def fit_operators(
 
 
 def fit_table(
-    table: Table, ms: Floats, terms: Sequence[Expression], settings: Settings, name: str
+    table: Table, ms: Floats, terms: Sequence[Expression], settings: TimingSettings, name: str
 ) -> DeviceProfile:
     """Price a constant and the given terms, starting from equal shares of the time."""
     _check_enough(len(ms))
@@ -103,7 +103,7 @@ def update(
     base: DeviceProfile,
     table: Table,
     ms: Floats,
-    settings: Settings,
+    settings: TimingSettings,
     name: str,
     features: Sequence[Features] = (),
 ) -> DeviceProfile:

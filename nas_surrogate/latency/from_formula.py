@@ -10,7 +10,7 @@ import numpy as np
 from nas_surrogate.latency.cost_model import CostModel
 from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM, MIN_NOISE
 from nas_surrogate.latency.profile import SEARCHED, DeviceProfile
-from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.surrogates.formula import Formula
 
 # A formula's card has no range of ms. The ranges of its inputs bound it instead.
@@ -38,4 +38,4 @@ def profile_from_formula(formula: Formula) -> DeviceProfile:
         ms_range=_ANY_MS,
     )
     card = dataclasses.replace(card, provenance={**card.provenance, SEARCHED: card.name})
-    return DeviceProfile(card, model, Settings())
+    return DeviceProfile(card, model, TimingSettings())

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from nas_surrogate.latency.export import MeasurementError, Subject, export, first_line
-from nas_surrogate.latency.settings import CPU, Settings, n_usable_cores
+from nas_surrogate.latency.settings import CPU, TimingSettings, n_usable_cores
 from nas_surrogate.latency.timing import Measurement, time_interleaved
 
 # Two measurements at once would slow each other down.
@@ -56,7 +56,7 @@ def measure_latency(
         >>> measure_latency(nn.Conv2d(3, 8, 3), (3, 32, 32)).ms < 100
         True
     """
-    settings = Settings.here(provider=provider, threads=threads, precision=precision)
+    settings = TimingSettings.here(provider=provider, threads=threads, precision=precision)
     subject = Subject.of(model, input_shape, args=args, kwargs=kwargs, batch_size=batch_size)
     settings = dataclasses.replace(settings, batch_size=subject.inputs.batch_size)
     warn_of_too_few_cores(settings)
@@ -70,7 +70,7 @@ def measure_latency(
     return measurement
 
 
-def warn_of_too_few_cores(settings: Settings) -> None:
+def warn_of_too_few_cores(settings: TimingSettings) -> None:
     """Warn if the threads will have to take turns."""
     if (settings.threads or 1) > n_usable_cores():
         warnings.warn(
@@ -80,7 +80,7 @@ def warn_of_too_few_cores(settings: Settings) -> None:
         )
 
 
-def measure(subject: Subject, settings: Settings) -> Measurement:
+def measure(subject: Subject, settings: TimingSettings) -> Measurement:
     """Time one model. Raises ``MeasurementError`` if it cannot be exported or run."""
     [result] = measure_together([subject], settings)
     if isinstance(result, MeasurementError):
@@ -89,7 +89,7 @@ def measure(subject: Subject, settings: Settings) -> Measurement:
 
 
 def measure_together(
-    subjects: Sequence[Subject], settings: Settings
+    subjects: Sequence[Subject], settings: TimingSettings
 ) -> list[Measurement | MeasurementError]:
     """Time some models in turns. One that fails gets its error in place of a measurement."""
     results: dict[int, Measurement | MeasurementError] = {}
@@ -105,9 +105,9 @@ def measure_together(
     return [results[index] for index in range(len(subjects))]
 
 
-def _load(subject: Subject, settings: Settings) -> Callable[[], object]:
+def _load(subject: Subject, settings: TimingSettings) -> Callable[[], object]:
     """Return a function that runs the model once."""
-    # Imported late, as it needs the runtime, whose absence `Settings.here` explains.
+    # Imported late, as it needs the runtime, whose absence `TimingSettings.here` explains.
     from nas_surrogate.latency.time_probes import IdleProviderError, load_model
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -17,7 +17,7 @@ from nas_surrogate.latency.cost_model import CostModel, amounts_in_row, amounts_
 from nas_surrogate.latency.costs import DEFAULT_MS
 from nas_surrogate.latency.integer_terms import IntegerTally
 from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM
-from nas_surrogate.latency.settings import PRECISIONS, Settings
+from nas_surrogate.latency.settings import PRECISIONS, TimingSettings
 from nas_surrogate.latency.terms import CHANNEL_BLOCKS, Tally
 from nas_surrogate.surrogates.base import Card, Surrogate
 
@@ -75,7 +75,7 @@ class DeviceProfile(Surrogate):
         self,
         card: Card,
         model: CostModel,
-        settings: Settings,
+        settings: TimingSettings,
         *,
         channel_block: int | None = None,
         unseen_kinds: tuple[str, ...] = (),
@@ -221,7 +221,7 @@ class DeviceProfile(Surrogate):
         return cls(
             card,
             CostModel.from_json(body["sum"]),
-            Settings.from_json(body["settings"]),
+            TimingSettings.from_json(body["settings"]),
             channel_block=block,
             unseen_kinds=tuple(check_choice("An unseen kind", k, get_args(Kind)) for k in kinds),
         )

@@ -14,7 +14,7 @@ from nas_surrogate._internal.checks import check_mapping
 from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.features import Features
 from nas_surrogate.latency.feature_records import from_record, to_record
-from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.latency.timings_table import Timings
 from nas_surrogate.tables import find_column
 
@@ -28,7 +28,7 @@ SCRIPT = "time_probes.py"
 _FORMAT = FileFormat("nas-surrogate-probes", "a list of probes", ("settings", "probes"))
 
 
-def export_probes(subjects: Iterable[Subject], folder: Path, settings: Settings) -> list[str]:
+def export_probes(subjects: Iterable[Subject], folder: Path, settings: TimingSettings) -> list[str]:
     """Write each model, their features, an empty table of timings and a script that fills it in.
 
     If it fails, it leaves nothing behind.
@@ -56,7 +56,7 @@ def export_probes(subjects: Iterable[Subject], folder: Path, settings: Settings)
         raise
 
 
-def _write_probes(subjects: Iterable[Subject], folder: Path, settings: Settings) -> list[str]:
+def _write_probes(subjects: Iterable[Subject], folder: Path, settings: TimingSettings) -> list[str]:
     from nas_surrogate.latency.export import MeasurementError, export
 
     probes = {}
@@ -81,7 +81,7 @@ def probe_column(timings: Timings) -> str | None:
     return find_column(timings.table, "probe", "model", "name", "file")
 
 
-def match_probes(timings: Timings, folder: Path) -> tuple[list[Features], Settings]:
+def match_probes(timings: Timings, folder: Path) -> tuple[list[Features], TimingSettings]:
     """The features of each timing's probe, and what is known of the settings."""
     if not (folder / MANIFEST).is_file():
         raise ValueError(
@@ -110,6 +110,8 @@ def match_probes(timings: Timings, folder: Path) -> tuple[list[Features], Settin
     return [probes[name] for name in names], exported.filled_from(stated)
 
 
-def _parse(document: Mapping[str, Any]) -> tuple[Settings, dict[str, Features]]:
+def _parse(document: Mapping[str, Any]) -> tuple[TimingSettings, dict[str, Features]]:
     probes = check_mapping("probes", document["probes"])
-    return Settings.from_json(document["settings"]), {k: from_record(v) for k, v in probes.items()}
+    return TimingSettings.from_json(document["settings"]), {
+        k: from_record(v) for k, v in probes.items()
+    }

@@ -19,13 +19,16 @@ from nas_surrogate._internal.checks import (
     check_text,
 )
 from nas_surrogate._internal.extras import import_extra
+from nas_surrogate._internal.legacy import former_names
+
+__getattr__ = former_names(__name__)
 
 CPU = "CPUExecutionProvider"
 PRECISIONS = ("fp32", "int8")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class TimingSettings:
     """How models were run. ``None`` stands for unknown, as for timings made elsewhere.
 
     Attributes:
@@ -58,7 +61,7 @@ class Settings:
     @classmethod
     def here(
         cls, *, provider: str = CPU, threads: int = 1, batch_size: int = 1, precision: str = "fp32"
-    ) -> Settings:
+    ) -> TimingSettings:
         """The settings of a measurement on this machine. Raises if they cannot be met."""
         runtime = import_extra("onnxruntime", extra="latency")
         return cls(
@@ -71,12 +74,12 @@ class Settings:
         )
 
     @classmethod
-    def from_json(cls, record: Any) -> Settings:
+    def from_json(cls, record: Any) -> TimingSettings:
         """The inverse of ``dataclasses.asdict``."""
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(**check_record("settings", record, required=(), optional=names))
 
-    def differences(self, other: Settings) -> list[str]:
+    def differences(self, other: TimingSettings) -> list[str]:
         """Each setting that both know and that differs, in words."""
         theirs = dataclasses.asdict(other)
         return [
@@ -85,7 +88,7 @@ class Settings:
             if None not in (value, theirs[name]) and value != theirs[name]
         ]
 
-    def filled_from(self, other: Settings) -> Settings:
+    def filled_from(self, other: TimingSettings) -> TimingSettings:
         """These settings, and the other's where these are unknown."""
         return dataclasses.replace(other, **self._known())
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nas_surrogate.latency import pace
-from nas_surrogate.latency.settings import CPU, Settings
+from nas_surrogate.latency.settings import CPU, TimingSettings
 
 _N_ROUNDS = 15
 _MIN_ROUNDS = 3
@@ -42,7 +42,7 @@ class Measurement:
     spread_ms: float
     rounds_ms: tuple[float, ...] = field(repr=False)
     busy: bool
-    settings: Settings
+    settings: TimingSettings
     _pace: float = field(default=0.0, repr=False, compare=False)
 
     def __str__(self) -> str:
@@ -68,7 +68,9 @@ class Round(NamedTuple):
     pace: float = 0.0
 
 
-def time_interleaved(runs: Sequence[Callable[[], object]], settings: Settings) -> list[Measurement]:
+def time_interleaved(
+    runs: Sequence[Callable[[], object]], settings: TimingSettings
+) -> list[Measurement]:
     """Time each callable. They take turns, so that a slow spell is shared and then outvoted."""
     for run in runs:
         run()  # The first runs allocate memory and pick kernels.
@@ -83,7 +85,7 @@ def time_interleaved(runs: Sequence[Callable[[], object]], settings: Settings) -
     return [summarize(done, settings) for done in rounds]
 
 
-def summarize(rounds: Sequence[Round], settings: Settings) -> Measurement:
+def summarize(rounds: Sequence[Round], settings: TimingSettings) -> Measurement:
     """One figure from the rounds, leaving out those that were disturbed if enough remain."""
     calm = _calm(rounds, settings)
     busy = len(calm) < _MIN_ROUNDS
@@ -109,7 +111,7 @@ def is_doubtful(measurement: Measurement) -> bool:
     return measurement.busy or measurement._pace > pace.slow_threshold()
 
 
-def _calm(rounds: Sequence[Round], settings: Settings) -> list[Round]:
+def _calm(rounds: Sequence[Round], settings: TimingSettings) -> list[Round]:
     threshold = pace.slow_threshold()
     # With an accelerator the thread may sleep while it waits, which is no sign of load.
     share = _MIN_CPU_SHARE if settings.provider == CPU else 0.0
@@ -120,7 +122,7 @@ def _calm(rounds: Sequence[Round], settings: Settings) -> list[Round]:
     ]
 
 
-def _is_enough(rounds: Sequence[Round], settings: Settings) -> bool:
+def _is_enough(rounds: Sequence[Round], settings: TimingSettings) -> bool:
     calm = _calm(rounds, settings)
     if len(calm) >= _N_ROUNDS or len(rounds) >= 3 * _N_ROUNDS:
         return True

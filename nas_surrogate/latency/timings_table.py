@@ -14,7 +14,7 @@ import pandas as pd
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.tables import TableSource, find_column, numeric_column, read_table
 from nas_surrogate.tables.columns import stray_word
 
@@ -66,7 +66,7 @@ class Timings:
             )
         return cls(table[is_timed].drop(columns=column).reset_index(drop=True), ms[is_timed])
 
-    def settings(self, may_vary: Sequence[str] = ()) -> Settings:
+    def settings(self, may_vary: Sequence[str] = ()) -> TimingSettings:
         """What the table says it was timed with. A profile is for one device and one setting."""
         known: dict[str, Any] = {}
         for name, spellings in _SETTING_NAMES.items():
@@ -84,7 +84,7 @@ class Timings:
                 known[name] = int(value) if value.is_integer() else value
             elif len(values) == 1:
                 known[name] = str(values[0]).lower() if name == "precision" else str(values[0])
-        return Settings(**known)
+        return TimingSettings(**known)
 
     def columns(self, names: Sequence[str], precision: str | None) -> dict[str, Floats]:
         """These columns as numbers, whatever their letter case and punctuation in the table."""

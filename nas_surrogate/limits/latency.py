@@ -18,7 +18,7 @@ from nas_surrogate.features import Features
 from nas_surrogate.latency import fitting, pace
 from nas_surrogate.latency.built_in import Device, as_profile
 from nas_surrogate.latency.profile import DeviceProfile, Estimate, Precision
-from nas_surrogate.latency.settings import CPU, Settings, machine_name
+from nas_surrogate.latency.settings import CPU, TimingSettings, machine_name
 from nas_surrogate.latency.timing import Measurement, is_doubtful
 from nas_surrogate.limits.constraints import Constraint, ConstraintResult
 from nas_surrogate.names import LATENCY
@@ -82,7 +82,7 @@ class LatencyConstraint(Constraint):
         self._risk = risk
         self._on_unknown = check_choice("on_unknown", on_unknown, ("keep", "reject"))
         self._base = self._profile = as_profile(device)
-        self._wanted = Settings(threads=threads, precision=precision)
+        self._wanted = TimingSettings(threads=threads, precision=precision)
         self._measure = measure
         self._timed: dict[tuple[Features, str], Measurement] = {}
         self._warned: set[str] = set()
@@ -108,7 +108,7 @@ class LatencyConstraint(Constraint):
         """Decide whether to measure here, and whether the profile is for the wanted settings."""
         made, name = self._base.settings, self._base.card.name
         is_ours = made.machine is not None and (made.runtime or "").startswith("onnxruntime")
-        self._here: Settings | None = None
+        self._here: TimingSettings | None = None
         if self._measure or (self._measure is None and is_ours and made.machine == machine_name()):
             self._here = self._local_settings(made.provider if is_ours else None)
         elif self._measure is None and is_ours:
@@ -128,10 +128,10 @@ class LatencyConstraint(Constraint):
             self._mismatch = "another device"
             warnings.warn(self._base._not_calibrated(), stacklevel=3)
 
-    def _local_settings(self, provider: str | None) -> Settings | None:
+    def _local_settings(self, provider: str | None) -> TimingSettings | None:
         made = self._base.settings
         try:
-            return Settings.here(
+            return TimingSettings.here(
                 provider=provider or CPU,
                 threads=self._wanted.threads or made.threads or 1,
                 batch_size=made.batch_size or 1,
@@ -195,7 +195,7 @@ class LatencyConstraint(Constraint):
             self._learn(self._here)
         return result
 
-    def _learn(self, here: Settings) -> None:
+    def _learn(self, here: TimingSettings) -> None:
         """Fit all measurements again from the first profile, so that their order is immaterial."""
         calm = [(key[0], one.ms) for key, one in self._timed.items() if not is_doubtful(one)]
         calm = [(features, ms) for features, ms in calm if features.calls]

@@ -21,8 +21,7 @@ from nas_surrogate.logs.record import (
     Record,
     breaks_a_constraint,
 )
-from nas_surrogate.logs.trial import LoggedTrial, TrialLog
-from nas_surrogate.refitting.sources.states import State, state_of
+from nas_surrogate.logs.trial import LoggedTrial, State, TrialLog, state_of
 from nas_surrogate.tables import find_column, numeric_column
 
 _OWN_KEYS = (DECISION_KEY, RECORD_KEY, PRUNER_KEY, GAVE_UP_KEY)

@@ -21,9 +21,9 @@ from nni.nas.strategy.middleware import Filter
 from nas_surrogate._internal.checks import check_choice
 from nas_surrogate.logs.nni_metrics import value_of
 from nas_surrogate.logs.nni_store import CHECKPOINTS, LEDGER, MODES, Entry, Mode
+from nas_surrogate.nni._checker import ConstraintChecker
 from nas_surrogate.nni._config import read_constraints, read_shape
 from nas_surrogate.nni._explain import folder_of
-from nas_surrogate.nni._screen import Screen
 from nas_surrogate.nni._search import Search
 from nas_surrogate.pruning.settings import Settings
 from nas_surrogate.surrogates.base import Surrogate
@@ -35,7 +35,7 @@ _MAX_BROKEN_AT_FIRST = 10
 class _Link(Filter):
     """A filter that shares one search with our other links in its chain."""
 
-    def __init__(self, screen: Screen, metric_for_invalid: float | None) -> None:
+    def __init__(self, screen: ConstraintChecker, metric_for_invalid: float | None) -> None:
         super().__init__(self._admits, metric_for_invalid, patience=sys.maxsize)
         self._screen = screen
         self._search = Search()
@@ -139,7 +139,9 @@ def constraint_filter(
             search ends with a warning that gives the nearest miss. Once one has passed, after
             five times as many.
     """
-    screen = Screen(read_constraints(constraints), read_shape(input_shape), max_infeasible)
+    screen = ConstraintChecker(
+        read_constraints(constraints), read_shape(input_shape), max_infeasible
+    )
     return _ConstraintFilter(screen, metric_for_invalid)
 
 
@@ -175,7 +177,9 @@ class SurrogateGate(_Link):
     ) -> None:
         check_choice("optimize_mode", optimize_mode, MODES)
         self._input_shape = read_shape(input_shape)
-        super().__init__(Screen((), self._input_shape, max_infeasible=200), metric_for_invalid)
+        super().__init__(
+            ConstraintChecker((), self._input_shape, max_infeasible=200), metric_for_invalid
+        )
         self._mode = optimize_mode
         # Nothing is stopped here, so the first model finishes.
         self._settings = Settings.from_options(

@@ -1,7 +1,7 @@
 """The constants of the decisions, in one place.
 
 Those of the ranking, the gate and the allowance were chosen by an evolution strategy on the pools
-that ``benchmarks.search.pools.TUNING`` lists. The safeguards were set by hand. None is a user's option.
+that the benchmarks list. The safeguards were set by hand. None is a user's option.
 """
 
 from __future__ import annotations

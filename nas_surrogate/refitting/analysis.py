@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from nas_surrogate.formula.expression import Expression
-from nas_surrogate.pruning import settings
 from nas_surrogate.refitting import confounding
 from nas_surrogate.refitting.baselines import SHIPPED
 from nas_surrogate.refitting.cards import Maker, make_card
@@ -22,6 +21,7 @@ from nas_surrogate.refitting.searches import MIN_FOLDS, Searches, Setup, run_sea
 from nas_surrogate.refitting.splits import MAX_TRAINING_ROWS
 from nas_surrogate.refitting.validation import HeldOut, Validation, finished
 from nas_surrogate.refitting.verdict import judge
+from nas_surrogate.surrogates import base
 from nas_surrogate.surrogates.base import Surrogate
 from nas_surrogate.symbolic.constants import tune
 
@@ -58,7 +58,7 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
         index, chosen = 0, Expression((_mean(problem),))
     scores = {"n_rows": len(problem), **(_card_scores(folds) if folds else {})}
     if not chosen.inputs:
-        scores.pop(settings.SPEARMAN, None)
+        scores.pop(base.SPEARMAN, None)
     how = f"{setup.engine.describe()}, seed {setup.seed}"
     card = make_card(problem, label, scores=scores, limits=verdict.warnings, how=how)
     maker = Maker(problem, searches.domain, card)
@@ -126,11 +126,11 @@ def _refined(expression: Expression, problem: Problem, searches: Searches, seed:
 
 def _card_scores(folds: HeldOut) -> dict[str, float]:
     own, rows = folds.comparison.scores[FORMULA], folds.rows
-    r2 = dict(zip((settings.R2 + end for end in ("", "_low", "_high")), own[R2], strict=True))
+    r2 = dict(zip((base.R2 + end for end in ("", "_low", "_high")), own[R2], strict=True))
     if not rows.rows.is_latency:
         prior = folds.comparison.scores.get(f"{SHIPPED}lemur-prior")
-        of_prior = {settings.PRIOR_SPEARMAN: prior[SPEARMAN].value} if prior else {}
-        return {**r2, settings.SPEARMAN: own[SPEARMAN].value, **of_prior}
+        of_prior = {base.PRIOR_SPEARMAN: prior[SPEARMAN].value} if prior else {}
+        return {**r2, base.SPEARMAN: own[SPEARMAN].value, **of_prior}
     ratios = from_scale(folds.predicted[FORMULA], rows.link) / rows.rows.target
     return {**r2, "log_error_sd": math.sqrt(np.mean(np.square(np.log(np.maximum(ratios, 0.01)))))}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -14,11 +13,8 @@ from nas_surrogate._internal.columns import Floats, Table, read_columns
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.surrogates.base import Card, Surrogate
-from nas_surrogate.surrogates.leaf_tables import LeafTables, tabulate
 
 _BLOCK_ROWS = 512
-# Fewer rows than this would not repay the making of tables.
-_MIN_TABLE_ROWS = 32
 _NODE_FIELDS = ("term", "number", "left", "unknown_left")
 
 
@@ -87,16 +83,10 @@ class TreeEnsemble(Surrogate):
     def predict(self, table: Table) -> Floats:
         """One prediction per row."""
         values = evaluate_terms(self._terms, table)
-        tables = self._tables if len(values) >= _MIN_TABLE_ROWS else None
-        add_up = self._walk if tables is None else tables.add_up
         result = np.empty(len(values))
         for start in range(0, len(values), _BLOCK_ROWS):
-            result[start : start + _BLOCK_ROWS] = add_up(values[start : start + _BLOCK_ROWS])
+            result[start : start + _BLOCK_ROWS] = self._walk(values[start : start + _BLOCK_ROWS])
         return self._base + result
-
-    @cached_property
-    def _tables(self) -> LeafTables | None:
-        return tabulate(self._roots, self._term, self._number, self._left, self._unknown_left)
 
     def _walk(self, values: Floats) -> Floats:
         # Two copies of each term: in the first, unknown goes right; in the second, left.

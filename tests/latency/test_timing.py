@@ -6,9 +6,9 @@ import itertools
 import pytest
 
 from nas_surrogate.latency import pace, timing
-from nas_surrogate.latency.settings import CPU, Settings
+from nas_surrogate.latency.settings import CPU, TimingSettings
 
-ONE_THREAD = Settings(provider=CPU, threads=1)
+ONE_THREAD = TimingSettings(provider=CPU, threads=1)
 
 
 class Machine:
@@ -78,7 +78,7 @@ def test_a_shared_core_is_busy_and_the_cpu_time_is_used(machine):
 
 def test_waiting_for_an_accelerator_is_not_load(machine):
     machine.wait = lambda now: 3.0
-    settings = Settings(provider="CUDAExecutionProvider", threads=1)
+    settings = TimingSettings(provider="CUDAExecutionProvider", threads=1)
     [result] = timing.time_interleaved([machine.model(10)], settings)
     assert (result.busy, result.ms) == (False, pytest.approx(30))
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import nas_surrogate as ns
-from nas_surrogate.latency.settings import Settings
+from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.limits import latency as latency_constraint
 from nas_surrogate.limits.constraints import check_constraints
 from nas_surrogate.optuna import gate
@@ -40,7 +40,7 @@ def make_profile(**settings):
     ms *= np.random.default_rng(0).lognormal(0, 0.03, len(ms))
     precision = settings.get("precision", "fp32")
     profile = ns.calibrate_device(features, timings=ms, name="slow", precision=precision)
-    profile.settings = dataclasses.replace(Settings.here(), **settings)
+    profile.settings = dataclasses.replace(TimingSettings.here(), **settings)
     return profile
 
 
@@ -166,7 +166,7 @@ def test_measuring_here_replaces_a_profile_of_something_else(calm):
         constraint = ns.LatencyConstraint(1e7, "latency-cpu", measure=True)
     reasons = [check(constraint, cnn(width)).reason for width in (*range(8, 136, 16), 64)]
     assert [reason.split()[0] for reason in reasons] == ["measured"] * 8 + ["predicted"]
-    assert constraint.profile.settings == Settings.here()
+    assert constraint.profile.settings == TimingSettings.here()
 
 
 @pytest.mark.parametrize(

@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import re
-from typing import Literal, TypeAlias
-
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.columns import listing
+from nas_surrogate.logs.trial import State, state_of
 from nas_surrogate.refitting.sources.inputs import as_numbers
 from nas_surrogate.refitting.sources.sheet import Remarks
 from nas_surrogate.tables import find_column
 
-State: TypeAlias = Literal["complete", "pruned", "failed", "running"]
-
-_WORDS: dict[State, str] = {
-    "complete": "completed?|finished|succe(ss|ssful|eded)|done|ok|terminated|converged|trained",
-    "pruned": "pruned|(early)?stop(ped)?|killed|(user|sys)?cancell?ed|rejected|timed?out|aborted",
-    "failed": "fail(ed|ure)?|error(ed)?|crash(ed)?|oom|diverged",
-    "running": "running|waiting|pending|queued|paused|scheduled",
-}
 _STATE_NAMES = ["state", "status", "trial_state", "trial_status", "run_state", "run_status"]
 # Each flag with the state that it shows, and the value that shows it.
 _FLAGS: dict[str, tuple[State, bool]] = {
@@ -35,12 +25,6 @@ _FLAGS: dict[str, tuple[State, bool]] = {
     "succeeded": ("failed", False),
 }
 _ANSWERS = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
-
-
-def state_of(word: object) -> State | None:
-    """The state that a word such as ``EARLY_STOPPED`` stands for, if it is a known one."""
-    key = re.sub(r"[\W_]", "", str(word).lower()).removeprefix("trialstate")
-    return next((state for state, words in _WORDS.items() if re.fullmatch(words, key)), None)
 
 
 def row_states(table: pd.DataFrame, remarks: Remarks) -> NDArray[np.str_] | None:

@@ -16,7 +16,7 @@ from nas_surrogate.nni._search import Search
 _PATIENCE_AFTER_A_FIT = 5
 
 
-class Screen:
+class ConstraintChecker:
     """The limits of one search.
 
     Attributes:

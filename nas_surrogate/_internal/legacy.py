@@ -1,0 +1,98 @@
+"""Lets pickles of earlier releases find the classes that have since moved or gone.
+
+A module that is gone is made up on import. One that is still there, but has lost a name, sets
+``__getattr__ = former_names(__name__)``. Each class converts its own old state in ``__setstate__``.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, Self
+
+_PACKAGE = "nas_surrogate."
+
+# For each former module and name, where it is now. None means that only its state is still read.
+_ALIASES: dict[str, dict[str, str | None]] = {
+    "accuracy": {},
+    "accuracy.dataset": {},
+    "accuracy.dataset.correction": {
+        "Axis": "dataset.correction:Axis",
+        "Correction": "dataset.correction:Correction",
+    },
+    "accuracy.dataset.curve": {
+        "LearningCurve": "dataset.curve:LearningCurve",
+        "Term": "dataset.curve:Term",
+    },
+    "accuracy.dataset.description": {
+        "DatasetDescription": "dataset.description:DatasetDescription"
+    },
+    "accuracy.dataset.surrogate": {
+        "DatasetSurrogate": "dataset.surrogate:DatasetSurrogate",
+        "Stage2": "dataset.surrogate:Stage2",
+        "Task": "dataset.surrogate:Task",
+    },
+    "accuracy.leaf_tables": {"LeafTables": None},
+    "accuracy.trees": {"TreeEnsemble": "surrogates.trees:TreeEnsemble"},
+    "formula.formula": {"Formula": "surrogates.formula:Formula"},
+    "formula.grouped": {"GroupedFormula": "surrogates.formula:GroupedFormula"},
+    "formula.surrogate": {"Card": "surrogates.base:Card"},
+    "latency.settings": {"Settings": "latency.settings:TimingSettings"},
+    "nni._inner": {"InnerTuner": "nni._tuner:InnerTuner"},
+    "nni._screen": {"Screen": "nni._checker:ConstraintChecker"},
+    "pruning.constraints": {"SizeConstraint": "limits.constraints:SizeConstraint"},
+    "pruning.forecast": {"Forecast": "logs.record:Forecast"},
+    "pruning.latency_constraint": {"LatencyConstraint": "limits.latency:LatencyConstraint"},
+    "pruning.record": {"Record": "logs.record:Record"},
+    "pruning.rule": {"Rule": None},
+    "pruning.settings": {"Settings": None},
+    "refitting.sources": {},
+    "refitting.sources.nni_ledger": {"Entry": "logs.nni_store:Entry"},
+}
+
+
+class Retired:
+    """Holds the state of an object whose class is gone, for its owner to read."""
+
+    def __new__(cls, *fields: object) -> Self:
+        return super().__new__(cls)
+
+
+def former_names(module: str) -> Callable[[str], Any]:
+    """The ``__getattr__`` of a module, which finds the names that it once had."""
+    aliases = _ALIASES[module.removeprefix(_PACKAGE)]
+
+    def find(name: str) -> Any:
+        if name not in aliases:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        if (place := aliases[name]) is None:
+            return Retired
+        new_module, _, new_name = place.partition(":")
+        return getattr(importlib.import_module(_PACKAGE + new_module), new_name)
+
+    return find
+
+
+class _FormerModules:
+    """The last of the import system's finders, so it is asked only for what does not exist."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.startswith(_PACKAGE) and name.removeprefix(_PACKAGE) in _ALIASES:
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = former_names(module.__name__)
+
+
+def install() -> None:
+    """Make the former modules importable."""
+    sys.meta_path.append(_FormerModules())
