@@ -1,23 +1,265 @@
-"""The usual names of parameters, metrics and columns."""
+"""The usual names of parameters, metrics and columns, whatever their case and punctuation."""
 
 from __future__ import annotations
 
 import re
+import unicodedata
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Literal, TypeAlias
 
-LATENCY = "latency_ms"
-_USUAL_NAMES = {
-    "lr": r"(\w+_)?(lr|learning_?rate)(_init|_0)?|lr0|eta0?",
-    "batch": r"(\w*train_|mini_?)?(batch(_?size)?|bsz?)",
+Direction: TypeAlias = Literal["maximize", "minimize"]
+State: TypeAlias = Literal["complete", "pruned", "failed", "running"]
+
+# Matching
+
+
+def find_name(names: Iterable[str], *wanted: str) -> str | None:
+    """The spelling among ``names``, or a table's columns, of the first of ``wanted`` that is there.
+
+    Letter case, accents, spaces, underscores and other punctuation are ignored.
+
+    Raises:
+        ValueError: If several names match one and none is spelled exactly like it.
+
+    Example:
+        >>> find_name(["Run ID", "lr"], "trial", "run_id")
+        'Run ID'
+    """
+    spellings: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
+        spellings.setdefault(_key(name), []).append(name)
+    for name in wanted:
+        matches = spellings.get(_key(name), ())
+        if name in matches:
+            return name
+        if len(matches) > 1:
+            raise ValueError(f"The columns {matches} could each be {name!r}. Rename all but one.")
+        if matches:
+            return matches[0]
+    return None
+
+
+def named_column(names: Iterable[str], option: str, name: str) -> str:
+    """The column that an option names, with or without the prefix of its group."""
+    names = list(names)
+    bare = re.sub(rf"^(?:(?:params|user_attrs)[_.]|{PARAMS_GROUP.pattern})", "", name)
+    column = find_name(names, name, f"params.{name}", bare)
+    if column is None:
+        hint = " Give each name separately, with no commas." if "," in name else ""
+        raise ValueError(f"{option} names {name!r}, but the columns are {listing(names)}.{hint}")
+    return column
+
+
+def listing(values: Sequence[object], limit: int = 30) -> str:
+    """Some values for a message."""
+    more = f" and {len(values) - limit} more" if len(values) > limit else ""
+    return ", ".join(map(str, values[:limit])) + more
+
+
+def words_in_order(name: str) -> list[str]:
+    """The words of a name in lower case and without accents, each with the digits after it."""
+    return re.findall(r"[^\W\d_]+\d*", _snake_case(name))
+
+
+def words_of(name: str) -> set[str]:
+    """The words of a name, with and without their digits."""
+    return {form for word in words_in_order(name) for form in (word, word.rstrip("0123456789"))}
+
+
+@lru_cache(maxsize=2**14)
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", name).casefold())
+
+
+@lru_cache(maxsize=2**14)
+def _snake_case(name: str) -> str:
+    plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    # Humps part words, but not those of mAP and IoU.
+    plain = re.sub(r"(?<![A-Za-z])(m?IoU|mAP)(?![a-z])", lambda match: match[0].lower(), plain)
+    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", plain).strip("_").lower()
+
+
+# Hyperparameters
+
+PARAMS_GROUP = re.compile(r"(params|parameters|hparams|hyperparameters|config)[./]", re.IGNORECASE)
+ADAPTIVE_OPTIMIZER = re.compile("adam|rmsprop|lamb|lion|adabelief|adafactor", re.IGNORECASE)
+
+_ROLES = {
+    "lr": r"(\w+_)?(lr|learn(ing)?_?rate)(_init(ial)?|_0)?|lr0|eta0?",
+    "batch": r"(\w*train(ing)?_|mini_?)?(batch(_?size)?|bsz?)",
     "momentum": r"(sgd_)?mom(entum)?",
-    "dropout": r"(\w+_)?(dropout(_?\w+)?|drop_?(rate|prob))|p_?drop|drop",
+    "dropout": r"(\w+_)?(drop_?out(_?\w+)?|drop_?(rate|prob))|p_?drop|drop",
     "optimizer": r"opt(im(i[sz]er)?)?(_?(name|type))?",
+    "weight_decay": r"(\w+_)?weight_?decay|wd|l2(_?(reg|penalty))?",
+    "epochs": r"((n|nb|num|max|total|run|train|training)_?)+epochs?|epochs",
 }
+# They make another quantity of the name that follows, as in log_lr, min_lr and use_dropout.
+_QUALIFIERS = r"(log\d*|min|final|end|warmup|use|has|is)_"
 
 
 @lru_cache(maxsize=4096)
 def role_of(name: str) -> str | None:
-    """Which of lr, batch, momentum, dropout and optimizer a parameter's name stands for."""
-    last_part = re.split(r"[./:]|__", name)[-1]
-    words = re.sub(r"[\s-]+", "_", last_part.strip()).lower()
-    return next((role for role, usual in _USUAL_NAMES.items() if re.fullmatch(usual, words)), None)
+    """Which usual hyperparameter a name stands for, if any.
+
+    Returns:
+        ``"lr"``, ``"batch"``, ``"momentum"``, ``"dropout"``, ``"optimizer"``, ``"weight_decay"``,
+        ``"epochs"`` for the length of a run, or None.
+
+    Example:
+        >>> [role_of(name) for name in ("optimizer.learningRate", "Max Epochs", "lr_decay")]
+        ['lr', 'epochs', None]
+    """
+    parts = re.split(r"[./:]|__", name)
+    # The last part alone may say too little, as in optimizer.name.
+    for text in (parts[-1], "_".join(parts[-2:])):
+        words = re.sub("^(params|user_attrs)_", "", _snake_case(text))
+        if re.match(_QUALIFIERS, words):
+            return None
+        if role := next((r for r, usual in _ROLES.items() if re.fullmatch(usual, words)), None):
+            return role
+    return None
+
+
+def name_for(role: str, names: Iterable[str]) -> str | None:
+    """The one of ``names`` with this role: the role's very name, or else the first."""
+    found = [name for name in names if role_of(name) == role]
+    return role if role in found else next(iter(found), None)
+
+
+# Counts of a model
+
+COUNT_NAMES = {"nn_total_params": ["params", "n_params", "num_params"], "true_macs": ["macs"]}
+SHAPE_NAMES = ["channels", "height", "width"]
+
+_COUNTS = {"true_macs": "macs|madds", "nn_flops": "flops", "nn_total_params": "params?|parameters"}
+_SCALES = {"k": 1e3, "m": 1e6, "million": 1e6, "millions": 1e6, "g": 1e9, "b": 1e9}
+_FILLERS = {"n", "num", "total", "count", "infer", "model", "computed", "nn", "true", "in", "of"}
+
+
+def count_of(name: str) -> tuple[str, float | None] | None:
+    """The count that a name stands for, by LEMUR's name, and its unit if the name gives one.
+
+    Example:
+        >>> count_of("GMACs"), count_of("num_params")
+        (('true_macs', 1000000000.0), ('nn_total_params', None))
+    """
+    text = "_".join(word for word in words_in_order(name.lower()) if word not in _FILLERS)
+    for count, spellings in _COUNTS.items():
+        if match := re.fullmatch(rf"([kmg])?_?(?:{spellings})(?:_({'|'.join(_SCALES)}))?", text):
+            return count, _SCALES.get(match[1] or match[2])
+    return None
+
+
+# Metrics
+
+LATENCY = "latency_ms"
+LATENCY_WORDS = {"latency", "latencies", "lat"}
+MS_NAMES = [LATENCY, "ms", "time_ms", "median_ms", "mean_ms", "milliseconds"]
+RISING = ["accuracy", "acc", "top1", "auc", "auroc", "f1", "iou", "miou", "reward", "score"]
+FALLING = ["loss", "error", "err", "mse", "rmse", "mae", "perplexity", "ppl"]
+HELD_OUT = ["val", "valid", "validation", "eval"]
+_COSTS = {*LATENCY_WORDS, "time", "duration", "seconds", "runtime", "energy", "memory", "cost"}
+_COSTS |= {"params", "parameters", "macs", "flops"}
+
+
+def direction_of(name: str) -> Direction | None:
+    """Which way a value of this name is better, if the name tells."""
+    words = words_of(name)
+    rises, falls = bool(words & {*RISING}), bool(words & {*FALLING})
+    if rises and falls:
+        # A top-1 error is an error.
+        return "minimize" if words & {*RISING} == {"top1"} else None
+    return "maximize" if rises else "minimize" if falls or words & _COSTS else None
+
+
+# Columns of a log. In each list the likeliest name comes first.
+
+RUN_NAMES = ["run_id", "run", "trial_id", "trial", "trial_number", "run_name", "config_id"]
+RUN_NAMES += ["config", "number", "id"]
+EPOCH_NAMES = ["epoch", "epoch_number", "epoch_num", "epoch_idx", "epoch_index", "current_epoch"]
+EPOCH_NAMES += ["training_iteration"]
+STEP_NAMES = [*EPOCH_NAMES, "step", "iteration", "global_step"]
+VALUE_NAMES = [
+    f"{split}_{metric}"
+    for splits in (HELD_OUT, [""], ["test"])
+    for metric in RISING + FALLING
+    for split in splits
+] + ["value", "values", "curve"]
+SECONDS_NAMES = ["seconds", "duration_s", "duration", "elapsed_s", "elapsed", "elapsed_time"]
+SECONDS_NAMES += ["time_s", "time_total_s", "runtime", "wall_s", "cpu_s", "epoch_time"]
+SECONDS_NAMES += ["epoch_seconds"]
+STATE_NAMES = ["state", "status", "trial_state", "trial_status", "run_state", "run_status"]
+TASK_NAMES = ["dataset", "dataset_name", "task", "task_name"]
+MODEL_NAMES = ["architecture", "arch", "arch_id", "architecture_id", "arch_str", "model"]
+MODEL_NAMES += ["model_name", "model_id", "network"]
+FAMILY_NAMES = ["family", "model_family", "arch_family"]
+MACHINE_NAMES = ["machine", "device", "device_name", "hardware"]
+DEVICE_NAMES = [*MACHINE_NAMES, "setup", "platform", "backend"]
+
+# Identifiers and outcomes, which say nothing about a model that has not been run
+
+_IDENTIFIER_WORDS = {"id", "uid", "uuid", "run", "trial", "index", "idx", "unnamed", "seed", "hash"}
+_ID_NAMES = [*RUN_NAMES, "fold", "repetition", "rep", "row", "row_number", "level_0", "pid"]
+_OUTCOME_WORDS = {
+    *("final", "best", "last", "rank", "result", "objective", "state", "status", "complete"),
+    *("completed", "finished", "pruned", "stopped", "diverged", "failed", "duration", "time"),
+    *("seconds", "elapsed", "runtime", "timestamp", "date", "datetime", "created", "trained"),
+}
+_ENDING_NAMES = ["outcome", "success", "is_success", "succeeded", "crashed", "is_crashed"]
+_MEASURE_WORDS = {
+    *(*RISING, *FALLING, *HELD_OUT, *LATENCY_WORDS, "test", "value", "values", "top5", "metric"),
+    *("metrics", "recall", "bleu", "ms", "sec", "secs", "minutes", "hours", "fps", "throughput"),
+    *("energy", "stdev", "stddev", "stderr", "reported", "predicted", "forecast", "intermediate"),
+}
+# They make a setting of a name that would be an outcome, as in loss_scale, lora_rank or val_split.
+_SETTING_WORDS = {
+    *("weight", "scale", "threshold", "split", "size", "lr", "channels", "dim", "steps", "layer"),
+    *("layers", "units", "decay", "clip", "coef", "lora", "hidden", "alpha", "beta", "lambda"),
+    *("gamma", "margin", "fn", "dropout", "width", "depth", "filters", "activation", "fraction"),
+    *("interval", "freq", "every", "patience", "smoothing", "init", "kernel", "stride", "batch"),
+}
+_INPUT_WORDS = {"x", "feature", "momentum", "params", "macs", "flops", "gmacs", "gflops", "mflops"}
+_TIME_WORDS = {*LATENCY_WORDS, "ms", "sec", "seconds", "duration"}
+
+
+def is_identifier_name(name: str) -> bool:
+    """Whether a column of this name numbers or names the rows, as ``trial_id`` and ``seed`` do."""
+    words = words_of(name)
+    is_worded = bool(words & _IDENTIFIER_WORDS and not words & _SETTING_WORDS)
+    return is_worded or find_name([name], *_ID_NAMES) is not None
+
+
+def is_outcome_name(name: str, *, is_numeric: bool = True) -> bool:
+    """Whether a column of this name is known only after a run, as ``fps`` and ``status`` are."""
+    words = words_of(name)
+    if words & _SETTING_WORDS:
+        # Despite the setting in it, batch_loss is a measurement.
+        ends_in_a_measure = words_in_order(name)[-1] in {*RISING, *FALLING, "time"}
+        if not (ends_in_a_measure or words & _TIME_WORDS):
+            return False
+    if words & _OUTCOME_WORDS or find_name([name], *_ENDING_NAMES):
+        return True
+    # As text, "loss" is the choice of a loss function.
+    return is_numeric and bool(words & _MEASURE_WORDS or find_name([name], *SECONDS_NAMES))
+
+
+def is_input_name(name: str) -> bool:
+    """Whether a name is surely that of a setting or a count, however well it explains a result."""
+    return bool(words_of(name) & (_SETTING_WORDS | _INPUT_WORDS))
+
+
+# States
+
+_STATES: dict[State, str] = {
+    "complete": "completed?|finished|succe(ss|ssful|eded)|done|ok|terminated|converged|trained",
+    "pruned": "pruned|(early)?stop(ped)?|killed|(user|sys)?cancell?ed|rejected|timed?out|aborted",
+    "failed": "fail(ed|ure)?|error(ed)?|crash(ed)?|oom|diverged",
+    "running": "running|waiting|pending|queued|paused|scheduled",
+}
+
+
+def state_of(word: object) -> State | None:
+    """The state that a word such as ``EARLY_STOPPED`` stands for, if it is a known one."""
+    key = _key(str(word)).removeprefix("trialstate")
+    return next((state for state, words in _STATES.items() if re.fullmatch(words, key)), None)

@@ -5,14 +5,12 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Mapping
-from datetime import UTC
 from typing import Any
 
-import optuna
 import pandas as pd
-from optuna.study import StudyDirection
 
-from nas_surrogate.logs.columns import STEP_NAMES, Direction, names_table
+from nas_surrogate.logs.columns import STEP_NAMES, names_table
+from nas_surrogate.logs.optuna_study import read_study as read_study  # MOVED
 from nas_surrogate.logs.record import (
     DECISION_KEY,
     GAVE_UP_KEY,
@@ -36,43 +34,6 @@ _NO_STATES = (
     "The export has no column state, so every trial counts as complete. If some were pruned, "
     "export it with their states: a pruned trial's value is only its last report."
 )
-
-
-def read_study(study: optuna.Study) -> TrialLog:
-    """All trials of a study. Its own attributes, such as a dataset's name, apply to each."""
-    names = study.metric_names or [f"values_{i}" for i in range(len(study.directions))]
-    names = ["value"] if names == ["values_0"] else names
-    objectives: dict[str, Direction | None] = {
-        name: "maximize" if direction == StudyDirection.MAXIMIZE else "minimize"
-        for name, direction in zip(names, study.directions, strict=True)
-    }
-    shared = study.user_attrs
-    trials = [
-        dataclasses.replace(
-            _trial(
-                str(trial.number),
-                state_of(trial.state.name) or "running",
-                trial.params,
-                dict(zip(names, trial.values or (), strict=False)),
-                {**shared, **trial.user_attrs},
-                trial.system_attrs,
-            ),
-            curve=trial.intermediate_values,
-            seconds=_seconds(trial),
-        )
-        for trial in study.get_trials(deepcopy=False)
-    ]
-    return TrialLog(name=study.study_name, objectives=objectives, trials=trials)
-
-
-def _seconds(trial: optuna.trial.FrozenTrial) -> float | None:
-    """``trial.duration`` subtracts local times, and so is an hour off when the clocks change."""
-    start, end = trial.datetime_start, trial.datetime_complete
-    if start is None or end is None:
-        return None
-    end = end.replace(fold=1) if end < start else end
-    seconds = (end.astimezone(UTC) - start.astimezone(UTC)).total_seconds()
-    return seconds if seconds > 0 else None
 
 
 def is_trials_dataframe(table: pd.DataFrame) -> bool:

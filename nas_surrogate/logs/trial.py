@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from nas_surrogate.logs.record import Record
+from nas_surrogate.names import Direction
+from nas_surrogate.names import State as State  # MOVED
+from nas_surrogate.names import state_of as state_of  # MOVED
 
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
-
-State: TypeAlias = Literal["complete", "pruned", "failed", "running"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,21 +65,7 @@ class TrialLog:
     """
 
     name: str
-    objectives: Mapping[str, Literal["maximize", "minimize"] | None]
+    objectives: Mapping[str, Direction | None]
     trials: Sequence[LoggedTrial]
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
-
-
-_WORDS: dict[State, str] = {
-    "complete": "completed?|finished|succe(ss|ssful|eded)|done|ok|terminated|converged|trained",
-    "pruned": "pruned|(early)?stop(ped)?|killed|(user|sys)?cancell?ed|rejected|timed?out|aborted",
-    "failed": "fail(ed|ure)?|error(ed)?|crash(ed)?|oom|diverged",
-    "running": "running|waiting|pending|queued|paused|scheduled",
-}
-
-
-def state_of(word: object) -> State | None:
-    """The state that a word such as ``EARLY_STOPPED`` stands for, if it is a known one."""
-    key = re.sub(r"[\W_]", "", str(word).lower()).removeprefix("trialstate")
-    return next((state for state, words in _WORDS.items() if re.fullmatch(words, key)), None)

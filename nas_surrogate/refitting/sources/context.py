@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.dataset.columns import is_adaptive
+from nas_surrogate.dataset.columns import SETTINGS, is_adaptive
 from nas_surrogate.logs.columns import names_table, words_in_order
 from nas_surrogate.names import role_of
 from nas_surrogate.refitting.sources.column_kinds import SHAPE_NAMES
@@ -44,7 +44,7 @@ def context_of(sheet: Sheet) -> dict[str, Floats]:
         if role == "optimizer" and name not in own and "adaptive" not in own:
             codes, words = pd.factorize(sheet.table[name], use_na_sentinel=False)
             known.setdefault("adaptive", is_adaptive(words)[codes])
-        elif role not in (None, "optimizer") and name in own and name not in sheet.features:
+        elif role in SETTINGS and name in own and name not in sheet.features:
             known.setdefault(str(role), own[name])
     if "height" not in known:
         known |= _shape(own)
