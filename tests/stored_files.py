@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import warnings
 from pathlib import Path
 
@@ -51,14 +52,14 @@ def check_text(text):
 
 
 def check_file(path):
-    """A file is refused by name, or predicts alike after a save. Returns whether it loaded."""
+    """A file is refused by name, or survives a save and a pickle. Returns whether it loaded."""
     try:
         surrogate = catalog.load(path)
     except ValueError as error:
         assert path.name in str(error)
         return False
     surrogate.save(path)
-    again = catalog.load(path)
+    again = pickle.loads(pickle.dumps(catalog.load(path)))
     assert (again.card, str(again), repr(again)) == (
         surrogate.card,
         str(surrogate),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nas_surrogate._internal.extras import import_extra
+from nas_surrogate._internal.imports import import_extra
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

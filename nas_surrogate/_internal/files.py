@@ -133,18 +133,23 @@ class FileFormat:
     fields: tuple[str, ...]
     version: int = 1
 
+    def document(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields under the header."""
+        return {"format": self.name, "version": self.version, **fields}
+
     def write(self, path: Path, fields: Mapping[str, Any]) -> None:
         """Write the fields under the header, whole or not at all."""
-        write_json(path, {"format": self.name, "version": self.version, **fields})
+        write_json(path, self.document(fields))
 
     def read(self, path: Path, parse: Callable[[Mapping[str, Any]], T]) -> T:
         """Check the header and parse the rest. Every ``ValueError`` names the file."""
         try:
-            return parse(self._check_header(read_json(path)))
+            return parse(self.check_header(read_json(path)))
         except ValueError as error:
             raise ValueError(f"Cannot load {str(path)!r}: {error}") from error
 
-    def _check_header(self, document: Any) -> Mapping[str, Any]:
+    def check_header(self, document: Any) -> Mapping[str, Any]:
+        """Return ``document`` if it has this format's fields, in a version that can be read."""
         if not isinstance(document, dict) or document.get("format") != self.name:
             raise ValueError(
                 f'It is not {self.noun}: it lacks "format": "{self.name}". Give another file.'

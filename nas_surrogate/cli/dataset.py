@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Describe the dataset, and weigh the cost of that against training."""
-    from nas_surrogate._internal.user_code import importable
+    from nas_surrogate._internal.imports import importable
     from nas_surrogate.dataset.cost import Payoff, time_training
     from nas_surrogate.dataset.description import UnfamiliarDataWarning, describe_dataset
     from nas_surrogate.dataset.surrogate import dataset_surrogate
@@ -116,7 +116,7 @@ def render(result: Mapping[str, Any]) -> str:
 
 def _data(text: str) -> Any:
     """The text itself, unless it names something in the user's code."""
-    from nas_surrogate._internal.user_code import import_object, users_code
+    from nas_surrogate._internal.imports import import_object, users_code
 
     if os.path.exists(os.path.expanduser(text)) or ":" not in os.path.splitdrive(text)[1]:
         return text

@@ -44,7 +44,7 @@ class Command(Protocol):
         """The same result for a person to read."""
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         _complain(self.prog, f"{message} (see '{self.prog} --help')")
         raise SystemExit(_EXIT_BAD_INPUT)
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args, unknown = _build_parser(argv).parse_known_args(argv)
         if unknown:
             # argparse would point to the program's help, which lists no command's options.
-            _Parser(f"{_PROGRAM} {args.command}").error(
+            _ArgumentParser(f"{_PROGRAM} {args.command}").error(
                 f"unrecognized arguments: {' '.join(unknown)}"
             )
     except SystemExit as stop:
@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = _ArgumentParser(
         prog=_PROGRAM,
         description="Surrogates that gate and prune PyTorch architecture searches.",
         allow_abbrev=False,

@@ -1,1 +1,1 @@
-"""One expression type, its parser and exporters, and the file format of every surrogate."""
+"""One expression type, with its operators, its parser and its exporters."""

@@ -31,6 +31,7 @@ class Operator(Enum):
         latex: A format string with one field per operand.
     """
 
+    # Released pickles find a member by its value, so these values must stay as they are.
     ADD = ("+", 2, Precedence.SUM, np.add, "{} + {}")
     SUBTRACT = ("-", 2, Precedence.SUM, np.subtract, "{} - {}")
     MULTIPLY = ("*", 2, Precedence.PRODUCT, np.multiply, r"{} \cdot {}")

@@ -53,7 +53,7 @@ def parse(text: str) -> Expression:
         raise ValueError(
             f"The formula has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}."
         )
-    return _Parser(text).read()
+    return _FormulaParser(text).read()
 
 
 def _tokens(text: str) -> Iterator[_Token]:
@@ -64,7 +64,7 @@ def _tokens(text: str) -> Iterator[_Token]:
         yield _Token("end", "", len(text))
 
 
-class _Parser:
+class _FormulaParser:
     """Precedence climbing, which meets the nodes in postfix order."""
 
     def __init__(self, text: str) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -29,6 +30,15 @@ MAX_TEXTS = 50_000
 MAX_TEXT_CHARACTERS = 1_000_000
 
 _FORMAT = FileFormat("nas-surrogate", "a surrogate", ("kind", "card", "model"))
+
+# The key of a card's provenance that names its epoch input, if that is not "epoch".
+EPOCH_COLUMN = "epoch_column"
+# The entry that says that a log did not tell which way its target is better.
+DIRECTION, GUESSED = "direction", "guessed"
+# The scores on a refitted formula's card: R², rank correlation, and the prior's on those rows.
+R2 = "r2_held_out"
+SPEARMAN = "spearman_held_out"
+PRIOR_SPEARMAN = "spearman_held_out_of_prior"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +85,11 @@ class Card:
 
 
 class Surrogate(ABC):
-    """A cheap model that predicts one target from named columns."""
+    """A cheap model that predicts one target from named columns.
+
+    It pickles as the JSON that ``save`` writes, so a pickle names its class and nothing within it.
+    The first release pickled attributes: a class that changes them converts in ``__setstate__``.
+    """
 
     kind: ClassVar[str]
     # Whether an input that is NaN counts as unknown, and still gives a prediction.
@@ -101,9 +115,22 @@ class Surrogate(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file for ``nas_surrogate.load``. A failed save leaves the old file whole."""
-        document = {"kind": self.kind, "card": asdict(self.card), "model": self._body()}
-        from_document(document, {self.kind: type(self)})  # Refuse what could not be loaded.
+        document = self._document()
+        _from_document(document, {self.kind: type(self)})  # Refuse what could not be loaded.
         _FORMAT.write(Path(path).expanduser(), document)
+
+    def __reduce__(self) -> tuple[Callable[[str], Self], tuple[str]]:
+        text = json.dumps(_FORMAT.document(self._document()), separators=(",", ":"))
+        return type(self)._unpickle, (text,)
+
+    @classmethod
+    def _unpickle(cls, text: str) -> Self:
+        """Pickles call this by its name. A file's limits on size do not hold for them."""
+        document = _FORMAT.check_header(json.loads(text))
+        return cls._from_body(read_card(document["card"]), document["model"])
+
+    def _document(self) -> dict[str, Any]:
+        return {"kind": self.kind, "card": asdict(self.card), "model": self._body()}
 
     @abstractmethod
     def _body(self) -> dict[str, Any]:
@@ -117,10 +144,10 @@ class Surrogate(ABC):
 
 def read_surrogate(path: Path, kinds: Mapping[str, type[Surrogate]]) -> Surrogate:
     """The inverse of ``Surrogate.save``, given the class of each kind."""
-    return _FORMAT.read(path, lambda document: from_document(document, kinds))
+    return _FORMAT.read(path, lambda document: _from_document(document, kinds))
 
 
-def from_document(document: Mapping[str, Any], kinds: Mapping[str, type[Surrogate]]) -> Surrogate:
+def _from_document(document: Mapping[str, Any], kinds: Mapping[str, type[Surrogate]]) -> Surrogate:
     _check_amount_of_text(document)
     kind = check_text("kind", document["kind"])
     if kind not in kinds:
@@ -128,10 +155,15 @@ def from_document(document: Mapping[str, Any], kinds: Mapping[str, type[Surrogat
             f"Its kind is {kind[:40]!r}, but only {', '.join(map(repr, kinds))} can be used here. "
             "If a later release wrote it, upgrade nas-surrogate."
         )
+    card = read_card(document["card"])
+    return kinds[kind]._from_body(card, check_mapping("model", document["model"]))
+
+
+def read_card(value: object) -> Card:
+    """The card that a stored mapping holds."""
     required = ("name", "target", "direction", "units")
     optional = [entry.name for entry in fields(Card) if entry.name not in required]
-    card = Card(**check_record("card", document["card"], required=required, optional=optional))
-    return kinds[kind]._from_body(card, check_mapping("model", document["model"]))
+    return Card(**check_record("card", value, required=required, optional=optional))
 
 
 def _check_amount_of_text(document: Mapping[str, Any]) -> None:
@@ -163,18 +195,6 @@ def _check_range(name: str, value: object) -> tuple[float, float]:
     raise wrong_field(name, "[low, high] with low <= high", value)
 
 
-# The key of a card's provenance that names its epoch input, if that is not "epoch".
-EPOCH_COLUMN = "epoch_column"
-# The entry that says that a log did not tell which way its target is better.
-DIRECTION, GUESSED = "direction", "guessed"
-
-
 def middle_of(low: float, high: float) -> float:
     """What stands in for an absent input, in a refit and in the search that uses its formula."""
     return math.sqrt(low * high) if low > 0 else (low + high) / 2
-
-
-# The scores on a refitted formula's card: R², rank correlation, and the prior's on those rows.
-R2 = "r2_held_out"
-SPEARMAN = "spearman_held_out"
-PRIOR_SPEARMAN = "spearman_held_out_of_prior"

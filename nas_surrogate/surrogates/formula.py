@@ -25,11 +25,11 @@ from nas_surrogate._internal.columns import (
     read_columns,
     read_labels,
 )
-from nas_surrogate.formula.export_latex import to_latex
+from nas_surrogate.formula.export import to_latex, to_sympy
 from nas_surrogate.formula.expression import Expression, Node
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.surrogates.base import Card, Surrogate, from_document
+from nas_surrogate.surrogates.base import Card, Surrogate, read_card
 
 if TYPE_CHECKING:
     import sympy
@@ -98,8 +98,6 @@ class Formula(Surrogate):
 
     def to_sympy(self) -> sympy.Expr:
         """The prediction as an unevaluated sympy expression, with one plain symbol per column."""
-        from nas_surrogate.formula.export_sympy import to_sympy  # sympy is slow to import.
-
         return to_sympy(self._prediction)
 
     def to_latex(self) -> str:
@@ -234,4 +232,4 @@ def _to_json(formula: Formula) -> dict[str, Any]:
 
 def _from_json(record: Any) -> Formula:
     check_record("Each formula", record, required=("card", "model"))
-    return cast(Formula, from_document({**record, "kind": Formula.kind}, {Formula.kind: Formula}))
+    return Formula._from_body(read_card(record["card"]), check_mapping("model", record["model"]))

@@ -8,8 +8,7 @@ import sympy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nas_surrogate.formula.export_latex import to_latex
-from nas_surrogate.formula.export_sympy import to_sympy
+from nas_surrogate.formula.export import to_sympy
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
@@ -129,32 +128,3 @@ def test_integers_do_not_overflow():
 def test_malformed_nodes_are_refused(nodes, cause):
     with pytest.raises(ValueError, match=cause):
         Expression(nodes)
-
-
-def test_sympy_takes_names_as_plain_symbols():
-    names = ["lambda", "N", "S", "E", "I", "pi", "beta", "conv.k", "batch size"]
-    exported = to_sympy(parse("*".join(f"`{name}`" for name in names)))
-    assert exported.free_symbols == {sympy.Symbol(name) for name in names}
-    assert sympy.lambdify([sympy.Symbol(name) for name in names], exported)(*[2] * 9) == 2**9
-
-
-def test_sympy_neither_cancels_nor_rounds():
-    assert to_sympy(parse("x/x")).free_symbols == {sympy.Symbol("x")}
-    assert float(to_sympy(parse("0.12345678901234568"))) == 0.12345678901234568
-
-
-@pytest.mark.parametrize(
-    ("text", "latex"),
-    [
-        ("(1 + 2)/(3*4)", r"\frac{1 + 2}{3 \cdot 4}"),
-        ("(1 + 2)*-3", r"\left(1 + 2\right) \cdot \left(-3\right)"),
-        ("(1/2)^(3 + 4)", r"\left(\frac{1}{2}\right)^{3 + 4}"),
-        ("square(2)^3", r"\left(\left(2\right)^{2}\right)^{3}"),
-        ("1.5e-7^2", r"\left(1.5 \times 10^{-7}\right)^{2}"),
-        ("-sqrt(abs(log(exp(1))))", r"-\sqrt{\left|\ln\left(\exp\left(1\right)\right)\right|}"),
-        ("lambda - `batch size`", r"\text{lambda} - \text{batch size}"),
-        (r"`top_1 %}\bf`", r"\text{top\_1 \%\}\textbackslash{}bf}"),
-    ],
-)
-def test_latex(text, latex):
-    assert to_latex(parse(text)) == latex

@@ -1,3 +1,5 @@
+"""Surrogate files: what is written, what is refused, and that any part of one may be changed."""
+
 import json
 import math
 import os
@@ -11,11 +13,13 @@ from hypothesis import strategies as st
 
 from nas_surrogate import load
 from nas_surrogate._internal.files import MAX_FILE_BYTES
+from nas_surrogate.catalog import KINDS
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.formula import Formula
+from tests.stored_files import AWKWARD_VALUES, SURROGATES, check_file, replaced, routes
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "formula-v1.json"
 TEXT = FIXTURE.read_text()
@@ -142,3 +146,22 @@ def test_any_name_and_number_survive_a_save(tmp_path_factory, name, number):
     path = tmp_path_factory.getbasetemp() / "round-trip.json"
     formula.save(path)
     assert (load(path).expression, load(path).card) == (formula.expression, formula.card)
+
+
+NUMBERS = st.floats(allow_nan=False, allow_infinity=False) | st.integers()
+VALUES = st.sampled_from(AWKWARD_VALUES) | NUMBERS | st.text(max_size=5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_changed_file_is_refused_or_survives_a_save(kind, tmp_path):
+    assert kind in SURROGATES, f"Add a stored {kind} to tests/fixtures."
+    document, path, outcomes = SURROGATES[kind], tmp_path / "changed.json", set()
+
+    @settings(max_examples=100, derandomize=True, deadline=None, database=None)
+    @given(st.sampled_from(list(routes(document))), VALUES)
+    def check(route, value):
+        path.write_text(json.dumps(replaced(document, route, value)))
+        outcomes.add(check_file(path))
+
+    check()
+    assert outcomes == {True, False}

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pickletools
 
 import numpy as np
 import pandas as pd
@@ -102,3 +103,17 @@ def test_survives_saving_and_pickling(surrogate, table, tmp_path):
     for copy in (catalog.load(path), pickle.loads(pickle.dumps(surrogate))):
         assert (copy.card, str(copy)) == (surrogate.card, str(surrogate))
         assert_array_equal(copy.predict(table), surrogate.predict(table))
+
+
+def test_a_pickle_holds_the_saved_document_and_names_only_the_class(surrogate, tmp_path):
+    surrogate.save(tmp_path / "saved.json")
+    *names, text = (x for _, x, _ in pickletools.genops(pickle.dumps(surrogate)) if type(x) is str)
+    kind = type(surrogate)
+    assert names == ["builtins", "getattr", kind.__module__, kind.__name__, "_unpickle"]
+    assert json.loads(text) == json.loads((tmp_path / "saved.json").read_text())
+
+
+def test_a_pickle_from_a_later_release_asks_for_an_upgrade(surrogate):
+    later = pickle.dumps(surrogate).replace(b'"version":1', b'"version":9')
+    with pytest.raises(ValueError, match="Upgrade nas-surrogate"):
+        pickle.loads(later)

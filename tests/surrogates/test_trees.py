@@ -10,6 +10,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegresso
 import nas_surrogate as ns
 from benchmarks.surrogates import fit_lemur_prior as fit_prior
 from benchmarks.surrogates.export_trees import export_boosting, export_forest
+from nas_surrogate import catalog
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.trees import TreeEnsemble, evaluate_terms
@@ -79,4 +80,4 @@ def test_malformed_trees_are_refused(changes, message):
 
 
 def test_the_prior_is_small():
-    assert (Path(ns.__file__).parent / "accuracy" / "lemur-prior.json").stat().st_size < 2_000_000
+    assert (Path(ns.__file__).parent / catalog.BUILT_IN["lemur-prior"]).stat().st_size < 2_000_000

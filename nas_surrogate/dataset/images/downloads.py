@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nas_surrogate._internal.extras import import_extra
+from nas_surrogate._internal.imports import import_extra
 from nas_surrogate.dataset.images.pixels import from_pillow
 from nas_surrogate.dataset.images.source import Picture, Source
 
