@@ -24,7 +24,7 @@ class Refit:
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write the whole analysis as one self-contained HTML file."""
-        from nas_surrogate.refitting.report import write_report
+        from nas_surrogate.refitting.reports import write_report
 
         write_report(self._account, path)
 

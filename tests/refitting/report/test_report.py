@@ -3,13 +3,13 @@ import re
 from html.parser import HTMLParser
 from typing import get_args
 
+import matplotlib
 import numpy as np
 import pytest
 
 from nas_surrogate.refitting.findings import FORMULA, Comparison, Convergence, Score, VerdictName
-from nas_surrogate.refitting.report import write_report
-from nas_surrogate.refitting.report.chart import Axis
-from nas_surrogate.refitting.report.numbers import figure, rounded
+from nas_surrogate.refitting.page import figure, svg
+from nas_surrogate.refitting.reports import rounded, write_report
 from nas_surrogate.refitting.screening import Screening
 from nas_surrogate.symbolic.staged import Stage
 from tests.refitting.report.accounts import (
@@ -38,7 +38,7 @@ class Page(HTMLParser):
         self.tags.append((tag, dict(attrs)))
 
     def handle_data(self, data):
-        if self.tags and self.tags[-1][0] != "style":
+        if data.strip() and self.tags and self.tags[-1][0] != "style":
             self.texts.append(data)
 
     def find(self, tag, style=None):
@@ -53,7 +53,7 @@ def render(tmp_path):
         page = Page(source)
         assert not {tag for tag, _ in page.tags} & {"script", "img", "link", "iframe"}
         assert all(link["href"].startswith("#") for link in page.find("a"))
-        assert not re.search(r"url\(|@import|\b(nan|inf)\b", source)
+        assert not re.search(r"url\((?!#)|@import|\b(nan|inf)\b", source)
         return page
 
     return render
@@ -94,10 +94,15 @@ def test_each_verdict_has_its_own_headline_and_is_said_once(render):
 
 def test_the_ring_is_on_the_smallest_formula_whose_bar_reaches_the_line(render):
     page = render(account())
-    line = float(page.find("polyline", "line guide")[0]["points"].split(",")[-1])
-    feet = [bar["points"].split()[0].split(",") for bar in page.find("polyline", "line c0 faint")]
+    ids = [attributes.get("id") for _, attributes in page.tags]
+
+    def marks(name, tag):
+        return [attributes for t, attributes in page.tags[ids.index(name) :] if t == tag]
+
+    line = float(marks("best", "path")[0]["d"].split()[2])
+    feet = [bar["d"].split()[1:3] for bar in marks("bars", "path")[:4]]
     reaching = [x for x, y in feet if float(y) >= line]
-    assert len(reaching) == 2 and page.find("circle", "ring")[0]["cx"] == reaching[0]
+    assert len(reaching) == 2 and marks("rings", "use")[0]["x"] == reaching[0]
 
 
 @pytest.mark.parametrize("n_findings", [1, 2])
@@ -198,10 +203,16 @@ def test_a_failed_write_names_the_file_and_leaves_nothing(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
 
 
-@pytest.mark.parametrize("ends", [(0, 1), (3, 3), (0, 0), (-5e8, 2e9), (0.99991, 0.99993)])
-def test_ticks_are_few_and_distinct(ends):
-    labels = list(Axis("", ends).ticks().values())
-    assert 2 <= len(set(labels)) == len(labels) <= 7
+@pytest.mark.parametrize("label", [ODD, "run_$MODEL_$SEED", "cost $5 to $10"])
+def test_a_charts_labels_stay_text_whatever_the_users_settings(label):
+    def draw(axes):
+        axes.plot([1, 2], [0.002, 0.5])
+        axes.set(xlabel=label, yscale="log")
+
+    with matplotlib.rc_context({"text.usetex": True}):
+        chart = Page(svg(draw))
+        assert matplotlib.rcParams["text.usetex"]
+    assert {label, "0.01", "0.03"} < set(chart.texts) and not chart.find("script")
 
 
 def test_rounding_keeps_what_a_reader_needs():
