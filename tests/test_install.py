@@ -13,7 +13,12 @@ from nas_surrogate._internal.imports import import_extra
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn", "yaml": "pyyaml"}
+DISTRIBUTIONS = {
+    "PIL": "pillow",
+    "charset_normalizer": "charset-normalizer",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+}
 WHEEL = "file:///wheels/nas_surrogate-0.1.0-py3-none-any.whl"
 FROM_FOLDER = 'In the folder that you installed from, run: pip install ".[plot]"'
 

@@ -40,8 +40,8 @@ def peers(datasets: pd.DataFrame, runs: pd.DataFrame, source: str) -> pd.DataFra
     train = columns[columns["source"] != source].join(extra, on="variant")
     parts = []
     for name, rows in runs[runs["source"] == source].groupby("variant"):
-        task = dataset_fit.task_of(datasets.loc[name], 1.0)
-        derived = task.columns({n: rows[n].to_numpy(float) for n in INPUTS})
+        summary = dataset_fit.summary_of(datasets.loc[name], 1.0)
+        derived = summary.columns({n: rows[n].to_numpy(float) for n in INPUTS})
         parts.append(pd.DataFrame(derived, rows.index).assign(**extra.loc[name]))
     test, weight = pd.concat(parts), train["weight"] / train["weight"].mean()
     predicted = {"mean": np.average(train["actual"], weights=weight)}
@@ -77,7 +77,10 @@ def after_trials(surrogate: DatasetSurrogate, rows: pd.DataFrame, n: int) -> dic
 
 
 def score(fitted: Fitted, dataset: pd.Series, rows: pd.DataFrame) -> dict[str, float]:
-    estimate, surrogate = fitted.stage1.estimate(dataset.to_dict()), fitted.surrogate(dataset)
+    estimate, surrogate = (
+        fitted.baseline_model.estimate(dataset.to_dict()),
+        fitted.surrogate(dataset),
+    )
     last = rows[rows["epoch"] == min(rows["epoch"].max(), BASELINE_EPOCHS)]
     low, high = surrogate.interval(rows)
     miss = abs(estimate.value - dataset["actual"])

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from nas_surrogate.dataset.curve import LearningCurve, Term
+from nas_surrogate.dataset.offset import CurveTerm, LearningCurve
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.surrogates.trees import evaluate_terms
 
@@ -26,7 +26,7 @@ _PENALTIES = np.array([[3e-5], [3e-5], [3e-3]])
 
 
 def fit_curve(rows: pd.DataFrame) -> LearningCurve:
-    """By least squares, on rows with the columns of ``Task.columns`` and no input hidden."""
+    """By least squares, on rows from ``DatasetSummary.columns`` with no input hidden."""
     # By the span once: its square would be the plain squared error, but lets hard sets vanish.
     weight = (rows["weight"] * rows["span"]).to_numpy()
     weight = weight / weight.sum()
@@ -52,12 +52,12 @@ def fit_curve(rows: pd.DataFrame) -> LearningCurve:
     bounds = [(0 if text in _RISING else None, None) for text in ["base", *_TERMS]] * 3
     best = minimize(loss_and_gradient, start.ravel(), jac=True, method="L-BFGS-B", bounds=bounds)
     base, *weights = best.x.reshape(3, -1).T.round(4).tolist()
-    return LearningCurve([Term(*t[:5], *w) for t, w in zip(terms, weights, strict=True)], base)
+    return LearningCurve([CurveTerm(*t[:5], *w) for t, w in zip(terms, weights, strict=True)], base)
 
 
-def _describe(text: str, values: np.ndarray, weight: np.ndarray) -> Term:
+def _describe(text: str, values: np.ndarray, weight: np.ndarray) -> CurveTerm:
     is_known = ~np.isnan(values)
     values, weight = values[is_known], weight[is_known]
     mean = np.average(values, weights=weight)
     sd = np.average((values - mean) ** 2, weights=weight) ** 0.5
-    return Term(text, *(round(float(x), 4) for x in (values.min(), values.max(), mean, sd)))
+    return CurveTerm(text, *(round(float(x), 4) for x in (values.min(), values.max(), mean, sd)))

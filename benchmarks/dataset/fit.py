@@ -27,14 +27,14 @@ from benchmarks.surrogates.formula_scores import outer_range
 from nas_surrogate.dataset import baseline
 from nas_surrogate.dataset.baseline import BaselineModel, error_scale
 from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS
-from nas_surrogate.dataset.curve import LearningCurve
 from nas_surrogate.dataset.measures import MEASURES
+from nas_surrogate.dataset.offset import LearningCurve
 from nas_surrogate.dataset.surrogate import (
-    NO_TASK,
+    NO_DATASET,
     SHIPPED,
+    DatasetSummary,
     DatasetSurrogate,
-    Stage2,
-    Task,
+    OffsetModel,
     add_offset,
 )
 from nas_surrogate.formula.parser import parse
@@ -94,36 +94,37 @@ _CARD = Card(
 class Fitted(NamedTuple):
     """Both stages."""
 
-    stage1: BaselineModel
-    stage2: Stage2
+    baseline_model: BaselineModel
+    offset_model: OffsetModel
 
     def surrogate(self, dataset: pd.Series) -> DatasetSurrogate:
-        estimate = self.stage1.estimate(dataset.to_dict())
-        task = task_of(dataset, estimate.value)._replace(widening=estimate.widening)
-        return DatasetSurrogate(task, self.stage2, self.stage2.trees.card)
+        estimate = self.baseline_model.estimate(dataset.to_dict())
+        summary = summary_of(dataset, estimate.value)._replace(widening=estimate.widening)
+        return DatasetSurrogate(summary, self.offset_model, self.offset_model.trees.card)
 
 
-def task_of(dataset: pd.Series, value: float) -> Task:
-    return Task(value, *dataset[["chance", "linear_error", "n_train", "n_classes"]], 1.0)
+def summary_of(dataset: pd.Series, value: float) -> DatasetSummary:
+    return DatasetSummary(value, *dataset[["chance", "linear_error", "n_train", "n_classes"]], 1.0)
 
 
 def fit(datasets: pd.DataFrame, runs: pd.DataFrame) -> Fitted:
     sources, chance = datasets["source"], datasets["chance"]
     skill = pd.Series(np.nan, datasets.index)
     for source in sources.unique():
-        model = _fit_stage1(datasets[sources != source], 0.0)
+        model = _fit_baseline(datasets[sources != source], 0.0)
         for name, dataset in datasets[sources == source].iterrows():
             skill[name] = model.skill(dataset.to_dict())
     baselines = chance + (1 - chance) * skill
     misses = (datasets["actual"] - baselines).abs() / error_scale(skill, chance)
-    stage1 = _fit_stage1(datasets, float(misses.quantile(0.9, interpolation="higher")))
+    baseline_model = _fit_baseline(datasets, float(misses.quantile(0.9, interpolation="higher")))
 
     rows = training_rows(datasets, runs, baselines)
     ranged = [name for name in INPUTS if name not in ("height", "adaptive") and "count" not in name]
     card = dataclasses.replace(_CARD, ranges={n: outer_range(runs[n].dropna()) for n in ranged})
     curve, trees = fit_offset(rows)
     return Fitted(
-        stage1, Stage2(curve, export_boosting(trees, OFFSET_TERMS, card), _fit_spread(rows))
+        baseline_model,
+        OffsetModel(curve, export_boosting(trees, OFFSET_TERMS, card), _fit_spread(rows)),
     )
 
 
@@ -136,13 +137,13 @@ def training_rows(datasets: pd.DataFrame, runs: pd.DataFrame, baselines: pd.Seri
             hidden = rng.random(len(masked)) < share
             masked = masked.assign(**{n: masked[n].mask(hidden) for n in names})
         both = pd.concat([whole, masked])
-        task = task_of(datasets.loc[name], baselines[name])
-        columns = task.columns({n: both[n].to_numpy(float) for n in INPUTS})
+        summary = summary_of(datasets.loc[name], baselines[name])
+        columns = summary.columns({n: both[n].to_numpy(float) for n in INPUTS})
         weight = (_MANY_RUNS_WEIGHT if whole["run"].nunique() > 100 else 1.0) / len(both)
         extra = {"actual": both["accuracy"].to_numpy(), "source": both["source"].to_numpy()}
-        extra |= {"variant": name, "weight": weight, "span": task.span}
+        extra |= {"variant": name, "weight": weight, "span": summary.span}
         extra["is_whole"] = np.arange(len(both)) < len(whole)
-        parts.append(pd.DataFrame({**task._asdict(), **columns, **extra}))
+        parts.append(pd.DataFrame({**summary._asdict(), **columns, **extra}))
     return pd.concat(parts, ignore_index=True)
 
 
@@ -170,7 +171,7 @@ def fit_offset(rows: pd.DataFrame) -> tuple[LearningCurve, HistGradientBoostingR
     return curve, model.fit(rows[OFFSET_TERMS].to_numpy(), left, weight / weight.mean())
 
 
-def _fit_stage1(datasets: pd.DataFrame, half_width: float) -> BaselineModel:
+def _fit_baseline(datasets: pd.DataFrame, half_width: float) -> BaselineModel:
     datasets = datasets.dropna(subset="actual")
     actual = ((datasets["actual"] - datasets["chance"]) / (1 - datasets["chance"])).clip(0)
     weight = np.where(datasets.index.str.endswith("/lemur"), _MANY_RUNS_WEIGHT, 1.0)
@@ -220,13 +221,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     datasets, runs = map(without_unseen, read_corpus(parser.parse_args().data))
-    stage1, stage2 = fit(datasets, runs)
-    for name, part in stage1._asdict().items():
+    baseline_model, offset_model = fit(datasets, runs)
+    for name, part in baseline_model._asdict().items():
         part.card = dataclasses.replace(part.card, name=name)
         part.save(baseline.FITTED / f"{name}.json")
-    card = dataclasses.replace(stage2.trees.card, scores=json.loads(SCORES.read_text()))
-    DatasetSurrogate(NO_TASK, stage2, card).save(SHIPPED)
-    print(f"{len(datasets)} datasets, {runs['run'].nunique():,} runs. Anchor: {stage1.anchor}")
+    card = dataclasses.replace(offset_model.trees.card, scores=json.loads(SCORES.read_text()))
+    DatasetSurrogate(NO_DATASET, offset_model, card).save(SHIPPED)
+    print(
+        f"{len(datasets)} datasets, {runs['run'].nunique():,} runs. Anchor: {baseline_model.anchor}"
+    )
 
 
 if __name__ == "__main__":

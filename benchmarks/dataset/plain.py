@@ -10,9 +10,8 @@ from sklearn.linear_model import RidgeClassifierCV
 from sklearn.metrics import pairwise_distances
 from sklearn.neighbors import KNeighborsClassifier
 
-from nas_surrogate.dataset.geometry import draw_interpolation
 from nas_surrogate.dataset.images import Images
-from nas_surrogate.dataset.measures import in_canonical_order
+from nas_surrogate.dataset.measures import draw_interpolation, in_canonical_order
 
 
 def plain_measures(sample: Images, seed: int) -> dict[str, float]:

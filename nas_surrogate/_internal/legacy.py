@@ -17,23 +17,21 @@ _PACKAGE = "nas_surrogate."
 
 # For each former module and name, where it is now. None means that only its state is still read.
 _ALIASES: dict[str, dict[str, str | None]] = {
-    "accuracy": {},
-    "accuracy.dataset": {},
     "accuracy.dataset.correction": {
-        "Axis": "dataset.correction:Axis",
+        "Axis": "dataset.correction:KernelAxis",
         "Correction": "dataset.correction:Correction",
     },
     "accuracy.dataset.curve": {
-        "LearningCurve": "dataset.curve:LearningCurve",
-        "Term": "dataset.curve:Term",
+        "LearningCurve": "dataset.offset:LearningCurve",
+        "Term": "dataset.offset:CurveTerm",
     },
     "accuracy.dataset.description": {
         "DatasetDescription": "dataset.description:DatasetDescription"
     },
     "accuracy.dataset.surrogate": {
         "DatasetSurrogate": "dataset.surrogate:DatasetSurrogate",
-        "Stage2": "dataset.surrogate:Stage2",
-        "Task": "dataset.surrogate:Task",
+        "Stage2": "dataset.offset:OffsetModel",
+        "Task": "dataset.offset:DatasetSummary",
     },
     "accuracy.leaf_tables": {"LeafTables": None},
     "accuracy.trees": {"TreeEnsemble": "surrogates.trees:TreeEnsemble"},
@@ -49,7 +47,6 @@ _ALIASES: dict[str, dict[str, str | None]] = {
     "pruning.record": {"Record": "logs.record:Record"},
     "pruning.rule": {"Rule": None},
     "pruning.settings": {"Settings": None},
-    "refitting.sources": {},
     "refitting.sources.nni_ledger": {"Entry": "logs.nni_store:Entry"},
 }
 
@@ -63,7 +60,7 @@ class Retired:
 
 def former_names(module: str) -> Callable[[str], Any]:
     """The ``__getattr__`` of a module, which finds the names that it once had."""
-    aliases = _ALIASES[module.removeprefix(_PACKAGE)]
+    aliases = _ALIASES.get(module.removeprefix(_PACKAGE), {})
 
     def find(name: str) -> Any:
         if name not in aliases:
@@ -82,7 +79,10 @@ class _FormerModules:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.startswith(_PACKAGE) and name.removeprefix(_PACKAGE) in _ALIASES:
+        # A former module's packages may be gone too.
+        if name.startswith(_PACKAGE) and any(
+            f"{_PACKAGE}{m}.".startswith(f"{name}.") for m in _ALIASES
+        ):
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
+import time
 import timeit
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from nas_surrogate._internal.imports import import_object, importable, users_code
 from nas_surrogate.cli.option_types import positive_count, positive_number
 from nas_surrogate.cli.output import format_table
 
-_CANDIDATES = (1, 100)
+if TYPE_CHECKING:
+    from nas_surrogate.dataset.description import DatasetDescription
+
+_BATCH, _FILTERS, _UNITS = 64, 16, 64
+_WARM_UP_STEPS, _MIN_STEPS, _TIMING_S = 2, 3, 0.5
 _STEP_NAMES = {"reading": "reading the sample", "probe": "probe classifier"}
 
 
@@ -43,8 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Describe the dataset, and weigh the cost of that against training."""
-    from nas_surrogate._internal.imports import importable
-    from nas_surrogate.dataset.cost import Payoff, time_training
     from nas_surrogate.dataset.description import UnfamiliarDataWarning, describe_dataset
     from nas_surrogate.dataset.surrogate import dataset_surrogate
 
@@ -67,21 +72,20 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if args.out:
         surrogate.save(args.out)
     row = {name: low for name, (low, _) in surrogate.card.ranges.items()}
-    payoff = Payoff(
-        stage1_s=sum(description.seconds.values()),
-        stage2_s=min(timeit.repeat(lambda: surrogate.predict(row), number=1, repeat=20)),
-        training_s=args.train_seconds or time_training(description),
-    )
+    stage1_s = sum(description.seconds.values())
+    stage2_s = min(timeit.repeat(lambda: surrogate.predict(row), number=1, repeat=20))
+    training_s = args.train_seconds or _time_training(description)
     return {
         "data": args.data,
         "summary": str(description),
         **vars(description),
         "is_familiar": description.is_familiar,
         "cost": {
-            **payoff._asdict(),
+            "stage1_s": stage1_s,
+            "stage2_s": stage2_s,
+            "training_s": training_s,
             "is_training_measured": not args.train_seconds,
-            "break_even_k": payoff.break_even,
-            "speed_up": {str(n): payoff.speed_up(n) for n in _CANDIDATES},
+            "break_even_k": stage1_s / training_s,
         },
         "out": args.out,
     }
@@ -100,7 +104,6 @@ def render(result: Mapping[str, Any]) -> str:
     ]
     when = " when first run (the measures came from the cache)" if result["is_cached"] else ""
     whose = "a small CNN's 20 epochs on this CPU" if cost["is_training_measured"] else "as given"
-    speed_ups = ", ".join(f"{x:,.1f}x at {n}" for n, x in cost["speed_up"].items())
     lines = [
         f"{result['data']}: {result['summary']}",
         "",
@@ -108,16 +111,14 @@ def render(result: Mapping[str, Any]) -> str:
         "",
         f"Stage 1 cost {cost['stage1_s']:.2f} s{when}. "
         f"Stage 2 costs {1000 * cost['stage2_s']:.2f} ms per model.",
-        f"One training run takes {cost['training_s']:,.1f} s ({whose}).",
-        f"Break-even K = {cost['break_even_k']:.3g}. Speed-up: {speed_ups} candidates.",
+        f"One training run takes {cost['training_s']:,.1f} s ({whose}), "
+        f"so Stage 1 cost {100 * cost['break_even_k']:.3g}% of one.",
     ]
     return "\n".join(lines + [f"Saved the surrogate as {result['out']}."] * bool(result["out"]))
 
 
 def _data(text: str) -> Any:
     """The text itself, unless it names something in the user's code."""
-    from nas_surrogate._internal.imports import import_object, users_code
-
     if os.path.exists(os.path.expanduser(text)) or ":" not in os.path.splitdrive(text)[1]:
         return text
     data = import_object(text)
@@ -125,3 +126,41 @@ def _data(text: str) -> Any:
         with users_code(f"Calling {text}"):
             return data()
     return data
+
+
+def _time_training(description: DatasetDescription) -> float:
+    """The seconds that a small LeNet would train for on this CPU, from a few of its steps.
+
+    Larger images count as if shrunk to the size that is measured, so this errs on the short side.
+    """
+    import torch
+    from torch import nn
+
+    from nas_surrogate.dataset.baseline import BASELINE_EPOCHS
+    from nas_surrogate.dataset.description import MAX_SIDE
+
+    channels, *sides = description.shape
+    height, width = (math.ceil(side * min(1, MAX_SIDE / max(sides))) for side in sides)
+    with torch.random.fork_rng(devices=[]):
+        model = nn.Sequential(
+            *(nn.Conv2d(channels, _FILTERS, 5, padding=2), nn.ReLU()),
+            nn.MaxPool2d(2, ceil_mode=True),
+            *(nn.Conv2d(_FILTERS, 2 * _FILTERS, 5, padding=2), nn.ReLU()),
+            nn.MaxPool2d(2, ceil_mode=True),
+            nn.Flatten(),
+            nn.Linear(2 * _FILTERS * math.ceil(height / 4) * math.ceil(width / 4), _UNITS),
+            nn.ReLU(),
+            nn.Linear(_UNITS, description.n_classes),
+        )
+        x = torch.rand(min(_BATCH, description.n_train), channels, height, width)
+        y = torch.randint(description.n_classes, (len(x),))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    steps_s: list[float] = []
+    while len(steps_s) < _WARM_UP_STEPS + _MIN_STEPS or sum(steps_s[_WARM_UP_STEPS:]) < _TIMING_S:
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        steps_s.append(time.perf_counter() - start)
+    timed = steps_s[_WARM_UP_STEPS:]
+    return sum(timed) / len(timed) * BASELINE_EPOCHS * description.n_train / len(x)

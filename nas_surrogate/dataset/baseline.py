@@ -42,13 +42,13 @@ _MARGIN = 1.5
 _LEAST_WIDENING, _WIDENING_PER_DOUBLING, _MOST_WIDENING = 1.5, 0.25, 3.0
 
 
-class Baseline(NamedTuple):
-    """An accuracy, half of its 90% interval, and by what factor and why that was widened."""
+class BaselineEstimate(NamedTuple):
+    """An accuracy, half of its 90% interval, the factor that widened that, and the reasons."""
 
     value: float
     half_width: float
     widening: float
-    doubts: tuple[str, ...]
+    outliers: tuple[str, ...]
 
 
 def baseline_inputs(
@@ -95,23 +95,23 @@ class BaselineModel(NamedTuple):
         held = {**row, **{name: min(max(row[name], low), high) for name, (low, high) in sizes}}
         return float((self.anchor.predict(held) + self.forest.predict(row)).clip(0, 1)[0])
 
-    def estimate(self, row: Mapping[str, float]) -> Baseline:
+    def estimate(self, row: Mapping[str, float]) -> BaselineEstimate:
         """The baseline, with a wider interval the further the row lies from the corpus."""
-        doubts, n_doublings = [], 0.0
+        outliers, n_doublings = [], 0.0
         for name, words in FAMILIAR.items():
             low, high = self.forest.card.ranges[name]
             value = max(row[name], 1e-9)
             if (factor := max(low / value, value / high) / _MARGIN) > 1:
                 n_doublings += math.log2(factor)
                 span = f"{_figure(low)} to {_figure(high)}"
-                doubts.append(f"its {words} is {_figure(row[name])}, against {span}")
+                outliers.append(f"its {words} is {_figure(row[name])}, against {span}")
         widening = min(_LEAST_WIDENING + _WIDENING_PER_DOUBLING * n_doublings, _MOST_WIDENING)
         skill, chance = self.skill(row), row["chance"]
         # On strange data, a skill near either end is no reason to be sure.
-        scale = widening * error_scale(0.5, chance) if doubts else error_scale(skill, chance)
+        scale = widening * error_scale(0.5, chance) if outliers else error_scale(skill, chance)
         half_width = self.forest.card.scores[HALF_WIDTH] * float(scale)
         value = chance + (1 - chance) * skill
-        return Baseline(value, half_width, widening if doubts else 1.0, tuple(doubts))
+        return BaselineEstimate(value, half_width, widening if outliers else 1.0, tuple(outliers))
 
 
 def _read_fitted(name: str) -> Surrogate:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from nas_surrogate._internal.columns import Floats, Table, find_values, has_column, read_columns
-
-ADAPTIVE_OPTIMIZER = re.compile("adam|rmsprop|lamb|lion|adabelief|adafactor", re.IGNORECASE)
+from nas_surrogate.names import (
+    ADAPTIVE_OPTIMIZER,
+    COUNT_NAMES,
+    EPOCH_NAMES,
+    count_of,
+    find_name,
+    role_of,
+    words_in_order,
+)
 
 SETTINGS = ("lr", "batch", "momentum", "dropout", "adaptive")
 FEATURES = (
@@ -18,16 +24,6 @@ FEATURES = (
     *("conv_count", "linear_count", "norm_count", "height"),
 )
 INPUTS = (*SETTINGS, *FEATURES, "epoch")
-# A column that is absent is taken as unknown, so a usual spelling must not pass for absent.
-_USUAL_NAMES = {
-    "lr": ("learning_rate", "eta"),
-    "batch": ("batch_size", "bs"),
-    "dropout": ("dropout_rate",),
-    "optimizer": ("optimiser", "optimizer_name"),
-    "nn_total_params": ("params",),
-    "true_macs": ("macs",),
-    "epoch": ("epochs", "n_epochs", "num_epochs", "max_epochs"),
-}
 
 # A learning rate times these is the rate of plain SGD that makes about as much progress.
 _ADAPTIVE_FACTOR, _SGD_FACTOR, _UNKNOWN_FACTOR = 100.0, 5.0, 20.0
@@ -35,7 +31,7 @@ _USUAL_BATCH = 64.0
 
 
 def read_known(table: Table, names: Iterable[str], aliases: Mapping[str, str]) -> dict[str, Floats]:
-    """One array per name, all of NaN where the table has neither it nor its alias."""
+    """One array per name, all of NaN where the table has it under no name."""
     names = list(names)
     if not hasattr(table, "keys"):
         read_columns(table, ())  # For its message.
@@ -49,14 +45,36 @@ def read_known(table: Table, names: Iterable[str], aliases: Mapping[str, str]) -
     found, n_rows = read_columns(table, sources.values())
     unknown = np.full(n_rows, np.nan)
     columns = {name: found[sources[name]] if name in sources else unknown for name in names}
+    for name in COUNT_NAMES.keys() & sources.keys():
+        if sources[name] not in (name, aliases.get(name)) and (count := count_of(sources[name])):
+            columns[name] = columns[name] * (count[1] or 1)
     if optimizer:
         columns["adaptive"] = np.broadcast_to(is_adaptive(find_values(table, optimizer)), n_rows)
     return columns
 
 
 def _source(table: Table, name: str, aliases: Mapping[str, str]) -> str | None:
-    spellings = (name, aliases.get(name), *_USUAL_NAMES.get(name, ()))
-    return next((one for one in spellings if one and has_column(table, one)), None)
+    """The table's column for an input. One that is absent is unknown, so no usual name may be."""
+    for known in (name, aliases.get(name)):
+        if known and has_column(table, known):
+            return known
+    keys = [key for key in table.keys() if isinstance(key, str) and "=" not in key]  # noqa: SIM118
+    if spelled := find_name(keys, *(EPOCH_NAMES if name == "epoch" else [name])):
+        return spelled
+    if name in COUNT_NAMES:
+        like = [key for key in keys if (count := count_of(key)) and count[0] == name]
+    else:
+        role = "epochs" if name == "epoch" else name
+        like = [key for key in keys if role_of(key) == role and not key.endswith("_count")]
+        # learning_rate comes before backbone_lr, which keeps its role without its first word.
+        like.sort(key=lambda key: role_of("_".join(words_in_order(key)[1:])) == role)
+    return next((key for key in like if name == "optimizer" or not _is_choice(table[key])), None)
+
+
+def _is_choice(values: Any) -> bool:
+    """Whether it holds words or records, as scikit-learn's ``learning_rate="constant"`` does."""
+    first = next(iter(np.ravel(np.asarray(values, dtype=object))), None)
+    return isinstance(first, Mapping) or (isinstance(first, str) and first[:1].isalpha())
 
 
 def is_adaptive(optimizers: Any) -> Floats:

@@ -1,7 +1,9 @@
-"""``describe_dataset``: sample, measure and estimate the baseline."""
+"""``describe_dataset``: sample, measure or find the measures in a cache, and predict a baseline."""
 
 from __future__ import annotations
 
+import hashlib
+import os
 import random
 import sys
 import threading
@@ -9,24 +11,30 @@ import time
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nas_surrogate._internal.checks import check_count, wrong_field
-from nas_surrogate.dataset import cache as measure_cache
+from nas_surrogate._internal.checks import check_count, check_number, check_record, wrong_field
+from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.dataset.baseline import BaselineModel, baseline_inputs
 from nas_surrogate.dataset.images import Images, load_images
-from nas_surrogate.dataset.measures import MEASURES, Measured, measure
+from nas_surrogate.dataset.measures import MEASURES, PROBES, STEPS, TimedMeasures, measure
 
 MAX_SIDE = 32
 _SAMPLE_SHARE = 0.1
 _MIN_SAMPLE, _MIN_PER_CLASS, _MAX_SAMPLE = 1000, 10, 5000
 _MAX_NAMED_CLASSES = 3
 _MAX_COPIES = 0.1
+
+_CACHE_VARIABLE = "NAS_SURROGATE_CACHE"
+_CACHE_FORMAT = FileFormat("nas-surrogate-measures", "a cache of measures", ("values", "seconds"))
+# Raise it when a measure's definition changes, so that old entries are no longer found.
+_DEFINITIONS = 1
 
 
 class UnfamiliarDataWarning(UserWarning):
@@ -107,21 +115,21 @@ def describe_dataset(
     """
     start = time.perf_counter()
     sample = read_sample(data, n_train, seed)
-    path = measure_cache.path_for(sample, int(seed)) if cache else None
-    measured = measure_cache.read(path) if path else None
+    path = _cache_path(sample, int(seed)) if cache else None
+    measured = _read_cache(path) if path else None
     reading_s, is_cached = time.perf_counter() - start, measured is not None
     notes = _sampling_notes(sample)
     if measured is None:
         measured = measure(sample, seed)
-        if path and (problem := measure_cache.write(path, measured)):
+        if path and (problem := _write_cache(path, measured)):
             notes.append(problem)
 
     start = time.perf_counter()
     row = inputs_of(sample, measured, n_train)
-    value, half_width, widening, doubts = BaselineModel.shipped().estimate(row)
-    if doubts:
+    value, half_width, widening, outliers = BaselineModel.shipped().estimate(row)
+    if outliers:
         message = (
-            f"This data is unlike any that the predictor was fitted on: {'; '.join(doubts)}. "
+            f"This data is unlike any that the predictor was fitted on: {'; '.join(outliers)}. "
             "Its intervals are widened. Check it against a few real trials, and refit on them."
         )
         notes.insert(0, message)
@@ -169,7 +177,7 @@ def read_sample(data: Any, n_train: int | None, seed: int) -> Images:
     return sample
 
 
-def inputs_of(sample: Images, measured: Measured, n_train: int | None) -> dict[str, float]:
+def inputs_of(sample: Images, measured: TimedMeasures, n_train: int | None) -> dict[str, float]:
     """Stage 1's row for a measured sample."""
     n_train = int(n_train or sample.counts.sum())
     return baseline_inputs(measured.values, sample.counts, len(sample.y), n_train, max(sample.size))
@@ -212,3 +220,38 @@ def _sampling_notes(sample: Images) -> list[str]:
             "may be missed. Give it a `targets` attribute for a stratified sample."
         )
     return notes
+
+
+def _cache_path(sample: Images, seed: int) -> Path:
+    """The entry for this sample. It depends on all that the measures do, and on no file's name."""
+    digest = hashlib.sha256(repr((_DEFINITIONS, seed, sample.x.shape)).encode())
+    for array in (sample.x, sample.y, sample.counts):
+        digest.update(np.ascontiguousarray(array).data)
+    shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get(_CACHE_VARIABLE) or os.path.join(shared, "nas-surrogate")
+    return Path(os.path.expanduser(folder), "measures", f"{digest.hexdigest()[:32]}.json")
+
+
+def _read_cache(path: Path) -> TimedMeasures | None:
+    """The entry, or None if it is missing or damaged, which costs only time."""
+    with suppress(OSError, ValueError):
+        return _CACHE_FORMAT.read(path, _parse_cache)
+    return None
+
+
+def _write_cache(path: Path, measured: TimedMeasures) -> str | None:
+    """Keep the entry, or say why it could not be kept."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _CACHE_FORMAT.write(path, measured._asdict())
+    except OSError as error:
+        return f"The measures were not cached: {error}. Set {_CACHE_VARIABLE} to a writable folder."
+    return None
+
+
+def _parse_cache(document: Mapping[str, Any]) -> TimedMeasures:
+    def numbers(field: str, names: tuple[str, ...]) -> dict[str, float]:
+        record = check_record(field, document[field], required=names)
+        return {name: check_number(name, record[name]) for name in names}
+
+    return TimedMeasures(numbers("values", (*MEASURES, *PROBES)), numbers("seconds", STEPS))

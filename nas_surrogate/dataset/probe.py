@@ -1,15 +1,17 @@
-"""A cheap stand-in for a CNN: a linear classifier on pooled edges and colours.
+"""A cheap stand-in for a CNN: a ridge classifier on pooled edges and colours.
 
 Raw pixels say little about what a CNN can do once objects move within the frame. This is a fixed
-first layer with pooling, so its accuracy is the anchor that Stage 1 corrects.
+first layer with pooling, so its accuracy is the anchor that the baseline corrects.
 """
 
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy import linalg
 
-from nas_surrogate.dataset.pixel_measures import Labels, Matrix
-from nas_surrogate.dataset.ridge import classify, leave_one_out_error
+Matrix = NDArray[np.float32]
+Labels = NDArray[np.int64]
 
 _N_DIRECTIONS = 8
 _FINE_CELLS, _COARSE_CELLS = 6, 3
@@ -26,7 +28,7 @@ def probe_accuracies(images: Matrix, y: Labels) -> tuple[float, float]:
     products = points.T @ points if points.shape[1] < len(y) else points @ points.T
     part = np.arange(len(y)) % _N_PARTS
     from_a_part = [
-        (classify(points[part == p], y[part == p], points[part != p]) == y[part != p]).mean()
+        (_classify(points[part == p], y[part == p], points[part != p]) == y[part != p]).mean()
         for p in np.unique(part)
     ]
     return 1 - leave_one_out_error(points, y, products), float(np.mean(from_a_part))
@@ -79,3 +81,49 @@ def _windows(n_pixels: int, n_cells: int) -> Matrix:
     places = (np.arange(n_pixels) + 0.5) * n_cells / n_pixels - 0.5
     weights = (1 - np.abs(places - np.arange(n_cells)[:, None])).clip(0)
     return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+
+
+def leave_one_out_error(points: Matrix, y: Labels, products: Matrix) -> float:
+    """The leave-one-out error of a one-against-all ridge classifier, which needs only one fit.
+
+    Args:
+        points: Centred, one per row.
+        y: Their labels, from 0.
+        products: The inner products of the columns or of the rows, whichever are fewer.
+    """
+    n_points = len(points)
+    targets = _one_hot(y, int(y.max()) + 1)
+    centred = targets - targets.mean(axis=0)
+    root, penalty = _factor(products, n_points)
+    if len(products) < n_points:
+        whitened = linalg.solve_triangular(root, points.T, lower=True, check_finite=False)
+        residuals = centred - whitened.T @ (whitened @ centred)
+        unexplained = 1 - np.einsum("ij,ij->j", whitened, whitened)
+    else:
+        inverse, _ = linalg.lapack.strtri(root, lower=True)
+        residuals = penalty * (inverse.T @ (inverse @ centred))
+        unexplained = penalty * np.einsum("ij,ij->j", inverse, inverse)
+    scores = targets - residuals / (unexplained - 1 / n_points)[:, None]
+    return float((scores.argmax(axis=1) != y).mean())
+
+
+def _classify(points: Matrix, y: Labels, others: Matrix) -> Labels:
+    """The labels that a classifier fitted on ``points`` gives to ``others``."""
+    middle = points.mean(axis=0)
+    points = points - middle
+    targets = _one_hot(y, int(y.max()) + 1)
+    root, _ = _factor(points.T @ points, len(points))
+    weights = linalg.cho_solve((root, True), points.T @ targets, check_finite=False)
+    return ((others - middle) @ weights + targets.mean(axis=0)).argmax(axis=1)
+
+
+def _factor(products: Matrix, n_points: int) -> tuple[Matrix, float]:
+    """The penalty is a point's mean squared length, so that the scale of the pixels is moot."""
+    penalty = float(products.trace()) / n_points or 1.0
+    penalised = products.copy()
+    penalised.flat[:: len(products) + 1] += penalty
+    return linalg.cholesky(penalised.T, lower=True, overwrite_a=True, check_finite=False), penalty
+
+
+def _one_hot(y: Labels, n_classes: int) -> Matrix:
+    return (y[:, None] == np.arange(n_classes)).astype(np.float32)

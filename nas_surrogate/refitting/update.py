@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,14 +11,13 @@ import numpy as np
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS
-from nas_surrogate.dataset.correction import Axis, Correction
+from nas_surrogate.dataset.correction import Correction, KernelAxis, fit_correction
 from nas_surrogate.dataset.surrogate import COMPUTED, DatasetSurrogate
 from nas_surrogate.names import role_of
 from nas_surrogate.refitting.observations import EPOCH, Observations, Rows
 from nas_surrogate.refitting.report.markup import bullets, element, facts, section
 from nas_surrogate.refitting.report.page import write_page
 from nas_surrogate.refitting.report.scatter import predicted_against_actual
-from nas_surrogate.refitting.residual_process import fit_correction
 from nas_surrogate.surrogates.base import Card, Surrogate
 
 _MIN_TRIALS = 2
@@ -42,7 +40,6 @@ _LENGTHS = {
 }
 _OWN_LENGTH_IN_SDS = 5.0
 _LOG_SCALE_RATIO = 10.0
-_RUN_LENGTH = re.compile(r"((n|num|max|total|train)_?)?epochs", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -114,7 +111,7 @@ def update(base: Surrogate, observations: Observations) -> Update:
     def fit(chosen: Rows) -> Correction:
         some = {name: values[chosen] for name, values in columns.items()}
         residuals = (actual - before)[chosen]
-        return fit_correction(some, residuals, rows.run[chosen], axes, base.task.widening)
+        return fit_correction(some, residuals, rows.run[chosen], axes, base.dataset.widening)
 
     trial = np.unique(rows.run, return_inverse=True)[1]
     after = before.copy()
@@ -125,7 +122,7 @@ def update(base: Surrogate, observations: Observations) -> Update:
 
     n_trials = int(trial.max()) + 1
     needed = float(np.quantile(np.abs(actual - after) / columns["spread"], 0.9))
-    squares = _PRIOR_TRIALS * base.task.stage2_widening**2 + n_trials * needed**2
+    squares = _PRIOR_TRIALS * base.dataset.offset_widening**2 + n_trials * needed**2
     correction = dataclasses.replace(
         fit(np.arange(len(rows))),
         widening=(squares / (_PRIOR_TRIALS + n_trials)) ** 0.5,
@@ -194,7 +191,7 @@ def _aliases(rows: Observations) -> dict[str, str]:
 
 def _meaning(name: str, rows: Observations) -> str | None:
     """Which of Stage 2's inputs a numeric column is."""
-    if EPOCH not in rows.context and _RUN_LENGTH.fullmatch(name):
+    if EPOCH not in rows.context and role_of(name) == "epochs":
         return EPOCH
     # Equal values alone do not make a setting: among five trials, any flag may match the optimiser.
     possible = [role for role in SETTINGS if role == role_of(name)]
@@ -211,7 +208,7 @@ def _meaning(name: str, rows: Observations) -> str | None:
 
 def _axes(
     columns: Mapping[str, Floats], own: Sequence[str], fills: Mapping[str, float]
-) -> list[Axis]:
+) -> list[KernelAxis]:
     axes = []
     for name in (*_LENGTHS, *own):
         values = columns[name][np.isfinite(columns[name])]
@@ -225,7 +222,7 @@ def _axes(
         centre = values.mean()
         if name in own and name in fills:  # Where it is absent, it must be where it was fitted.
             centre = np.log(fills[name]) if is_log else fills[name]
-        axes.append(Axis(name, is_log, float(centre), length or 1.0))
+        axes.append(KernelAxis(name, is_log, float(centre), length or 1.0))
     return axes
 
 

@@ -5,8 +5,8 @@ import pytest
 from sklearn.datasets import load_digits
 
 import nas_surrogate as ns
+from nas_surrogate.cli import dataset as command
 from nas_surrogate.cli.main import main
-from nas_surrogate.dataset import cost
 
 
 @pytest.fixture(autouse=True)
@@ -27,19 +27,19 @@ def test_the_cost_follows_from_a_given_training_time(capsys):
     figures, stage1_s = result["cost"], sum(result["seconds"].values())
     assert len(result["measures"]) == 15 and set(result["measures"]) < set(result["seconds"])
     assert figures["break_even_k"] == pytest.approx(stage1_s / 50)
-    expected = {str(n): n * 50 / (stage1_s + n * figures["stage2_s"]) for n in (1, 100)}
-    assert figures["speed_up"] == pytest.approx(expected)
-    assert ns.load("digits.json").task.baseline == result["baseline"]
+    assert figures["training_s"] == 50 and "speed" not in json.dumps(result)
+    assert ns.load("digits.json").dataset.baseline == result["baseline"]
 
 
 def test_the_text_has_each_measure_and_a_measured_training_time(capsys, monkeypatch):
-    monkeypatch.setattr(cost, "_TIMING_S", 0.01)
+    monkeypatch.setattr(command, "_TIMING_S", 0.01)
     first = run_json(capsys, "digits.npz")
     assert first["cost"]["is_training_measured"] and not first["is_cached"]
     assert main(["dataset", "digits.npz"]) == 0
     text = capsys.readouterr().out
     assert all(name in text for name in first["measures"])
-    assert all(words in text for words in ("Break-even K", "at 100 candidates", "from the cache"))
+    assert all(words in text for words in ("% of one", "from the cache"))
+    assert "speed" not in text.lower()
 
 
 def test_a_dataset_in_the_users_code(capsys, tmp_path):

@@ -4,7 +4,7 @@ from scipy.ndimage import gaussian_filter
 from sklearn.datasets import load_digits
 
 from benchmarks.dataset.plain import plain_measures
-from nas_surrogate.dataset import geometry
+from nas_surrogate.dataset import measures
 from nas_surrogate.dataset.images import load_images
 from nas_surrogate.dataset.measures import MEASURES, measure
 
@@ -37,9 +37,9 @@ def test_all_fifteen_equal_the_plain_reference(pair):
 
 
 def test_dropping_faint_coordinates_changes_little(monkeypatch):
-    monkeypatch.setattr(geometry, "_EXACT_SIZE", 50)
+    monkeypatch.setattr(measures, "_EXACT_SIZE", 50)
     sample = sample_of(*blobs(300, (3, 12, 12), 5, blur=1.5))
-    assert geometry.Geometry(sample.x, sample.y, None)._points.shape[1] < 3 * 12 * 12 / 2
+    assert measures.Geometry(sample.x, sample.y, None)._points.shape[1] < 3 * 12 * 12 / 2
     values = measure(sample, 0).values
     for name, plain in plain_measures(sample, 0).items():
         assert values[name] == pytest.approx(plain, rel=0.03, abs=0.015), name

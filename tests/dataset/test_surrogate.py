@@ -67,6 +67,45 @@ def test_an_exports_columns_and_other_spellings_are_read(surrogate):
     assert surrogate.predict({"optimizer": ["adam", "sgd"]}).shape == (2,)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours", "values"),
+    [
+        *((name, "lr", [1e-6, 1e-3]) for name in ("LR", "learningRate", "init_lr", "config/lr")),
+        ("Batch Size", "batch", [8, 512]),
+        ("Max Epochs", "epoch", [1, 20]),
+        ("current_epoch", "epoch", [1, 20]),
+        ("Optimiser", "optimizer", ["adam", "sgd"]),
+        ("num_params", "nn_total_params", [1e3, 1e7]),
+        ("Leaf Layers", "leaf_layers", [3, 300]),
+    ],
+)
+def test_a_name_matches_whatever_its_case_and_punctuation(surrogate, theirs, ours, values):
+    rest = {"lr": 3e-3, "optimizer": "adam", "epoch": 10}
+    rest.pop(ours, None)
+    expected = surrogate.predict({**rest, ours: values})
+    assert expected[0] != expected[1]
+    assert_array_equal(surrogate.predict({**rest, theirs: values}), expected)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"params (M)": 2, "GMACs": 0.5}, {"nn_total_params": 2e6, "true_macs": 5e8}),
+        ({"backbone_lr": 1e-6, "learning_rate": 0.01}, {"lr": 0.01}),
+        ({"learning_rate": "constant", "learning_rate_init": 0.01}, {"lr": 0.01}),
+        ({"lr": 0.01, "nn_dropout_count": 3, "dropout_type": "spatial"}, {"lr": 0.01}),
+    ],
+    ids=["units", "the plain name", "a schedule's name", "no rate of dropout"],
+)
+def test_of_similar_columns_the_right_one_is_read(surrogate, theirs, ours):
+    assert_array_equal(surrogate.predict(theirs), surrogate.predict(ours))
+
+
+def test_numbers_as_text_are_refused_under_any_name(surrogate):
+    with pytest.raises(ValueError, match="'learningRate' must be numeric"):
+        surrogate.predict({"learningRate": ["0.01"], "epoch": 5})
+
+
 @pytest.mark.parametrize("lr", [1e-5, 1e-3, 0.1, np.nan])
 def test_a_longer_run_is_never_predicted_to_be_worse(surrogate, features, lr):
     predicted = surrogate.predict({**features.columns(), "lr": lr, "epoch": np.arange(1, 200)})

@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import nas_surrogate as ns
-from nas_surrogate.dataset import cost
+from nas_surrogate.cli import dataset as command
 from tests.manual import run_page
 
 
@@ -19,7 +19,7 @@ def write_data(names):
 @pytest.mark.filterwarnings("ignore:This data is unlike")
 def test_the_datasets_page(tmp_path, monkeypatch):
     monkeypatch.setenv("NAS_SURROGATE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cost, "_TIMING_S", 0.01)
+    monkeypatch.setattr(command, "_TIMING_S", 0.01)
     model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 10))
     _, output = run_page(
         "docs/datasets.md",
@@ -27,5 +27,5 @@ def test_the_datasets_page(tmp_path, monkeypatch):
         names={"model": model},
         before={"describe_dataset": write_data},
     )
-    assert "Break-even K" in output and "from 5 trials" in output
+    assert "% of one" in output and "from 5 trials" in output
     assert 45 < ns.load(tmp_path / "updated.json").predict({"lr": 0.03}).item() < 70

@@ -1,28 +1,35 @@
-"""Images that the caller holds: a pair of arrays or lists, or a torch Dataset."""
+"""Images that the caller holds: a pair of arrays or lists, a torch Dataset, or an iterator."""
 
 from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from nas_surrogate.dataset.images.downloads import LABEL_ATTRIBUTES
-from nas_surrogate.dataset.images.pixels import channel_mover, from_pillow
-from nas_surrogate.dataset.images.source import Array, Picture, Source, flat_labels
+from nas_surrogate.dataset.images.files import LABEL_ATTRIBUTES
+from nas_surrogate.dataset.images.source import (
+    Array,
+    ImageSource,
+    Picture,
+    channel_mover,
+    flat_labels,
+    from_pillow,
+)
 
-_LABEL_ATTRIBUTES = tuple(dict.fromkeys([*LABEL_ATTRIBUTES.values(), "y"]))
+_LABEL_HOLDERS = tuple(dict.fromkeys([*LABEL_ATTRIBUTES.values(), "y"]))
 _IMAGE_KEYS = ("image", "img", "pixel_values", "x", "input")
 _LABEL_KEYS = ("label", "labels", "target", "y", "fine_label")
 # So many failures before any success are a fault of the Dataset, not of some of its files.
 _MAX_FIRST_FAILURES = 5
 
 
-def open_pair(x: Any, y: Any) -> Source:
+def open_pair(x: Any, y: Any) -> ImageSource:
     """An array, a tensor or a list of images, and their labels. Nothing large is copied."""
     if hasattr(x, "iloc"):
         x = x.to_numpy()
@@ -44,10 +51,10 @@ def open_pair(x: Any, y: Any) -> Source:
                 raise ValueError(f"Cannot read image {index} of the pair: {error}.") from error
             yield Picture(pixels)
 
-    return Source(labels, read)
+    return ImageSource(labels, read)
 
 
-def open_dataset(dataset: Any) -> Source:
+def open_dataset(dataset: Any) -> ImageSource:
     """Anything with a length whose items are ``(image, label)``, or mappings that hold the two."""
     name = type(dataset).__name__
 
@@ -55,7 +62,7 @@ def open_dataset(dataset: Any) -> Source:
         failures: list[str] = []
         for count, index in enumerate(indices, 1):
             try:
-                picture = one_item(dataset[index])
+                picture = _one_item(dataset[index])
             except Exception as error:  # It runs the user's code, and decodes their files.
                 picture = None
                 failures.append(f"item {index} of the {name}: {type(error).__name__}: {error}")
@@ -67,7 +74,7 @@ def open_dataset(dataset: Any) -> Source:
 
     labels = _declared_labels(dataset)
     names = getattr(dataset, "classes", None)
-    return Source(
+    return ImageSource(
         len(dataset) if labels is None else labels, read, names if isinstance(names, list) else ()
     )
 
@@ -91,7 +98,7 @@ def _declared_labels(dataset: Any) -> Array | None:
         parts = [part for part in map(_declared_labels, dataset.datasets) if part is not None]
         candidates = [np.concatenate(parts)] if parts else []
     else:
-        candidates = [getattr(dataset, name, None) for name in _LABEL_ATTRIBUTES]
+        candidates = [getattr(dataset, name, None) for name in _LABEL_HOLDERS]
         candidates += getattr(dataset, "tensors", ())[1:2]
     for labels in candidates:
         with suppress(TypeError, ValueError, LookupError):
@@ -102,7 +109,7 @@ def _declared_labels(dataset: Any) -> Array | None:
     return None
 
 
-def one_item(item: Any) -> Picture:
+def _one_item(item: Any) -> Picture:
     """An ``(image, label)`` pair, or a mapping that holds the two."""
     if isinstance(item, Mapping):
         found = [[item[key] for key in keys if key in item] for keys in (_IMAGE_KEYS, _LABEL_KEYS)]
@@ -136,3 +143,49 @@ def _as_array(values: Any) -> Array:
         values = values.detach().cpu()
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     return np.asarray(values)
+
+
+# A stream that repeats itself for ever must not hang the caller.
+MAX_ITEMS = 2_000_000
+
+
+def open_stream(
+    items: Iterable[Any],
+    capacity: int,
+    shrink: Callable[[Picture], Picture],
+    rng: np.random.Generator,
+) -> ImageSource:
+    """One pass, which keeps every label, ``capacity`` images at random, and two of each class."""
+    labels: list[Any] = []
+    counts: Counter[Any] = Counter()
+    firsts: dict[int, Picture] = {}
+    reservoir: dict[int, tuple[int, Picture]] = {}
+    for index, picture in enumerate(_pictures(items)):
+        if index == MAX_ITEMS:
+            raise ValueError(
+                f"The {type(items).__name__} has not ended after {MAX_ITEMS:,} items. Give a part "
+                "of it, such as itertools.islice(data, 50_000)."
+            )
+        labels.append(picture.label)
+        counts[picture.label] += 1
+        if counts[picture.label] <= 2 and len(counts) <= capacity:
+            firsts[index] = shrink(picture)
+        if (slot := index if index < capacity else int(rng.integers(index + 1))) < capacity:
+            reservoir[slot] = index, shrink(picture)
+    kept = firsts | dict(reservoir.values())
+    return ImageSource(
+        np.array(labels), lambda indices: map(kept.get, indices), kept=np.array(sorted(kept), int)
+    )
+
+
+def _pictures(items: Iterable[Any]) -> Iterator[Picture]:
+    index = 0
+    try:
+        for item in items:
+            yield _one_item(item)
+            index += 1
+    except Exception as error:  # It runs the user's code, and cannot go on after a fault.
+        raise ValueError(
+            f"Cannot read item {index} of the {type(items).__name__}: "
+            f"{type(error).__name__}: {error}"
+        ) from error

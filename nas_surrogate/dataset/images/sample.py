@@ -12,13 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nas_surrogate.dataset.images.downloads import open_named
-from nas_surrogate.dataset.images.folder import open_folder
-from nas_surrogate.dataset.images.npz import open_npz
-from nas_surrogate.dataset.images.objects import loaded_by, open_dataset, open_pair
-from nas_surrogate.dataset.images.pixels import shrink, stack, to_unit_range
-from nas_surrogate.dataset.images.source import Array, Picture, Source
-from nas_surrogate.dataset.images.stream import MAX_ITEMS, open_stream
+from nas_surrogate.dataset.images.files import open_folder, open_named, open_npz
+from nas_surrogate.dataset.images.objects import (
+    MAX_ITEMS,
+    loaded_by,
+    open_dataset,
+    open_pair,
+    open_stream,
+)
+from nas_surrogate.dataset.images.source import (
+    Array,
+    ImageSource,
+    Picture,
+    shrink,
+    stack,
+    to_unit_range,
+)
 
 _DEFAULT_CACHE = "~/.cache/nas-surrogate/datasets"
 
@@ -132,7 +141,7 @@ def _is_stream(source: Any) -> bool:
     return isinstance(source, Iterator if data is None else (Iterator, data.IterableDataset))
 
 
-def _open(source: Any, cache: Path, open_files: ExitStack) -> Source:
+def _open(source: Any, cache: Path, open_files: ExitStack) -> ImageSource:
     if source is None:
         from sklearn.datasets import load_digits
 
@@ -159,7 +168,7 @@ def _open(source: Any, cache: Path, open_files: ExitStack) -> Source:
 
 
 def _choose(
-    name: str, opened: Source, sample_size: Callable[[int, int], int], rng: np.random.Generator
+    name: str, opened: ImageSource, sample_size: Callable[[int, int], int], rng: np.random.Generator
 ) -> list[int]:
     if isinstance(n_images := opened.labels, int):
         size = min(n_images, sample_size(n_images, 0))

@@ -1,12 +1,14 @@
-"""What every way of keeping images is opened as."""
+"""The one form that every source of images is brought to: its reader, labels and pixels."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 Array: TypeAlias = NDArray[Any]
 
@@ -24,7 +26,7 @@ class Picture(NamedTuple):
     dtype: np.dtype[Any] | None = None
 
 
-class Source(NamedTuple):
+class ImageSource(NamedTuple):
     """Every image's label, and a way to read some of the images.
 
     ``labels`` is the number of images if they cannot be had without reading them all. ``read``
@@ -66,3 +68,99 @@ def _is_label(value: object) -> bool:
     if isinstance(value, float):  # Among names, NaN would become the class "nan".
         return value.is_integer()
     return isinstance(value, str | bytes | int | np.generic)
+
+
+# A shorter row is more likely a table's than a flattened image.
+_MIN_FLAT_SIDE = 8
+# Images that never reach this share of 1 or 255 are on another scale, such as 0 to 16.
+_LEAST_PEAK = 1 / 8
+# Interpolation overshoots a range by up to this share of it, and this share of the pixels' spread.
+_OVERSHOOT, _OVERSHOOT_IN_SDS = 0.25, 0.1
+
+
+def channel_mover(shape: Sequence[int]) -> Callable[[Array], Array]:
+    """A function that takes one image from an array of this shape to channels first."""
+    if len(shape) == 2 and (side := math.isqrt(shape[1])) ** 2 == shape[1] >= _MIN_FLAT_SIDE**2:
+        return lambda image: image.reshape(1, side, side)
+    if len(shape) == 3 and all(shape):
+        return lambda image: image[None]
+    if len(shape) == 4 and all(shape) and min(shape[1], shape[3]) <= 4:
+        first, last = ((n not in (1, 3), n) for n in (shape[1], shape[3]))
+        is_last = last <= first
+        return lambda image: np.moveaxis(image, -1, 0) if is_last else image
+    raise ValueError(
+        f"its images have shape {tuple(shape)}, not (N, H, W), (N, H, W, C) or (N, C, H, W) "
+        "with up to 4 channels and at least one image"
+    )
+
+
+def from_pillow(image: Image.Image) -> Array:
+    """Grey or RGB, channels first. 16-bit images run from 0 to 1."""
+    if image.mode == "F":
+        return np.asarray(image)[None]
+    if image.mode.startswith("I"):  # Pillow would clip these to 255 instead of scaling them.
+        return np.asarray(image, dtype=np.float32)[None] / 65535
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if "A" in image.getbands() or "transparency" in image.info:
+        # Dropping the alpha channel would turn a black drawing on nothing into a black square.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.moveaxis(np.atleast_3d(np.asarray(image.convert(mode))), -1, 0)
+
+
+def shrink(image: Array, max_side: int) -> Array:
+    """A float copy of at most ``max_side`` pixels each way, in the same proportions."""
+    _, height, width = image.shape
+    scale = min(1.0, max_side / max(height, width))
+    size = max(1, round(height * scale)), max(1, round(width * scale))
+    image = image.astype(np.float32)  # A Dataset may fill the same buffer again.
+    if scale < 1 and image.max() <= 1:
+        # So that it rounds just as it would from 0 to 255: the measures order images by content.
+        return _resize(image * 255, *size) / 255
+    return _resize(image, *size)
+
+
+def _resize(image: Array, height: int, width: int) -> Array:
+    if image.shape[1:] == (height, width):
+        return image
+    return np.stack(
+        [
+            np.asarray(Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR))
+            for plane in image
+        ]
+    )
+
+
+def stack(images: list[Array]) -> NDArray[np.float32]:
+    """One array, at the median size."""
+    if len({len(image) for image in images}) > 1:  # Only some have an alpha channel, if any.
+        images = [image[: 1 if len(image) < 3 else 3] for image in images]
+    shapes = np.array([image.shape for image in images])
+    height, width = np.median(shapes[:, 1:], axis=0).astype(int).tolist()
+    x = np.empty((len(images), shapes[:, 0].max(), height, width), dtype=np.float32)
+    for slot, image in zip(x, images, strict=True):
+        slot[:] = _resize(image, height, width)  # A grey image fills every channel.
+    return x
+
+
+def to_unit_range(images: list[Array]) -> list[Array]:
+    """Float images that share one scale, with pixels from 0 to 1."""
+    pixels = np.concatenate([image.ravel() for image in images])
+    low, high = float(pixels.min()), float(pixels.max())
+    top = 1 if high < 1 + _OVERSHOOT else 255
+    if _fills(pixels, low, high, top):
+        low, high = 0, top
+    # Standardised or 16-bit pixels have no agreed range.
+    pixels -= np.float32(low)
+    pixels /= np.float32(high - low or 1)
+    parts = np.split(pixels.clip(0, 1, out=pixels), np.cumsum([image.size for image in images]))
+    return [part.reshape(image.shape) for image, part in zip(images, parts, strict=False)]
+
+
+def _fills(pixels: Array, low: float, high: float, top: int) -> bool:
+    """Whether they run from 0 to ``top``, but for the overshoot that interpolation leaves."""
+    if low <= -_OVERSHOOT * top or not _LEAST_PEAK * top < high < (1 + _OVERSHOOT) * top:
+        return False
+    if low >= 0 and high <= top:
+        return True
+    lost = np.square(pixels - pixels.clip(0, top)).mean() ** 0.5
+    return bool(lost < _OVERSHOOT_IN_SDS * pixels.std())

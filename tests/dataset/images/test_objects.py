@@ -16,7 +16,7 @@ from torch.utils.data import (
     TensorDataset,
 )
 
-from nas_surrogate.dataset.images import load_images, stream
+from nas_surrogate.dataset.images import load_images, objects
 
 Y = np.repeat([0, 1, 2], [30, 20, 10])
 # Each image's first pixel gives away its index.
@@ -154,7 +154,7 @@ def test_a_long_sorted_stream_is_sampled_throughout_and_keeps_a_rare_class():
 
 
 def test_an_endless_stream_is_refused(monkeypatch):
-    monkeypatch.setattr(stream, "MAX_ITEMS", 100)
+    monkeypatch.setattr(objects, "MAX_ITEMS", 100)
     with pytest.raises(ValueError, match=r"not ended after 100 items.*islice"):
         load(itertools.cycle(Stream()))
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from nas_surrogate.dataset.curve import LearningCurve, Term
+from nas_surrogate.dataset.offset import CurveTerm, LearningCurve
 
-CURVE = LearningCurve([Term("log(rate)", -20, 20, -3, 2, learned=2.5)], [1, 30, 1.2])
+CURVE = LearningCurve([CurveTerm("log(rate)", -20, 20, -3, 2, learned=2.5)], [1, 30, 1.2])
 
 
 def test_a_term_is_held_within_its_range():
-    curve = LearningCurve([Term("x", 0, 4, 2, 1, ceiling=0.1)], [0, 0, 1])
+    curve = LearningCurve([CurveTerm("x", 0, 4, 2, 1, ceiling=0.1)], [0, 0, 1])
     assert curve({"x": np.array([-9, 3, 1e300])}) == pytest.approx(np.array([0.8, 1.1, 1.2]) / 4)
 
 

@@ -1,0 +1,294 @@
+"""Images on disk: a folder per class, an ``.npz`` file, or a torchvision dataset by its name."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import re
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from nas_surrogate._internal.imports import import_extra
+from nas_surrogate.dataset.images.source import (
+    Array,
+    ImageSource,
+    Picture,
+    channel_mover,
+    flat_labels,
+    from_pillow,
+)
+
+_IMAGE_SUFFIXES = frozenset(
+    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
+    | {".webp"}
+)
+# A large JPEG decodes many times faster at a fraction of its size, but no smaller than this.
+_DRAFT_SIZE = (128, 128)
+_SPLIT = re.compile(
+    r"(?:.*[-_ ])?(train|test|val|valid|validation|dev|eval)(?:ing)?"
+    r"(?:[-_ ]?(?:set|data|images|\d+))?",
+    re.IGNORECASE,
+)
+
+
+def open_folder(root: Path) -> ImageSource:
+    """List the files. None is opened yet."""
+    if training := _training_split(root):
+        return open_folder(training)
+    files = [(folder.name, path) for folder in _subfolders(root) for path in _image_files(folder)]
+    if not files:
+        raise ValueError(
+            f"{root} has no subfolder with images. Lay it out as {root / 'CLASS' / 'IMAGE.png'}."
+        )
+
+    def read(indices: Sequence[int]) -> Iterator[Picture | None]:
+        for index in indices:
+            yield _read_file(files[index][1])
+
+    return ImageSource(np.array([label for label, _ in files]), read)
+
+
+def _training_split(root: Path) -> Path | None:
+    """Otherwise a dataset that comes split would have the classes "test" and "train"."""
+    folders = _subfolders(root)
+    splits = {f: match[1].lower() for f in folders if (match := _SPLIT.fullmatch(f.name))}
+    is_split = len(set(splits.values())) > 1
+    is_all_splits = is_split and len(splits) == len(folders)
+    for folder, split in splits.items():
+        # A lone "freight_train" is a class, and so is a "train" that holds its images itself.
+        is_plain = folder.name.lower() in ("train", "training") or len(folders) == 1
+        has_classes = (is_plain or is_split) and len(_subfolders(folder)) > 1
+        if split == "train" and (has_classes or is_all_splits):
+            return folder
+    if is_all_splits:
+        raise ValueError(
+            f"The subfolders of {root} are splits, not classes: "
+            f"{', '.join(folder.name for folder in folders)}. Give one of them."
+        )
+    return None
+
+
+def _image_files(folder: Path) -> list[str]:
+    """Plain strings, since half a million ``Path`` objects take ten seconds to make and sort."""
+    files = []
+    for parent, subfolders, names in os.walk(folder):
+        subfolders[:] = [name for name in subfolders if not _is_clutter(name)]
+        files += [
+            os.path.join(parent, name)
+            for name in names
+            if os.path.splitext(name)[1].lower() in _IMAGE_SUFFIXES and not _is_clutter(name)
+        ]
+    return sorted(files)
+
+
+def _subfolders(root: Path) -> list[Path]:
+    return sorted(path for path in root.iterdir() if path.is_dir() and not _is_clutter(path.name))
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _read_file(path: str) -> Picture | None:
+    try:
+        with Image.open(path) as image:
+            full_width = image.width
+            image.draft(None, _DRAFT_SIZE)
+            factor = full_width / image.width
+            upright = ImageOps.exif_transpose(image) or image
+            size = round(upright.height * factor), round(upright.width * factor)
+            return Picture(from_pillow(upright), size)
+    except Exception as error:  # Each of Pillow's decoders has its own kinds.
+        warnings.warn(f"Left out the unreadable image {path}: {error}", stacklevel=1)
+        return None
+
+
+_SKIP_BYTES = 2**18
+_NPZ_KEYS = (
+    ("x", "y"),
+    ("images", "labels"),
+    ("x_train", "y_train"),
+    ("train_x", "train_y"),
+    ("train_images", "train_labels"),
+    ("data", "labels"),
+    ("data", "target"),
+    ("arr_0", "arr_1"),
+)
+_LABEL_NAME = re.compile(r"label|target|class|^y|_y$")
+
+
+def open_npz(path: Path, open_files: ExitStack) -> ImageSource:
+    """The file stays open until ``open_files`` is closed."""
+
+    def unreadable(error: Exception) -> ValueError:
+        return ValueError(
+            f"Cannot read {path} as an .npz file of images and labels: {error}. "
+            "Write it with numpy.savez(path, x=images, y=labels)."
+        )
+
+    faults = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+    try:
+        archive = open_files.enter_context(zipfile.ZipFile(path))
+        members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+        named = (pair for pair in _NPZ_KEYS if set(pair) <= members.keys())
+        keys = next(named, None) or _pair_by_shape(archive, members)
+        pixels = _NpyReader(open_files.enter_context(archive.open(members[keys[0]])))
+        labels = flat_labels(_read_member(archive, members[keys[1]]))
+        channels_first = channel_mover(pixels.shape)
+        if pixels.dtype.kind not in "biuf":
+            raise ValueError(f"its images hold {pixels.dtype} values, not numbers")
+        if pixels.shape[0] != len(labels):
+            raise ValueError(f"it has {pixels.shape[0]} images but {len(labels)} labels")
+        names = _npz_class_names(archive, members.get("classes") or members.get("class_names"))
+    except faults as error:
+        raise unreadable(error) from error
+
+    def read(indices: Sequence[int]) -> Iterator[Picture]:
+        try:
+            yield from (Picture(channels_first(row)) for row in pixels.rows(indices))
+        except faults as error:
+            raise unreadable(error) from error
+
+    return ImageSource(labels, read, names)
+
+
+def _pair_by_shape(archive: zipfile.ZipFile, members: Mapping[str, str]) -> tuple[str, str]:
+    """The names of the images and of their labels, if only one pair of arrays can be those."""
+    shapes = {}
+    for name, member in members.items():
+        if member.endswith(".npy"):
+            with archive.open(member) as stream:
+                shapes[name] = _NpyReader(stream).shape
+    pairs = [
+        (x, y)
+        for x, y in itertools.permutations(shapes, 2)
+        if len(shapes[y]) in (1, 2) and shapes[x][:1] == shapes[y][:1]
+        if math.prod(shapes[x]) > math.prod(shapes[y])
+    ]
+    pairs = [(x, y) for x, y in pairs if len(shapes[x]) > 2] or pairs
+    pairs = [(x, y) for x, y in pairs if "train" in x and "train" in y] or pairs
+    pairs = [(x, y) for x, y in pairs if _LABEL_NAME.search(y)] or pairs
+    if len(pairs) != 1:
+        raise ValueError(
+            f"its arrays are {list(members)[:10]}, not a pair such as "
+            + ", ".join("/".join(pair) for pair in _NPZ_KEYS[:5])
+        )
+    return pairs[0]
+
+
+class _NpyReader:
+    """Reads chosen rows from an .npy stream, where ``numpy.load`` would hold all in memory."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        npy = np.lib.format
+        is_first_version = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        self.shape, self._fortran_order, self.dtype = read_header(stream)
+        self._stream = stream
+
+    def whole(self) -> Array:
+        if self.dtype.hasobject:
+            raise ValueError(
+                "it holds pickled Python objects, which are not safe to load; convert such labels "
+                "with .astype(str)"
+            )
+        return self._take(self.shape).reshape(self.shape, order="F" if self._fortran_order else "C")
+
+    def rows(self, indices: Sequence[int]) -> Iterator[Array]:
+        if self._fortran_order:  # Each row is spread over the whole file.
+            yield from self.whole()[list(indices)]
+            return
+        row_shape, position = self.shape[1:], 0
+        stride = max(1, _SKIP_BYTES // (math.prod(row_shape) * self.dtype.itemsize))
+        for index in indices:
+            # Reading past, unlike seeking, keeps the archive's checksum at work.
+            for start in range(position, index, stride):
+                self._take((min(stride, index - start), *row_shape))
+            yield self._take(row_shape).reshape(row_shape)
+            position = index + 1
+
+    def _take(self, shape: Sequence[int]) -> Array:
+        n_bytes = math.prod(shape) * self.dtype.itemsize
+        data = self._stream.read(n_bytes)
+        if len(data) < n_bytes:
+            raise ValueError("an array is cut short")
+        return np.frombuffer(data, self.dtype)
+
+
+def _read_member(archive: zipfile.ZipFile, member: str) -> Array:
+    with archive.open(member) as stream:
+        return _NpyReader(stream).whole()
+
+
+def _npz_class_names(archive: zipfile.ZipFile, member: str | None) -> list[Any]:
+    try:
+        return [] if member is None else _read_member(archive, member).ravel().tolist()
+    except ValueError:
+        return []  # Pickled names are no reason to refuse the images: numbers will do.
+
+
+# The classification datasets that download themselves, each with the attribute that holds its
+# labels: torchvision's only public way to a label is to decode the image too.
+LABEL_ATTRIBUTES = {
+    "CIFAR10": "targets",
+    "CIFAR100": "targets",
+    "Country211": "targets",
+    "DTD": "_labels",
+    "EMNIST": "targets",
+    "EuroSAT": "targets",
+    "FashionMNIST": "targets",
+    "FGVCAircraft": "_labels",
+    "Flowers102": "_labels",
+    "Food101": "_labels",
+    "GTSRB": "_samples",
+    "Imagenette": "_samples",
+    "KMNIST": "targets",
+    "MNIST": "targets",
+    "Omniglot": "_flat_character_images",
+    "OxfordIIITPet": "_labels",
+    "SEMEION": "labels",
+    "STL10": "labels",
+    "SVHN": "labels",
+    "USPS": "targets",
+}
+
+
+def open_named(text: str, cache: Path) -> ImageSource:
+    """The dataset that ``text`` names, downloaded to ``cache`` if it is not there."""
+    wanted = re.sub(r"[-_ ]", "", text.lower())
+    name = next((name for name in LABEL_ATTRIBUTES if name.lower() == wanted), None)
+    if name is None:
+        raise ValueError(
+            f"{text!r} is not a file, a folder or a dataset that torchvision can fetch. Give an "
+            ".npz file, a folder with one subfolder per class, or one of: "
+            f"{', '.join(LABEL_ATTRIBUTES)}."
+        )
+    dataset_class = getattr(import_extra("torchvision.datasets", extra="vision"), name)
+    options = {"split": "balanced"} if name == "EMNIST" else {}
+    try:
+        # With its files in place, torchvision does not touch the network.
+        dataset = dataset_class(str(cache), download=True, **options)
+    except Exception as error:  # Mirrors, archives and parsers each have their own kinds.
+        raise ValueError(
+            f"Cannot download or read {name} in {cache}: {error}. Check the connection, delete "
+            "any damaged files there, or give an .npz file or an image folder instead."
+        ) from error
+    labels = getattr(dataset, LABEL_ATTRIBUTES[name])
+    if isinstance(labels[0], tuple):
+        labels = [label for _, label in labels]
+    # Imagenette lists several synonyms for each class.
+    names = [n[0] if isinstance(n, tuple) else n for n in getattr(dataset, "classes", ())]
+    return ImageSource(
+        np.array(labels.tolist() if hasattr(labels, "tolist") else labels),
+        lambda indices: (Picture(from_pillow(dataset[index][0])) for index in indices),
+        names,
+    )
