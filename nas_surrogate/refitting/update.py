@@ -15,9 +15,6 @@ from nas_surrogate.dataset.correction import Correction, KernelAxis, fit_correct
 from nas_surrogate.dataset.surrogate import COMPUTED, DatasetSurrogate
 from nas_surrogate.names import role_of
 from nas_surrogate.refitting.observations import EPOCH, Observations, Rows
-from nas_surrogate.refitting.report.markup import bullets, element, facts, section
-from nas_surrogate.refitting.report.page import write_page
-from nas_surrogate.refitting.report.scatter import predicted_against_actual
 from nas_surrogate.surrogates.base import Card, Surrogate
 
 _MIN_TRIALS = 2
@@ -64,19 +61,16 @@ class Update:
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page."""
-        rows = self.observations
-        charts = [
-            section(title, predicted_against_actual(self.actual, predicted, scale="accuracy"))
-            for title, predicted in (("Before", self.before), ("After", self.after))
-        ]
-        counts = facts({name: f"{count:,}" for name, count in rows.counts.items()})
-        write_page(
+        from nas_surrogate.refitting.reports import write_update_report  # It imports matplotlib.
+
+        write_update_report(
             path,
-            f"Update of {self.surrogate.card.name}",
-            [element("p", sentence) for sentence in self.summary],
-            section("Warnings", bullets(rows.warnings)),
-            charts,
-            section("What was read", bullets([*rows.sources, *rows.notes]), counts),
+            name=self.surrogate.card.name,
+            summary=self.summary,
+            rows=self.observations,
+            actual=self.actual,
+            before=self.before,
+            after=self.after,
         )
 
     def __str__(self) -> str:
