@@ -6,9 +6,12 @@ import re
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
 
+from nas_surrogate._internal import imports
 from nas_surrogate._internal.imports import import_extra
 
 ROOT = Path(__file__).parents[1]
@@ -47,10 +50,40 @@ def test_every_imported_package_is_declared():
     assert {DISTRIBUTIONS.get(module, module) for module in modules} <= declared
 
 
-def test_all_repeats_the_nni_extra_for_the_pythons_that_can_import_it():
+def test_all_repeats_the_nni_extra():
     extras = PROJECT["optional-dependencies"]
 
-    assert extras["all"][1:] == [f"{one}; python_version < '3.14'" for one in extras["nni"]]
+    assert [one.partition(";")[0] for one in extras["all"][1:]] == extras["nni"]
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "python", "missing"),
+    [
+        ("linux", "x86_64", (3, 11), set()),
+        ("win32", "AMD64", (3, 13), set()),
+        ("darwin", "arm64", (3, 11), {"nni"}),
+        ("linux", "x86_64", (3, 14), {"nni"}),
+        ("darwin", "x86_64", (3, 11), {"pyoperon"}),
+        ("linux", "aarch64", (3, 11), {"nni", "pyoperon"}),
+    ],
+)
+def test_what_all_leaves_out_on_a_platform_says_why(system, machine, python, missing, monkeypatch):
+    extras = PROJECT["optional-dependencies"]
+    there = {"sys_platform": system, "platform_machine": machine}
+    there["python_version"] = "{}.{}".format(*python)
+    wanted = map(Requirement, extras["all"] + extras["refit"])
+    installed = {one.name for one in wanted if not one.marker or one.marker.evaluate(there)}
+    assert {"nni", "pyoperon"} - installed == missing
+
+    monkeypatch.setattr(imports, "sys", SimpleNamespace(platform=system, version_info=python))
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    for package in ("nni", "pyoperon"):
+        monkeypatch.setitem(sys.modules, package, None)
+        with pytest.raises(ModuleNotFoundError) as caught:
+            import_extra(package, extra="all")
+        causes = (f"no build for {system} on {machine}", "Use Python 3.13")
+        assert any(cause in str(caught.value) for cause in causes) == (package in missing)
+        assert ("pip install" in str(caught.value)) == (package not in missing)
 
 
 @pytest.mark.parametrize(

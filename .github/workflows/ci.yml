@@ -38,6 +38,21 @@ jobs:
           sudo --preserve-env=ORT_DISABLE_TELEMETRY,PIP_EXTRA_INDEX_URL
           env "PATH=$PATH" "LD_LIBRARY_PATH=$LD_LIBRARY_PATH" .ci/run
 
+  floors:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Test with the oldest allowed dependencies
+        run: >-
+          sudo --preserve-env=ORT_DISABLE_TELEMETRY,PIP_EXTRA_INDEX_URL
+          env "PATH=$PATH" "LD_LIBRARY_PATH=$LD_LIBRARY_PATH" .ci/floors
+
   plain-install:
     runs-on: ubuntu-latest
     timeout-minutes: 15

@@ -6,6 +6,7 @@ import functools
 import importlib
 import json
 import os
+import platform
 import re
 import sys
 from collections.abc import Iterator
@@ -14,17 +15,22 @@ from types import ModuleType
 from typing import Any
 
 _PROJECT = "nas-surrogate"
+# The systems and processors that these have wheels for. The markers in pyproject.toml agree.
+_BUILT_FOR = {
+    "nni": {("linux", "x86_64"), ("darwin", "x86_64"), ("win32", "AMD64")},
+    "pyoperon": {("linux", "x86_64"), ("darwin", "arm64"), ("win32", "AMD64")},
+}
 
 
 def import_extra(module: str, *, extra: str) -> ModuleType:
-    """Import ``module``, or raise an error that says how to install the extra that has it."""
+    """Import ``module``, or raise an error that says how to install it, or why one cannot."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{error}. This needs {_PROJECT}'s '{extra}' extra. {how_to_install(extra)}",
-            name=error.name,
-        ) from error
+        cure = why_unavailable(module.partition(".")[0]) or (
+            f"This needs {_PROJECT}'s '{extra}' extra. {how_to_install(extra)}"
+        )
+        raise ModuleNotFoundError(f"{error}. {cure}", name=error.name) from error
     except ImportError as error:
         # The typeguard that NNI pins imports ast.Str, which Python 3.14 removed.
         if extra == "nni" and error.name == "ast":
@@ -33,6 +39,17 @@ def import_extra(module: str, *, extra: str) -> ModuleType:
                 "override the typeguard that NNI pins: pip install --upgrade typeguard"
             ) from error
         raise
+
+
+def why_unavailable(package: str) -> str | None:
+    """A sentence, with no full stop, if no extra can install this package here."""
+    builds = _BUILT_FOR.get(package)
+    if builds and (sys.platform, platform.machine()) not in builds:
+        others = ", ".join(f"{system} on {machine}" for system, machine in sorted(builds))
+        return f"{package} has no build for {sys.platform} on {platform.machine()}, only {others}"
+    if package == "nni" and sys.version_info >= (3, 14):
+        return "NNI cannot be imported on this Python. Use Python 3.13 or earlier"
+    return None
 
 
 def how_to_install(extra: str) -> str:
