@@ -4,7 +4,7 @@
 
 Each source is left out in turn, with its variants and its LEMUR runs, and everything is fitted
 again without it. A figure is the mean over sources of the mean over their datasets. The digits
-are outside the corpus. ``dataset_fit`` copies the main figures.
+are outside the corpus. ``fit`` copies the main figures.
 """
 
 from __future__ import annotations

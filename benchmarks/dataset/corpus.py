@@ -13,11 +13,11 @@ from benchmarks.dataset.variants import RUNS, VARIANTS, Variant, build, read_sou
 from benchmarks.lemur import read_curves
 from benchmarks.search.pools import load_pool
 from nas_surrogate.dataset.baseline import BASELINE_EPOCHS
-from nas_surrogate.dataset.columns import INPUTS, is_adaptive
+from nas_surrogate.dataset.columns import INPUTS, SETTINGS, is_adaptive
 from nas_surrogate.dataset.description import inputs_of, read_sample
 from nas_surrogate.dataset.images import load_images
 from nas_surrogate.dataset.measures import measure
-from nas_surrogate.pruning.candidate import Candidate
+from nas_surrogate.names import name_for
 
 MEASURED = RUNS.with_name("dataset-measures.csv")
 # LEMUR's name for a source, and the size of its training set. The shared sets are about a tenth
@@ -58,7 +58,11 @@ def _pool_runs(data: Path) -> pd.DataFrame:
         rows = []
         for space, source in _POOLS:
             for number, run in enumerate(load_pool(data, f"{space}/{source}").runs):
-                roles = Candidate(run.params, {}).roles
+                roles = {
+                    role: run.params[name]
+                    for role in (*SETTINGS, "optimizer")
+                    if (name := name_for(role, run.params))
+                }
                 row = {"variant": f"{source}/{space}", "run": f"{space}/{source}/{number}"}
                 row |= {"adaptive": is_adaptive(roles.get("optimizer", "SGD")).item()}
                 row |= {"momentum": 0.0, **roles, **run.features}

@@ -16,11 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import minimize
+from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 from sklearn.linear_model import Ridge
 
 from benchmarks.dataset.corpus import read_corpus
-from benchmarks.dataset.curve import fit_curve
 from benchmarks.dataset.variants import UNSEEN
 from benchmarks.surrogates.export_trees import export_boosting, export_forest
 from benchmarks.surrogates.formula_scores import outer_range
@@ -28,19 +29,19 @@ from nas_surrogate.dataset import baseline
 from nas_surrogate.dataset.baseline import BaselineModel, error_scale
 from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS
 from nas_surrogate.dataset.measures import MEASURES
-from nas_surrogate.dataset.offset import LearningCurve
-from nas_surrogate.dataset.surrogate import (
+from nas_surrogate.dataset.offset import (
     NO_DATASET,
-    SHIPPED,
+    CurveTerm,
     DatasetSummary,
-    DatasetSurrogate,
+    LearningCurve,
     OffsetModel,
     add_offset,
 )
+from nas_surrogate.dataset.surrogate import SHIPPED, DatasetSurrogate
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.formula import Formula
-from nas_surrogate.surrogates.trees import TreeEnsemble
+from nas_surrogate.surrogates.trees import TreeEnsemble, evaluate_terms
 
 SCORES = Path(__file__).parents[1] / "recorded" / "dataset-scores.json"
 # Each is 0 for a probe that is at chance or never wrong, where a CNN does no differently.
@@ -52,6 +53,18 @@ ANCHOR_TERMS = [
     "gain*(1 - skill)*log(growth)",
 ]
 FOREST_TERMS = [*MEASURES, "skill", "gain", "growth", "n_train", "n_classes", "smoothness"]
+_DEPTH = "log(conv_count + linear_count)"
+CURVE_TERMS = [
+    *("log(steps)", "log(rate)", "log(epoch)", "log(batch)", "log(1 - momentum)", "dropout"),
+    *("adaptive", "adaptive*log(rate)", "adaptive*norms_per_conv"),
+    *("norms_per_conv", "norms_per_conv*log(rate)", _DEPTH, f"(1 - norms_per_conv)*{_DEPTH}"),
+    *("log(nn_total_params)", "log(macs_per_pixel)", "log(macs_per_param)"),
+    *("log(n_classes)", "baseline_skill", "linear_skill"),
+]
+# So that no prediction falls as a run goes on.
+_CURVE_RISING = ("log(steps)", "log(epoch)")
+# On the squared weights of each part. The ceiling has no logistic to hold it.
+_CURVE_PENALTIES = np.array([[3e-5], [3e-5], [3e-3]])
 MODEL_TERMS = [
     *INPUTS,
     *("rate", "steps", "progress", "macs_per_pixel", "macs_per_param", "n_train", "n_classes"),
@@ -163,12 +176,50 @@ def boosting() -> HistGradientBoostingRegressor:
 
 def fit_offset(rows: pd.DataFrame) -> tuple[LearningCurve, HistGradientBoostingRegressor]:
     """The learning curve, and the trees for what it leaves."""
-    curve = fit_curve(rows[rows["is_whole"]])
+    curve = _fit_curve(rows[rows["is_whole"]])
     left = (rows["actual"] - rows["baseline"]) / rows["span"] - (curve(rows) - 1)
     weight = rows["weight"] * rows["span"] ** 2
     directions = [int(term in _RISING) for term in OFFSET_TERMS]
     model = boosting().set_params(max_iter=100, learning_rate=0.05, monotonic_cst=directions)
     return curve, model.fit(rows[OFFSET_TERMS].to_numpy(), left, weight / weight.mean())
+
+
+def _fit_curve(rows: pd.DataFrame) -> LearningCurve:
+    """By least squares, on rows from ``DatasetSummary.columns`` with no input hidden."""
+    # By the span once: its square would be the plain squared error, but lets hard sets vanish.
+    weight = (rows["weight"] * rows["span"]).to_numpy()
+    weight = weight / weight.sum()
+    heights = ((rows["actual"] - rows["baseline"]) / rows["span"]).to_numpy() + 1
+    values = evaluate_terms([parse(text) for text in CURVE_TERMS], rows)
+    terms = [_curve_term(text, x, weight) for text, x in zip(CURVE_TERMS, values.T, strict=True)]
+    standard = np.nan_to_num(LearningCurve(terms, [0, 0, 0]).standardise(rows))
+    design = np.column_stack([np.ones(len(rows)), standard])
+    penalty = _CURVE_PENALTIES * (np.arange(design.shape[1]) > 0)
+
+    def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = flat.reshape(3, -1)
+        sums = weights @ design.T
+        (learned, stable), ceiling = expit(sums[:2]), sums[2]
+        errors = learned * stable * ceiling - heights
+        slopes = [(1 - learned) * ceiling, (1 - stable) * ceiling, np.ones(len(rows))]
+        gradient = (weight * errors * learned * stable * slopes) @ design + penalty * weights
+        return weight @ errors**2 + (penalty * weights**2).sum(), 2 * gradient.ravel()
+
+    # The start tells the two logistics apart: one rises with steps and rate, one falls with rate.
+    start = np.zeros((3, design.shape[1]))
+    start[:, :3] = [[0, 1, 1], [2, 0, -1], [1.1, 0, 0]]
+    bounds = [(0 if text in _CURVE_RISING else None, None) for text in ["base", *CURVE_TERMS]] * 3
+    best = minimize(loss_and_gradient, start.ravel(), jac=True, method="L-BFGS-B", bounds=bounds)
+    base, *weights = best.x.reshape(3, -1).T.round(4).tolist()
+    return LearningCurve([CurveTerm(*t[:5], *w) for t, w in zip(terms, weights, strict=True)], base)
+
+
+def _curve_term(text: str, values: np.ndarray, weight: np.ndarray) -> CurveTerm:
+    is_known = ~np.isnan(values)
+    values, weight = values[is_known], weight[is_known]
+    mean = np.average(values, weights=weight)
+    sd = np.average((values - mean) ** 2, weights=weight) ** 0.5
+    return CurveTerm(text, *(round(float(x), 4) for x in (values.min(), values.max(), mean, sd)))
 
 
 def _fit_baseline(datasets: pd.DataFrame, half_width: float) -> BaselineModel:

@@ -123,8 +123,8 @@ def stage2(data: Path) -> None:
         table, matrix = {n: some[n].to_numpy() for n in INPUTS}, some[dataset_fit.OFFSET_TERMS]
         ours_s, _ = seconds(lambda t=table: surrogate.predict(t), repeats)
         peer_s, _ = seconds(lambda m=matrix.to_numpy(): peer.predict(m), repeats)  # noqa: B008
-        ours_us, peer_us = (1e6 * s / n_rows for s in (ours_s, peer_s))
-        print(f"{n_rows:,} models at once: {ours_us:.1f} µs each, scikit-learn {peer_us:.1f} µs")
+        ours_us, ratio = 1e6 * ours_s / n_rows, ours_s / peer_s
+        print(f"{n_rows:,} models at once: {ours_us:.1f} µs each, {ratio:.2f} of scikit-learn's")
 
 
 def main() -> None:

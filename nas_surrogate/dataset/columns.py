@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -58,17 +59,22 @@ def _source(table: Table, name: str, aliases: Mapping[str, str]) -> str | None:
     for known in (name, aliases.get(name)):
         if known and has_column(table, known):
             return known
-    keys = [key for key in table.keys() if isinstance(key, str) and "=" not in key]  # noqa: SIM118
-    if spelled := find_name(keys, *(EPOCH_NAMES if name == "epoch" else [name])):
-        return spelled
-    if name in COUNT_NAMES:
-        like = [key for key in keys if (count := count_of(key)) and count[0] == name]
-    else:
-        role = "epochs" if name == "epoch" else name
-        like = [key for key in keys if role_of(key) == role and not key.endswith("_count")]
-        # learning_rate comes before backbone_lr, which keeps its role without its first word.
-        like.sort(key=lambda key: role_of("_".join(words_in_order(key)[1:])) == role)
+    like = _similar_names(tuple(table.keys()), name)
     return next((key for key in like if name == "optimizer" or not _is_choice(table[key])), None)
+
+
+@lru_cache(maxsize=1024)
+def _similar_names(keys: tuple[Any, ...], name: str) -> tuple[str, ...]:
+    """Those that may stand for an input, the likeliest first. A search asks for every trial."""
+    names = [key for key in keys if isinstance(key, str) and "=" not in key]
+    if spelled := find_name(names, *(EPOCH_NAMES if name == "epoch" else [name])):
+        return (spelled,)
+    if name in COUNT_NAMES:
+        return tuple(key for key in names if (count := count_of(key)) and count[0] == name)
+    role = "epochs" if name == "epoch" else name
+    like = [key for key in names if role_of(key) == role and not key.endswith("_count")]
+    # learning_rate comes before backbone_lr, which keeps its role without its first word.
+    return tuple(sorted(like, key=lambda key: role_of("_".join(words_in_order(key)[1:])) == role))
 
 
 def _is_choice(values: Any) -> bool:

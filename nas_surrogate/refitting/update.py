@@ -12,7 +12,8 @@ import numpy as np
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS
 from nas_surrogate.dataset.correction import Correction, KernelAxis, fit_correction
-from nas_surrogate.dataset.surrogate import COMPUTED, DatasetSurrogate
+from nas_surrogate.dataset.offset import COMPUTED
+from nas_surrogate.dataset.surrogate import DatasetSurrogate
 from nas_surrogate.names import role_of
 from nas_surrogate.refitting.observations import EPOCH, Observations, Rows
 from nas_surrogate.surrogates.base import Card, Surrogate
