@@ -20,9 +20,9 @@ from matplotlib.figure import Figure
 import nas_surrogate as ns
 from benchmarks.latency.record import FOLDER, read
 from benchmarks.latency.spaces import HELD_OUT, classifier_names
-from nas_surrogate.latency.costs import DEFAULT_MS
 from nas_surrogate.latency.fitting import as_table
 from nas_surrogate.latency.profile import DeviceProfile
+from nas_surrogate.latency.terms import DEFAULT_MS
 from nas_surrogate.refitting.latency_baselines import predict_baselines
 
 N_TEST = 60

@@ -1,4 +1,4 @@
-"""Fits the default costs of ``nas_surrogate/latency/costs.py``, and prints them in nanoseconds.
+"""Fits the default costs of ``nas_surrogate/latency/terms.py``, and prints them in nanoseconds.
 
 python -m benchmarks.latency.record probes:240 assorted:100 deep:30
 python -m benchmarks.latency.record probes:160:int8 assorted:100:int8
@@ -11,9 +11,9 @@ import numpy as np
 
 from benchmarks.latency.record import read
 from benchmarks.latency.spaces import DEVELOPMENT
-from nas_surrogate.latency.costs import DEFAULT_MS
+from nas_surrogate.latency.cost_model import fit_costs
 from nas_surrogate.latency.fitting import as_table
-from nas_surrogate.latency.posterior import fit_costs
+from nas_surrogate.latency.terms import DEFAULT_MS
 
 # Orders of magnitude in ms, by the first ending that matches.
 GUESSES = {

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 import nas_surrogate as ns
 from nas_surrogate.latency.fitting import as_table
-from nas_surrogate.latency.probe_blocks import Apply
+from nas_surrogate.latency.probes import Apply
 from nas_surrogate.refitting.latency_baselines import predict_baselines
 
 DEVELOPMENT = ("1080ti_1", "1080ti_256", "gold_6226", "pixel2", "fpga", "raspi4")

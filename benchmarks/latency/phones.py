@@ -16,10 +16,8 @@ import pandas as pd
 from scipy.special import stdtrit
 
 import nas_surrogate as ns
-from nas_surrogate.latency.built_in import PROFILES
-from nas_surrogate.latency.cost_model import amounts_of_work
-from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM
-from nas_surrogate.latency.profile import DeviceProfile, scores
+from nas_surrogate.latency.cost_model import DEGREES_OF_FREEDOM, amounts_of_work
+from nas_surrogate.latency.profile import PROFILES, DeviceProfile, scores
 from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.refitting.latency_baselines import predict_baselines
 

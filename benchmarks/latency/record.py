@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 from benchmarks.latency.spaces import sample
-from nas_surrogate.latency.export import Subject
-from nas_surrogate.latency.feature_records import from_record, to_record
+from nas_surrogate.features.record import from_record, to_record
+from nas_surrogate.latency.export import CountedModel
 from nas_surrogate.latency.measure import measure
 from nas_surrogate.latency.probes import built_in_probes
 from nas_surrogate.latency.settings import TimingSettings
@@ -41,7 +41,7 @@ def record(space: str, n_models: int, label: str = "first") -> None:
     for index in range(n_models):
         if index < len(done) and not done[index]["busy"]:
             continue
-        subject = Subject.of(*(probes[index] if probes else sample(space, index)))
+        subject = CountedModel.of(*(probes[index] if probes else sample(space, index)))
         start = time.perf_counter()
         result = measure(subject, settings)
         row = {

@@ -12,8 +12,8 @@ from random import Random
 import torch
 from torch import nn
 
-from nas_surrogate.latency import probe_blocks as blocks
-from nas_surrogate.latency.probe_blocks import Apply, conv
+from nas_surrogate.latency import probes as blocks
+from nas_surrogate.latency.probes import Apply, conv
 
 Sample = tuple[nn.Module, tuple[int, ...]]
 

@@ -157,7 +157,7 @@ def _calibrate(args: argparse.Namespace) -> dict[str, Any]:
 def _export(args: argparse.Namespace) -> dict[str, Any]:
     from tqdm.auto import tqdm
 
-    from nas_surrogate.latency.campaign import as_subjects
+    from nas_surrogate.latency.measure import as_subjects
     from nas_surrogate.latency.remote import export_probes
     from nas_surrogate.latency.settings import TimingSettings
 

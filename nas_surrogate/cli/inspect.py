@@ -189,8 +189,8 @@ def _predict_latency(
     estimate = profile._estimate(features, precision)
     if math.isfinite(estimate.ms):
         low, high = estimate.interval(0.9)
-        note = estimate.doubt or f"90% interval {low:.3g} to {high:.3g}"
-        entry.update(notes=[note], in_range=not estimate.doubt)
+        note = estimate.unreliable_reason or f"90% interval {low:.3g} to {high:.3g}"
+        entry.update(notes=[note], in_range=not estimate.unreliable_reason)
     return entry
 
 

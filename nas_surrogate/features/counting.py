@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import traceback
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import nn
 
+from nas_surrogate._internal.extras import import_extra
 from nas_surrogate.features.inputs import Inputs, tensors_in
+from nas_surrogate.features.isolation import ModelCopier
 from nas_surrogate.features.modules import ModuleCounter
 from nas_surrogate.features.record import Features
-from nas_surrogate.features.shadow import Shadow
-from nas_surrogate.features.shapes import FloatIndicesError, ShapeError
+from nas_surrogate.features.shapes import ShapeError
 from nas_surrogate.features.tracer import Tracer
 
 
@@ -40,7 +43,7 @@ def count_operators(model: nn.Module, inputs: Inputs) -> tuple[Features, Inputs]
                 return _count(model, attempt, real=real, check_batch=doubled)
             except _ForwardError as failure:
                 failures.append(failure)
-        if all(isinstance(f.error, ShapeError | FloatIndicesError) for f in failures):
+        if all(isinstance(f.error, ShapeError) or _wants_tokens(f.error) for f in failures):
             break
 
     first = next((f for f in failures if not _wants_tokens(f.error)), failures[0])
@@ -77,25 +80,25 @@ def _wants_tokens(error: Exception) -> bool:
 def _count(
     model: nn.Module, inputs: Inputs, *, real: bool, check_batch: bool
 ) -> tuple[Features, Inputs]:
-    shadow = Shadow(real=real)
-    twin = model
+    copier = ModelCopier(real=real)
+    clone = model
     try:
-        twin = shadow.model(model)
-        args, kwargs = inputs.build(twin, shadow)
-        if shadow.has_lazy:
+        clone = copier.model(model)
+        args, kwargs = inputs.build(clone, copier)
+        if copier.has_lazy:
             # The first call sizes and initialises lazy layers, which is not the model's work.
             with Tracer(()).recording(real=real):
-                twin(*args, **kwargs)
-            args, kwargs = inputs.build(twin, Shadow(real=real))
-        modules = ModuleCounter(twin)
+                clone(*args, **kwargs)
+            args, kwargs = inputs.build(clone, ModelCopier(real=real))
+        modules = ModuleCounter(clone)
         tracer = Tracer(tensors_in((args, kwargs)), modules.on_operator)
         with tracer.recording(real=real):
-            output = twin(*args, **kwargs)
+            output = clone(*args, **kwargs)
         # `view(-1, n)` can turn two samples of the wrong size into one of the right size.
         if check_batch and any(t.shape[:1] == (1,) for t in tensors_in(output)):
             raise ShapeError("the model merged two samples into one")
     except Exception as error:
-        raise _ForwardError(error, _failed_layer(twin, error)) from error
+        raise _ForwardError(error, _failed_layer(clone, error)) from error
 
     batch_size, input_shape = inputs.split_batch(modules.sequence_first)
     calls = tracer.calls(batch_size)
@@ -119,3 +122,37 @@ def _failed_layer(model: nn.Module, error: Exception) -> str:
         if id(module) in names:
             layer = f"layer {names[id(module)]!r} ({type(module).__name__})"
     return layer
+
+
+class _WithKeywords(nn.Module):
+    """Holds a model's keyword arguments, which thop cannot pass."""
+
+    def __init__(self, model: nn.Module, kwargs: dict[str, Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.kwargs = kwargs
+
+    def forward(self, *args: Any) -> Any:
+        return self.model(*args, **self.kwargs)
+
+
+def count_with_thop(model: nn.Module, inputs: Inputs) -> Features:
+    """Return the usual features, but with ``macs`` as thop counts them on a real copy."""
+    thop = import_extra("thop", extra="thop")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise ValueError(
+            "counter='thop' needs module hooks, which TorchScript does not run. "
+            "Pass the original model, or use the default counter."
+        )
+    features, inputs = count_operators(model, inputs)
+    copier = ModelCopier(real=True)
+    clone = copier.model(model)
+    args, kwargs = inputs.build(clone, copier)
+    # The tracer's counts are not used: it keeps random operators off the global generator.
+    with Tracer(()).recording(real=True):
+        if copier.has_lazy:
+            clone(*args, **kwargs)
+        total, _ = thop.profile(_WithKeywords(clone, kwargs), args, verbose=False)
+    return dataclasses.replace(
+        features, macs=int(total) // (inputs.batch_size or 1), counter="thop"
+    )

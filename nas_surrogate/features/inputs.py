@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nas_surrogate.features.shadow import Shadow
+from nas_surrogate.features.isolation import ModelCopier
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,16 +66,18 @@ class Inputs:
             )
         return cls(tuple(map(int, input_shape)), (), dict(kwargs or {}), int(batch_size or 1))
 
-    def build(self, model: nn.Module, shadow: Shadow) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return arguments for the copy of a model that ``shadow`` made."""
-        kwargs = shadow.copy(self.kwargs)
+    def build(
+        self, model: nn.Module, copier: ModelCopier
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return arguments for the copy of a model that ``copier`` made."""
+        kwargs = copier.copy(self.kwargs)
         if self.shape is None:
-            return shadow.copy(self.args), kwargs
+            return copier.copy(self.args), kwargs
         state = itertools.chain(model.parameters(), model.buffers())
         like = next((tensor for tensor in state if tensor.dtype.is_floating_point), None)
         dtype = torch.long if self.tokens else None if like is None else like.dtype
         size = (self.batch_size or 1, *self.shape)
-        if not shadow.real:
+        if not copier.real:
             return (torch.empty(size, dtype=dtype, device="meta"),), kwargs
         # Zeros would be padding as tokens, and would send every position down the same branch.
         x = torch.ones(size, device="cpu")

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import math
 import re
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from nas_surrogate.features import _compat
 from nas_surrogate.features.inputs import tensors_in
 from nas_surrogate.features.operators import Args, describe_convolution
-from nas_surrogate.features.scripted import ScriptWatcher, original_class
+from nas_surrogate.features.tracer import storage_id
 
 _RESIDUAL_NAME = re.compile("residual|resnet|skip|shortcut", re.IGNORECASE)
 _DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SEQUENCES = (nn.RNNBase, nn.MultiheadAttention)
 _WATCHED = (nn.Conv2d, nn.Linear, nn.BatchNorm2d, *_SEQUENCES)
-# Torch numbers hooks from 0 with a counter that is not safe between threads.
-_HOOK_ID = -1
 
 
 class ModuleCounter:
@@ -52,12 +52,12 @@ class ModuleCounter:
             return self._nesting.get(module, 0)
         is_scripted = isinstance(module, torch.jit.ScriptModule)
         self._classes[module] = original_class(module) if is_scripted else type(module)
-        below = [self._visit(child) for _, child in module._modules.items() if child is not None]
+        below = [self._visit(child) for child in module.children()]
         nesting = self._nesting[module] = 1 + max(below, default=-1)
         if is_scripted:
             self._scripted[module] = self._classes[module]
         elif nesting == 0 or isinstance(module, _WATCHED):
-            module._forward_hooks[_HOOK_ID] = self._on_module
+            _compat.add_hook(module, self._on_module)
             if isinstance(module, _CONVS) and 1 < module.groups == module.in_channels:
                 self._depthwise.add(module)
         return nesting
@@ -94,13 +94,7 @@ class ModuleCounter:
     def fields(self, batch_size: int) -> dict[str, Any]:
         """Return the fields of ``Features`` that modules determine, once the model has run."""
         classes = list(self._classes.values())
-        tensors = {
-            id(tensor): tensor
-            for module in self._classes
-            for _, tensor in module._parameters.items()
-            if tensor is not None and not is_lazy(tensor)
-        }
-        params = sum(tensor.numel() for tensor in tensors.values())
+        params = sum(one.numel() for one in self._root.parameters() if not is_lazy(one))
 
         def count(kinds: type | tuple[type, ...]) -> int:
             return sum(issubclass(cls, kinds) for cls in classes)
@@ -115,7 +109,7 @@ class ModuleCounter:
             "conv_count": count(_CONVS),
             "depthwise_conv_count": len(self._depthwise),
             "linear_count": count(nn.Linear),
-            "norm_count": count(_NORMS),
+            "norm_count": count((*_compat.batch_and_instance_norms(), nn.LayerNorm, nn.GroupNorm)),
             "activation_elements": self._elements // batch_size,
             "lemur": {
                 "nn_total_params": params,
@@ -127,3 +121,62 @@ class ModuleCounter:
                 "nn_dropout_count": count(_DROPOUTS),
             },
         }
+
+
+_OPERATOR_OF_CLASS = {"relu6": "hardtanh", "dropout2d": "featuredropout"}
+
+
+def original_class(module: Any) -> type:
+    """Return the class that a script module was compiled from, or a stand-in with its name."""
+    *path, name = _compat.original_class_name(module)
+    cls = getattr(sys.modules.get(".".join(path) or "__main__"), name, None)
+    return cls if isinstance(cls, type) else type(name, (), {})
+
+
+class ScriptWatcher:
+    """Attributes the operators that run inside script modules to their layers.
+
+    An operator belongs to the layer whose weight or statistics it reads. Failing that, it belongs
+    to a layer without weights that is named like it, if there is one.
+
+    Args:
+        classes: Every script module of the model, with its original class.
+        on_layer: Called with a layer, and its operator's name, arguments and output.
+    """
+
+    def __init__(
+        self,
+        classes: dict[nn.Module, type],
+        on_layer: Callable[[nn.Module, str, Args, Tensor], None],
+    ) -> None:
+        self._on_layer = on_layer
+        self._n_open = 0
+        self._owners: dict[int, nn.Module] = {}
+        self._namesakes: dict[str, nn.Module] = {}
+        for module, cls in classes.items():
+            _compat.add_hook(module, self._enter, before=True)
+            _compat.add_hook(module, self._leave)
+            if not list(module.children()):
+                state = [getattr(module, name, None) for name in ("weight", "running_mean")]
+                tensors = [tensor for tensor in state if isinstance(tensor, Tensor)]
+                self._owners.update({storage_id(tensor): module for tensor in tensors})
+                if not tensors:
+                    name = cls.__name__.lower()
+                    self._namesakes[_OPERATOR_OF_CLASS.get(name, name)] = module
+
+    def _enter(self, *_: Any) -> None:
+        self._n_open += 1
+
+    def _leave(self, *_: Any) -> None:
+        self._n_open -= 1
+
+    def on_call(self, name: str, args: Args, output: Tensor) -> None:
+        """Take note of one operator."""
+        if not self._n_open:
+            return
+        layer = self._namesakes.get(name.replace("_", ""))
+        for arg in args[:1] if name == "embedding" else args[1:]:
+            if isinstance(arg, Tensor):
+                layer = self._owners.get(storage_id(arg), layer)
+        if layer is not None:
+            self._on_layer(layer, name, args, output)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from nas_surrogate.features import _compat
 from nas_surrogate.features.record import Convolution, Kind
 
 Args = Sequence[Any]
@@ -128,43 +130,47 @@ _MAC_RULES = {name: rule for names, rule in _MAC_RULES_BY_NAMES.items() for name
 
 
 @dataclass(frozen=True, slots=True)
-class Operator:
+class OperatorInfo:
     """What is known about one overload of an operator, whatever its arguments.
 
     Attributes:
         name: The name without ``aten::`` or the underscore of an in-place variant.
         role: Its kind of work; ``"other"`` if there is no rule.
         macs: Its rule for multiply-accumulates, if it does any.
-        decompose: Whether to count the simpler operators that it is made of instead.
+        parts: Runs the simpler operators that it is made of, if they are to be counted instead.
         is_view: Whether it only reinterprets the memory of its first argument.
         is_mutating: Whether it writes to an argument.
         is_random: Whether it may draw random numbers.
+        is_higher_order: Whether it takes functions, and so has no schema.
     """
 
     name: str
     role: Role
     macs: MacRule | None = None
-    decompose: bool = False
+    parts: Callable[..., Any] | None = None
     is_view: bool = False
     is_mutating: bool = False
     is_random: bool = False
+    is_higher_order: bool = False
 
 
 @functools.cache
-def describe(func: Any) -> Operator:
+def describe(func: Any) -> OperatorInfo:
     """Look up an operator overload."""
-    schema = func._schema
-    name = schema.name.removeprefix("aten::")
+    if not hasattr(func, "overloadpacket"):
+        return OperatorInfo(func.name(), "other", is_higher_order=True)
+    schema = _compat.signature(func)
+    name = func.name().partition(".")[0].removeprefix("aten::")
     if not name.endswith("__"):
         name = name.removesuffix("_")
     is_view = func.is_view or torch.Tag.inplace_view in func.tags
     # Helpers that are not in the dispatcher, such as TorchScript's, have no kernels to ask about.
-    is_composite = torch._C._dispatch_has_kernel(func.name()) and func.has_kernel_for_dispatch_key(
-        torch.DispatchKey.CompositeImplicitAutograd
-    )
+    is_composite = False
+    with contextlib.suppress(RuntimeError):
+        is_composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     role = _ROLES.get(name)
     if role is None and is_composite and not name.startswith(("upsample_", "_upsample_")):
-        return Operator(name, "other", decompose=True)
+        return OperatorInfo(name, "other", parts=_compat.decomposition(func))
     if role is None:
         if is_view or func.namespace in ("profiler", "prim"):
             role = "free"
@@ -172,18 +178,16 @@ def describe(func: Any) -> Operator:
             role = "movement"
         elif torch.Tag.pointwise in func.tags:
             role = "elementwise"
-        elif func.namespace == "aten" and not any(
-            "Tensor" in str(argument.type) and not argument.is_out for argument in schema.arguments
-        ):
+        elif func.namespace == "aten" and not schema.reads_tensors:
             role = "factory"
         else:
             role = "other"
-    return Operator(
+    return OperatorInfo(
         name,
         role,
         macs=_MAC_RULES.get(name),
         is_view=is_view,
-        is_mutating=schema.is_mutable,
+        is_mutating=schema.is_mutating,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
     )
 

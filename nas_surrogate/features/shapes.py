@@ -1,15 +1,16 @@
-"""Shape rules for the common operators.
+"""Runs one operator on shapes alone: by rule, from memory, or through torch's meta kernel.
 
-Torch's own meta kernels are mostly written in Python and take longer than running a small layer
-for real. Memoising them is not enough, since a search keeps meeting new shapes. A rule returns
-``None`` for any case that it does not cover, and torch then decides.
+Torch's meta kernels are mostly written in Python and take longer than running a small layer for
+real, and a search keeps meeting new shapes. So the layers of plain CNNs and perceptrons have rules
+here. A rule returns ``None`` for any case that it does not cover, and torch then decides.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from nas_surrogate.features.operators import (
     ACTIVATIONS,
     RECURRENCES,
     Args,
+    OperatorInfo,
     per_dimension,
 )
 
@@ -26,10 +28,6 @@ META = torch.device("meta")
 
 class ShapeError(RuntimeError):
     """The shapes do not fit, so running the model on real values would fail as well."""
-
-
-class FloatIndicesError(RuntimeError):
-    """An embedding was given floating-point indices."""
 
 
 def _empty(shape: Sequence[int], like: Tensor) -> Tensor:
@@ -112,38 +110,14 @@ def _linear(args: Args) -> Tensor | None:
     return _empty((*x.shape[:-1], weight.shape[0]), x)
 
 
-def _matmul(args: Args) -> Tensor | None:
-    a, b = args[:2]
-    if a.dim() < 2 or b.dim() < 2 or a.shape[-1] != b.shape[-2]:
-        return None
-    return _empty((*_broadcast([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]), a)
-
-
-def _attention(args: Args) -> Tensor | None:
-    query, key, value = args[:3]
-    if query.shape[:-2] != key.shape[:-2] or key.shape[:-1] != value.shape[:-1]:
-        return None
-    if query.shape[-1] != key.shape[-1]:
-        return None
-    if len(args) > 3 and args[3] is not None:
-        _broadcast([(*query.shape[:-1], key.shape[-2]), args[3].shape])
-    return _empty((*query.shape[:-1], value.shape[-1]), query)
-
-
 def _recurrent(args: Args) -> tuple[Tensor, ...] | None:
+    """Torch would go through the sequence step by step."""
     x, state = args[:2]
     if not isinstance(args[3], bool):
         return None
     states = [state] if isinstance(state, Tensor) else state
     width = states[0].shape[-1] * (2 if args[7] else 1)
     return _empty((*x.shape[:-1], width), x), *(_empty(s.shape, x) for s in states)
-
-
-def _embedding(args: Args) -> Tensor:
-    weight, indices = args[:2]
-    if indices.is_floating_point():
-        raise FloatIndicesError(f"expected integer indices, but got {indices.dtype}")
-    return _empty((*indices.shape, weight.shape[1]), weight)
 
 
 def _channel_norm(args: Args) -> Tensor:
@@ -237,7 +211,7 @@ def _pad(args: Args) -> Tensor | None:
 
 _ARITHMETIC = "add sub rsub mul div pow neg abs exp log sqrt rsqrt erf sin cos clamp clamp_min"
 
-RULES: dict[str, Callable[[Args], Any]] = {
+_RULES: dict[str, Callable[[Args], Any]] = {
     **dict.fromkeys(f"{ACTIVATIONS} {_ARITHMETIC}".split(), _pointwise),
     **dict.fromkeys(RECURRENCES.split(), _recurrent),
     **{f"conv{n}d": functools.partial(_convolution, n) for n in (1, 2, 3)},
@@ -245,9 +219,6 @@ RULES: dict[str, Callable[[Args], Any]] = {
     **{f"avg_pool{n}d": functools.partial(_pool, n, False) for n in (1, 2)},
     **{f"adaptive_avg_pool{n}d": functools.partial(_adaptive_pool, n) for n in (1, 2, 3)},
     "linear": _linear,
-    "matmul": _matmul,
-    "scaled_dot_product_attention": _attention,
-    "embedding": _embedding,
     "batch_norm": _channel_norm,
     "instance_norm": _channel_norm,
     "group_norm": _group_norm,
@@ -262,3 +233,75 @@ RULES: dict[str, Callable[[Args], Any]] = {
     # Asked of a padding mask only to choose a fused kernel, which we never want.
     "_nested_tensor_from_mask_left_aligned": lambda _: False,
 }
+
+
+_MAX_REMEMBERED = 4096
+_remembered: dict[Hashable, Any] = {}
+# Meta kernels import parts of torch that import each other, which fails from two threads at once.
+_kernel_lock = threading.RLock()
+
+
+class _Layout(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def run_on_meta(func: Any, operator: OperatorInfo, args: Args, kwargs: dict[str, Any]) -> Any:
+    """Return what the operator would, as meta tensors. No real tensor is read or written."""
+    rule = _RULES.get(operator.name)
+    if rule is not None and "out" not in kwargs and kwargs.get("dtype") is None:
+        output = rule(args)
+        if output is not None:
+            if not operator.is_mutating:
+                return output
+            if output.shape != args[0].shape:
+                raise ShapeError(f"cannot write shape {tuple(output.shape)} into {args[0].shape}")
+            return args[0]
+
+    if kwargs.get("device") is not None:
+        kwargs = {**kwargs, "device": META}
+    if operator.is_mutating:
+        return _run_kernel(func, args, kwargs)
+
+    key = (func, torch.get_default_dtype(), _key(args), _key(tuple(kwargs.items())))
+    layouts = _remembered.get(key)
+    if layouts is not None:
+        return _rebuild(layouts)
+    output = _run_kernel(func, args, kwargs)
+    outputs = output if isinstance(output, list | tuple) else [output]
+    # A custom operator's shapes may depend on more than its arguments.
+    if func.namespace == "aten" and all(isinstance(item, Tensor) for item in outputs):
+        if len(_remembered) >= _MAX_REMEMBERED:
+            _remembered.clear()
+        layouts = [_Layout(item.shape, item.stride(), item.dtype) for item in outputs]
+        _remembered[key] = layouts[0] if isinstance(output, Tensor) else type(output)(layouts)
+    return output
+
+
+def _run_kernel(func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    with _kernel_lock:
+        return func(*_to_meta(args), **{name: _to_meta(value) for name, value in kwargs.items()})
+
+
+def _to_meta(value: Any) -> Any:
+    if isinstance(value, Tensor) and not value.is_meta:
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=META)
+    if isinstance(value, list | tuple):
+        return [_to_meta(item) for item in value]
+    return value
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_key, value))
+    # 1, 1.0 and True are equal, but promote to different dtypes.
+    return type(value), value
+
+
+def _rebuild(layouts: Any) -> Any:
+    if isinstance(layouts, _Layout):
+        return torch.empty_strided(layouts.shape, layouts.stride, dtype=layouts.dtype, device=META)
+    return type(layouts)(map(_rebuild, layouts))

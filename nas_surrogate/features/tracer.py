@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from nas_surrogate.features import operators
-from nas_surrogate.features.eager import compiler_held_back
-from nas_surrogate.features.meta import run_on_meta
-from nas_surrogate.features.operators import Args, Operator
-from nas_surrogate.features.randomness import PrivateGenerators
+from nas_surrogate.features import _compat, operators
+from nas_surrogate.features.isolation import PrivateGenerators, compiler_held_back
+from nas_surrogate.features.operators import Args, OperatorInfo
 from nas_surrogate.features.record import Call, Kind
+from nas_surrogate.features.shapes import run_on_meta
 
 _DROPOUTS = frozenset(operators.DROPOUTS.split())
 _VIEW = torch.ops.aten.view.default
+_STORAGE_IDS = itertools.count()
 _WEIGHTED = frozenset({"dense_conv", "linear", "embedding"})
 
 
-class Tracer(TorchDispatchMode):
+class Tracer:
     """Counts operators, and follows which tensors depend on the inputs and through how many layers.
 
     An operator with a meta tensor among its arguments is run on shapes alone. Any other is run
@@ -38,14 +38,12 @@ class Tracer(TorchDispatchMode):
         uncounted: Names of the operators that have no rule.
     """
 
-    supports_higher_order_operators = True
-
     def __init__(
         self,
         inputs: Iterable[Tensor],
         on_call: Callable[[str, Args, Tensor], None] | None = None,
     ) -> None:
-        super().__init__()
+        self._mode = _compat.dispatch_mode(self._dispatch)
         self.depth = 0
         self.uncounted: set[str] = set()
         self._on_call = on_call
@@ -57,24 +55,17 @@ class Tracer(TorchDispatchMode):
         self._stale: set[int] = set()
         self._error: Exception | None = None
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Torch's own guard imports the compiler, which takes seconds. Ours follows the class.
-        return False
-
     @contextlib.contextmanager
     def recording(self, *, real: bool) -> Iterator[None]:
         """Record the operators in the block. All switches but the first are thread-local."""
         with (
-            compiler_held_back(),
+            compiler_held_back() if _compat.compiles_under_modes() else contextlib.nullcontext(),
             torch.no_grad(),
-            # Below autograd, `linear`, `lstm` and attention arrive whole, alike on every device.
-            torch._C._AutoDispatchBelowAutograd(),
+            _compat.below_autograd(),
             torch.jit.optimized_execution(False),
             _NoFusedTransformers() if real else contextlib.nullcontext(),
+            self._mode,
         ):
-            # `with self` would also set process-wide flags, which race between threads.
-            _push_mode(self)
             try:
                 yield
             except RuntimeError as error:
@@ -82,8 +73,6 @@ class Tracer(TorchDispatchMode):
                 if self._error is not None and "TorchScript" in str(error):
                     raise self._error from error
                 raise
-            finally:
-                _pop_mode()
 
     def calls(self, batch_size: int) -> list[Call]:
         """Return the recorded calls, per sample."""
@@ -98,53 +87,41 @@ class Tracer(TorchDispatchMode):
             for call, shape in self._calls
         ]
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Args = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if isinstance(func, torch._ops.HigherOrderOperator):
-            if func.name() == "cond":
-                return self._reenter(args[1] if args[0] else args[2], *args[3])
-            operator = Operator(func.name(), "other")
-            inputs = _tensors(args)
-            output = func(*args, **kwargs)
-        else:
-            operator = operators.describe(func)
-            if operator.decompose:
-                key = torch.DispatchKey.CompositeImplicitAutograd
-                output = self._reenter(func._op_dk, key, *args, **kwargs)
-                if self._on_call is not None and isinstance(output, Tensor):
-                    # Without arguments, since its parts have already reported any weights.
-                    self._on_call(operator.name, (), output)
-                return output
-            inputs = _tensors((*args, *kwargs.values()) if kwargs else args)
-            try:
-                output = self._run(func, operator, args, kwargs, inputs)
-            except Exception as error:
-                self._error = error
-                raise
+    def _dispatch(self, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+        operator = operators.describe(func)
+        if operator.name == "cond":
+            with self._mode:
+                return (args[1] if args[0] else args[2])(*args[3])
+        if operator.parts is not None:
+            with self._mode:
+                output = operator.parts(*args, **kwargs)
+            if self._on_call is not None and isinstance(output, Tensor):
+                # Without arguments, since its parts have already reported any weights.
+                self._on_call(operator.name, (), output)
+            return output
+        inputs = _tensors((*args, *kwargs.values()) if kwargs else args)
+        try:
+            output = self._run(func, operator, args, kwargs, inputs)
+        except Exception as error:
+            self._error = error
+            raise
         outputs = [output] if isinstance(output, Tensor) else _tensors([output])
         if outputs or operator.role == "other":
             self._record(operator, args, inputs, outputs)
         return output
 
-    def _reenter(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        _push_mode(self)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _pop_mode()
-
     def _run(
         self,
         func: Any,
-        operator: Operator,
+        operator: OperatorInfo,
         args: Args,
         kwargs: dict[str, Any],
         inputs: list[Tensor],
     ) -> Any:
         if operator.name in _DROPOUTS:
             return args[0]
+        if operator.is_higher_order:
+            return func(*args, **kwargs)
         if operator.is_view:
             if func is _VIEW and args[0].is_meta:
                 # Shape rules do not keep strides, so a view that is valid for real may not be here.
@@ -155,7 +132,7 @@ class Tracer(TorchDispatchMode):
                 written = _tensors([kwargs.get("out", args[0])])
                 self._stale.update(storage_id(t) for t in written if not t.is_meta)
                 output = run_on_meta(func, operator, args, kwargs)
-                is_alias = isinstance(output, Tensor) and func._schema.returns[0].alias_info
+                is_alias = isinstance(output, Tensor) and _compat.signature(func).returns_argument
                 return written[0] if is_alias else output
             return run_on_meta(func, operator, args, kwargs)
         if not operator.is_random:
@@ -166,7 +143,7 @@ class Tracer(TorchDispatchMode):
         return self._generators.run(func, args, kwargs)
 
     def _record(
-        self, operator: Operator, args: Args, inputs: list[Tensor], outputs: list[Tensor]
+        self, operator: OperatorInfo, args: Args, inputs: list[Tensor], outputs: list[Tensor]
     ) -> None:
         depth = -1
         input_elements = weight_elements = 0
@@ -216,7 +193,7 @@ class Tracer(TorchDispatchMode):
         )
         self._calls.append((call, outputs[0].shape if outputs else torch.Size()))
 
-    def _depth_of_new(self, operator: Operator, tensor: Tensor) -> int:
+    def _depth_of_new(self, operator: OperatorInfo, tensor: Tensor) -> int:
         if operator.is_random:
             return 0
         # After a detour through numpy the data comes back as what looks like a new constant.
@@ -227,18 +204,9 @@ class Tracer(TorchDispatchMode):
         self.depth = max(self.depth, depth)
         for tensor in outputs:
             if depth < 0:
-                # The address may be that of a tensor that has been freed.
                 self._depths.pop(storage_id(tensor), None)
             else:
                 self._depths[storage_id(tensor)] = depth
-
-
-# Where a model calls compiled code, the compiler must leave the tracer and its callees alone.
-_frames = torch._C._dynamo.eval_frame
-_frames.set_code_exec_strategy(
-    Tracer.__torch_dispatch__.__code__,
-    _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
-)
 
 
 class _NoFusedTransformers(TorchFunctionMode):
@@ -252,7 +220,10 @@ class _NoFusedTransformers(TorchFunctionMode):
 
 def storage_id(tensor: Tensor) -> int:
     """Return a number that a tensor shares with its views."""
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+    if tensor.layout is not torch.strided:
+        return id(tensor)
+    # Not its address, which a later tensor may get. Torch keeps one Python object per storage.
+    return vars(tensor.untyped_storage()).setdefault("nas_surrogate_id", next(_STORAGE_IDS))
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
@@ -266,5 +237,5 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def _changes_nothing(operator: Operator, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
+def _changes_nothing(operator: OperatorInfo, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
     return operator.name == "slice" and inputs[0].shape == outputs[0].shape

@@ -14,11 +14,10 @@ import pandas as pd
 from nas_surrogate._internal.columns import Floats, read_columns
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.latency import fitting, remote
-from nas_surrogate.latency.built_in import Device, as_profile
-from nas_surrogate.latency.profile import DeviceProfile, Precision
+from nas_surrogate.latency.profile import Device, DeviceProfile, Precision, as_profile
+from nas_surrogate.latency.remote import TimingsTable, check_ms
 from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.latency.timing import Measurement
-from nas_surrogate.latency.timings_table import Timings, check_ms
 from nas_surrogate.tables import TableSource
 
 # Leaves room within five minutes for imports, the last group of probes and the fit.
@@ -83,14 +82,14 @@ def calibrate_device(
     _check_options(is_table, timings, probes, terms, start, time_budget)
     stated = TimingSettings(threads=threads, batch_size=batch_size, precision=precision)
     if timings is None:
-        from nas_surrogate.latency import campaign, measure
+        from nas_surrogate.latency import measure
 
         settings = TimingSettings.here(
             provider=provider, threads=threads, batch_size=batch_size, precision=precision
         )
         measure.warn_of_too_few_cores(settings)
-        subjects, total = campaign.as_subjects(models, input_shape, batch_size)
-        features, ms = campaign.time_models(
+        subjects, total = measure.as_subjects(models, input_shape, batch_size)
+        features, ms = measure.time_models(
             subjects,
             settings,
             total=total,
@@ -129,7 +128,7 @@ def _check_options(
 def _pair_up(
     models: Iterable[Any], input_shape: Sequence[int] | None, timings: Any, settings: TimingSettings
 ) -> tuple[list[Features], Floats, TimingSettings]:
-    from nas_surrogate.latency.campaign import check_models, with_shape
+    from nas_surrogate.latency.measure import check_models, with_shape
 
     features = [
         item if isinstance(item, Features) else extract_features(*with_shape(item, input_shape))
@@ -178,7 +177,7 @@ def _fit_file(
     base: DeviceProfile | None,
     name: str,
 ) -> DeviceProfile:
-    timings = Timings.read(pd.DataFrame(source) if isinstance(source, Mapping) else source)
+    timings = TimingsTable.read(pd.DataFrame(source) if isinstance(source, Mapping) else source)
     if probes is None and texts is None and isinstance(source, str | os.PathLike):
         beside = Path(source).expanduser().parent
         if remote.probe_column(timings) and (beside / remote.MANIFEST).is_file():

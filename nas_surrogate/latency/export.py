@@ -15,14 +15,12 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from nas_surrogate._internal.extras import import_extra
 from nas_surrogate.features import Features
 from nas_surrogate.features.counting import count_operators
 from nas_surrogate.features.inputs import Inputs, check_model, tensors_in
-from nas_surrogate.features.randomness import restore_global_generators
-from nas_surrogate.features.shadow import Shadow
+from nas_surrogate.features.isolation import ModelCopier, restore_global_generators
 
 Feeds = dict[str, NDArray[Any]]
 
@@ -37,7 +35,7 @@ class MeasurementError(ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class CountedModel:
     """A model, with inputs that it accepts and its features on them."""
 
     model: nn.Module
@@ -53,7 +51,7 @@ class Subject:
         args: Any = None,
         kwargs: Any = None,
         batch_size: int | None = None,
-    ) -> Subject:
+    ) -> CountedModel:
         """Check the arguments as ``extract_features`` does, with the same errors."""
         check_model(model)
         asked = Inputs.checked(input_shape, args, kwargs, batch_size)
@@ -65,7 +63,7 @@ class Subject:
         return cls(model, inputs, features)
 
 
-def export(subject: Subject, path: Path, precision: str) -> Feeds:
+def export(subject: CountedModel, path: Path, precision: str) -> Feeds:
     """Write a copy of the model, in eval mode, to ``path``, and return inputs to run it on.
 
     Weights over 2 GB go to files beside ``path``.
@@ -98,20 +96,24 @@ def first_line(error: Exception) -> str:
 class _Flat(nn.Module):
     """Takes and returns plain tensors, whatever the model's own signature."""
 
-    def __init__(self, model: nn.Module, leaves: list[Any], structure: Any) -> None:
+    def __init__(self, model: nn.Module, example: tuple[Any, Any]) -> None:
         super().__init__()
         self.model = model
-        self.leaves = leaves
-        self.structure = structure
+        self.example = example
+        self.training = False
+
+    def example_tensors(self) -> list[Tensor]:
+        return list({id(tensor): tensor for tensor in tensors_in(self.example)}.values())
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        given = iter(tensors)
-        leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
-        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        copier = ModelCopier(real=True)
+        for old, new in zip(self.example_tensors(), tensors, strict=True):
+            copier.substitute(old, new)
+        args, kwargs = copier.copy(self.example)
         return tuple(tensors_in(self.model(*args, **kwargs)))
 
 
-def _trace_on_some_device(subject: Subject, path: Path) -> Feeds:
+def _trace_on_some_device(subject: CountedModel, path: Path) -> Feeds:
     """On the CPU, which spares an accelerator's memory, unless the model's code is tied to one."""
     try:
         return _trace(subject, path, torch.device("cpu"))
@@ -123,7 +125,7 @@ def _trace_on_some_device(subject: Subject, path: Path) -> Feeds:
     return _trace(subject, path, own)
 
 
-def _trace(subject: Subject, path: Path, device: torch.device) -> Feeds:
+def _trace(subject: CountedModel, path: Path, device: torch.device) -> Feeds:
     # The caller's modes must not shape the graph. Leaving `autocast` also switches its cache back
     # on, which a failed export would leave off.
     with (
@@ -135,28 +137,25 @@ def _trace(subject: Subject, path: Path, device: torch.device) -> Feeds:
         return _trace_copy(subject, path, device)
 
 
-def _trace_copy(subject: Subject, path: Path, device: torch.device) -> Feeds:
-    shadow = Shadow(real=True, device=device)
-    twin = shadow.model(subject.model).to(device, torch.float32)
+def _trace_copy(subject: CountedModel, path: Path, device: torch.device) -> Feeds:
+    copier = ModelCopier(real=True, device=device)
+    clone = copier.model(subject.model).to(device, torch.float32)
     if any(parameter.is_meta for parameter in subject.model.parameters()):
-        _randomize(twin)
-    leaves, structure = pytree.tree_flatten(subject.inputs.build(twin, shadow))
+        _randomize(clone)
+    flat = _Flat(clone, subject.inputs.build(clone, copier))
     tensors = tuple(
-        (leaf.float() if leaf.is_floating_point() else leaf).to(device)
-        for leaf in leaves
-        if isinstance(leaf, Tensor)
+        (one.float() if one.is_floating_point() else one).to(device)
+        for one in flat.example_tensors()
     )
-    flat = _Flat(twin, leaves, structure)
-    flat.training = False
-    if shadow.has_lazy:
+    if copier.has_lazy:
         flat(*tensors)
-    for module in twin.modules():
+    for module in clone.modules():
         if isinstance(module, nn.MultiheadAttention):
             # Without gradients it takes a fused path that has no ONNX form.
             module.requires_grad_(True)
     names = [f"input_{index}" for index in range(len(tensors))]
     # Scripted modules cannot be traced from inside a plain one.
-    root = twin if isinstance(twin, torch.jit.ScriptModule) else flat
+    root = clone if isinstance(clone, torch.jit.ScriptModule) else flat
     # The tracing exporter is 7 to 55 times quicker than the default one.
     torch.onnx.export(
         root, tensors, str(path), input_names=names, opset_version=_OPSET, dynamo=False
@@ -164,10 +163,10 @@ def _trace_copy(subject: Subject, path: Path, device: torch.device) -> Feeds:
     return {name: tensor.numpy(force=True) for name, tensor in zip(names, tensors, strict=True)}
 
 
-def _randomize(twin: nn.Module) -> None:
+def _randomize(clone: nn.Module) -> None:
     """The exporter merges equal weights, which would then stay in the cache from layer to layer."""
     generator = torch.Generator().manual_seed(0)
-    for weight in twin.parameters():
+    for weight in clone.parameters():
         if weight.dim() > 1 and weight.numel():
             bound = weight[0].numel() ** -0.5
             weight.uniform_(-bound, bound, generator=generator)

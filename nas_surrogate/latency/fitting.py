@@ -11,18 +11,16 @@ from nas_surrogate._internal.columns import Floats, Table, read_columns
 from nas_surrogate.features import Features
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.latency.cost_model import CostModel, amounts_of_work
-from nas_surrogate.latency.costs import DEFAULT_MS, GROUP_OF
-from nas_surrogate.latency.posterior import Posterior, fit_costs
+from nas_surrogate.latency.cost_model import CostModel, Posterior, amounts_of_work, fit_costs
 from nas_surrogate.latency.profile import DeviceProfile, model_columns, scores
 from nas_surrogate.latency.settings import TimingSettings
-from nas_surrogate.latency.terms import CHANNEL_BLOCKS
+from nas_surrogate.latency.terms import CHANNEL_BLOCKS, DEFAULT_MS, GROUP_OF
 from nas_surrogate.surrogates.base import Card
 
 MIN_TIMINGS = 3
 
 # All of these are standard deviations of log costs. The timings choose among the spreads.
-_SCALE_DOUBT = 3.0
+_SCALE_SD = 3.0
 _OPERATOR_SPREADS = (0.25, 0.6, 1.5)
 _COLUMN_SPREADS = (1.0, 2.0)
 # How far a device may have moved since a profile was made: as a whole, and term by term.
@@ -31,8 +29,8 @@ _DRIFTS = (
     (0.1, 0.1),
     (0.5, 0.0),
     (0.5, 0.4),
-    (_SCALE_DOUBT, 0.0),
-    (_SCALE_DOUBT, 1.0),
+    (_SCALE_SD, 0.0),
+    (_SCALE_SD, 1.0),
 )
 # The error expected of a new fit, which counts as much as two timings.
 _OPERATOR_NOISE, _COLUMN_NOISE, _NOISE_WEIGHT = 0.05, 0.1, 2.0
@@ -60,7 +58,7 @@ def fit_operators(
     fits = []
     for block in CHANNEL_BLOCKS:
         amounts = amounts_of_work(terms, as_table(features, block, settings.precision))
-        covariances = [_SCALE_DOUBT**2 + spread**2 * shape for spread in _OPERATOR_SPREADS]
+        covariances = [_SCALE_SD**2 + spread**2 * shape for spread in _OPERATOR_SPREADS]
         fits.append(
             (_fit_afresh(amounts, ms, defaults, covariances, _OPERATOR_NOISE), amounts, block)
         )
@@ -93,7 +91,7 @@ def fit_table(
     terms = tuple(term for term, used in zip(terms, is_used, strict=True) if used)
     amounts = amounts[:, is_used]
     equal_shares = 1 / (amounts / ms[:, None]).mean(axis=0)
-    covariances = [_SCALE_DOUBT**2 + spread**2 * np.eye(len(terms)) for spread in _COLUMN_SPREADS]
+    covariances = [_SCALE_SD**2 + spread**2 * np.eye(len(terms)) for spread in _COLUMN_SPREADS]
     posterior = _fit_afresh(amounts, ms, equal_shares, covariances, _COLUMN_NOISE)
     model = _cost_model(terms, posterior, amounts, ms)
     return DeviceProfile(_card(name, posterior, ranges), model, settings)
@@ -186,7 +184,7 @@ def _move(old: CostModel, amounts: Floats, ms: Floats) -> tuple[Posterior, CostM
                 amounts,
                 ms,
                 # Where any scale is as likely as another, start from the right one.
-                np.log(old.costs) + (shift if whole == _SCALE_DOUBT else 0.0),
+                np.log(old.costs) + (shift if whole == _SCALE_SD else 0.0),
                 covariance,
                 prior_noise=old.noise,
                 prior_noise_weight=min(old.n_timings, _MAX_NOISE_WEIGHT),
@@ -213,7 +211,7 @@ def _recalibrate(formula: Expression, values: Floats, ms: Floats) -> tuple[Poste
     power = round(float(max((x @ y + weight) / (x @ x + weight), 0.05)), 3)
     term = formula if power == 1 else Expression((*formula.nodes, power, Operator.POWER))
     amounts = values[:, None] ** power
-    posterior = _fit_afresh(amounts, ms, np.ones(1), [np.full((1, 1), _SCALE_DOUBT**2)], 0.3)
+    posterior = _fit_afresh(amounts, ms, np.ones(1), [np.full((1, 1), _SCALE_SD**2)], 0.3)
     # The power was fitted too, which the errors above do not pay for.
     inflation = float(np.sqrt((len(ms) - 1) / (len(ms) - 2)))
     posterior = dataclasses.replace(

@@ -1,23 +1,34 @@
-"""``measure_latency``: export a model and time it with ONNX Runtime."""
+"""Times models on this machine: one with ``measure_latency``, or many for a calibration."""
 
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import itertools
+import json
+import math
 import sys
 import tempfile
 import threading
+import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import nn
+from tqdm.auto import tqdm
 
-from nas_surrogate.latency.export import MeasurementError, Subject, export, first_line
+from nas_surrogate._internal.checks import check_mapping, check_number, wrong_field
+from nas_surrogate._internal.files import FileFormat
+from nas_surrogate.features import Features
+from nas_surrogate.features.record import to_record
+from nas_surrogate.latency.export import CountedModel, MeasurementError, export, first_line
+from nas_surrogate.latency.probes import N_PROBES, built_in_probes
 from nas_surrogate.latency.settings import CPU, TimingSettings, n_usable_cores
-from nas_surrogate.latency.timing import Measurement, time_interleaved
+from nas_surrogate.latency.timing import Measurement, is_doubtful, time_interleaved
 
 # Two measurements at once would slow each other down.
 _MEASURING = threading.Lock()
@@ -57,7 +68,7 @@ def measure_latency(
         True
     """
     settings = TimingSettings.here(provider=provider, threads=threads, precision=precision)
-    subject = Subject.of(model, input_shape, args=args, kwargs=kwargs, batch_size=batch_size)
+    subject = CountedModel.of(model, input_shape, args=args, kwargs=kwargs, batch_size=batch_size)
     settings = dataclasses.replace(settings, batch_size=subject.inputs.batch_size)
     warn_of_too_few_cores(settings)
     measurement = measure(subject, settings)
@@ -80,7 +91,7 @@ def warn_of_too_few_cores(settings: TimingSettings) -> None:
         )
 
 
-def measure(subject: Subject, settings: TimingSettings) -> Measurement:
+def measure(subject: CountedModel, settings: TimingSettings) -> Measurement:
     """Time one model. Raises ``MeasurementError`` if it cannot be exported or run."""
     [result] = measure_together([subject], settings)
     if isinstance(result, MeasurementError):
@@ -89,7 +100,7 @@ def measure(subject: Subject, settings: TimingSettings) -> Measurement:
 
 
 def measure_together(
-    subjects: Sequence[Subject], settings: TimingSettings
+    subjects: Sequence[CountedModel], settings: TimingSettings
 ) -> list[Measurement | MeasurementError]:
     """Time some models in turns. One that fails gets its error in place of a measurement."""
     results: dict[int, Measurement | MeasurementError] = {}
@@ -105,7 +116,7 @@ def measure_together(
     return [results[index] for index in range(len(subjects))]
 
 
-def _load(subject: Subject, settings: TimingSettings) -> Callable[[], object]:
+def _load(subject: CountedModel, settings: TimingSettings) -> Callable[[], object]:
     """Return a function that runs the model once."""
     # Imported late, as it needs the runtime, whose absence `TimingSettings.here` explains.
     from nas_surrogate.latency.time_probes import IdleProviderError, load_model
@@ -135,3 +146,167 @@ def _denormals_flushed() -> Iterator[None]:
         yield
     finally:
         torch.set_flush_denormal(was_flushing)
+
+
+_FORMAT = FileFormat("nas-surrogate-progress", "a calibration's progress", ("settings", "ms"))
+# Models that take turns are in memory together, and are lost together if the run is stopped.
+_GROUP_SIZE = 6
+_GROUP_PARAMS = 50_000_000
+# Disturbed models wait for a second try only while they are few enough to keep.
+_RETRY_PARAMS = 200_000_000
+
+
+def as_subjects(
+    models: Iterable[Any] | None, input_shape: Sequence[int] | None, batch_size: int | None
+) -> tuple[Iterator[CountedModel], int | None]:
+    """The user's models, or else the built-in probes, and how many there are if that is known."""
+    if models is None:
+        if input_shape is not None:
+            raise ValueError(
+                f"input_shape is {input_shape!r}, but the built-in probes have their own. "
+                "Pass models too, or leave input_shape out."
+            )
+        probes = (
+            CountedModel.of(m, shape, batch_size=batch_size) for m, shape in built_in_probes()
+        )
+        return probes, N_PROBES
+    pairs = (with_shape(item, input_shape) for item in check_models(models))
+    subjects = (CountedModel.of(model, shape, batch_size=batch_size) for model, shape in pairs)
+    return subjects, len(models) if isinstance(models, Sized) else None
+
+
+def check_models(models: Any) -> Iterable[Any]:
+    """Return ``models`` if it is a collection. A ``Sequential`` looks like one of layers."""
+    is_one = isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList)
+    if is_one or isinstance(models, str | Mapping) or not isinstance(models, Iterable):
+        raise TypeError(
+            f"models must be a list of models, but got a {type(models).__name__}. "
+            "Pass 20 or more samples of the search space."
+        )
+    return models
+
+
+def with_shape(item: Any, input_shape: Sequence[int] | None) -> tuple[Any, Any]:
+    """A model and its input shape, from a model alone or from such a pair."""
+    return item if isinstance(item, tuple) and len(item) == 2 else (item, input_shape)
+
+
+def time_models(
+    subjects: Iterable[CountedModel],
+    settings: TimingSettings,
+    *,
+    total: int | None,
+    resume: Path | None,
+    time_budget: float | None,
+    progress: bool,
+) -> tuple[list[Features], list[float]]:
+    """The features and the ms of each model that could be timed."""
+    deadline = time.monotonic() + (time_budget or math.inf)
+    log = _Progress(resume, settings)
+    features: dict[str, Features] = {}
+    doubtful: list[tuple[str, CountedModel, Measurement]] = []
+    longest = 0.0
+    with tqdm(total=total, desc="Timing", unit="model", disable=not progress) as bar:
+        for group in _groups(_keyed(subjects)):
+            start = time.monotonic()
+            features.update((key, subject.features) for key, subject in group)
+            doubtful += log.measure([(key, subject) for key, subject in group if key not in log.ms])
+            doubtful = _worth_keeping(doubtful)
+            bar.update(len(group))
+            longest = max(longest, time.monotonic() - start)
+            if time.monotonic() + longest > deadline:
+                break
+        again = [(key, subject) for key, subject, result in doubtful if is_doubtful(result)]
+        for group in _groups(again):
+            if time.monotonic() + longest < deadline:
+                bar.set_description("Timing disturbed models again")
+                log.measure(group)
+    if len(log.busy) > len(features) / 10:
+        warnings.warn(
+            f"The machine was busy while {len(log.busy)} of {len(features)} models were timed, so "
+            "the profile may read too high. Stop other work and calibrate again.",
+            stacklevel=2,
+        )
+    timed = [key for key in features if key in log.ms]
+    return [features[key] for key in timed], [log.ms[key] for key in timed]
+
+
+class _Progress:
+    """The timings so far, kept in a file if there is one."""
+
+    def __init__(self, path: Path | None, settings: TimingSettings) -> None:
+        self.path = path
+        self.settings = settings
+        self.ms: dict[str, float] = {}
+        self.busy: set[str] = set()
+        if path is not None and path.exists():
+            self.ms = _FORMAT.read(path, self._parse)
+        elif path is not None and not path.parent.is_dir():
+            raise ValueError(f"resume must be a file in a folder that exists, not {str(path)!r}.")
+
+    def measure(
+        self, group: list[tuple[str, CountedModel]]
+    ) -> list[tuple[str, CountedModel, Measurement]]:
+        done = []
+        results = measure_together([subject for _, subject in group], self.settings)
+        for (key, subject), result in zip(group, results, strict=True):
+            if isinstance(result, MeasurementError):
+                warnings.warn(f"A model is left out of the calibration. {result}", stacklevel=2)
+                continue
+            self.ms[key] = min(result.ms, self.ms.get(key, math.inf))
+            self.busy = self.busy | {key} if result.busy else self.busy - {key}
+            done.append((key, subject, result))
+        self._save()
+        return done
+
+    def _parse(self, document: Mapping[str, Any]) -> dict[str, float]:
+        if differences := TimingSettings.from_json(document["settings"]).differences(self.settings):
+            raise ValueError(
+                f"Its timings were made with {'; '.join(differences)}. Delete it to start again."
+            )
+        ms = {
+            k: check_number("A timing", v) for k, v in check_mapping("ms", document["ms"]).items()
+        }
+        if min(ms.values(), default=1.0) <= 0:
+            raise wrong_field("A timing", "positive", min(ms.values()))
+        return ms
+
+    def _save(self) -> None:
+        if self.path is not None:
+            # A disturbed timing is not worth resuming from.
+            calm = {key: ms for key, ms in self.ms.items() if key not in self.busy}
+            fields = {"settings": dataclasses.asdict(self.settings), "ms": calm}
+            _FORMAT.write(self.path, fields)
+
+
+def _keyed(subjects: Iterable[CountedModel]) -> Iterator[tuple[str, CountedModel]]:
+    """Name each model by its operators, so that a resumed run knows it in any order."""
+    seen: set[str] = set()
+    for subject in subjects:
+        text = json.dumps(to_record(subject.features), sort_keys=True)
+        key = hashlib.sha256(text.encode()).hexdigest()[:16]
+        # A repeat is no new evidence, and would flatter the held-out error.
+        if key not in seen:
+            seen.add(key)
+            yield key, subject
+
+
+def _groups(items: Iterable[tuple[str, CountedModel]]) -> Iterator[list[tuple[str, CountedModel]]]:
+    group: list[tuple[str, CountedModel]] = []
+    for item in items:
+        group.append(item)
+        n_params = sum(subject.features.params for _, subject in group)
+        if len(group) == _GROUP_SIZE or n_params > _GROUP_PARAMS:
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _worth_keeping(
+    timed: list[tuple[str, CountedModel, Measurement]],
+) -> list[tuple[str, CountedModel, Measurement]]:
+    """Those most likely to need a second try, as far as memory allows."""
+    timed = sorted(timed, key=lambda item: (item[2].busy, item[2]._pace), reverse=True)
+    sizes = itertools.accumulate(subject.features.params for _, subject, _ in timed)
+    return [item for item, size in zip(timed, sizes, strict=True) if size <= _RETRY_PARAMS]

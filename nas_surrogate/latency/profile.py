@@ -1,25 +1,31 @@
-"""A device profile: the surrogate that predicts latency on one device."""
+"""Device profiles, which predict latency, and the ways in which a user names one."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+import os
 import warnings
 from collections.abc import Mapping
-from typing import Any, Literal, Self, get_args
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
 
 from nas_surrogate._internal.checks import check_choice, check_record, wrong_field
 from nas_surrogate._internal.columns import Floats, Table
 from nas_surrogate.features.record import Features, Kind
-from nas_surrogate.latency.cost_model import CostModel, amounts_in_row, amounts_of_work
-from nas_surrogate.latency.costs import DEFAULT_MS
-from nas_surrogate.latency.integer_terms import IntegerTally
-from nas_surrogate.latency.posterior import DEGREES_OF_FREEDOM
+from nas_surrogate.latency.cost_model import (
+    DEGREES_OF_FREEDOM,
+    MIN_NOISE,
+    CostModel,
+    amounts_in_row,
+    amounts_of_work,
+)
 from nas_surrogate.latency.settings import PRECISIONS, TimingSettings
-from nas_surrogate.latency.terms import CHANNEL_BLOCKS, Tally
-from nas_surrogate.surrogates.base import Card, Surrogate
+from nas_surrogate.latency.terms import CHANNEL_BLOCKS, DEFAULT_MS, Int8TermCounter, TermCounter
+from nas_surrogate.surrogates.base import Card, Surrogate, read_surrogate
+from nas_surrogate.surrogates.formula import Formula, GroupedFormula
 
 Precision = Literal["fp32", "int8"]
 
@@ -33,18 +39,18 @@ _NOT_CALIBRATED = "it is not calibrated"
 
 
 @dataclasses.dataclass(frozen=True)
-class Estimate:
+class LatencyEstimate:
     """A prediction with its error distribution.
 
     Attributes:
         ms: The median, or NaN if the profile is undefined for the model.
         log_scale: The scale of Student's t distribution of the error in log ms.
-        doubt: Why the profile cannot be trusted on this model, or an empty string.
+        unreliable_reason: Why the profile cannot be trusted on this model, or an empty string.
     """
 
     ms: float
     log_scale: float
-    doubt: str
+    unreliable_reason: str
 
     def interval(self, level: float) -> tuple[float, float]:
         """The central interval that holds the latency with this probability."""
@@ -83,7 +89,7 @@ class DeviceProfile(Surrogate):
         self.card = card
         self.settings = settings
         self._model = model
-        # Set only if the terms are those that a `Tally` counts.
+        # Set only if the terms are those that a `TermCounter` counts.
         self._channel_block = channel_block
         self._unseen_kinds = unseen_kinds
 
@@ -125,7 +131,7 @@ class DeviceProfile(Surrogate):
         if not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, such as 0.9, but got {level!r}.")
         estimate = self._estimate_aloud(features, precision)
-        return (0.0, math.inf) if estimate.doubt else estimate.interval(level)
+        return (0.0, math.inf) if estimate.unreliable_reason else estimate.interval(level)
 
     def columns(self, features: Features, *, precision: str | None = None) -> dict[str, float]:
         """One row for ``predict``."""
@@ -143,24 +149,24 @@ class DeviceProfile(Surrogate):
                 )
         return model_columns(features, self._channel_block, precision or self.settings.precision)
 
-    def _estimate(self, features: Features, precision: str | None = None) -> Estimate:
+    def _estimate(self, features: Features, precision: str | None = None) -> LatencyEstimate:
         row = self.columns(features, precision=precision)
         ms = log_scale = math.nan
-        doubt = self._outside(features, row)
+        reason = self._outside(features, row)
         if missing := [name for name in self.inputs if name not in row]:
-            doubt = doubt or f"it reads {', '.join(missing[:3])}, which these features lack"
+            reason = reason or f"it reads {', '.join(missing[:3])}, which these features lack"
         else:
             [parts] = self._model.parts(amounts_in_row(self._model.terms, row)[None])
             ms, log_scale = float(parts.sum()), self._model.log_scale(parts)
             novel = self._model.novel_shares(parts)
             if math.isnan(ms):
-                doubt = doubt or "it is undefined for this model"
+                reason = reason or "it is undefined for this model"
             elif novel.sum() > _MAX_NOVEL_SHARE:
                 term = self._model.terms[int(novel.argmax())]
-                doubt = doubt or f"no timed model had so much of {term}"
+                reason = reason or f"no timed model had so much of {term}"
         if not self._model.n_timings:
-            doubt = "; ".join(filter(None, [_NOT_CALIBRATED, doubt]))
-        return Estimate(ms, log_scale, doubt)
+            reason = "; ".join(filter(None, [_NOT_CALIBRATED, reason]))
+        return LatencyEstimate(ms, log_scale, reason)
 
     def _outside(self, features: Features, row: Mapping[str, float]) -> str:
         for kind in self._unseen_kinds:
@@ -175,13 +181,13 @@ class DeviceProfile(Surrogate):
                 return f"{name} is {row[name]:g}, outside its range of {low:g} to {high:g}"
         return ""
 
-    def _estimate_aloud(self, features: Features, precision: Precision | None) -> Estimate:
+    def _estimate_aloud(self, features: Features, precision: Precision | None) -> LatencyEstimate:
         estimate = self._estimate(features, precision)
         if not self._model.n_timings:
             warnings.warn(self._not_calibrated(), stacklevel=3)
-        if doubt := estimate.doubt.removeprefix(_NOT_CALIBRATED).removeprefix("; "):
+        if reason := estimate.unreliable_reason.removeprefix(_NOT_CALIBRATED).removeprefix("; "):
             warnings.warn(
-                f"This model is out of range for {self.card.name!r}: {doubt}. Measure it, or "
+                f"This model is out of range for {self.card.name!r}: {reason}. Measure it, or "
                 "calibrate on models like it.",
                 stacklevel=3,
             )
@@ -242,8 +248,8 @@ def model_columns(
     # Features that were typed in have MACs but no calls, and must not look like an empty model.
     if channel_block is not None and (features.calls or not features.macs):
         row.update(dict.fromkeys(DEFAULT_MS[precision or "fp32"], 0.0))
-        tally = IntegerTally if precision == "int8" else Tally
-        row.update(tally(channel_block).count(features.calls))
+        counter = Int8TermCounter if precision == "int8" else TermCounter
+        row.update(counter(channel_block).count(features.calls))
     return row
 
 
@@ -255,3 +261,74 @@ def scores(log_errors: Floats) -> dict[str, float]:
         "held_out_within_10_percent": round(float(np.mean(errors <= 0.1)), 4),
         "held_out_within_20_percent": round(float(np.mean(errors <= 0.2)), 4),
     }
+
+
+# A formula's card has no range of ms. The ranges of its inputs bound it instead.
+_ANY_MS = (1e-9, 1e9)
+
+
+def profile_from_formula(formula: Formula) -> DeviceProfile:
+    """A profile whose one term is the formula, and whose error is the formula's held-out one.
+
+    A formula that was never validated counts as not calibrated, so it decides no limit.
+    """
+    card = formula.card
+    error_sd = card.scores.get("log_error_sd")
+    n_rows = max(int(card.scores.get("n_rows", 1)), 1)
+    # Student's t with this scale has that standard deviation.
+    noise = 1.0 if error_sd is None else error_sd * math.sqrt(1 - 2 / DEGREES_OF_FREEDOM)
+    noise = max(noise, MIN_NOISE)
+    model = CostModel(
+        terms=(formula._prediction,),
+        costs=np.ones(1),
+        max_shares=np.ones(1),
+        root=np.full((1, 1), noise / math.sqrt(n_rows)),
+        noise=noise,
+        n_timings=0 if error_sd is None else n_rows,
+        ms_range=_ANY_MS,
+    )
+    card = dataclasses.replace(card, provenance={**card.provenance, SEARCHED: card.name})
+    return DeviceProfile(card, model, TimingSettings())
+
+
+Device: TypeAlias = Surrogate | str | os.PathLike[str]
+
+PHONES = ("23106rn0da", "redmi-note-9-pro", "sm-f926b", "sm-p613", "stk-l21")
+BACKENDS = ("cpu", "gpu", "npu")
+
+# Each name, and its file within the package.
+PROFILES = {
+    **{f"latency-{unit}": f"latency/published/latency-{unit}.json" for unit in BACKENDS},
+    **{f"{p}-{unit}": f"latency/phones/{p}-{unit}.json" for p in PHONES for unit in BACKENDS},
+}
+
+_KINDS: dict[str, type[Surrogate]] = {c.kind: c for c in (DeviceProfile, Formula, GroupedFormula)}
+
+
+def as_profile(device: Device) -> DeviceProfile:
+    """The profile that a user means by a profile, a formula in ms, a path or a built-in name."""
+    if isinstance(device, str) and device in PROFILES:
+        device = Path(__file__).parents[1] / PROFILES[device]
+    if isinstance(device, str | os.PathLike):
+        path = os.path.expanduser(device)
+        if not os.path.isfile(path):
+            raise ValueError(
+                f"{os.fspath(device)!r} is neither a file nor a built-in device. Make a profile "
+                f"with `nas-surrogate calibrate`, or give one of: {', '.join(PROFILES)}."
+            )
+        device = read_surrogate(Path(path), _KINDS)
+    if isinstance(device, DeviceProfile):
+        return device
+    if isinstance(device, Formula) and device.card.units == "ms":
+        return profile_from_formula(device)
+    if isinstance(device, GroupedFormula) and device.card.units == "ms":
+        raise ValueError(
+            f"{device.card.name!r} has a formula for each {device.column}, but a limit is for one. "
+            f"Pass one of them, such as .formulas[{next(iter(device.formulas))!r}], or its file."
+        )
+    if isinstance(device, Surrogate):
+        raise ValueError(
+            f"{device.card.name!r} is a surrogate of {device.card.target}, not a device profile. "
+            "Make one with calibrate_device or `nas-surrogate calibrate`."
+        )
+    raise TypeError(f"A device must be a profile, its path or a built-in name, but got {device!r}.")

@@ -1,25 +1,33 @@
-"""Probes for a device that cannot run this package: ONNX files out, a table of timings back."""
+"""Timings made elsewhere: probes go out as ONNX files, and a table of timings comes back."""
 
 from __future__ import annotations
 
 import dataclasses
+import re
 import shutil
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import pandas as pd
+
 from nas_surrogate._internal.checks import check_mapping
+from nas_surrogate._internal.columns import Floats
 from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.features import Features
-from nas_surrogate.latency.feature_records import from_record, to_record
+from nas_surrogate.features.record import from_record, to_record
+from nas_surrogate.formula.expression import Expression
+from nas_surrogate.formula.parser import parse
 from nas_surrogate.latency.settings import TimingSettings
-from nas_surrogate.latency.timings_table import Timings
-from nas_surrogate.tables import find_column
+from nas_surrogate.names import MACHINE_NAMES, MS_NAMES, find_name
+from nas_surrogate.tables import TableSource, numeric_column, read_table
+from nas_surrogate.tables.columns import stray_word
 
 if TYPE_CHECKING:
-    from nas_surrogate.latency.export import Subject
+    from nas_surrogate.latency.export import CountedModel
 
 MANIFEST = "probes.json"
 TIMINGS = "timings.csv"
@@ -27,8 +35,131 @@ SCRIPT = "time_probes.py"
 
 _FORMAT = FileFormat("nas-surrogate-probes", "a list of probes", ("settings", "probes"))
 
+# Outcomes and identifiers, which say nothing about a model that has not been run.
+_NOT_WORK = re.compile(
+    r"(^|[\W_])(ms|latency|lat|time|seconds|fps|acc|accuracy|id|index|seed|trial|unnamed)($|[\W_])",
+    re.IGNORECASE,
+)
+_SETTING_NAMES = {
+    "machine": MACHINE_NAMES,
+    "runtime": ("runtime",),
+    "provider": ("provider", "backend"),
+    "threads": ("threads",),
+    "batch_size": ("batch_size",),
+    "precision": ("precision",),
+}
+_COUNT_NAMES = ("params", "macs", "flops", "layers")
 
-def export_probes(subjects: Iterable[Subject], folder: Path, settings: TimingSettings) -> list[str]:
+
+@dataclasses.dataclass(frozen=True)
+class TimingsTable:
+    """The rows of a table that have a timing, and those timings."""
+
+    table: pd.DataFrame
+    ms: Floats
+
+    @classmethod
+    def read(cls, source: TableSource) -> TimingsTable:
+        """Read a table with a column of milliseconds. Rows where it is empty are left out."""
+        table = read_table(source)
+        column = find_name(table.columns, "ms", *MS_NAMES)
+        if column is None:
+            raise ValueError(
+                "The timings need a column named ms or latency_ms, in milliseconds, but the "
+                f"columns are {', '.join(map(repr, table.columns)):.300}. Rename one."
+            )
+        ms = numeric_column(table, column)
+        if pd.api.types.is_timedelta64_dtype(table[column]):
+            ms = 1e3 * ms
+        is_timed = ~np.isnan(ms)
+        if not is_timed.any():
+            raise ValueError(f"The column {column!r} is empty. Fill in each model's milliseconds.")
+        check_ms(np.where(is_timed, ms, 1.0))
+        if not is_timed.all():
+            warnings.warn(
+                f"{(~is_timed).sum()} of {len(ms)} rows have no timing, and are left out.",
+                stacklevel=2,
+            )
+        return cls(table[is_timed].drop(columns=column).reset_index(drop=True), ms[is_timed])
+
+    def settings(self, may_vary: Sequence[str] = ()) -> TimingSettings:
+        """What the table says it was timed with. A profile is for one device and one setting."""
+        known: dict[str, Any] = {}
+        for name, spellings in _SETTING_NAMES.items():
+            column = find_name(self.table.columns, *spellings)
+            if column is None or column in may_vary:
+                continue
+            values = self.table[column].dropna().unique().tolist()
+            if len(values) > 1 and not (name == "precision" and "fp32" in may_vary):
+                raise ValueError(
+                    f"The column {column!r} has several values, such as {values[0]!r} and "
+                    f"{values[1]!r}, but a profile is for one. Keep the rows of one of them."
+                )
+            if len(values) == 1 and name in ("threads", "batch_size"):
+                value = float(np.nanmax(numeric_column(self.table, column)))
+                known[name] = int(value) if value.is_integer() else value
+            elif len(values) == 1:
+                known[name] = str(values[0]).lower() if name == "precision" else str(values[0])
+        return TimingSettings(**known)
+
+    def columns(self, names: Sequence[str], precision: str | None) -> dict[str, Floats]:
+        """These columns as numbers, whatever their letter case and punctuation in the table."""
+        found = {name: find_name(self.table.columns, name) for name in names}
+        columns = {name: numeric_column(self.table, c) for name, c in found.items() if c}
+        if "fp32" in names and "fp32" not in columns:
+            column = find_name(self.table.columns, "precision")
+            cells = self.table[column] if column else [precision] * len(self.ms)
+            columns["fp32"] = np.array([float(str(cell).lower() != "int8") for cell in cells])
+        if missing := [name for name in names if name not in columns]:
+            raise ValueError(
+                f"The timings have no column {', '.join(map(repr, missing[:5]))}. Their columns "
+                f"are {', '.join(map(repr, self.table.columns)):.300}."
+            )
+        return columns
+
+    def terms(self, texts: Sequence[str] | None) -> list[Expression]:
+        """The user's terms, or else every numeric column that could be an amount of work."""
+        if texts is not None:
+            texts = [texts] if isinstance(texts, str) else texts
+            return [Expression((text,)) if text in self.table else parse(text) for text in texts]
+        settings = {find_name(self.table.columns, *names) for names in _SETTING_NAMES.values()}
+        counts = {find_name(self.table.columns, name): name for name in _COUNT_NAMES}
+        names = []
+        for name, cells in self.table.items():
+            column = str(name)
+            if column in settings or _NOT_WORK.search(column) or cells.nunique() <= 1:
+                continue
+            if column in counts or pd.api.types.is_numeric_dtype(cells):
+                names.append(counts.get(column, column))
+            elif word := stray_word(cells):
+                warnings.warn(
+                    f"The column {column!r} is not priced, as it holds {word!r} among its numbers. "
+                    "Correct that cell, or leave its row out.",
+                    stacklevel=2,
+                )
+        if not names:
+            raise ValueError(
+                "The timings have no numeric column that differs between models, such as macs. "
+                "Add some. If these are timings of exported probes, give their folder as probes."
+            )
+        return [Expression((name,)) for name in names]
+
+
+def check_ms(ms: Floats) -> Floats:
+    """Return ``ms`` if all of them are positive and finite."""
+    is_valid = np.isfinite(ms) & (ms > 0)
+    if not is_valid.all():
+        row = int(is_valid.argmin())
+        raise ValueError(
+            f"A timing must be a positive number of ms, but timing {row + 1} is {ms[row]:g}. "
+            "Correct it or leave it out."
+        )
+    return ms
+
+
+def export_probes(
+    subjects: Iterable[CountedModel], folder: Path, settings: TimingSettings
+) -> list[str]:
     """Write each model, their features, an empty table of timings and a script that fills it in.
 
     If it fails, it leaves nothing behind.
@@ -56,7 +187,9 @@ def export_probes(subjects: Iterable[Subject], folder: Path, settings: TimingSet
         raise
 
 
-def _write_probes(subjects: Iterable[Subject], folder: Path, settings: TimingSettings) -> list[str]:
+def _write_probes(
+    subjects: Iterable[CountedModel], folder: Path, settings: TimingSettings
+) -> list[str]:
     from nas_surrogate.latency.export import MeasurementError, export
 
     probes = {}
@@ -76,12 +209,12 @@ def _write_probes(subjects: Iterable[Subject], folder: Path, settings: TimingSet
     return list(probes)
 
 
-def probe_column(timings: Timings) -> str | None:
+def probe_column(timings: TimingsTable) -> str | None:
     """The column that names each timing's probe."""
-    return find_column(timings.table, "probe", "model", "name", "file")
+    return find_name(timings.table.columns, "probe", "model", "name", "file")
 
 
-def match_probes(timings: Timings, folder: Path) -> tuple[list[Features], TimingSettings]:
+def match_probes(timings: TimingsTable, folder: Path) -> tuple[list[Features], TimingSettings]:
     """The features of each timing's probe, and what is known of the settings."""
     if not (folder / MANIFEST).is_file():
         raise ValueError(

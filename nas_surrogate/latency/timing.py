@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import statistics
 import sys
 import time
@@ -9,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nas_surrogate.latency import pace
 from nas_surrogate.latency.settings import CPU, TimingSettings
 
 _N_ROUNDS = 15
@@ -23,6 +23,62 @@ _PATIENCE_SECONDS = 10.0
 _MIN_CPU_SHARE = 0.9
 # Windows adds up a thread's time in ticks of this length.
 _CPU_TICK_SECONDS = 1 / 64 if sys.platform == "win32" else 0.0
+
+# Well above the pace loop's own variation, and below the factor of two that a busy sibling costs.
+_SLOW_FACTOR = 1.45
+# Between these the clock has drifted, which slows the loop and a network alike.
+_CLOCK_FACTORS = (1.03, 1.15)
+_LOOP = range(4000)
+_RECORD_EVERY_SECONDS = 0.02
+
+
+class CpuPace:
+    """Notices when the core itself is slow, which the thread's CPU time does not show.
+
+    Work on a sibling hyperthread, such as another tenant's in the cloud, slows a network by a third
+    or more for seconds on end. It halves the pace of a small interpreter loop, which can be timed.
+    """
+
+    def __init__(self) -> None:
+        # About a minute of measuring, after which a lasting slowdown counts as the usual pace.
+        self._history: collections.deque[float] = collections.deque(maxlen=3000)
+        self._last_recorded = 0.0
+
+    def sample(self) -> float:
+        """Time the loop now, in seconds."""
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            sum(_LOOP)
+            times.append(time.perf_counter() - start)
+        seconds = statistics.median(times)
+        if start - self._last_recorded > _RECORD_EVERY_SECONDS:
+            self._last_recorded = start
+            self._history.append(seconds)
+        return seconds
+
+    def slow_threshold(self) -> float:
+        """The sample above which the core is much slower than this process has recently seen it."""
+        seen = sorted(self._history.copy())
+        return _SLOW_FACTOR * seen[len(seen) // 50] if seen else float("inf")
+
+    def slowdown(self, seconds: float) -> float:
+        """How many times slower than usual the clock ran at this sample, or 1 if it did not."""
+        seen = sorted(self._history.copy())
+        factor = seconds / seen[len(seen) // 4] if seen else 1.0
+        low, high = _CLOCK_FACTORS
+        return factor if low < factor < high else 1.0
+
+    def wait_until_usual(self, deadline: float) -> float:
+        """Sample until the pace is usual or ``time.perf_counter`` passes the deadline."""
+        threshold = self.slow_threshold()
+        # No sleeping: a core that has just woken is slow too.
+        while (seconds := self.sample()) > threshold and time.perf_counter() < deadline:
+            pass
+        return seconds
+
+
+pace = CpuPace()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +135,7 @@ def time_interleaved(
     while unfinished := [i for i, done in enumerate(rounds) if not _is_enough(done, settings)]:
         for index in unfinished:
             start = time.perf_counter()
-            pace_before = pace.wait_for_usual_pace(start + patience)
+            pace_before = pace.wait_until_usual(start + patience)
             patience -= time.perf_counter() - start
             rounds[index].append(_time_round(runs[index], pace_before))
     return [summarize(done, settings) for done in rounds]

@@ -9,17 +9,23 @@ import numbers
 import re
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from nas_surrogate._internal.checks import check_choice, check_limit
 from nas_surrogate.features import Features
-from nas_surrogate.latency import fitting, pace
-from nas_surrogate.latency.built_in import Device, as_profile
-from nas_surrogate.latency.profile import DeviceProfile, Estimate, Precision
+from nas_surrogate.latency import fitting
+from nas_surrogate.latency.profile import (
+    Device,
+    DeviceProfile,
+    LatencyEstimate,
+    Precision,
+    as_profile,
+)
 from nas_surrogate.latency.settings import CPU, TimingSettings, machine_name
-from nas_surrogate.latency.timing import Measurement, is_doubtful
+from nas_surrogate.latency.timing import Measurement, is_doubtful, pace
 from nas_surrogate.limits.constraints import Constraint, ConstraintResult
 from nas_surrogate.names import LATENCY
 
@@ -78,17 +84,31 @@ class LatencyConstraint(Constraint):
             raise ValueError(f"risk must be between 0 and 1, such as 0.1, but got {risk!r}.")
         if measure not in (None, True, False):
             raise TypeError(f"measure must be True, False or None, but got {measure!r}.")
+        check_choice("on_unknown", on_unknown, ("keep", "reject"))
+        wanted = TimingSettings(threads=threads, precision=precision)
+        for caution in self._set_up(max_ms, as_profile(device), risk, on_unknown, measure, wanted):
+            warnings.warn(caution, stacklevel=2)
+
+    def _set_up(
+        self,
+        max_ms: float,
+        profile: DeviceProfile,
+        risk: float | None,
+        on_unknown: str,
+        measure: bool | None,
+        wanted: TimingSettings,
+    ) -> list[str]:
         self.max_ms = float(max_ms)
+        self._base = self._profile = profile
         self._risk = risk
-        self._on_unknown = check_choice("on_unknown", on_unknown, ("keep", "reject"))
-        self._base = self._profile = as_profile(device)
-        self._wanted = TimingSettings(threads=threads, precision=precision)
+        self._on_unknown = on_unknown
         self._measure = measure
+        self._wanted = wanted
         self._timed: dict[tuple[Features, str], Measurement] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
         self._check_inputs()
-        self._find_device()
+        return list(self._find_device())
 
     @property
     def profile(self) -> DeviceProfile:
@@ -104,44 +124,36 @@ class LatencyConstraint(Constraint):
                 "not have. Calibrate again with terms such as macs, params and layers."
             )
 
-    def _find_device(self) -> None:
-        """Decide whether to measure here, and whether the profile is for the wanted settings."""
+    def _find_device(self) -> Iterator[str]:
+        """Decide whether to measure here and whether the profile applies. Yield any cautions."""
         made, name = self._base.settings, self._base.card.name
         is_ours = made.machine is not None and (made.runtime or "").startswith("onnxruntime")
         self._here: TimingSettings | None = None
         if self._measure or (self._measure is None and is_ours and made.machine == machine_name()):
-            self._here = self._local_settings(made.provider if is_ours else None)
+            try:
+                self._here = TimingSettings.here(
+                    provider=(made.provider if is_ours else None) or CPU,
+                    threads=self._wanted.threads or made.threads or 1,
+                    batch_size=made.batch_size or 1,
+                    precision=self._wanted.precision or made.precision or "fp32",
+                )
+            except (ImportError, ValueError) as error:
+                if self._measure:
+                    raise
+                yield f"Latency will be predicted but not measured: {error}"
         elif self._measure is None and is_ours:
-            warnings.warn(
+            yield (
                 f"{name!r} was made on {made.machine}, but this is {machine_name()}, so nothing "
-                "will be measured. Pass measure=False if that is the device, or calibrate here.",
-                stacklevel=3,
+                "will be measured. Pass measure=False if that is the device, or calibrate here."
             )
         wanted = self._here or self._wanted
         if differences := made.differences(wanted):
-            warnings.warn(
-                f"{name!r} was timed with {'; '.join(differences)}. Calibrate again.", stacklevel=3
-            )
+            yield f"{name!r} was timed with {'; '.join(differences)}. Calibrate again."
         # Another release of the runtime moves costs a little, which measurements then correct.
         self._mismatch = "; ".join(dataclasses.replace(made, runtime=None).differences(wanted))
         if not self._base._model.n_timings:
             self._mismatch = "another device"
-            warnings.warn(self._base._not_calibrated(), stacklevel=3)
-
-    def _local_settings(self, provider: str | None) -> TimingSettings | None:
-        made = self._base.settings
-        try:
-            return TimingSettings.here(
-                provider=provider or CPU,
-                threads=self._wanted.threads or made.threads or 1,
-                batch_size=made.batch_size or 1,
-                precision=self._wanted.precision or made.precision or "fp32",
-            )
-        except (ImportError, ValueError) as error:
-            if self._measure:
-                raise
-            warnings.warn(f"Latency will be predicted but not measured: {error}", stacklevel=4)
-            return None
+            yield self._base._not_calibrated()
 
     def _check(self, features: Features, model: nn.Module | None) -> list[ConstraintResult]:
         if self._here is not None:
@@ -152,7 +164,7 @@ class LatencyConstraint(Constraint):
         if key is not None and key in self._timed:
             return [self._measured(self._timed[key])]
         estimate = self._estimate(features)
-        if not estimate.doubt:
+        if not estimate.unreliable_reason:
             low, high = estimate.interval(_SURE_LEVEL)
             if high <= self.max_ms or low > self.max_ms:
                 return [self._finding(estimate.ms, low > self.max_ms, self._describe(estimate))]
@@ -166,22 +178,22 @@ class LatencyConstraint(Constraint):
                 self._warn_once("measure", f"{error} Such models are judged without measuring.")
         return [self._unsure(estimate, note)]
 
-    def _estimate(self, features: Features) -> Estimate:
+    def _estimate(self, features: Features) -> LatencyEstimate:
         profile = self._profile
         if profile is self._base and self._mismatch:
             estimate = profile._estimate(
                 features, None if profile.settings.precision else self._wanted.precision
             )
-            doubt = estimate.doubt or f"it was timed with {self._mismatch}"
-            return dataclasses.replace(estimate, doubt=doubt)
+            reason = estimate.unreliable_reason or f"it was timed with {self._mismatch}"
+            return dataclasses.replace(estimate, unreliable_reason=reason)
         return profile._estimate(features, self._wanted.precision)
 
     def _time(self, key: tuple[Features, str], model: nn.Module) -> Measurement:
-        from nas_surrogate.latency.export import Subject
+        from nas_surrogate.latency.export import CountedModel
         from nas_surrogate.latency.measure import measure
 
         assert self._here is not None
-        subject = Subject.of(model, key[0].input_shape, batch_size=self._here.batch_size)
+        subject = CountedModel.of(model, key[0].input_shape, batch_size=self._here.batch_size)
         result = measure(subject, self._here)
         if is_doubtful(result) and self.max_ms < result.ms < _MAX_SLOWDOWN * self.max_ms:
             result = min(result, measure(subject, self._here), key=lambda one: one.ms)
@@ -216,10 +228,11 @@ class LatencyConstraint(Constraint):
             )
         return self._finding(result.ms, broken, f"measured {result}")
 
-    def _unsure(self, estimate: Estimate, note: str) -> ConstraintResult:
-        if estimate.doubt:
+    def _unsure(self, estimate: LatencyEstimate, note: str) -> ConstraintResult:
+        if estimate.unreliable_reason:
             broken = self._on_unknown == "reject"
-            why = f"{self._profile.card.name!r} cannot be trusted here, as {estimate.doubt}; {note}"
+            name = self._profile.card.name
+            why = f"{name!r} cannot be trusted here, as {estimate.unreliable_reason}; {note}"
             if self._here is None and not self._mismatch:
                 self._warn_once("range", f"A model's latency is unverified: {why}.")
         else:
@@ -234,10 +247,10 @@ class LatencyConstraint(Constraint):
                 )
         return self._finding(estimate.ms, broken, self._describe(estimate), why)
 
-    def _describe(self, estimate: Estimate) -> str:
+    def _describe(self, estimate: LatencyEstimate) -> str:
         if math.isnan(estimate.ms):
             return "no predicted latency"
-        if estimate.doubt:
+        if estimate.unreliable_reason:
             return f"predicted {estimate.ms:.3g} ms"
         low, high = estimate.interval(_SURE_LEVEL)
         return f"predicted {estimate.ms:.3g} ms ({low:.3g} to {high:.3g})"
@@ -272,16 +285,30 @@ class LatencyConstraint(Constraint):
             warnings.warn(message, stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._lock:
-            state = {**vars(self), "_timed": dict(self._timed), "_warned": set(self._warned)}
-        del state["_lock"]
-        return state
+        """The arguments, with the profile as it has been improved."""
+        return {
+            "max_ms": self.max_ms,
+            "device": self._profile,
+            "risk": self._risk,
+            "on_unknown": self._on_unknown,
+            "measure": self._measure,
+            "threads": self._wanted.threads,
+            "precision": self._wanted.precision,
+            "machine": self._here and self._here.machine,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
-        if self._here is not None and self._here.machine != machine_name():
+        if "_profile" in state:  # The first release pickled its attributes.
+            state = {name.removeprefix("_"): value for name, value in state.items()}
+            machine = state["here"] and state["here"].machine
+            state |= {**vars(state["wanted"]), "device": state["profile"], "machine": machine}
+        measure = state["measure"]
+        if measure and state["machine"] != machine_name():
             # A worker on another machine must not take its own timings for the device's.
-            self._here = None
+            measure = False
+        wanted = TimingSettings(threads=state["threads"], precision=state["precision"])
+        options = [state[name] for name in ("max_ms", "device", "risk", "on_unknown")]
+        self._set_up(*options, measure, wanted)  # type: ignore[call-arg]
 
     def __repr__(self) -> str:
         return f"LatencyConstraint(max_ms={self.max_ms!r}, device={self._base.card.name!r})"

@@ -5,7 +5,7 @@ import pytest
 from torch import nn
 
 import nas_surrogate as ns
-from nas_surrogate.latency import campaign, timing
+from nas_surrogate.latency import measure, timing
 from tests.manual import run_page
 
 SEARCH = """
@@ -25,7 +25,7 @@ TIMINGS = """macs,params,layers,height,width,ms
 def test_the_latency_page(tmp_path, monkeypatch):
     models = [nn.Conv2d(3, width, 3) for width in (8, 32, 128)]
     # The real probes take minutes, and precise timings are not the point here.
-    monkeypatch.setattr(campaign, "built_in_probes", lambda: [(m, (3, 32, 32)) for m in models])
+    monkeypatch.setattr(measure, "built_in_probes", lambda: [(m, (3, 32, 32)) for m in models])
     monkeypatch.setattr(timing, "_N_ROUNDS", 3)
     names, output = run_page(
         "docs/latency.md",

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 import nas_surrogate as ns
-from nas_surrogate.latency.built_in import BACKENDS, PHONES
+from nas_surrogate.latency.profile import BACKENDS, PHONES
 
 ROW = {
     "nn_flops": 3633e6,

@@ -5,7 +5,7 @@ import optuna
 import pytest
 
 import nas_surrogate as ns
-from nas_surrogate.latency.built_in import as_profile
+from nas_surrogate.latency.profile import as_profile
 from nas_surrogate.optuna import gate
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.formula import Formula, GroupedFormula

@@ -11,7 +11,7 @@ from torch import nn
 
 import nas_surrogate as ns
 from nas_surrogate.latency import time_probes
-from nas_surrogate.latency.export import Subject, export
+from nas_surrogate.latency.export import CountedModel, export
 from tests.torchscript import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:The machine was busy")
@@ -33,7 +33,7 @@ class Spectrum(nn.Module):
 
 def exported(tmp_path, model, shape=None, precision="fp32", **options):
     path = tmp_path / "model.onnx"
-    feeds = export(Subject.of(model, shape, **options), path, precision)
+    feeds = export(CountedModel.of(model, shape, **options), path, precision)
     session = onnxruntime.InferenceSession(path)
     outputs = session.run(None, {value.name: feeds[value.name] for value in session.get_inputs()})
     return onnx.load(path).graph, feeds, outputs[0]
@@ -121,7 +121,7 @@ def test_a_provider_that_runs_no_operator_is_refused():
 
 
 def test_a_provider_that_runs_the_model_passes_that_check(tmp_path, monkeypatch):
-    feeds = export(Subject.of(nn.Linear(4, 4), (4,)), tmp_path / "model.onnx", "fp32")
+    feeds = export(CountedModel.of(nn.Linear(4, 4), (4,)), tmp_path / "model.onnx", "fp32")
     monkeypatch.setattr(time_probes, "_CPU", "AzureExecutionProvider")  # So the CPU is checked.
     run = time_probes.load_model(tmp_path / "model.onnx", "CPUExecutionProvider", 1, feeds)
     assert run()[0].shape == (1, 4)

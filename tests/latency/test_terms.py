@@ -4,14 +4,12 @@ import pytest
 from torch import nn
 
 import nas_surrogate as ns
-from nas_surrogate.latency.costs import DEFAULT_MS
-from nas_surrogate.latency.integer_terms import IntegerTally
 from nas_surrogate.latency.probes import N_PROBES, built_in_probes
-from nas_surrogate.latency.terms import CHANNEL_BLOCKS, Tally
+from nas_surrogate.latency.terms import CHANNEL_BLOCKS, DEFAULT_MS, Int8TermCounter, TermCounter
 
 
-def terms(shape, *layers, block=8, tally=Tally):
-    return tally(block).count(ns.extract_features(nn.Sequential(*layers), shape).calls)
+def terms(shape, *layers, block=8, counter=TermCounter):
+    return counter(block).count(ns.extract_features(nn.Sequential(*layers), shape).calls)
 
 
 @pytest.mark.parametrize(("block", "n_in", "n_out"), [(1, 20, 33), (8, 24, 40), (16, 32, 48)])
@@ -57,13 +55,13 @@ def test_the_probes_run_repeat_and_use_every_priced_term():
     assert len(features) == N_PROBES and not any(one.uncounted for one in features)
     again = [ns.extract_features(*probe) for probe in itertools.islice(built_in_probes(), 5)]
     assert again == features[:5]
-    for precision, tally in (("fp32", Tally), ("int8", IntegerTally)):
-        counts = [tally(block).count(one.calls) for one in features for block in CHANNEL_BLOCKS]
+    for precision, counter in (("fp32", TermCounter), ("int8", Int8TermCounter)):
+        counts = [counter(block).count(one.calls) for one in features for block in CHANNEL_BLOCKS]
         assert set().union(*counts) == DEFAULT_MS[precision].keys() - {"other_elements"}
 
 
 def test_integer_kernels_pay_for_the_channels_left_over():
-    counted = terms((20, 6, 6), nn.Conv2d(20, 35, 3), nn.ReLU6(), block=16, tally=IntegerTally)
+    counted = terms((20, 6, 6), nn.Conv2d(20, 35, 3), nn.ReLU6(), block=16, counter=Int8TermCounter)
     assert counted["conv_macs"] == 20 * 48 * 9 * 16
     assert (counted["ragged_output_rows"], counted["tail_outputs"]) == (16, 3 * 16)
     assert "other_calls" not in counted

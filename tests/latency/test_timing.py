@@ -5,8 +5,9 @@ import itertools
 
 import pytest
 
-from nas_surrogate.latency import pace, timing
+from nas_surrogate.latency import timing
 from nas_surrogate.latency.settings import CPU, TimingSettings
+from nas_surrogate.latency.timing import pace
 
 ONE_THREAD = TimingSettings(provider=CPU, threads=1)
 
@@ -49,10 +50,9 @@ def _impatient_timing():
 def machine(monkeypatch):
     machine = Machine()
     monkeypatch.setattr(timing, "time", machine)
-    monkeypatch.setattr(pace, "time", machine)
     monkeypatch.setattr(pace, "_history", collections.deque(maxlen=3000))
     monkeypatch.setattr(pace, "_last_recorded", -1.0)
-    monkeypatch.setattr(pace, "_LOOP", range(1))
+    monkeypatch.setattr(timing, "_LOOP", range(1))
     return machine
 
 

@@ -206,13 +206,17 @@ def test_threads_share_it_and_a_pickle_keeps_what_it_learned(local, calm):
     with ThreadPoolExecutor(3) as pool:
         findings = list(pool.map(constraint._check, features, models))
     measured = [i for i, [finding] in enumerate(findings) if finding.reason.startswith("measured")]
-    copy = pickle.loads(pickle.dumps(constraint))
+    data = pickle.dumps(constraint)
+    copy = pickle.loads(data)
     assert measured and f"{20 + len(measured)} timings" in repr(copy.profile)
-    assert all(copy._check(features[i], models[i]) == findings[i] for i in measured)
+    assert copy.profile.predict_ms(features[0]) == constraint.profile.predict_ms(features[0])
+    assert b"Measurement" not in data and b"Features" not in data
 
 
-def test_a_worker_on_another_machine_does_not_measure(local, monkeypatch):
-    data = pickle.dumps(ns.LatencyConstraint(predicted(local, 64), local))
+@pytest.mark.parametrize("measure", [None, True])
+def test_a_worker_on_another_machine_does_not_measure(local, monkeypatch, measure):
+    data = pickle.dumps(ns.LatencyConstraint(predicted(local, 64), local, measure=measure))
+    assert check(pickle.loads(data), cnn(64)).reason.startswith("measured")
     monkeypatch.setattr(latency_constraint, "machine_name", lambda: "Abacus")
     assert "the device is remote" in check(pickle.loads(data), cnn(64)).reason
 

@@ -1,4 +1,4 @@
-"""Makes the private copy of a model that is run in its place.
+"""Keeps a count from changing anything: it runs a private copy, with private random generators.
 
 ``copy.deepcopy`` would copy every weight, is slower than the whole count, and refuses models that
 hold a lock or a tensor with a gradient history.
@@ -7,27 +7,34 @@ hold a lock or a tensor with a gradient history.
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import functools
+import random
+import threading
 import types
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
+from nas_surrogate.features import _compat
+from nas_surrogate.features.operators import Args
 from nas_surrogate.features.shapes import META
 
 # By name, because importing some of these classes takes seconds.
-_WRAPPERS = {
-    "DataParallel": "module",
-    "DistributedDataParallel": "module",
-    "AveragedModel": "module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-}
+_WRAPPERS = (
+    "DataParallel",
+    "DistributedDataParallel",
+    "AveragedModel",
+    "OptimizedModule",
+    "ActivationWrapper",
+)
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device})
 _CONTAINERS = frozenset({dict, collections.OrderedDict, set, list})
 _TABLES = frozenset(vars(nn.Module()))
@@ -35,7 +42,7 @@ _TABLES = frozenset(vars(nn.Module()))
 _MAX_OBJECT_NESTING = 2
 
 
-class Shadow:
+class ModelCopier:
     """Copies modules, the containers and callables that they hold, and example inputs.
 
     Args:
@@ -58,22 +65,22 @@ class Shadow:
 
     def model(self, model: nn.Module) -> nn.Module:
         """Return a copy in eval mode, without parallel or compiled wrappers."""
-        twin: nn.Module = self.copy(model)
+        clone: nn.Module = self.copy(model)
         for module in self._custom_modes:
             module.eval()
-        is_parallel = _wrapped_name(type(model)) and getattr(model, "device_ids", None)
+        is_parallel = _is_wrapper(type(model)) and getattr(model, "device_ids", None)
         if is_parallel and self._device is None:
             # The wrapper would have moved the inputs, which are copied next, to its GPU.
-            self._device = next((weight.device for weight in twin.parameters()), None)
-        return twin
+            self._device = next((weight.device for weight in clone.parameters()), None)
+        return clone
 
     def copy(self, value: Any) -> Any:
         """Return a copy of ``value``, or itself if running a model is not expected to change it."""
         if type(value) in _ATOMS:
             return value
-        twin = self._copies.get(id(value))
-        if twin is not None:
-            return twin
+        clone = self._copies.get(id(value))
+        if clone is not None:
+            return clone
         if type(value) in _CONTAINERS:
             return self._container(value)
         if isinstance(value, Tensor):
@@ -100,10 +107,14 @@ class Shadow:
             return self._handle(value)
         return self._object(value)
 
-    def _remember(self, value: Any, twin: Any) -> Any:
+    def substitute(self, old: Tensor, new: Tensor) -> None:
+        """Have copies hold ``new`` wherever the original holds ``old``."""
+        self._remember(old, new)
+
+    def _remember(self, value: Any, clone: Any) -> Any:
         self._originals.append(value)
-        self._copies[id(value)] = twin
-        return twin
+        self._copies[id(value)] = clone
+        return clone
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         if is_lazy(tensor):
@@ -116,34 +127,34 @@ class Shadow:
         if not self.real:
             if tensor.layout != torch.strided or tensor.is_quantized:
                 raise NotImplementedError("sparse and quantised tensors need their values")
-            twin = torch.empty(tensor.shape, dtype=tensor.dtype, device=META)
+            clone = torch.empty(tensor.shape, dtype=tensor.dtype, device=META)
         elif tensor.is_meta:
             # There are no values to copy. These are valid as variances, masks and indices.
             value = 0.01 if tensor.is_floating_point() else 0
-            twin = torch.full(tensor.shape, value, dtype=tensor.dtype, device="cpu")
+            clone = torch.full(tensor.shape, value, dtype=tensor.dtype, device="cpu")
         else:
-            twin = tensor.detach().to(self._device, copy=True)
+            clone = tensor.detach().to(self._device, copy=True)
         if isinstance(tensor, nn.Parameter):
-            twin = nn.Parameter(twin, requires_grad=False)
+            clone = nn.Parameter(clone, requires_grad=False)
         if type(tensor) in (Tensor, nn.Parameter) or not self.real:
-            vars(twin).update(vars(tensor))
-        return twin
+            vars(clone).update(vars(tensor))
+        return clone
 
     def _module(self, module: nn.Module) -> nn.Module:
         if isinstance(module, torch.jit.ScriptModule):
             # Its state lives in C++, where only its own deep copy reaches.
             return self._remember(module, copy.deepcopy(module).eval())
         cls = type(module)
-        wrapped = _wrapped_name(cls)
-        if wrapped is not None:
-            twin = self._remember(module, self.copy(module._modules[wrapped]))
-            if not hasattr(twin, wrapped):
+        if _is_wrapper(cls):
+            wrapped, child = next(module.named_children())
+            clone = self._remember(module, self.copy(child))
+            if not hasattr(clone, wrapped):
                 # The parent may reach through the wrapper that is no longer there.
-                vars(twin)[wrapped] = twin
-            return twin
+                vars(clone)[wrapped] = clone
+            return clone
 
-        twin = self._remember(module, object.__new__(cls))
-        state = vars(twin)
+        clone = self._remember(module, object.__new__(cls))
+        state = vars(clone)
         nesting, self._object_nesting = self._object_nesting, 0
         for name, value in vars(module).copy().items():
             kind = type(value)
@@ -152,30 +163,30 @@ class Shadow:
                 state[name] = value
             elif name in _TABLES and kind in _CONTAINERS and not value:
                 state[name] = kind()
-            elif name != "_compiled_call_impl":
+            elif name != _compat.COMPILED_CALL:
                 state[name] = self.copy(value)
         self._object_nesting = nesting
         state["training"] = False
         if cls.train is not nn.Module.train:
-            self._custom_modes.append(twin)
-        return twin
+            self._custom_modes.append(clone)
+        return clone
 
     def _container(self, container: Any) -> Any:
-        twin = self._remember(container, copy.copy(container))
-        if isinstance(twin, dict):
-            for key, item in tuple(twin.items()):
+        clone = self._remember(container, copy.copy(container))
+        if isinstance(clone, dict):
+            for key, item in tuple(clone.items()):
                 new = self.copy(item)
                 if new is not item:
-                    twin[key] = new
-        elif not isinstance(twin, set):
-            items = [self.copy(item) for item in twin]
-            twin.clear()
-            twin.extend(items)
-        return twin
+                    clone[key] = new
+        elif not isinstance(clone, set):
+            items = [self.copy(item) for item in clone]
+            clone.clear()
+            clone.extend(items)
+        return clone
 
     def _function(self, function: types.FunctionType) -> Any:
         """Point a function, such as a hook or a patched ``forward``, at the copies."""
-        uncompiled = getattr(function, "_torchdynamo_orig_callable", None)
+        uncompiled = getattr(function, _compat.UNCOMPILED_FUNCTION, None)
         if uncompiled is not None:
             return self.copy(uncompiled)
         scope = function.__globals__
@@ -187,16 +198,16 @@ class Shadow:
         unseen = [cell for cell in cells if id(cell) not in self._copies]
         for cell in unseen:
             self._remember(cell, types.CellType())
-        twin = types.FunctionType(
+        clone = types.FunctionType(
             function.__code__,
             scope,
             function.__name__,
             function.__defaults__,
             tuple(self._copies[id(cell)] for cell in cells),
         )
-        twin.__kwdefaults__ = function.__kwdefaults__
-        vars(twin).update(vars(function))
-        self._remember(function, twin)
+        clone.__kwdefaults__ = function.__kwdefaults__
+        vars(clone).update(vars(function))
+        self._remember(function, clone)
         for name in named:
             scope[name] = self.copy(scope[name])
         for cell in unseen:
@@ -205,38 +216,38 @@ class Shadow:
             except ValueError:  # The variable has not been assigned yet.
                 continue
             self._copies[id(cell)].cell_contents = self.copy(contents)
-        return twin
+        return clone
 
     def _handle(self, handle: RemovableHandle) -> RemovableHandle:
         """Copy a hook's handle. A lazy module removes its own hook, and must not remove ours."""
-        twin = self._remember(handle, object.__new__(RemovableHandle))
+        clone = self._remember(handle, object.__new__(RemovableHandle))
         tables = [reference() for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
         references = [
             weakref.ref(self.copy(table or collections.OrderedDict())) for table in tables
         ]
-        twin.id = handle.id
-        twin.hooks_dict_ref, twin.extra_dict_ref = references[0], tuple(references[1:])
-        return twin
+        clone.id = handle.id
+        clone.hooks_dict_ref, clone.extra_dict_ref = references[0], tuple(references[1:])
+        return clone
 
     def _object(self, value: Any) -> Any:
         cls: Any = type(value)
         if self._object_nesting >= _MAX_OBJECT_NESTING or not _is_plain(cls):
             return value
-        twin = self._remember(value, cls.__new__(cls))
+        clone = self._remember(value, cls.__new__(cls))
         self._object_nesting += 1
-        vars(twin).update({name: self.copy(item) for name, item in vars(value).copy().items()})
+        vars(clone).update({name: self.copy(item) for name, item in vars(value).copy().items()})
         self._object_nesting -= 1
-        return twin
+        return clone
 
 
-def _wrapped_name(cls: type) -> str | None:
-    """Return the child that a wrapper of torch's runs, unless a subclass changes ``forward``."""
+def _is_wrapper(cls: type) -> bool:
+    """Whether it is a wrapper of torch's, or a subclass of one that keeps its ``forward``."""
     for base in cls.__mro__:
         if base.__name__ in _WRAPPERS and base.__module__.startswith("torch."):
-            return _WRAPPERS[base.__name__]
+            return True
         if "forward" in vars(base) and not base.__module__.startswith("torch.distributed"):
             break
-    return None
+    return False
 
 
 def _is_plain(cls: type) -> bool:
@@ -249,3 +260,80 @@ def _is_plain(cls: type) -> bool:
         and not issubclass(cls, torch.optim.Optimizer | torch.utils.data.Dataset)
         and cls.__module__.partition(".")[0] not in ("logging", "threading", "queue", "optuna")
     )
+
+
+class PrivateGenerators:
+    """Runs torch's random operators on generators of its own, one for each device.
+
+    Saving and restoring the global generator instead would rewind other threads' draws.
+    """
+
+    def __init__(self) -> None:
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def run(self, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+        """Call a random operator, with a private generator if it can take one."""
+        seeded = _seeded_overload(func)
+        if seeded is None:
+            return func(*args, **kwargs)
+        devices = (arg.device for arg in args if isinstance(arg, torch.Tensor))
+        device = torch.device(kwargs.get("device") or next(devices, "cpu"))
+        if device.type == "meta":
+            return func(*args, **kwargs)
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(0)
+        named = dict(zip(_compat.signature(func).arguments, args, strict=False))
+        return seeded(**{**named, **kwargs, "generator": self._generators[device]})
+
+
+@functools.cache
+def _seeded_overload(func: Any) -> Any:
+    """Find the overload with the same arguments as ``func`` and a generator."""
+    wanted = {**_compat.signature(func).arguments, "generator": "Optional[Generator]"}
+    packet = func.overloadpacket
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return next((one for one in overloads if _compat.signature(one).arguments == wanted), None)
+
+
+@contextlib.contextmanager
+def restore_global_generators() -> Iterator[None]:
+    """Undo draws from ``random`` and ``numpy.random``, and reseeding, which cannot be redirected.
+
+    With other threads alive this does nothing, as it could make them repeat their draws.
+    """
+    if threading.active_count() > 1:
+        yield
+        return
+    python_state, torch_state = random.getstate(), torch.get_rng_state()
+    numpy_state = np.random.get_state(legacy=False)
+    # Asking any sooner would start CUDA, which takes seconds and rules out a later fork.
+    cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+        torch.cuda.set_rng_state_all(cuda_states)
+
+
+_stance_lock = threading.Lock()
+_stance = contextlib.ExitStack()
+_n_holders = 0
+
+
+@contextlib.contextmanager
+def compiler_held_back() -> Iterator[None]:
+    """Run compiled functions as plain ones, in every thread, until the last holder has left."""
+    global _n_holders
+    with _stance_lock:
+        if not _n_holders:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _n_holders += 1
+    try:
+        yield
+    finally:
+        with _stance_lock:
+            _n_holders -= 1
+            if not _n_holders:
+                _stance.close()

@@ -12,8 +12,7 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 import nas_surrogate as ns
-from nas_surrogate.latency.costs import DEFAULT_MS
-from nas_surrogate.latency.terms import Tally
+from nas_surrogate.latency.terms import DEFAULT_MS, TermCounter
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "device-v1.json"
 
@@ -62,7 +61,7 @@ def test_disturbed_timings_do_little_harm(samples, truth):
 
 @pytest.mark.parametrize("block", [1, 16])
 def test_finds_the_width_of_the_device_s_channel_blocks(samples, block):
-    counts = [Tally(block).count(one.calls) for one in samples[:40]]
+    counts = [TermCounter(block).count(one.calls) for one in samples[:40]]
     ms = [7 * sum(DEFAULT_MS["fp32"][term] * n for term, n in count.items()) for count in counts]
     assert ns.calibrate_device(samples[:40], timings=noisy(ms))._channel_block == block
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 import nas_surrogate as ns
-from nas_surrogate.latency import campaign
+from nas_surrogate.latency import measure
 
 pytestmark = pytest.mark.filterwarnings("ignore:The machine was busy")
 
@@ -23,13 +23,13 @@ class Spectrum(nn.Module):
 @pytest.fixture
 def timed(monkeypatch):
     """The features of each model that is really measured."""
-    seen, measure = [], campaign.measure_together
+    seen, original = [], measure.measure_together
 
     def spy(subjects, settings):
         seen.extend(subject.features for subject in subjects)
-        return measure(subjects, settings)
+        return original(subjects, settings)
 
-    monkeypatch.setattr(campaign, "measure_together", spy)
+    monkeypatch.setattr(measure, "measure_together", spy)
     return seen
 
 
@@ -56,7 +56,7 @@ def test_a_stopped_calibration_goes_on_where_it_was(cnn, samples, tmp_path, time
         yield from map(cnn, range(3))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(campaign, "_GROUP_SIZE", 2)
+    monkeypatch.setattr(measure, "_GROUP_SIZE", 2)
     path = tmp_path / "progress.json"
     with pytest.raises(KeyboardInterrupt):
         ns.calibrate_device(stopped(), SHAPE, resume=path)
@@ -75,7 +75,9 @@ def test_timings_in_the_progress_file_are_used(cnn, samples, timed, tmp_path):
         zip(
             (
                 key
-                for key, _ in campaign._keyed(campaign.Subject.of(cnn(s), SHAPE) for s in range(3))
+                for key, _ in measure._keyed(
+                    measure.CountedModel.of(cnn(s), SHAPE) for s in range(3)
+                )
             ),
             [700, 800, 900],
             strict=True,
