@@ -1,6 +1,8 @@
 """Drives our NNI classes as NNI's dispatcher does, with curves that are computed, not trained."""
 
 import contextlib
+import io
+import pickle
 
 import nni
 from nni.assessor import AssessResult
@@ -77,6 +79,19 @@ def run_trials(tuner, ids, score, assessor=None, **kwargs):
             tuner.receive_trial_result(number, parameters, curve[-1], trial_job_id=f"job{number}")
         tuner.trial_end(number, is_whole)
     return trials
+
+
+def repickled(value):
+    """A copy through a pickle, and the names of ours that the pickle holds."""
+    names = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("nas_surrogate"):
+                names.add(name)
+            return super().find_class(module, name)
+
+    return Noting(io.BytesIO(pickle.dumps(value))).load(), names
 
 
 class Listed(Tuner):

@@ -5,38 +5,39 @@ from __future__ import annotations
 import json
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from nas_surrogate._internal.checks import is_number
 
 DEFAULT = "default"
-CARGO_KEY = "nas_surrogate"
+METADATA_KEY = "nas_surrogate"
 
-_CARGO_VERSION = 1
+_METADATA_VERSION = 1
 
 
-class Cargo(NamedTuple):
-    """What a trial says of itself inside its metrics."""
+class MetricMetadata(NamedTuple):
+    """Parameters and model features that ``report`` attaches to an NNI metric."""
 
     parameters: Mapping[str, Any]
     features: Mapping[str, float]
 
     def packed(self) -> dict[str, Any]:
-        """The entry to add to a metric."""
-        return {CARGO_KEY: {"version": _CARGO_VERSION, **self._asdict()}}
+        """The item to add to a metric."""
+        return {METADATA_KEY: {"version": _METADATA_VERSION, **self._asdict()}}
 
 
-def cargo_of(metric: object) -> Cargo | None:
+def metadata_of(metric: object) -> MetricMetadata | None:
     """What ``report`` put into a metric, or None if there is nothing that this version can read."""
-    packed = metric.get(CARGO_KEY) if isinstance(metric, Mapping) else None
-    if not isinstance(packed, Mapping) or packed.get("version") != _CARGO_VERSION:
+    packed = metric.get(METADATA_KEY) if isinstance(metric, Mapping) else None
+    if not isinstance(packed, Mapping) or packed.get("version") != _METADATA_VERSION:
         return None
     parameters, features = packed.get("parameters"), packed.get("features")
     if not isinstance(parameters, Mapping) or not isinstance(features, Mapping):
         return None
-    return Cargo(parameters, {name: float(v) for name, v in features.items() if is_number(v)})
+    columns = {name: float(value) for name, value in features.items() if is_number(value)}
+    return MetricMetadata(parameters, columns)
 
 
 def value_of(metric: object) -> float | None:
@@ -46,13 +47,6 @@ def value_of(metric: object) -> float | None:
         return value
     value = _scalar(value)
     return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else None
-
-
-def other_values(metric: object) -> dict[str, Any]:
-    """The user's further keys in a metric."""
-    if not isinstance(metric, Mapping):
-        return {}
-    return flatten({key: v for key, v in metric.items() if key not in (DEFAULT, CARGO_KEY)})
 
 
 def decode(text: Any) -> Any:
@@ -72,15 +66,38 @@ def sample_of(parameters: Any) -> Mapping[str, Any]:
     return parameters
 
 
-def flatten(parameters: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Join nested names with dots. A nested choice's ``_name`` becomes the choice's own value."""
+def flatten(
+    parameters: Mapping[str, Any], choices: Container[str] = (), prefix: str = ""
+) -> dict[str, Any]:
+    """Join nested names with dots. A nested choice's ``_name`` becomes the choice's own value.
+
+    The flat names in ``choices`` get their :func:`choice_label`, even for a list or a dict.
+    """
     flat: dict[str, Any] = {}
     for name, value in parameters.items():
+        key = f"{prefix}{name}".removesuffix("._name")
+        if key in choices:
+            flat[key] = choice_label(value)
         if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}".removesuffix("._name")] = value
+            flat |= flatten(value, choices, f"{key}.")
+        elif key not in choices:
+            flat[key] = value
     return flat
+
+
+def choice_label(option: Any) -> Any:
+    """An option as the scalar that Optuna needs: its ``_name``, or a list or a dict as JSON."""
+    label = plain(option.get("_name", option) if isinstance(option, Mapping) else option)
+    return canonical_json(label) if isinstance(label, list | dict) else label
+
+
+def canonical_json(value: Any) -> str:
+    """Equal text for equal values, though NNI's manager is JavaScript, which writes 1.0 as 1."""
+
+    def number(text: str) -> float:
+        return int(found) if (found := float(text)).is_integer() else found
+
+    return json.dumps(json.loads(json.dumps(value), parse_float=number), sort_keys=True)
 
 
 def plain(value: Any) -> Any:

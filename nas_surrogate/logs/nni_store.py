@@ -1,40 +1,49 @@
-"""What we store in an NNI experiment's folder: a JSON file for each proposal that we met."""
+"""The trial store in an NNI experiment's folder: a JSON file for each proposal."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from nas_surrogate._internal.checks import (
     check_choice,
     check_mapping,
     check_text,
     check_whole_number,
+    wrong_field,
 )
-from nas_surrogate._internal.files import FileFormat
-from nas_surrogate.logs.nni_metrics import plain
+from nas_surrogate._internal.files import FileFormat, read_json
+from nas_surrogate._internal.legacy import Retired  # MOVED
+from nas_surrogate.logs.nni_metrics import DEFAULT, flatten, plain
 from nas_surrogate.logs.record import RECORD_KEY, Record
+from nas_surrogate.logs.trial import LoggedTrial
+from nas_surrogate.names import State
 
-State = Literal["complete", "pruned", "failed", "running"]
+if TYPE_CHECKING:
+    from optuna.distributions import BaseDistribution
+
 Mode = Literal["maximize", "minimize"]
 
 CHECKPOINTS = "checkpoint"
-LEDGER = "nas-surrogate"
+STORE = "nas-surrogate"
 MODES = ("maximize", "minimize")
 
 
 @dataclass(kw_only=True, eq=False)
-class Entry:
-    """One proposal, whether or not it became a trial.
+class StoredTrial:
+    """The file of one proposal, whether or not it became a trial, as the adapter updates it.
+
+    Everything else reads it through :meth:`as_logged`.
 
     Attributes:
         number: Its place among all proposals, from 0.
         trial_id: NNI's name for its trial, once known.
         parameters: As the trial receives them.
-        position: For each parameter, its place in its range or the name of its category.
+        distributions: Those of its parameters, by flat name, as far as the search space is known.
         decision: The latest decision in words, which start with its outcome.
         curve: Its reports in order.
         result: Its final result, if one was reported.
@@ -45,7 +54,7 @@ class Entry:
     state: State = "running"
     optimize_mode: Mode | None = None
     parameters: Mapping[str, Any] = field(default_factory=dict)
-    position: Mapping[str, float | str] = field(default_factory=dict)
+    distributions: Mapping[str, BaseDistribution] = field(default_factory=dict)
     record: Record = field(default_factory=Record)
     decision: str = ""
     curve: list[float] = field(default_factory=list)
@@ -73,10 +82,27 @@ class Entry:
             return None
         return self.curve[-1] if self.result is None and self.curve else self.result
 
+    def as_logged(self) -> LoggedTrial:
+        """The trial as it stands now."""
+        return LoggedTrial(
+            name=self.trial_id or f"proposal {self.number}",
+            number=self.number,
+            state=self.state,
+            params=flatten(self.parameters, self.distributions),
+            distributions=self.distributions,
+            features=self.record.features,
+            curve=dict(enumerate(self.curve, 1)),
+            results={} if self.value is None else {DEFAULT: self.value},
+            is_feasible=not self.record.is_infeasible,
+            record=self.record,
+            decision=self.decision,
+        )
+
     def to_json(self) -> dict[str, Any]:
         """The fields of its file."""
         return {
             **vars(self),
+            "distributions": {n: _distribution_to_json(d) for n, d in self.distributions.items()},
             "record": json.loads(self.record.to_text()),
             "curve": plain(self.curve),
             "result": plain(self.result),
@@ -91,13 +117,15 @@ class Entry:
             result = None if stored["result"] is None else float(stored["result"])
         except (TypeError, ValueError) as error:
             raise ValueError(f"curve and result must hold numbers: {error}.") from error
+        # Version 1 has none. A search that goes on takes them from its search space.
+        ranges = check_mapping("distributions", stored.get("distributions", {}))
         return cls(
             number=check_whole_number("number", stored["number"], least=0),
             trial_id=stored["trial_id"] and check_text("trial_id", stored["trial_id"]),
             state=stored["state"],
             optimize_mode=stored["optimize_mode"],
             parameters=check_mapping("parameters", stored["parameters"]),
-            position=check_mapping("position", stored["position"]),
+            distributions={name: _distribution_from_json(name, d) for name, d in ranges.items()},
             record=Record.from_attrs({RECORD_KEY: json.dumps(stored["record"])}),
             decision=check_text("decision", stored["decision"]),
             curve=curve,
@@ -106,39 +134,67 @@ class Entry:
 
 
 _FORMAT = FileFormat(
-    "nas-surrogate NNI trial", "an NNI trial", tuple(one.name for one in fields(Entry))
+    "nas-surrogate NNI trial", "an NNI trial", tuple(f.name for f in fields(StoredTrial)), version=2
+)
+_FORMAT_1 = replace(
+    _FORMAT, fields=tuple({"distributions": "position"}.get(name, name) for name in _FORMAT.fields)
 )
 
 
-def write_entry(ledger: Path, entry: Entry) -> None:
-    """Save an entry, or replace its earlier self."""
-    ledger.mkdir(parents=True, exist_ok=True)
-    _FORMAT.write(ledger / f"{entry.number:06}.json", entry.to_json())
+def write_trial(store: Path, trial: StoredTrial) -> None:
+    """Save a trial, or replace its file."""
+    store.mkdir(parents=True, exist_ok=True)
+    _FORMAT.write(store / f"{trial.number:06}.json", trial.to_json())
 
 
-def read_ledger(ledger: Path) -> tuple[list[Entry], list[str]]:
-    """The entries in order, and a sentence for each file that cannot be read."""
-    entries, problems = [], []
-    for path in _files(ledger):
+def read_store(store: Path) -> tuple[list[StoredTrial], list[str]]:
+    """The trials in order, and a sentence for each file that cannot be read."""
+    trials, problems = [], []
+    for path in _files(store):
         try:
-            entries.append(_FORMAT.read(path, Entry.from_json))
+            trials.append(_format_of(path).read(path, StoredTrial.from_json))
         except (OSError, ValueError) as error:
             problems.append(f"One trial's record is left out. {error}")
-    return sorted(entries, key=lambda entry: entry.number), problems
+    return sorted(trials, key=lambda trial: trial.number), problems
 
 
-def next_number(ledger: Path) -> int:
+def next_number(store: Path) -> int:
     """A number that no file has, readable or not."""
-    return max((int(path.stem) + 1 for path in _files(ledger)), default=0)
+    return max((int(path.stem) + 1 for path in _files(store)), default=0)
 
 
-def find_ledger(folder: Path) -> Path | None:
-    """The ledger of an experiment, given its folder, that of its checkpoints, or itself."""
-    for place in (folder / CHECKPOINTS / LEDGER, folder / LEDGER, folder):
-        if place.name == LEDGER and _files(place):
+def find_store(folder: Path) -> Path | None:
+    """The trial store of an experiment, given its folder, that of its checkpoints, or itself."""
+    for place in (folder / CHECKPOINTS / STORE, folder / STORE, folder):
+        if place.name == STORE and _files(place):
             return place
     return None
 
 
-def _files(ledger: Path) -> list[Path]:
-    return [path for path in ledger.glob("*.json") if path.stem.isdecimal()]
+def _files(store: Path) -> list[Path]:
+    return [path for path in store.glob("*.json") if path.stem.isdecimal()]
+
+
+def _format_of(path: Path) -> FileFormat:
+    with suppress(KeyError, TypeError, ValueError):  # Reading it will say what is wrong.
+        if read_json(path)["version"] == 1:
+            return _FORMAT_1
+    return _FORMAT
+
+
+def _distribution_to_json(distribution: BaseDistribution) -> Any:
+    from optuna.distributions import distribution_to_json  # A tuner must start quickly.
+
+    return json.loads(distribution_to_json(distribution))
+
+
+def _distribution_from_json(name: str, stored: Any) -> BaseDistribution:
+    from optuna.distributions import json_to_distribution
+
+    try:
+        return json_to_distribution(json.dumps(stored))
+    except (KeyError, TypeError, ValueError) as error:
+        raise wrong_field(f"distributions[{name!r}]", "an Optuna distribution", stored) from error
+
+
+Entry = Retired  # MOVED

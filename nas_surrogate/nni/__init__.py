@@ -5,14 +5,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nas_surrogate._internal.extras import import_extra
+from nas_surrogate._internal.imports import import_extra
 
 if TYPE_CHECKING:
     from nas_surrogate.nni._assessor import SurrogateAssessor
-    from nas_surrogate.nni._explain import explain
-    from nas_surrogate.nni._middleware import SurrogateGate, constraint_filter
-    from nas_surrogate.nni._profiler import LatencyProfiler
+    from nas_surrogate.nni._middleware import LatencyProfiler, SurrogateGate, constraint_filter
     from nas_surrogate.nni._report import report
+    from nas_surrogate.nni._state import explain
     from nas_surrogate.nni._tuner import GatedTuner
 
 __all__ = [
@@ -29,11 +28,11 @@ __all__ = [
 # takes most of them to import, so each is imported on first use.
 _MODULES = {
     "GatedTuner": ("_tuner", ["nni"]),
-    "LatencyProfiler": ("_profiler", ["nni", "pytorch_lightning"]),
+    "LatencyProfiler": ("_middleware", ["nni", "pytorch_lightning"]),
     "SurrogateAssessor": ("_assessor", ["nni"]),
     "SurrogateGate": ("_middleware", ["nni", "pytorch_lightning"]),
     "constraint_filter": ("_middleware", ["nni", "pytorch_lightning"]),
-    "explain": ("_explain", []),
+    "explain": ("_state", []),
     "report": ("_report", ["nni"]),
 }
 

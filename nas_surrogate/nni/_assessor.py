@@ -9,14 +9,15 @@ from typing import Any
 
 from nni.assessor import Assessor, AssessResult
 
-from nas_surrogate._internal.checks import check_choice, check_mapping
-from nas_surrogate.logs.nni_metrics import cargo_of, value_of
-from nas_surrogate.logs.nni_store import MODES, Mode
-from nas_surrogate.nni._session import Session, curve_of
-from nas_surrogate.pruning.settings import Settings
+from nas_surrogate._internal.checks import check_mapping
+from nas_surrogate.logs.nni_metrics import metadata_of, value_of
+from nas_surrogate.logs.nni_store import Mode
+from nas_surrogate.nni._core import DecisionCore
+from nas_surrogate.nni._dispatcher import DispatcherState
+from nas_surrogate.nni._first_release import upgraded
 from nas_surrogate.surrogates.base import Surrogate
 
-# Under this many trials, none can be spared as a yardstick. Past the other, waiting saves no more.
+# Under this many trials, none can be cut short at the start. Past the other, waiting saves no more.
 _MIN_TRIALS_TO_WAIT = 5
 _LATEST_DEADLINE = 30
 
@@ -65,36 +66,43 @@ class SurrogateAssessor(Assessor):
         search_space: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        check_choice("optimize_mode", optimize_mode, MODES)
-        self._session = Session.join(self.get_checkpoint_path(), "assessor")
-        self._search = self._session.search
-        settings = Settings.from_options(
-            self._session.locate(surrogate),
+        self._state = DispatcherState.join(self.get_checkpoint_path(), "assessor")
+        core = DecisionCore(
+            optimize_mode,
+            self._state.locate(surrogate),
             max_steps=max_steps,
             max_reject_rate=max_reject_rate,
             seed=seed,
             finish_by=finish_by,
             columns=columns,
         )
-        with self._search.surviving("read the experiment's length"):
-            n_trials, is_sure = self._session.length
-            wanted = finish_by or _deadline(settings.finish_by, n_trials, is_sure)
-            settings = dataclasses.replace(settings, finish_by=int(min(wanted, n_trials)))
-        self._search.judge_by(settings, optimize_mode)
+        with self._state.surviving("read the experiment's length"):
+            n_trials, is_sure = self._state.length
+            wanted = finish_by or _deadline(core.finish_by, n_trials, is_sure)
+            options: dict[str, Any] = core.options | {"finish_by": int(min(wanted, n_trials))}
+            core = DecisionCore(**options)
+        self._state.decide_by(core)
         if search_space is not None:
-            self._search.space = check_mapping("search_space", search_space)
+            self._state.set_space(check_mapping("search_space", search_space))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_state": self._state.snapshot()}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        pickled = upgraded(pickled)
+        self.__dict__.update(pickled, _state=DispatcherState.from_snapshot(pickled["_state"]))
 
     def assess_trial(self, trial_job_id: str, trial_history: Sequence[Any]) -> AssessResult:
         """Whether the trial may go on. It never raises: what it cannot judge is kept."""
-        with self._search.lock, self._search.surviving("judge a trial, and keeps such trials"):
+        with self._state.lock, self._state.surviving("judge a trial, and keeps such trials"):
             if self._should_stop(str(trial_job_id), trial_history):
                 return AssessResult.Bad
         return AssessResult.Good
 
     def trial_end(self, trial_job_id: str, success: bool) -> None:
         """Learn from the trial. Only one that succeeded counts as finished."""
-        with self._search.lock, self._search.surviving("learn from a trial"):
-            self._search.end(self._session.trial(str(trial_job_id)), success=success)
+        with self._state.lock, self._state.surviving("learn from a trial"):
+            self._state.end(self._state.trial(str(trial_job_id)), success=success)
 
     def load_checkpoint(self) -> None:
         """Nothing is left to do: the saved decisions were read at the start."""
@@ -105,20 +113,22 @@ class SurrogateAssessor(Assessor):
     def _should_stop(self, trial_id: str, history: Sequence[Any]) -> bool:
         if len(history) == 0:
             return False
-        cargo = next(filter(None, map(cargo_of, history)), None)
-        entry = self._session.trial(trial_id, cargo)
-        if cargo and cargo.features and not entry.record.features:
-            entry.record = dataclasses.replace(entry.record, features=cargo.features)
-        entry.curve = curve_of(history)
-        if entry.curve:
-            return self._search.should_stop(entry)
+        metadata = next(filter(None, map(metadata_of, history)), None)
+        trial = self._state.trial(trial_id, metadata)
+        if metadata and metadata.features and not trial.record.features:
+            trial.record = dataclasses.replace(trial.record, features=metadata.features)
+        values = [value for metric in history if (value := value_of(metric)) is not None]
+        # If one lacks a value, the rest would pass for a shorter run.
+        trial.curve = values if len(values) == len(history) else []
+        if trial.curve:
+            return self._state.should_stop(trial)
         bad = next(metric for metric in history if value_of(metric) is None)
-        self._search.log_once(
+        self._state.log_once(
             "metric",
             f"Trial {trial_id} reported {bad!r:.80}, and such trials are kept. Report a number, "
             "or a dict with a number under 'default'.",
         )
-        self._search.save(entry)
+        self._state.save(trial)
         return False
 
 

@@ -19,7 +19,7 @@ from nni.runtime.msg_dispatcher_base import MsgDispatcherBase
 from nni.tools.package_utils import get_algo_meta
 
 from nas_surrogate._internal.checks import check_count, check_mapping, check_record
-from nas_surrogate._internal.user_code import import_object, users_code
+from nas_surrogate._internal.imports import import_object, users_code
 from nas_surrogate.limits.constraints import Constraint, SizeConstraint, as_constraints
 
 _SIZE_KEYS = ("max_params", "max_macs")
@@ -82,6 +82,7 @@ def read_builder(given: Any) -> Callable[[Any], Any]:
 
 
 def _call(name: str, parameters: Any) -> Any:
+    """Released pickles name this function."""
     return _imported(name)(parameters)
 
 

@@ -1,4 +1,4 @@
-"""Links for ``Chain`` in an architecture search: one for limits, and one for the surrogates."""
+"""For ``nni.nas``: links for ``Chain``, for limits and for the surrogates, and a profiler."""
 
 from __future__ import annotations
 
@@ -12,20 +12,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nni.mutable import MutableAnnotation
 from nni.nas.execution import ExecutionEngine, Middleware
 from nni.nas.execution.event import FinalMetricEvent, ModelEventType, TrainingEndEvent
 from nni.nas.experiment import NasExperiment
-from nni.nas.space import ExecutableModelSpace, ModelStatus
+from nni.nas.profiler import Profiler
+from nni.nas.space import BaseModelSpace, ExecutableModelSpace, ModelStatus, SimplifiedModelSpace
 from nni.nas.strategy.middleware import Filter
 
-from nas_surrogate._internal.checks import check_choice
+from nas_surrogate.features import extract_features
+from nas_surrogate.features.randomness import restore_global_generators
+from nas_surrogate.latency.built_in import Device, as_profile
+from nas_surrogate.latency.profile import Precision
 from nas_surrogate.logs.nni_metrics import value_of
-from nas_surrogate.logs.nni_store import CHECKPOINTS, LEDGER, MODES, Entry, Mode
-from nas_surrogate.nni._checker import ConstraintChecker
+from nas_surrogate.logs.nni_store import CHECKPOINTS, STORE, Mode, StoredTrial
 from nas_surrogate.nni._config import read_constraints, read_shape
-from nas_surrogate.nni._explain import folder_of
-from nas_surrogate.nni._search import Search
-from nas_surrogate.pruning.settings import Settings
+from nas_surrogate.nni._core import DecisionCore
+from nas_surrogate.nni._first_release import upgraded
+from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, folder_of
 from nas_surrogate.surrogates.base import Surrogate
 
 # If so many first models all fail to run, the fault is in input_shape and not in the samples.
@@ -33,41 +37,51 @@ _MAX_BROKEN_AT_FIRST = 10
 
 
 class _Link(Filter):
-    """A filter that shares one search with our other links in its chain."""
+    """A filter that shares one state with our other links in its chain."""
 
-    def __init__(self, screen: ConstraintChecker, metric_for_invalid: float | None) -> None:
+    def __init__(self, checker: ConstraintChecker, metric_for_invalid: float | None) -> None:
         super().__init__(self._admits, metric_for_invalid, patience=sys.maxsize)
-        self._screen = screen
-        self._search = Search()
+        self._checker = checker
+        self._state = ExperimentState()
         # The engine refers to models weakly, and drops the results of one that nobody holds.
-        self._open: dict[ExecutableModelSpace, Entry] = {}
+        self._open: dict[ExecutableModelSpace, int] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        parts = {"_state": self._state.snapshot(), "_checker": self._checker.snapshot()}
+        return {**vars(self), **parts, "filter_fn": None}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        pickled = upgraded(pickled)
+        self.__dict__.update(pickled, filter_fn=self._admits)
+        self._state = ExperimentState.from_snapshot(pickled["_state"])
+        self._checker = ConstraintChecker.from_snapshot(pickled["_checker"], self._state)
 
     def budget_available(self) -> bool:
         """False once so many models in a row were futile that the strategy should stop."""
-        return not self._screen.is_hopeless and bool(self.engine.budget_available())
+        return not self._checker.is_hopeless and bool(self.engine.budget_available())
 
     def state_dict(self) -> dict[str, Any]:
         """The counts of NNI's filter, and all that was decided and learned."""
-        with self._search.lock:
-            return {**super().state_dict(), "entries": [e.to_json() for e in self._search.entries]}
+        with self._state.lock:
+            return {**super().state_dict(), "entries": [e.to_json() for e in self._state.trials]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint, unless the experiment's folder holds a later state."""
         super().load_state_dict(state_dict)
-        if not self._search.is_resumed:
-            self._search.restore(map(Entry.from_json, state_dict["entries"]))
-        self._screen.recall(self._search.entries)
+        if not self._state.is_resumed:
+            self._state.restore(map(StoredTrial.from_json, state_dict["entries"]))
+        self._checker.recall(self._state.trials)
 
     def _initialize_engine(self, engine: ExecutionEngine) -> None:
         below = engine
         while isinstance(below, Middleware) and not isinstance(below, _Link):
             below = below.engine
         if isinstance(below, _Link):
-            self._search, self._open = below._search, below._open
+            self._state, self._open = below._state, below._open
         elif (experiment := _running_experiment()) is not None:
-            with self._search.surviving("open the experiment's decisions"):
-                self._search.keep_in(_ledger_of(experiment))
-        self._search.mode = self._search.mode or "maximize"
+            with self._state.surviving("open the experiment's decisions"):
+                self._state.keep_in(_store_of(experiment))
+        self._state.mode = self._state.mode or "maximize"
         # They stay registered, as a strategy may return while its last models still train.
         engine.register_model_event_callback(ModelEventType.TrainingEnd, self._on_end)
         engine.register_model_event_callback(ModelEventType.FinalMetric, self._on_result)
@@ -77,26 +91,30 @@ class _Link(Filter):
         for label, mutable in model_space.simplify().items():
             with suppress(NotImplementedError):
                 space[label] = mutable.as_legacy_dict()
-        self._search.space = space
+        self._state.set_space(space)
         return super()._initialize_model_space(model_space)
 
     def _cleanup(self) -> None:
-        screen = self._screen
-        if screen.is_hopeless or (screen.futile and not screen.has_passed):
-            warnings.warn(screen.why_it_stops(), stacklevel=2)
+        checker = self._checker
+        if checker.is_hopeless or (checker.futile and not checker.has_passed):
+            warnings.warn(checker.why_it_stops(), stacklevel=2)
 
     def _admits(self, model: ExecutableModelSpace) -> bool:
-        entry = self._open.pop(model, None) or self._search.add(model.sample or {})
-        self._judge(model, entry)
-        if not self._screen.has_built and len(self._screen.futile) >= _MAX_BROKEN_AT_FIRST:
-            message, self._screen.futile = self._screen.why_it_stops(), []
+        trial = self._take(model) or self._state.add(model.sample or {})
+        self._judge(model, trial)
+        if not self._checker.has_built and len(self._checker.futile) >= _MAX_BROKEN_AT_FIRST:
+            message, self._checker.futile = self._checker.why_it_stops(), []
             raise ValueError(message)
-        if not entry.is_turned_away:
-            self._open[model] = entry
-        return not entry.is_turned_away
+        if not trial.is_turned_away:
+            self._open[model] = trial.number
+        return not trial.is_turned_away
 
-    def _judge(self, model: ExecutableModelSpace, entry: Entry) -> None:
-        self._screen.admits(self._search, entry, model.executable_model)
+    def _judge(self, model: ExecutableModelSpace, trial: StoredTrial) -> None:
+        self._checker.admits(self._state, trial, model.executable_model)
+
+    def _take(self, model: ExecutableModelSpace) -> StoredTrial | None:
+        number = self._open.pop(model, None)
+        return None if number is None else self._state.numbered([number])[0]
 
     def _on_end(self, event: TrainingEndEvent) -> None:
         if event.status != ModelStatus.Trained:
@@ -110,15 +128,22 @@ class _Link(Filter):
             self._close(event.model, value_of(event.metric))
 
     def _close(self, model: ExecutableModelSpace, result: float | None) -> None:
-        with self._search.lock, self._search.surviving("learn from a model"):
-            if (entry := self._open.pop(model, None)) is not None:
-                entry.curve, entry.result = list(model.metrics.intermediates), result
-                self._search.end(entry, success=result is not None)
+        with self._state.lock, self._state.surviving("learn from a model"):
+            if (trial := self._take(model)) is not None:
+                trial.curve, trial.result = list(model.metrics.intermediates), result
+                self._state.end(trial, success=result is not None)
 
 
 class _ConstraintFilter(_Link):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (
+            constraint_filter,
+            ((), None),
+            self.__getstate__(),
+        )  # So that it names no private class.
+
     def extra_repr(self) -> str:
-        return f"constraints={self._screen.constraints}"
+        return f"constraints={self._checker.constraints}"
 
 
 def constraint_filter(
@@ -139,10 +164,10 @@ def constraint_filter(
             search ends with a warning that gives the nearest miss. Once one has passed, after
             five times as many.
     """
-    screen = ConstraintChecker(
+    checker = ConstraintChecker(
         read_constraints(constraints), read_shape(input_shape), max_infeasible
     )
-    return _ConstraintFilter(screen, metric_for_invalid)
+    return _ConstraintFilter(checker, metric_for_invalid)
 
 
 class SurrogateGate(_Link):
@@ -175,14 +200,13 @@ class SurrogateGate(_Link):
         columns: Mapping[str, str | float] | None = None,
         metric_for_invalid: float | None = None,
     ) -> None:
-        check_choice("optimize_mode", optimize_mode, MODES)
         self._input_shape = read_shape(input_shape)
         super().__init__(
             ConstraintChecker((), self._input_shape, max_infeasible=200), metric_for_invalid
         )
-        self._mode = optimize_mode
         # Nothing is stopped here, so the first model finishes.
-        self._settings = Settings.from_options(
+        self._core = DecisionCore(
+            optimize_mode,
             surrogate,
             max_steps=max_steps,
             max_reject_rate=max_reject_rate,
@@ -191,34 +215,104 @@ class SurrogateGate(_Link):
             columns=columns,
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_core": self._core.options}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        pickled = upgraded(pickled)
+        super().__setstate__(pickled)
+        self._core = DecisionCore(**pickled["_core"])
+
     def extra_repr(self) -> str:
         """What NNI shows of it."""
-        settings = self._settings
-        return f"{settings.surrogates[0].card.name!r}, max_reject_rate={settings.max_reject_rate}"
+        return f"{self._core.prior_name!r}, max_reject_rate={self._core.options['max_reject_rate']}"
 
     def _initialize_engine(self, engine: ExecutionEngine) -> None:
         super()._initialize_engine(engine)
-        self._search.judge_by(self._settings, self._mode)
+        self._state.decide_by(self._core)
 
     def _cleanup(self) -> None:
         super()._cleanup()
         if self.engine.budget_available():
-            self._search.mention_untrained()
+            self._state.mention_untrained()
 
-    def _judge(self, model: ExecutableModelSpace, entry: Entry) -> None:
-        if self._input_shape is not None and not entry.record.features:
-            super()._judge(model, entry)
-        if not entry.is_turned_away:
-            self._search.gate(entry)
+    def _judge(self, model: ExecutableModelSpace, trial: StoredTrial) -> None:
+        if self._input_shape is not None and not trial.record.features:
+            super()._judge(model, trial)
+        if not trial.is_turned_away:
+            self._state.gate(trial)
 
 
-def _ledger_of(experiment: NasExperiment) -> Path:
+class LatencyProfiler(Profiler):
+    """Predicts a sample's latency in ms, for ``RangeProfilerFilter`` and the like.
+
+    It builds the sampled model, so it works for any space. It only predicts, and warns once if a
+    model is out of the profile's range: :func:`constraint_filter` also measures when in doubt.
+
+    Args:
+        model_space: The space. A one-shot strategy may change it afterwards.
+        input_shape: The shape of one sample, without the batch dimension.
+        device: A profile from ``calibrate_device``, its file, or a built-in name.
+        precision: For the built-in profiles, which cover both. By default FP32.
+    """
+
+    def __init__(
+        self,
+        model_space: BaseModelSpace,
+        input_shape: Sequence[int],
+        device: Device,
+        *,
+        precision: Precision | None = None,
+    ) -> None:
+        if not isinstance(model_space, BaseModelSpace):
+            raise TypeError(f"model_space must be an NNI ModelSpace, but got {model_space!r:.80}.")
+        super().__init__(model_space)
+        self._input_shape = read_shape(input_shape)
+        self._device = as_profile(device)
+        self._precision = precision
+        is_ready = isinstance(model_space, ExecutableModelSpace)
+        self._space = model_space if is_ready else SimplifiedModelSpace.from_model(model_space)
+        self._original = model_space
+        self._mutables = {
+            label: mutable
+            for label, mutable in self._space.simplify().items()
+            if not isinstance(mutable, MutableAnnotation)
+        }
+        self._known: dict[str, float] = {}
+        self._has_warned = False
+
+    def profile(self, sample: Mapping[str, Any] | ExecutableModelSpace) -> float:
+        """The ms of a sample, or of the model that a ``Filter`` passes. NaN where undefined."""
+        choices = dict(sample.sample if isinstance(sample, ExecutableModelSpace) else sample)
+        if absent := self._mutables.keys() - choices.keys():
+            # The original knows which it can do without, such as the blocks past a Repeat's depth.
+            self._original.validate(choices)
+            choices |= {label: self._mutables[label].default() for label in absent}
+        key = repr([choices[label] for label in self._mutables])
+        if key not in self._known:
+            # Initialising the weights would otherwise change the draws of a running training.
+            with restore_global_generators():
+                model = self._space.freeze(choices).executable_model()
+            features = extract_features(model, self._input_shape)
+            estimate = self._device._estimate(features, self._precision)
+            if estimate.doubt and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"{self._device.card.name!r} cannot be trusted on some models of this space, "
+                    f"as {estimate.doubt}. Calibrate on them, or use constraint_filter.",
+                    stacklevel=2,
+                )
+            self._known[key] = estimate.ms
+        return self._known[key]
+
+
+def _store_of(experiment: NasExperiment) -> Path:
     """NNI lets a new experiment take an old one's id. That one's decisions are moved aside."""
-    ledger = folder_of(experiment) / CHECKPOINTS / LEDGER
-    if experiment._action == "create" and ledger.exists():
-        places = (ledger.with_suffix(f".{number}") for number in itertools.count(1))
-        ledger.rename(next(place for place in places if not place.exists()))
-    return ledger
+    store = folder_of(experiment) / CHECKPOINTS / STORE
+    if experiment._action == "create" and store.exists():
+        places = (store.with_suffix(f".{number}") for number in itertools.count(1))
+        store.rename(next(place for place in places if not place.exists()))
+    return store
 
 
 def _running_experiment() -> NasExperiment | None:

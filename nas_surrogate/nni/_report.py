@@ -11,7 +11,7 @@ import nni
 
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.features.record import feature_columns
-from nas_surrogate.logs.nni_metrics import DEFAULT, Cargo, plain, value_of
+from nas_surrogate.logs.nni_metrics import DEFAULT, MetricMetadata, plain, value_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -47,7 +47,7 @@ def report(
         current = nni.get_current_parameter()
         parameters = getattr(current, "sample", current)  # In an architecture search, a model.
     known = plain(parameters) if isinstance(parameters, Mapping) else {}
-    metric |= Cargo(known, _columns(model, input_shape)).packed()
+    metric |= MetricMetadata(known, _columns(model, input_shape)).packed()
     if final:
         nni.report_final_result(metric)
     else:

@@ -1,4 +1,4 @@
-"""The tuner that screens another tuner's proposals."""
+"""The tuner that checks and gates another tuner's proposals."""
 
 from __future__ import annotations
 
@@ -9,19 +9,20 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import nni
 from nni.tuner import Tuner
 
 from nas_surrogate._internal.checks import check_choice
 from nas_surrogate.logs.nni_metrics import sample_of, value_of
-from nas_surrogate.logs.nni_store import MODES, Entry, Mode
-from nas_surrogate.nni._checker import ConstraintChecker
+from nas_surrogate.logs.nni_store import MODES, Mode, StoredTrial
 from nas_surrogate.nni._config import read_builder, read_constraints, read_shape, read_tuner
-from nas_surrogate.nni._search import Lock, Search, logger, sign_of
-from nas_surrogate.nni._session import Session
+from nas_surrogate.nni._core import sign_of
+from nas_surrogate.nni._dispatcher import DispatcherState
+from nas_surrogate.nni._first_release import upgraded
 from nas_surrogate.nni._space import n_points
+from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, logger
 
 if TYPE_CHECKING:
     from nas_surrogate.nni._assessor import SurrogateAssessor
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _FIRST_SPARE_ID = 1_000_000_000
 # A finite grid is followed to its end, unless that would take hours with nothing feasible.
 _LONGEST_GRID = 10_000
+_IN_ORDER = ("GridSearchTuner", "BatchTuner")
 
 
 class _GaveUp(nni.NoMoreTrialError):
@@ -84,21 +86,22 @@ class GatedTuner(Tuner):
         super().__init__()
         if optimize_mode is not None:
             check_choice("optimize_mode", optimize_mode, MODES)
-        if assessor is not None and not hasattr(assessor, "_session"):
+        if assessor is not None and not hasattr(assessor, "_state"):
             raise TypeError(f"assessor must be a SurrogateAssessor, but got {assessor!r}.")
-        self._session: Session = (
-            assessor._session if assessor else Session.join(self.get_checkpoint_path(), "tuner")
+        self._state: DispatcherState = (
+            assessor._state
+            if assessor
+            else DispatcherState.join(self.get_checkpoint_path(), "tuner")
         )
-        self._search = self._session.search
-        if (folder := self._session.code_folder) is not None:
+        if (folder := self._state.code_folder) is not None:
             sys.path.append(str(folder))
-        limits = read_constraints(constraints, self._session.locate)
-        self._screen = ConstraintChecker(limits, read_shape(input_shape), max_infeasible)
-        self._screen.recall(self._search.entries)
-        self._build = read_builder(build_model)
+        limits = read_constraints(constraints, self._state.locate)
+        self._checker = ConstraintChecker(limits, read_shape(input_shape), max_infeasible)
+        self._checker.recall(self._state.trials)
+        self._build_model, self._build = build_model, read_builder(build_model)
         inner = read_tuner(tuner, optimize_mode, folder)
-        self._inner = InnerTuner(inner, self._search, optimize_mode)
-        self._search.mode = self._search.mode or self._inner.mode
+        self._inner = InnerTuner(inner, self._state, optimize_mode)
+        self._state.mode = self._state.mode or self._inner.mode
         self._n_points = math.inf
         self._last_spare_id = _FIRST_SPARE_ID - 1
         self._inner_ids: dict[int, int] = {}
@@ -107,20 +110,32 @@ class GatedTuner(Tuner):
         self._send: Callable[[int, Any], None] | None = None
         self._serving_threads: set[int] = set()
 
+    def __getstate__(self) -> dict[str, Any]:
+        parts = {name: getattr(self, name).snapshot() for name in ("_state", "_checker", "_inner")}
+        return {**vars(self), **parts, "_build": None, "_serving_threads": set()}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        pickled = upgraded(pickled)
+        self.__dict__.update(pickled)
+        self._state = DispatcherState.from_snapshot(pickled["_state"])
+        self._checker = ConstraintChecker.from_snapshot(pickled["_checker"], self._state)
+        self._inner = InnerTuner.from_snapshot(pickled["_inner"], self._state)
+        self._build = read_builder(self._build_model)
+
     def update_search_space(self, search_space: Mapping[str, Any]) -> None:
         """Pass the search space on."""
         self._inner.call("update_search_space", search_space)
-        self._search.space = search_space
-        with self._search.surviving("count the search space"):
+        self._state.set_space(search_space)
+        with self._state.surviving("count the search space"):
             self._n_points = n_points(search_space) if search_space else math.inf
         if self._inner.goes_in_order and self._n_points < math.inf:
             n_ordered = int(min(self._n_points, _LONGEST_GRID))
-            self._screen.n_expected = max(self._screen.n_expected, n_ordered)
-        if self._inner.mode not in (None, self._search.mode):
-            self._search.log_once(
+            self._checker.n_expected = max(self._checker.n_expected, n_ordered)
+        if self._inner.mode not in (None, self._state.mode):
+            self._state.log_once(
                 "mode",
                 f"The inner tuner is set to {self._inner.mode}, but the assessor to "
-                f"{self._search.mode}. One of them works against you: set optimize_mode on both.",
+                f"{self._state.mode}. One of them works against you: set optimize_mode on both.",
             )
 
     def generate_parameters(self, parameter_id: int, **kwargs: Any) -> Any:
@@ -152,30 +167,30 @@ class GatedTuner(Tuner):
         self, parameter_id: int, parameters: Any, value: Any, **kwargs: Any
     ) -> None:
         """Learn from the result, and pass it on."""
-        with self._search.lock, self._search.surviving("learn from a trial"):
-            if (entry := self._session.proposals.get(parameter_id)) is not None:
-                if entry.trial_id is None and kwargs.get("trial_job_id"):
-                    self._session.name(entry, str(kwargs["trial_job_id"]))
-                entry.result = value_of(value)
-                self._search.end(entry, success=True)
+        with self._state.lock, self._state.surviving("learn from a trial"):
+            if (trial := self._state.proposals.get(parameter_id)) is not None:
+                if trial.trial_id is None and kwargs.get("trial_job_id"):
+                    self._state.name(trial, str(kwargs["trial_job_id"]))
+                trial.result = value_of(value)
+                self._state.end(trial, success=True)
         with self._serving():
             inner_id = self._inner_ids.get(parameter_id, parameter_id)
             self._inner.result(inner_id, parameters, value, **kwargs)
 
     def trial_end(self, parameter_id: int, success: bool, **kwargs: Any) -> None:
         """Pass the end on, with its last report as the result if our assessor stopped the trial."""
-        with self._search.surviving("read the experiment's database"):
-            parameter_id = self._session.received_id(parameter_id)
-        if (entry := self._session.proposals.get(parameter_id)) is not None:
-            with self._search.surviving("learn from a trial"):
-                self._search.end(entry, success=success)
+        with self._state.surviving("read the experiment's database"):
+            parameter_id = self._state.received_id(parameter_id)
+        if (trial := self._state.proposals.get(parameter_id)) is not None:
+            with self._state.surviving("learn from a trial"):
+                self._state.end(trial, success=success)
         with self._serving():
-            self._inner.end(self._inner_ids.get(parameter_id, parameter_id), success, entry)
+            self._inner.end(self._inner_ids.get(parameter_id, parameter_id), success, trial)
 
     def import_data(self, data: Sequence[Mapping[str, Any]]) -> None:
         """Learn from earlier results, as NNI supplies them on a resume, and pass them on."""
-        with self._search.lock, self._search.surviving("learn from imported results"):
-            data = self._session.take_in(data)
+        with self._state.lock, self._state.surviving("learn from imported results"):
+            data = self._state.take_in(data)
         self._inner.call("import_data", data)
 
     def load_checkpoint(self) -> None:
@@ -195,44 +210,44 @@ class GatedTuner(Tuner):
     def _first_to_pass(self, outer_id: int, kwargs: Mapping[str, Any], *, in_batch: bool) -> Any:
         if "st_callback" in kwargs:
             self._send, kwargs = kwargs["st_callback"], {**kwargs, "st_callback": self._on_late}
-        screen = self._screen
+        checker = self._checker
         # The first attempt has NNI's own id, so the inner tuner notices nothing if it passes.
         inner_id = self._spare_id() if outer_id in self._outer_ids else outer_id
-        while not screen.is_hopeless:
+        while not checker.is_hopeless:
             self._outer_ids[inner_id] = outer_id
             try:
                 parameters = self._inner.propose(inner_id, kwargs, in_batch=in_batch)
             except nni.NoMoreTrialError:
-                if len(self._search.entries) >= self._n_points:  # Else it may only be waiting.
-                    self._search.mention_untrained()
-                if screen.has_passed or not screen.futile:
+                if len(self._state.trials) >= self._n_points:  # Else it may only be waiting.
+                    self._state.mention_untrained()
+                if checker.has_passed or not checker.futile:
                     raise
                 break
             if self._passes(inner_id, parameters):
                 return parameters
             inner_id = self._spare_id()
-        message = screen.why_it_stops()
-        screen.futile = []  # Asked again, perhaps with a new search space, it tries anew.
+        message = checker.why_it_stops()
+        checker.futile = []  # Asked again, perhaps with a new search space, it tries anew.
         logger.error(message)
         raise _GaveUp(message)
 
     def _spare_id(self) -> int:
-        with self._search.lock:
+        with self._state.lock:
             self._last_spare_id += 1
             return self._last_spare_id
 
     def _passes(self, inner_id: int, parameters: Any) -> bool:
-        entry = self._search.add(sample_of(parameters))
-        self._inner.note(entry, parameters)
+        trial = self._state.add(sample_of(parameters))
+        self._inner.note(trial, parameters)
         # A copy, since a builder may well pop what it uses.
-        if self._screen.admits(self._search, entry, lambda: self._build(copy.deepcopy(parameters))):
-            self._search.gate(entry)
-        if entry.is_turned_away:
-            self._inner.end(inner_id, False, entry)
+        if self._checker.admits(self._state, trial, lambda: self._build(copy.deepcopy(parameters))):
+            self._state.gate(trial)
+        if trial.is_turned_away:
+            self._inner.end(inner_id, False, trial)
             return False
         outer_id = self._outer_ids.get(inner_id, inner_id)
-        with self._search.lock:
-            self._inner_ids[outer_id], self._session.proposals[outer_id] = inner_id, entry
+        with self._state.lock:
+            self._inner_ids[outer_id], self._state.proposals[outer_id] = inner_id, trial
         return True
 
     def _on_late(self, inner_id: int, parameters: Any) -> None:
@@ -263,9 +278,6 @@ class GatedTuner(Tuner):
         self._send(outer_id, parameters)
 
 
-_IN_ORDER = ("GridSearchTuner", "BatchTuner")
-
-
 class InnerTuner:
     """Calls a tuner from one thread at a time, and in the order that tuners expect.
 
@@ -273,7 +285,7 @@ class InnerTuner:
         mode: The direction that the tuner optimises in, if it shows it or was given one.
     """
 
-    def __init__(self, tuner: Any, search: Search, mode: Mode | None) -> None:
+    def __init__(self, tuner: Any, state: ExperimentState, mode: Mode | None) -> None:
         self.tuner = tuner
         shown = getattr(tuner, "optimize_mode", getattr(tuner, "_optimize_mode", None))
         shown = getattr(shown, "value", shown)
@@ -283,22 +295,35 @@ class InnerTuner:
                 f"optimize_mode is {mode!r}, but the inner tuner's is {self.mode!r}. "
                 "Give both the same."
             )
-        self._search = search
-        self._lock = Lock()
+        self._state = state
+        self._lock = threading.RLock()
         self._answered: set[int] = set()
         self._ended: set[int] = set()
         self._proposed: dict[int, Any] = {}
         # On a resume NNI imports the results, but knows nothing of what was turned away.
-        self._untaught = list(search.entries)
+        self._untaught = list(state.trials)
+
+    def snapshot(self) -> dict[str, Any]:
+        """Its form in a pickle."""
+        untaught = [trial.number for trial in self._untaught]
+        return {**vars(self), "_untaught": untaught, "_state": None, "_lock": None}
+
+    @classmethod
+    def from_snapshot(cls, snapshot: Mapping[str, Any], state: ExperimentState) -> Self:
+        """The inverse of :meth:`snapshot`."""
+        inner = cls.__new__(cls)
+        untaught = state.numbered(snapshot["_untaught"])
+        vars(inner).update(snapshot, _untaught=untaught, _state=state, _lock=threading.RLock())
+        return inner
 
     @property
     def goes_in_order(self) -> bool:
         """Whether its proposals come sorted, so that those which miss a limit come together."""
         return any(kind.__name__ in _IN_ORDER for kind in type(self.tuner).__mro__)
 
-    def note(self, entry: Entry, parameters: Any) -> None:
-        """Keep a proposal as it was made, since an entry holds only what JSON can."""
-        self._proposed[entry.number] = copy.deepcopy(parameters)
+    def note(self, trial: StoredTrial, parameters: Any) -> None:
+        """Keep a proposal as it was made, since a stored trial holds only what JSON can."""
+        self._proposed[trial.number] = copy.deepcopy(parameters)
 
     def call(self, method: str, *args: Any) -> None:
         """Pass a call on, if the tuner has that method."""
@@ -330,59 +355,59 @@ class InnerTuner:
                 self._import([(parameters, value)])  # TPE has forgotten the id by now.
             self._answered.add(parameter_id)
 
-    def end(self, parameter_id: int, success: bool, entry: Entry | None) -> None:
+    def end(self, parameter_id: int, success: bool, trial: StoredTrial | None) -> None:
         """Pass an end on. One that we caused comes with a value, or TPE would learn nothing."""
         with self._lock:
-            if entry is None:
+            if trial is None:
                 return self.call("trial_end", parameter_id, success)
             if parameter_id in self._ended:
                 return None
-            if _is_lesson(entry) and parameter_id not in self._answered:
-                if (value := self._lesson(entry, self._scores())) is None:
-                    self._untaught.append(entry)
+            if _needs_feedback(trial) and parameter_id not in self._answered:
+                if (value := self._feedback(trial, self._scores())) is None:
+                    self._untaught.append(trial)
                 else:
-                    with self._search.surviving("tell the inner tuner of a rejection"):
-                        self.result(parameter_id, self._parameters(entry), value)
+                    with self._state.surviving("tell the inner tuner of a rejection"):
+                        self.result(parameter_id, self._parameters(trial), value)
             self._ended.add(parameter_id)
             return self.call("trial_end", parameter_id, success or parameter_id in self._answered)
 
     def _catch_up(self) -> None:
         """Teach what had to wait until a result showed the metric's scale."""
         if self._untaught and (scores := self._scores()):
-            untaught, self._untaught = list(filter(_is_lesson, self._untaught)), []
+            untaught, self._untaught = list(filter(_needs_feedback, self._untaught)), []
             if untaught:
-                self._import([(self._parameters(e), self._lesson(e, scores)) for e in untaught])
+                self._import([(self._parameters(e), self._feedback(e, scores)) for e in untaught])
 
-    def _parameters(self, entry: Entry) -> Any:
-        return self._proposed.get(entry.number, entry.parameters)
+    def _parameters(self, trial: StoredTrial) -> Any:
+        return self._proposed.get(trial.number, trial.parameters)
 
     def _import(self, results: Sequence[tuple[Any, Any]]) -> None:
-        with self._search.surviving("import results into the inner tuner"):
+        with self._state.surviving("import results into the inner tuner"):
             self.call("import_data", [{"parameter": p, "value": value} for p, value in results])
 
     def _scores(self) -> list[float]:
         """The values seen so far, with greater as better. Empty if the direction is unknown."""
-        if (mode := self.mode or self._search.mode) is None:
+        if (mode := self.mode or self._state.mode) is None:
             return []
-        with self._search.lock:
-            values = [_outcome_value(entry) for entry in self._search.entries]
+        with self._state.lock:
+            values = [_outcome_value(trial) for trial in self._state.trials]
         return [sign_of(mode) * value for value in values if value is not None]
 
-    def _lesson(self, entry: Entry, scores: Sequence[float]) -> float | None:
+    def _feedback(self, trial: StoredTrial, scores: Sequence[float]) -> float | None:
         """A stopped trial's last report. Else worse than any, the more so the further it missed."""
-        if (value := _outcome_value(entry)) is not None or not scores:
+        if (value := _outcome_value(trial)) is not None or not scores:
             return value
         worst, best = min(scores), max(scores)
         # A margin on the metric's own scale: a huge one would flatten a Gaussian process.
         margin = max(best - worst, abs(worst), abs(best)) or 1.0
-        miss = max([0.0, *entry.record.violations.values()])
-        return sign_of(self.mode or self._search.mode) * (worst - margin * (1 + miss / (1 + miss)))
+        miss = max([0.0, *trial.record.violations.values()])
+        return sign_of(self.mode or self._state.mode) * (worst - margin * (1 + miss / (1 + miss)))
 
 
-def _is_lesson(entry: Entry) -> bool:
-    return entry.is_turned_away or (entry.outcome == "stopped" and entry.state == "pruned")
+def _needs_feedback(trial: StoredTrial) -> bool:
+    return trial.is_turned_away or (trial.outcome == "stopped" and trial.state == "pruned")
 
 
-def _outcome_value(entry: Entry) -> float | None:
-    value = entry.curve[-1] if entry.state == "pruned" and entry.curve else entry.value
+def _outcome_value(trial: StoredTrial) -> float | None:
+    value = trial.curve[-1] if trial.state == "pruned" and trial.curve else trial.value
     return value if value is not None and math.isfinite(value) else None

@@ -2,14 +2,18 @@
 
 import json
 import math
+import subprocess
+import sys
 
 import optuna
 import pytest
+from optuna.distributions import FloatDistribution, IntDistribution
 
 from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
-from nas_surrogate.nni import SurrogateAssessor, explain
+from nas_surrogate.nni import GatedTuner, SurrogateAssessor
+from tests.nni.conftest import experiment as experiment
 from tests.nni_databases import Database
-from tests.nni_searches import SPACE, follow, reported
+from tests.nni_searches import SPACE, Listed, follow, reported, sized
 from tests.studies import EPOCHS, SMALL, rising
 
 
@@ -64,52 +68,28 @@ def test_a_trial_that_we_stopped_is_pruned_however_it_exited(experiment):
     assert log.objectives == {"default": "maximize"}
 
 
-@pytest.mark.parametrize(
-    ("config", "n_before"),
-    [
-        ({"maxTrialNumber": 3}, 0),
-        ({"maxTrialNumber": 8}, 4),
-        ({"maxTrialNumber": 24}, 11),
-        ({"maxTrialNumber": 500}, 29),
-        ({"maxTrialNumber": 500, "maxExperimentDuration": "1h"}, 4),
-        ({"maxTrialNumber": 500, "searchSpace": {"n": {"_type": "randint", "_value": [0, 14]}}}, 6),
-        ({}, 4),
-        ({"maxTrialNumber": 3, "maxExperimentDuration": "1h"}, 0),
-        ({"searchSpace": {"n": {"_type": "choice", "_value": [1, 2, 3, 4]}}}, 0),
-        ({"maxTrialNumber": 24, "searchSpace": {}}, 11),
-    ],
-)
-def test_the_experiments_length_sets_how_late_the_first_trial_must_finish(
-    experiment, config, n_before
-):
-    Database(experiment, **{"searchSpace": SPACE, **config})
-    assessor = SurrogateAssessor(max_steps=EPOCHS, seed=2)  # No audit falls on these trials.
-    for number in range(n_before + 1):
-        follow(assessor, str(number), rising(0.9 - number / 50))
-    assert list(explain(assessor)["state"]) == ["PRUNED"] * n_before + ["COMPLETE"]
+def test_a_trial_has_the_number_the_decision_and_the_distributions_that_we_stored(experiment):
+    database = Database(experiment)
+    proposals = [{"x": 0.5, "width": width, "kernel": [1, 3]} for width in (90, 10)]
+    tuner = GatedTuner(Listed(proposals), sized, None, {"max_params": 300})
+    tuner.update_search_space(SPACE | {"kernel": {"_type": "choice", "_value": [[1, 3], [3, 1]]}})
+    database.trial("a", 0, tuner.generate_parameters(0), final=0.5)
+    trained, refused = read_nni_log(experiment).trials
+    assert (trained.number, trained.record.gate, trained.params) == (1, "passed", proposals[1])
+    assert refused.number == 0 and refused.decision.startswith("infeasible: 900 parameters")
+    ranges = {"x": FloatDistribution(0, 1), "width": IntDistribution(1, 100)}
+    assert trained.distributions == refused.distributions == ranges
+    database.trial("not ours", 1, {"x": 0.1}, final=0.1)
+    assert [trial.number for trial in read_nni_log(experiment).trials] == [0, 1, 2]
 
 
-def test_a_deadline_beyond_the_experiments_end_is_brought_forward(experiment):
-    Database(experiment, maxTrialNumber=6, searchSpace=SPACE)
-    assessor = SurrogateAssessor(max_steps=EPOCHS, finish_by=30)
-    lengths = [follow(assessor, str(number), rising(0.9 - number / 50)) for number in range(6)]
-    assert max(lengths[:5]) < lengths[5] == EPOCHS
-
-
-@pytest.mark.parametrize("has_manager", [True, False])
-def test_one_of_five_trials_finishes_though_another_crashed_before_it_reported(
-    experiment, has_manager
-):
-    database = Database(experiment, maxTrialNumber=5, searchSpace=SPACE) if has_manager else None
-    assessor = SurrogateAssessor(max_steps=EPOCHS)
-    for number in range(5):
-        if number != 1:
-            follow(assessor, str(number), rising(0.9 - number / 50))
-        elif database:
-            database.trial("1", 1, {"x": 0.5}, end="FAILED")  # NNI tells no assessor of it.
-        else:
-            assessor.trial_end("1", False)
-    assert list(explain(assessor)["state"]) == ["PRUNED", "FAIL", "PRUNED", "PRUNED", "COMPLETE"]
+def test_a_database_is_read_without_pandas(tmp_path):
+    Database(tmp_path).trial("a", 0, {"x": 1}, final=0.5)
+    program = (
+        "import pathlib, sys; from nas_surrogate.logs.nni_log import read_nni_log;"
+        "print(len(read_nni_log(pathlib.Path(sys.argv[1])).trials), 'pandas' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path]).strip() == b"1 False"
 
 
 def test_a_csv_export_keeps_a_metrics_keys_out_of_the_parameters(tmp_path):

@@ -13,13 +13,15 @@ import pandas as pd
 import pytest
 import torch
 from nni.assessor import AssessResult
+from optuna.distributions import FloatDistribution
 
 from nas_surrogate.nni import SurrogateAssessor, explain, report
+from nas_surrogate.nni._core import DecisionCore
 from nas_surrogate.optuna import SurrogatePruner
 from nas_surrogate.optuna import explain as explain_study
-from nas_surrogate.pruning.judge import Judge
 from tests import studies
-from tests.nni_searches import follow, in_trial, reported
+from tests.nni_databases import Database
+from tests.nni_searches import SPACE, follow, in_trial, reported
 from tests.studies import EPOCHS, rising
 
 GOOD, BAD = AssessResult.Good, AssessResult.Bad
@@ -96,7 +98,7 @@ def test_it_never_raises(monkeypatch, caplog):
     assert assessor.assess_trial("empty", []) is GOOD
     assessor.trial_end("unheard of", True)
     assert not caplog.records
-    monkeypatch.setattr(Judge, "stop", lambda *_: 1 / 0)
+    monkeypatch.setattr(DecisionCore, "reason_to_stop", lambda *_: 1 / 0)
     assert assessor.assess_trial("poor", [0.01, 0.01, 0.01]) is GOOD
     assert assessor.assess_trial("no list", None) is GOOD
     assert ["ZeroDivisionError" in record.message for record in caplog.records] == [True]
@@ -146,6 +148,54 @@ def test_a_stopped_trial_counts_as_finished_only_if_it_reached_the_end():
     assert list(explain(assessor)["state"]) == ["COMPLETE", "PRUNED", "COMPLETE"]
 
 
+@pytest.mark.parametrize(
+    ("config", "n_before"),
+    [
+        ({"maxTrialNumber": 3}, 0),
+        ({"maxTrialNumber": 8}, 4),
+        ({"maxTrialNumber": 24}, 11),
+        ({"maxTrialNumber": 500}, 29),
+        ({"maxTrialNumber": 500, "maxExperimentDuration": "1h"}, 4),
+        ({"maxTrialNumber": 500, "searchSpace": {"n": {"_type": "randint", "_value": [0, 14]}}}, 6),
+        ({}, 4),
+        ({"maxTrialNumber": 3, "maxExperimentDuration": "1h"}, 0),
+        ({"searchSpace": {"n": {"_type": "choice", "_value": [1, 2, 3, 4]}}}, 0),
+        ({"maxTrialNumber": 24, "searchSpace": {}}, 11),
+    ],
+)
+def test_the_experiments_length_sets_how_late_the_first_trial_must_finish(
+    experiment, config, n_before
+):
+    Database(experiment, **{"searchSpace": SPACE, **config})
+    assessor = SurrogateAssessor(max_steps=EPOCHS, seed=2)  # No audit falls on these trials.
+    for number in range(n_before + 1):
+        follow(assessor, str(number), rising(0.9 - number / 50))
+    assert list(explain(assessor)["state"]) == ["PRUNED"] * n_before + ["COMPLETE"]
+
+
+def test_a_deadline_beyond_the_experiments_end_is_brought_forward(experiment):
+    Database(experiment, maxTrialNumber=6, searchSpace=SPACE)
+    assessor = SurrogateAssessor(max_steps=EPOCHS, finish_by=30)
+    lengths = [follow(assessor, str(number), rising(0.9 - number / 50)) for number in range(6)]
+    assert max(lengths[:5]) < lengths[5] == EPOCHS
+
+
+@pytest.mark.parametrize("has_manager", [True, False])
+def test_one_of_five_trials_finishes_though_another_crashed_before_it_reported(
+    experiment, has_manager
+):
+    database = Database(experiment, maxTrialNumber=5, searchSpace=SPACE) if has_manager else None
+    assessor = SurrogateAssessor(max_steps=EPOCHS)
+    for number in range(5):
+        if number != 1:
+            follow(assessor, str(number), rising(0.9 - number / 50))
+        elif database:
+            database.trial("1", 1, {"x": 0.5}, end="FAILED")  # NNI tells no assessor of it.
+        else:
+            assessor.trial_end("1", False)
+    assert list(explain(assessor)["state"]) == ["PRUNED", "FAIL", "PRUNED", "PRUNED", "COMPLETE"]
+
+
 def test_a_resumed_assessor_decides_as_an_unbroken_one(experiment, monkeypatch):
     trials = [reported(values, {"x": x}, studies.SMALL) for x, values in curves(seed=2)]
     for number, metrics in enumerate(trials):
@@ -160,12 +210,12 @@ def test_a_resumed_assessor_decides_as_an_unbroken_one(experiment, monkeypatch):
 
 
 def test_a_damaged_or_newer_file_is_left_out_and_left_alone(experiment, caplog):
-    ledger = experiment / "checkpoint" / "nas-surrogate"
-    ledger.mkdir()
-    shutil.copy(FIXTURE, ledger / "000007.json")
-    (ledger / "000008.json").write_text(FIXTURE.read_text()[:100])
-    (ledger / "000009.json").write_text(
-        json.dumps({**json.loads(FIXTURE.read_text()), "version": 2})
+    store = experiment / "checkpoint" / "nas-surrogate"
+    store.mkdir()
+    shutil.copy(FIXTURE, store / "000007.json")
+    (store / "000008.json").write_text(FIXTURE.read_text()[:100])
+    (store / "000009.json").write_text(
+        json.dumps({**json.loads(FIXTURE.read_text()), "version": 3})
     )
     SurrogateAssessor().assess_trial("new", [0.5])
     assert "not valid JSON" in caplog.text and "Upgrade nas-surrogate" in caplog.text
@@ -178,6 +228,21 @@ def test_a_damaged_or_newer_file_is_left_out_and_left_alone(experiment, caplog):
         2,
         5130,
     ]
+
+
+def test_both_versions_of_a_file_give_one_trial_once_the_search_space_is_known(experiment):
+    store = experiment / "checkpoint" / "nas-surrogate"
+    store.mkdir()
+    space = {
+        "width": {"_type": "choice", "_value": [8, 16, 32]},
+        "lr": {"_type": "loguniform", "_value": [0.001, 0.3]},
+    }
+    trials = []
+    for version, options in ((1, {"search_space": space}), (2, {})):
+        shutil.copy(FIXTURE.with_name(f"nni-trial-v{version}.json"), store / "000007.json")
+        trials += [trial.as_logged() for trial in SurrogateAssessor(**options)._state.trials]
+    assert repr(trials[0]) == repr(trials[1])  # The curve holds NaN.
+    assert trials[1].distributions["lr"] == FloatDistribution(0.001, 0.3, log=True)
 
 
 def test_outside_an_experiment_nothing_is_written(tmp_path, monkeypatch):

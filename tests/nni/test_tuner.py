@@ -1,5 +1,4 @@
 import logging
-import pickle
 import random
 import sys
 
@@ -13,12 +12,11 @@ from torch import nn
 
 from nas_surrogate import SizeConstraint
 from nas_surrogate.nni import GatedTuner, SurrogateAssessor, explain
-from nas_surrogate.nni._space import position_in
 from nas_surrogate.optuna import SurrogatePruner, gate
 from nas_surrogate.optuna import explain as explain_study
 from tests import studies
 from tests.nni_databases import Database
-from tests.nni_searches import SPACE, Listed, follow, reported, run_trials, sized
+from tests.nni_searches import SPACE, Listed, follow, repickled, reported, run_trials, sized
 from tests.studies import EPOCHS, formula, rising
 
 LIMIT = {"max_params": 300}
@@ -171,10 +169,24 @@ def test_a_pickled_tuner_and_assessor_go_on_as_the_originals_do():
     tuner = GatedTuner(inner, "tests.nni_searches:sized", None, LIMIT, assessor=assessor)
     tuner.update_search_space(SPACE)
     run_trials(tuner, range(5), lambda parameters: parameters["x"], assessor)
-    pairs = [pickle.loads(pickle.dumps((tuner, assessor))), (tuner, assessor)]
+    copies, names = repickled((tuner, assessor))
+    assert names == {"GatedTuner", "SurrogateAssessor", "SizeConstraint"}
+    pairs = [copies, (tuner, assessor)]
     for one, other in pairs:
         run_trials(one, range(5, 12), lambda parameters: parameters["x"], other)
     pd.testing.assert_frame_equal(explain(pairs[0][1]), explain(assessor))
+
+
+def test_a_pickle_keeps_the_trials_that_run_and_the_rejections_not_yet_passed_on():
+    assessor = SurrogateAssessor(surrogate=formula("x", x=(0, 1)))
+    tuner = gated(Listed(widths(90, 10, 20)), assessor=assessor)
+    running = tuner.generate_parameters(0)
+    (assessor, tuner), _ = repickled((assessor, tuner))
+    follow(assessor, "a", rising(0.5))
+    tuner.receive_trial_result(0, running, 0.75)
+    tuner.generate_parameters(1)
+    assert list(explain(assessor).loc[1, ["trial_id", "steps", "value"]]) == ["a", EPOCHS, 0.75]
+    assert [record["parameter"]["width"] for record in tuner._inner.tuner.imported] == [90]
 
 
 def test_a_model_that_cannot_be_built_is_skipped_and_a_wrong_shape_is_named(caplog):
@@ -196,7 +208,7 @@ def test_a_result_that_arrives_after_the_trials_end_is_not_lost():
     assert list(explain(tuner)["value"]) == [0.75]
 
 
-def test_proposals_that_the_inner_tuner_sends_later_are_screened_too(tmp_path):
+def test_proposals_that_the_inner_tuner_sends_later_are_checked_too(tmp_path):
     arguments = {"population_size": 8, "all_checkpoint_dir": str(tmp_path)}
     inner = PBTTuner(**arguments)
     tuner, sent = gated(inner, {"max_params": 500}), {}
@@ -293,21 +305,3 @@ def test_a_mistake_in_the_settings_raises_at_once(arguments, message):
     usual = {"tuner": "Random", "build_model": sized, "input_shape": [4], "constraints": LIMIT}
     with pytest.raises((TypeError, ValueError), match=message):
         GatedTuner(**usual | arguments)
-
-
-def test_every_kind_of_parameter_is_placed_in_its_range():
-    conv = {"_name": "conv", "kernel": {"_type": "choice", "_value": [5, 1, 3, 7]}}
-    cases = {
-        "layer": ("choice", [{"_name": "none"}, conv], {"_name": "conv", "kernel": 3}),
-        "act": ("choice", ["relu", 0], 0),
-        "n": ("randint", [2, 7], 3),
-        "lr": ("qloguniform", [1, 100, 1], 10),
-        "z": ("normal", [1, 2], 1),
-        "decay": ("lognormal", [0, 1], 1),
-    }
-    space = {name: {"_type": kind, "_value": values} for name, (kind, values, _) in cases.items()}
-    parameters = {"unlisted": 3, **{name: case[2] for name, case in cases.items()}}
-    assert position_in(space, parameters) == {
-        **{"layer": "conv", "layer.kernel": 1.5 / 4, "act": "0", "n": 1 / 4},
-        **{"lr": pytest.approx(0.5), "z": 0.5, "decay": 0.5},
-    }

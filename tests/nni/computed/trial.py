@@ -11,7 +11,7 @@ import nni
 import requests
 
 from nas_surrogate import Features
-from nas_surrogate.logs.nni_store import CHECKPOINTS, LEDGER, read_ledger
+from nas_surrogate.logs.nni_store import CHECKPOINTS, STORE, read_store
 from nas_surrogate.nni import report
 
 N_EPOCHS = 6
@@ -33,13 +33,13 @@ def wait_until(condition):
 
 
 def saved(n_reports=0, width=None, **fields):
-    """The saved entry with at least so many reports, that width and those fields, if any."""
-    entries, _ = read_ledger(Path.home() / "nni-experiments" / "computed" / CHECKPOINTS / LEDGER)
-    for entry in entries:
-        has_fields = all(getattr(entry, name) == value for name, value in fields.items())
-        is_meant = has_fields and width in (None, entry.parameters["width"])
-        if is_meant and len(entry.curve) >= n_reports:
-            return entry
+    """The saved trial with at least so many reports, that width and those fields, if any."""
+    trials, _ = read_store(Path.home() / "nni-experiments" / "computed" / CHECKPOINTS / STORE)
+    for trial in trials:
+        has_fields = all(getattr(trial, name) == value for name, value in fields.items())
+        is_meant = has_fields and width in (None, trial.parameters["width"])
+        if is_meant and len(trial.curve) >= n_reports:
+            return trial
     return None
 
 
@@ -59,8 +59,8 @@ def main():
         if is_rerun:  # The manager stores reports that come close together in any order.
             wait_until(lambda epoch=epoch: len(ask(f"metric-data/{name}")) == 2 + epoch)
         else:
-            entry = wait_until(lambda epoch=epoch: saved(epoch, trial_id=name))
-            if entry.outcome == "stopped" or (is_first_run and (width, epoch) == (14, 2)):
+            trial = wait_until(lambda epoch=epoch: saved(epoch, trial_id=name))
+            if trial.outcome == "stopped" or (is_first_run and (width, epoch) == (14, 2)):
                 wait_until(lambda: False)  # For the assessor's kill, or the experiment's stop.
     if width == 11:
         wait_until(lambda: saved(N_EPOCHS, 12))

@@ -22,6 +22,7 @@ from torch import nn
 import nas_surrogate as ns
 from nas_surrogate.logs.nni_log import read_nni_log
 from nas_surrogate.nni import LatencyProfiler, SurrogateGate, constraint_filter, explain, report
+from tests.nni_searches import repickled
 from tests.studies import formula
 
 SHAPE = (3, 32, 32)
@@ -193,6 +194,17 @@ def test_a_chain_restored_from_its_state_goes_on_as_an_unbroken_one():
     trained = explain(second[2]).query("state == 'COMPLETE'")
     assert list(trained["parameters"]) == [model.sample for model in before + after]
     assert list(trained["number"]) == sorted(set(trained["number"]))
+
+
+def test_pickled_links_name_only_public_things_and_still_share_their_trials():
+    links = [constraint_filter(LIMIT, SHAPE), SurrogateGate(max_reject_rate=0.5)]
+    links, names = repickled(links)
+    assert names == {"constraint_filter", "SurrogateGate", "SizeConstraint"}
+    search(Chain(Random(seed=0), *links), 3)
+    copies = copy.deepcopy(links)
+    assert copies[0]._state is copies[1]._state is not links[0]._state
+    pd.testing.assert_frame_equal(explain(copies[1]), explain(links[0]))
+    assert "infeasible" in set(explain(copies[1])["decision"]) and "=0.5" in copies[1].extra_repr()
 
 
 def test_a_state_that_is_loaded_beforehand_is_kept_by_the_experiment(tmp_path):

@@ -1,0 +1,400 @@
+"""An experiment's proposals: checked against the limits, decided on, saved and explained."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from nas_surrogate._internal.checks import check_count
+from nas_surrogate.limits.constraints import Constraint
+from nas_surrogate.limits.feasibility import FeasibilityResult, Miss, examine, nearest_miss
+from nas_surrogate.logs.nni_metrics import flatten, plain
+from nas_surrogate.logs.nni_store import (
+    Mode,
+    StoredTrial,
+    find_store,
+    next_number,
+    read_store,
+    write_trial,
+)
+from nas_surrogate.logs.record import decision_text
+from nas_surrogate.nni._core import DecisionCore
+from nas_surrogate.nni._space import distributions_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Once some model has fitted, a long run of misses is more likely bad luck than a limit too low.
+_PATIENCE_AFTER_A_FIT = 5
+
+logger = logging.getLogger("nas_surrogate")
+
+
+class ExperimentState:
+    """The proposals that a tuner shares with an assessor, or a filter with a gate.
+
+    Attributes:
+        lock: Held while trials are read or changed, since NNI calls from several threads.
+        trials: Every proposal in order, whether or not it was trained.
+        space: The search space, in the form of NNI's configs.
+        is_resumed: Whether it began with the trials of a trial store.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.trials: list[StoredTrial] = []
+        self.space: Mapping[str, Any] = {}
+        self.mode: Mode | None = None
+        self.is_resumed = False
+        self._store: Path | None = None
+        self._next_number = 0
+        self._core: DecisionCore | None = None
+        self._logged: set[str] = set()
+        self._snapshot: dict[str, Any] = {}
+
+    def snapshot(self) -> dict[str, Any]:
+        """Its form in a pickle. It is always the same dict, so its owners still share it after."""
+        with self.lock:
+            self._snapshot.clear()
+            self._snapshot.update(
+                trials=[trial.to_json() for trial in self.trials],
+                space=self.space,
+                mode=self.mode,
+                is_resumed=self.is_resumed,
+                store=self._store and str(self._store),
+                options=self._core and self._core.options,
+            )
+        return self._snapshot
+
+    @classmethod
+    def from_snapshot(cls, snapshot: dict[str, Any]) -> Self:
+        """The state that a :meth:`snapshot` stands for, made once for all its owners."""
+        if "loaded" not in snapshot:
+            snapshot["loaded"] = cls()
+            snapshot["loaded"]._load(snapshot)
+        state: Self = snapshot["loaded"]
+        return state
+
+    def numbered(self, numbers: Iterable[int]) -> list[StoredTrial]:
+        """The trials with these numbers."""
+        by_number = {trial.number: trial for trial in self.trials}
+        return [by_number[number] for number in numbers]
+
+    def keep_in(self, store: Path) -> None:
+        """Go on from what this folder holds, and save there. Until then, nothing is written."""
+        trials, problems = read_store(store)
+        for problem in problems:
+            logger.warning(problem)
+        self._store, self.is_resumed = store, bool(trials)
+        self.restore(trials or self.trials)
+
+    def restore(self, trials: Iterable[StoredTrial]) -> None:
+        """Start from the trials of an earlier run."""
+        self.trials = list(trials)
+        first_free = next_number(self._store) if self._store else 0
+        self._next_number = max([first_free, *(trial.number + 1 for trial in self.trials)])
+        self._refresh()
+        if not self.is_resumed:
+            for trial in self.trials:
+                self._write(trial)
+
+    def set_space(self, space: Mapping[str, Any]) -> None:
+        """Use this search space for the coming trials, and for earlier ones that had none."""
+        with self.lock:
+            is_new, self.space = space != self.space, space
+            if is_new:
+                self._refresh()
+
+    def decide_by(self, core: DecisionCore) -> None:
+        """From now on the surrogates have a say, and not only the limits."""
+        self._core, self.mode = core, core.options["optimize_mode"]
+        self._refresh()
+
+    def add(self, parameters: Mapping[str, Any]) -> StoredTrial:
+        """A new trial, which counts once it is saved."""
+        with self.lock:
+            trial = StoredTrial(number=self._next_number, parameters=plain(parameters))
+            self._find_distributions(trial)
+            self._next_number += 1
+            self.trials.append(trial)
+        return trial
+
+    def decide(self, trial: StoredTrial, outcome: str, reason: str) -> None:
+        """Record and save a decision."""
+        with self.lock:
+            trial.decision = decision_text(outcome, reason, trial.record.forecast)
+            if trial.is_turned_away:
+                trial.state = "failed" if outcome == "broken" else "pruned"
+            self.save(trial)
+        if trial.is_turned_away or outcome == "stopped":
+            name = f"Trial {trial.trial_id}" if trial.trial_id else f"Proposal {trial.number}"
+            logger.info("%s %s", name, trial.decision)
+
+    def gate(self, trial: StoredTrial) -> None:
+        """Put a feasible proposal to the surrogates, if they have a say."""
+        if self._core is None:
+            return
+        with self.lock, self.surviving("judge a proposal, and keeps such proposals"):
+            limits = [trial.reason.rstrip(".")] if trial.record.violations else []
+            trial.record = dataclasses.replace(
+                trial.record, gate="passed", n_gated_params=len(flatten(trial.parameters))
+            )
+            outcome, reason, forecast = self._core.gate(trial.as_logged())
+            trial.record = dataclasses.replace(trial.record, gate=outcome, forecast=forecast)
+            self.decide(trial, outcome, "; ".join([reason, *limits]))
+
+    def should_stop(self, trial: StoredTrial) -> bool:
+        """Judge and save a trial whose curve has grown."""
+        assert self._core is not None
+        running = trial.as_logged()
+        reason = self._core.reason_to_stop(running) if trial.state != "complete" else None
+        # Reports keep coming until NNI has ended the process. The first reason is the cause.
+        is_news = reason is not None and trial.outcome != "stopped"
+        if is_news or (trial.record.gate is None and len(trial.curve) == 1):
+            trial.record = dataclasses.replace(trial.record, forecast=self._core.forecast(running))
+        if reason is not None and is_news:
+            self.decide(trial, "stopped", reason)
+        else:
+            self.save(trial)
+        return reason is not None
+
+    def end(self, trial: StoredTrial, *, success: bool) -> None:
+        """Note that a trial is over. NNI may say so more than once, and before its last reports."""
+        with self.lock:
+            success = success or trial.result is not None
+            if trial.outcome != "stopped":
+                trial.state = "complete" if success else "failed"
+            else:
+                # A quick trial may finish before it is killed, and a killed one may exit with 0.
+                n_steps = self._core.n_steps() if self._core else None
+                is_whole = success and n_steps is not None and len(trial.curve) >= n_steps
+                trial.state = "complete" if is_whole else "pruned"
+            self.save(trial)
+
+    def save(self, trial: StoredTrial) -> None:
+        """Let the decision core and the trial store know how the trial stands."""
+        with self.lock:
+            trial.optimize_mode = self.mode
+            if self._core is not None:
+                with self.surviving("learn from a trial"):
+                    self._core.tell(trial.as_logged())
+            self._write(trial)
+
+    def mention_untrained(self) -> None:
+        """For a search that has run out of proposals, since none of the rejected will return."""
+        if count := sum(trial.outcome == "rejected" for trial in self.trials):
+            self.log_once(
+                "untrained",
+                f"The search ends with trials to spare, and {count} feasible proposals stay "
+                "untrained, as they were unpromising. To train them all, set max_reject_rate=0.",
+            )
+
+    @contextmanager
+    def surviving(self, doing: str) -> Iterator[None]:
+        """Log a fault instead of raising it, which would freeze the experiment."""
+        try:
+            yield
+        except Exception as error:
+            self.log_once(doing, f"nas-surrogate could not {doing}: {error!r}")
+
+    def log_once(self, topic: str, message: str) -> None:
+        """Warn in the log, unless that has been done for this topic."""
+        if topic not in self._logged:
+            self._logged.add(topic)
+            logger.warning(message)
+
+    def _write(self, trial: StoredTrial) -> None:
+        if self._store is not None:
+            with self.surviving(f"save a decision in {self._store}"):
+                write_trial(self._store, trial)
+
+    def _load(self, snapshot: Mapping[str, Any]) -> None:
+        self.space, self.mode = snapshot["space"], snapshot["mode"]
+        self._core = DecisionCore(**snapshot["options"]) if snapshot["options"] else None
+        self.restore(map(StoredTrial.from_json, snapshot["trials"]))
+        # Only now, as the store may have moved on since.
+        self._store = Path(snapshot["store"]) if snapshot["store"] else None
+        self.is_resumed = snapshot["is_resumed"]
+
+    def _refresh(self) -> None:
+        for trial in self.trials:
+            if not trial.distributions:
+                self._find_distributions(trial)
+        if self._core is not None:
+            self._core.reset(trial.as_logged() for trial in self.trials)
+
+    def _find_distributions(self, trial: StoredTrial) -> None:
+        with self.surviving("place the parameters in the search space"):
+            trial.distributions = distributions_of(self.space, trial.parameters)
+
+
+class ConstraintChecker:
+    """Builds each proposed model, checks it against the limits, and knows when to give up.
+
+    Attributes:
+        futile: The proposals that were infeasible or broken since the last that was neither.
+        has_built: Whether any model could be built and run.
+        has_passed: Whether any met the limits.
+        n_expected: So many futile proposals in a row would say nothing about the others.
+    """
+
+    def __init__(
+        self,
+        constraints: Sequence[Constraint],
+        input_shape: Sequence[int] | None,
+        max_infeasible: int,
+    ) -> None:
+        self.constraints = constraints
+        self._input_shape = input_shape
+        self._max_infeasible = check_count("max_infeasible", max_infeasible)
+        self.futile: list[StoredTrial] = []
+        self.has_built = False
+        self.has_passed = False
+        self.n_expected = 0
+
+    def snapshot(self) -> dict[str, Any]:
+        """Its form in a pickle."""
+        return {**vars(self), "futile": [trial.number for trial in self.futile]}
+
+    @classmethod
+    def from_snapshot(cls, snapshot: Mapping[str, Any], state: ExperimentState) -> Self:
+        """The inverse of :meth:`snapshot`."""
+        checker = cls.__new__(cls)
+        vars(checker).update(snapshot, futile=state.numbered(snapshot["futile"]))
+        return checker
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether so many proposals in a row were futile that the search should end."""
+        factor = _PATIENCE_AFTER_A_FIT if self.has_passed else 1
+        return len(self.futile) >= self.n_expected + factor * self._max_infeasible
+
+    def recall(self, trials: Sequence[StoredTrial]) -> None:
+        """Go on from an earlier run. A resumed tuner may propose all its misses again, in a row."""
+        n_futile = sum(trial.outcome in ("infeasible", "broken") for trial in trials)
+        self.has_passed, self.n_expected = n_futile < len(trials), n_futile
+
+    def admits(self, state: ExperimentState, trial: StoredTrial, build: Callable[[], Any]) -> bool:
+        """Examine the proposal's model, and record the outcome."""
+        try:
+            found = self._examine(state, build())
+        except Exception as error:
+            reason = f"its model cannot be built or run: {type(error).__name__}: {error}"
+            state.log_once("broken", f"Proposal {trial.number} is skipped, as {reason}")
+            state.decide(trial, "broken", reason.rstrip("."))
+        else:
+            self.has_built = True
+            with state.lock:
+                _record(state, trial, found)
+        if trial.is_turned_away:
+            self.futile.append(trial)
+            return False
+        self.has_passed, self.futile = True, []
+        return True
+
+    def why_it_stops(self) -> str:
+        """The message for a search that has only futile proposals left."""
+        misses = [
+            Miss(
+                f"proposal {e.number}, {e.parameters}", max(e.record.violations.values()), e.reason
+            )
+            for e in self.futile
+            if e.outcome == "infeasible"
+        ]
+        start = f"The search stops, as {len(self.futile)} proposals in a row"
+        if not misses:
+            return f"{start} were broken. For the last, {self.futile[-1].reason}"
+        broken = " or were broken" if len(misses) < len(self.futile) else ""
+        return f"{start} broke a limit{broken}. {nearest_miss(misses)}"
+
+    def _examine(self, state: ExperimentState, model: Any) -> FeasibilityResult | None:
+        """None after a fault of our own. What is wrong with the model is raised."""
+        if model is None and not self.constraints:
+            return FeasibilityResult()
+        try:
+            return examine(model, self._input_shape, self.constraints)
+        except (TypeError, ValueError):
+            raise
+        except Exception as error:
+            state.log_once("examine", f"A model could not be checked, and is kept: {error!r}")
+            return None
+
+
+def _record(state: ExperimentState, trial: StoredTrial, found: FeasibilityResult | None) -> None:
+    before = trial.record
+    if found is None:
+        trial.record = dataclasses.replace(before, gate=before.gate or "passed", is_verified=False)
+        state.decide(trial, "passed", "its limits could not be checked")
+        return
+    trial.record = dataclasses.replace(
+        before,
+        gate=(before.gate or "passed") if found.is_feasible else "infeasible",
+        violations=found.violations(before.violations),
+        is_verified=before.is_verified and found.is_verified,
+        features={**before.features, **found.columns},
+    )
+    if found.is_feasible and before.gate is not None:
+        state.save(trial)  # An earlier link of the chain has said why it may train.
+    else:
+        reason = "; ".join(found.reasons) or "no limits were set"
+        state.decide(trial, str(trial.record.gate), reason)
+
+
+def explain(experiment: Any) -> pd.DataFrame:
+    """A row per proposal, with what was predicted, what was decided and why.
+
+    Args:
+        experiment: An experiment's folder, running or not, or an ``Experiment``. Outside an
+            experiment, the assessor, tuner, filter or gate itself.
+
+    Returns:
+        The columns of ``nas_surrogate.optuna.explain``, then ``trial_id``, NNI's name for the
+        trial if it is known, and ``parameters``. A ``decision`` may also be ``broken``, for a
+        model that could not be built or run.
+    """
+    state = getattr(experiment, "_state", None)
+    if not isinstance(state, ExperimentState):
+        state = ExperimentState()
+        state.trials = _stored(experiment)
+    with state.lock:
+        stored = list(state.trials)
+        trials = [trial.as_logged() for trial in stored]
+    table = DecisionCore.table(trials, stored[-1].optimize_mode if stored else None)
+    table["trial_id"] = [trial.trial_id for trial in stored]
+    table["parameters"] = np.array([dict(trial.parameters) for trial in stored], dtype=object)
+    return table
+
+
+def folder_of(experiment: Any) -> Path:
+    """Where NNI keeps an ``Experiment``."""
+    return Path(experiment.config.canonical_copy().experiment_working_directory, experiment.id)
+
+
+def _stored(experiment: Any) -> list[StoredTrial]:
+    if isinstance(experiment, str | os.PathLike):
+        folder = Path(experiment).expanduser()
+    elif hasattr(experiment, "config") and hasattr(experiment, "id"):
+        folder = folder_of(experiment)
+    else:
+        raise TypeError(
+            "explain needs an experiment's folder, an Experiment, or one of our NNI classes, "
+            f"but got {experiment!r:.80}."
+        )
+    if (store := find_store(folder)) is None:
+        raise ValueError(
+            f"{folder} holds no decisions of nas-surrogate. Give the folder of an experiment that "
+            "used it, such as ~/nni-experiments/ID."
+        )
+    trials, problems = read_store(store)
+    for problem in problems:
+        warnings.warn(problem, stacklevel=3)
+    return trials
