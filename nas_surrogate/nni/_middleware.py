@@ -21,9 +21,8 @@ from nni.nas.space import BaseModelSpace, ExecutableModelSpace, ModelStatus, Sim
 from nni.nas.strategy.middleware import Filter
 
 from nas_surrogate.features import extract_features
-from nas_surrogate.features.randomness import restore_global_generators
-from nas_surrogate.latency.built_in import Device, as_profile
-from nas_surrogate.latency.profile import Precision
+from nas_surrogate.features.isolation import restore_global_generators
+from nas_surrogate.latency.profile import Device, Precision, as_profile
 from nas_surrogate.logs.nni_metrics import value_of
 from nas_surrogate.logs.nni_store import CHECKPOINTS, STORE, Mode, StoredTrial
 from nas_surrogate.nni._config import read_constraints, read_shape
@@ -295,11 +294,12 @@ class LatencyProfiler(Profiler):
                 model = self._space.freeze(choices).executable_model()
             features = extract_features(model, self._input_shape)
             estimate = self._device._estimate(features, self._precision)
-            if estimate.doubt and not self._has_warned:
+            if estimate.unreliable_reason and not self._has_warned:
                 self._has_warned = True
                 warnings.warn(
                     f"{self._device.card.name!r} cannot be trusted on some models of this space, "
-                    f"as {estimate.doubt}. Calibrate on them, or use constraint_filter.",
+                    f"as {estimate.unreliable_reason}. Calibrate on them, or use "
+                    "constraint_filter.",
                     stacklevel=2,
                 )
             self._known[key] = estimate.ms

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nas_surrogate.latency import measure, pace, timing
+from nas_surrogate.latency import measure, timing
 from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
 from nas_surrogate.nni import GatedTuner, SurrogateAssessor, explain
 from tests.nni_experiments import ROOT, load_algorithms, run_confined
@@ -119,8 +119,8 @@ def _steady_clock(monkeypatch):
 
     monkeypatch.setattr(measure, "_load", load_and_run)
     monkeypatch.setattr(timing, "_time_round", lambda run, _: timing.Round(run(), 0.01, 0.01, 9, 1))
-    monkeypatch.setattr(pace, "sample", lambda: 1.0)
-    monkeypatch.setattr(pace, "_history", [])
+    monkeypatch.setattr(timing.pace, "sample", lambda: 1.0)
+    monkeypatch.setattr(timing.pace, "_history", [])
 
 
 @pytest.mark.usefixtures("_steady_clock")
