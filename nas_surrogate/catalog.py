@@ -7,8 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from nas_surrogate.dataset.surrogate import DatasetSurrogate
-from nas_surrogate.latency.built_in import PROFILES
-from nas_surrogate.latency.profile import DeviceProfile
+from nas_surrogate.latency.profile import PROFILES, DeviceProfile
 from nas_surrogate.surrogates.base import Surrogate, read_surrogate
 from nas_surrogate.surrogates.formula import Formula, GroupedFormula
 from nas_surrogate.surrogates.trees import TreeEnsemble

@@ -39,15 +39,18 @@ _ALIASES: dict[str, dict[str, str | None]] = {
     "formula.grouped": {"GroupedFormula": "surrogates.formula:GroupedFormula"},
     "formula.surrogate": {"Card": "surrogates.base:Card"},
     "latency.settings": {"Settings": "latency.settings:TimingSettings"},
-    "nni._inner": {"InnerTuner": "nni._tuner:InnerTuner"},
-    "nni._screen": {"Screen": "nni._checker:ConstraintChecker"},
+    "nni._inner": {"InnerTuner": None},
+    "nni._profiler": {"LatencyProfiler": "nni._middleware:LatencyProfiler"},
+    "nni._screen": {"Screen": None},
+    "nni._search": {"Lock": None, "Search": None},
+    "nni._session": {"Session": None},
     "pruning.constraints": {"SizeConstraint": "limits.constraints:SizeConstraint"},
     "pruning.forecast": {"Forecast": "logs.record:Forecast"},
     "pruning.latency_constraint": {"LatencyConstraint": "limits.latency:LatencyConstraint"},
     "pruning.record": {"Record": "logs.record:Record"},
     "pruning.rule": {"Rule": None},
     "pruning.settings": {"Settings": None},
-    "refitting.sources.nni_ledger": {"Entry": "logs.nni_store:Entry"},
+    "refitting.sources.nni_ledger": {"Entry": None},
 }
 
 

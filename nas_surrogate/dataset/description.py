@@ -193,7 +193,7 @@ def _own_random_state(seed: int) -> Iterator[None]:
     if torch is None or threading.active_count() > 1:
         yield
         return
-    from nas_surrogate.features.randomness import restore_global_generators
+    from nas_surrogate.features.isolation import restore_global_generators
 
     with restore_global_generators():
         for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
