@@ -32,7 +32,7 @@ from nas_surrogate.replay.table_settings import (
 )
 from nas_surrogate.tables import TableSource, find_column, read_table
 from nas_surrogate.tables.columns import stray_word
-from nas_surrogate.tables.lists import holds_lists, list_text
+from nas_surrogate.tables.columns import holds_lists, list_text
 
 
 def pool_from_table(

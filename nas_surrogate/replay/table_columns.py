@@ -20,7 +20,7 @@ from nas_surrogate.logs.columns import (
     words_of,
 )
 from nas_surrogate.tables import find_column
-from nas_surrogate.tables.lists import holds_lists
+from nas_surrogate.tables.columns import holds_lists
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from nas_surrogate.logs.columns import words_of
 from nas_surrogate.replay.pool import MIN_RUNS
 from nas_surrogate.replay.table_columns import Roles
 from nas_surrogate.tables import numeric_column
-from nas_surrogate.tables.lists import holds_lists, number_lists
+from nas_surrogate.tables.columns import holds_lists, number_lists
 
 # A report is a row of run, step, value and seconds. Runs are numbered from 0.
 Reports = pd.DataFrame

@@ -25,7 +25,7 @@ from nas_surrogate.refitting.sources.column_kinds import (
 )
 from nas_surrogate.replay.table_curves import Reports
 from nas_surrogate.tables import find_column, numeric_column
-from nas_surrogate.tables.lists import lists_as_text
+from nas_surrogate.tables.columns import lists_as_text
 
 _MAX_CHOICES = 50
 

@@ -1,4 +1,4 @@
-"""From columns of text to columns of numbers, booleans or text."""
+"""Numbers as people write them: decimal commas, thousands separators and percent signs."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 # Only among numbers: in a column of words, "none" is a choice like any other.
@@ -25,11 +25,15 @@ def _pattern(mark: str, other: str) -> re.Pattern[str]:
 
 
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_PLAIN = {
+    mark: str.maketrans(f"{mark}\N{MINUS SIGN}", ".-", f"%{_GROUPING}{other}")
+    for mark, other in (".,", ",.")
+}
 
 
 def is_number(text: str) -> bool:
     """Whether ``text`` is a number, with either decimal mark."""
-    return any(pattern.fullmatch(text) for pattern in _NUMBER.values())
+    return bool(_NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text))
 
 
 def clean(text: str) -> str:
@@ -37,27 +41,39 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
+def shown_marks(columns: Iterable[Iterable[str]]) -> set[str]:
+    """The decimal marks that some column of numbers leaves no doubt about."""
+    possible = (_possible_marks(_filled(map(clean, cells))) for cells in columns)
+    return {marks for marks in possible if len(marks) == 1}
+
+
 def parse_columns(
-    columns: Mapping[str, Sequence[str]], lines: Sequence[int], *, delimiter: str
+    columns: Mapping[str, pd.Series[Any]],
+    shown: set[str],
+    delimiter: str,
+    locate: Callable[[str, str], str],
 ) -> dict[str, pd.Series[Any]]:
-    """Give each column its type. ``lines`` has the line of each row, for errors."""
+    """Give each column of text its type.
+
+    Args:
+        columns: The cells by column.
+        shown: The decimal marks of the file's other columns.
+        delimiter: What parts the file's cells.
+        locate: Says for an error where a column has a text.
+    """
     # Most columns repeat a few values, so each distinct text is looked at once.
-    factors = {name: pd.factorize(np.array(cells, object)) for name, cells in columns.items()}
-    texts = {name: [clean(text) for text in unique] for name, (_, unique) in factors.items()}
-    filled = {name: [t for t in texts[name] if t.lower() not in MISSING] for name in texts}
+    factors = {name: pd.factorize(cells) for name, cells in columns.items()}
+    texts = {name: list(map(clean, unique.tolist())) for name, (_, unique) in factors.items()}
+    filled = {name: _filled(texts[name]) for name in texts}
     marks = {name: _possible_marks(filled[name]) for name in texts}
-    shown = {possible for possible in marks.values() if len(possible) == 1}
+    shown = shown | {possible for possible in marks.values() if len(possible) == 1}
 
     parsed = {}
     for name, (codes, _) in factors.items():
-
-        def locate(text: str, name: str = name) -> str:
-            row = int(np.argmax(factors[name][0] == texts[name].index(text)))
-            return f"{text!r} (line {lines[row]}, column {name!r})"
-
         values: Sequence[object]
-        if mark := _decimal_mark(filled[name], marks[name], shown, delimiter, locate):
-            _check_percent_signs(filled[name], locate)
+        place = partial(locate, name)
+        if mark := _decimal_mark(filled[name], marks[name], shown, delimiter, place):
+            _check_percent_signs(filled[name], place)
             values = [None if t.lower() in MISSING else _number(t, mark) for t in texts[name]]
         elif all(text.lower() in _BOOLEANS for text in filled[name]):
             values = [_BOOLEANS.get(text.lower()) for text in texts[name]]
@@ -65,6 +81,16 @@ def parse_columns(
             values = [text or None for text in texts[name]]
         parsed[name] = typed_series(values).take(codes).reset_index(drop=True)
     return parsed
+
+
+def rounds_to(number: float, text: str) -> bool:
+    """Whether ``text`` is the number, to as many digits as it has."""
+    written = [_decimal(text, mark) for mark in _possible_marks([text])]
+    return any(
+        abs(float(w) - number) <= 0.51 * 10.0 ** int(w.as_tuple().exponent)
+        for w in written
+        if w.is_finite() and abs(w.adjusted()) < 300
+    )
 
 
 def typed_series(values: Iterable[object]) -> pd.Series[Any]:
@@ -79,6 +105,10 @@ def typed_series(values: Iterable[object]) -> pd.Series[Any]:
     if not kinds or (float in kinds and kinds <= {int, float}):
         return column.astype(float)
     return column.infer_objects()
+
+
+def _filled(texts: Iterable[str]) -> list[str]:
+    return [text for text in texts if text.lower() not in MISSING]
 
 
 def _possible_marks(texts: Sequence[str]) -> str:
@@ -122,8 +152,8 @@ def _decimal_mark(
 
 def _check_percent_signs(texts: Sequence[str], locate: Callable[[str], str]) -> None:
     percent = next((text for text in texts if text.endswith("%")), None)
-    plain = next((text for text in texts if re.search("[1-9]", text) and text[-1] != "%"), None)
-    if percent and plain:
+    others = (text for text in texts if text[-1] != "%" and re.search("[1-9]", text))
+    if percent and (plain := next(others, None)):
         raise ValueError(
             f"{locate(percent)} has a percent sign, but {locate(plain)} has none, so its scale "
             "is unclear. Write the sign in every cell of the column, or in none."
@@ -131,9 +161,13 @@ def _check_percent_signs(texts: Sequence[str], locate: Callable[[str], str]) -> 
 
 
 def _number(text: str, mark: str) -> int | float:
-    digits = re.sub(rf"[\s%{_GROUPING}{'.,'.replace(mark, '')}]", "", text)
-    digits = digits.replace(mark, ".").replace("\N{MINUS SIGN}", "-")
     if text.endswith("%"):
-        # Dividing a float by 100 would not give the float that the fraction is written as.
-        return float(Decimal(digits).scaleb(-2))
+        return float(_decimal(text, mark))
+    digits = text.translate(_PLAIN[mark])
     return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
+
+
+def _decimal(text: str, mark: str) -> Decimal:
+    # Dividing a float by 100 would not give the float that the fraction is written as.
+    number = Decimal(text.translate(_PLAIN[mark]))
+    return number.scaleb(-2) if text.endswith("%") else number

@@ -1,10 +1,8 @@
-"""Looking up a table's columns."""
+"""A table's columns as numbers or as lists of them, and how many it may have."""
 
 from __future__ import annotations
 
 import re
-import unicodedata
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,30 +11,16 @@ from numpy.typing import NDArray
 
 from nas_surrogate.tables.cells import is_number
 
+MAX_COLUMNS = 10_000
 
-def find_column(table: pd.DataFrame, *names: str) -> str | None:
-    """Return the table's spelling of the first of ``names`` that it has, or ``None``.
 
-    Letter case, accents, spaces, underscores and other punctuation are ignored.
-
-    Raises:
-        ValueError: If several columns match a name and none is spelled exactly like it.
-
-    Example:
-        >>> find_column(pd.DataFrame({"Run ID": [1]}), "trial", "run_id")
-        'Run ID'
-    """
-    keys = {column: _key(column) for column in table.columns}
-    for name in names:
-        if name in keys:
-            return name
-        wanted = _key(name)
-        matches = [column for column, key in keys.items() if key == wanted]
-        if len(matches) > 1:
-            raise ValueError(f"The columns {matches} could each be {name!r}. Rename all but one.")
-        if matches:
-            return matches[0]
-    return None
+def check_width(n_columns: int) -> None:
+    """Raise a ``ValueError`` for a table that is too wide."""
+    if n_columns > MAX_COLUMNS:
+        raise ValueError(
+            f"The table has at least {n_columns:,} columns, over the limit of {MAX_COLUMNS:,}. "
+            "Save a row per trial or epoch, with only the columns that you need."
+        )
 
 
 def numeric_column(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
@@ -73,6 +57,46 @@ def stray_word(cells: pd.Series[Any]) -> str | None:
     return words[0][:40] if 0 < len(words) < len(levels) / 2 else None
 
 
-@lru_cache(maxsize=2**14)
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", name).casefold())
+def holds_lists(cells: pd.Series[Any]) -> bool:
+    """Whether the first filled cell is a list, or the text of one."""
+    first = cells.first_valid_index()
+    cell = None if first is None else cells[first]
+    return isinstance(cell, list | tuple | np.ndarray) or str(cell).startswith("[")
+
+
+def list_text(cell: Any) -> Any:
+    """A list as text, which can be compared and be one of a parameter's choices."""
+    cell = cell.tolist() if isinstance(cell, np.ndarray) else cell
+    return str(cell) if isinstance(cell, list | tuple | dict | set) else cell
+
+
+def lists_as_text(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with ``list_text`` in every cell, so that its rows can be grouped."""
+    texts = {str(c): cells.map(list_text) for c, cells in table.items() if cells.dtype == object}
+    table = table.copy(deep=False)
+    for name, cells in texts.items():
+        table[name] = cells
+    return table
+
+
+def number_lists(table: pd.DataFrame, column: str) -> list[NDArray[np.float64]]:
+    """Each cell of a column as an array, which is empty for a missing cell.
+
+    Raises:
+        ValueError: If a cell is not a list of numbers.
+    """
+    lists = []
+    for row, (cell, is_missing) in enumerate(zip(table[column], table[column].isna(), strict=True)):
+        items = [] if is_missing else cell
+        if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
+            # JSON, or a list or array as Python prints it.
+            inner = re.sub("null|None", "nan", cell[1:-1])
+            items = inner.split("," if "," in inner else None)
+        try:
+            lists.append(np.array(items, float).reshape(len(items)))
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"Row {row + 1} has {cell!r:.60} in {column}. "
+                "Write a list of numbers there, such as [0.5, 0.7]."
+            ) from None
+    return lists

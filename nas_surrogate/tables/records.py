@@ -9,8 +9,10 @@ from typing import Any
 import pandas as pd
 
 from nas_surrogate.tables.cells import MISSING, clean, typed_series
-from nas_surrogate.tables.limits import check_size
+from nas_surrogate.tables.columns import check_width
 
+# Records need not share their keys, so a short file of them can describe a vast table.
+MAX_RECORD_CELLS = 50_000_000
 _NOT_SPACE = re.compile(r"\S")
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
 
@@ -31,7 +33,12 @@ def parse_records(text: str) -> pd.DataFrame:
 def from_records(records: list[dict[str, Any]]) -> pd.DataFrame:
     """A table with a column for each key that any record has."""
     names = dict.fromkeys(name for record in records for name in record)
-    check_size(len(records), len(names))
+    check_width(len(names))
+    if len(records) * len(names) > MAX_RECORD_CELLS:
+        raise ValueError(
+            f"The {len(records):,} records have {len(names):,} different keys, which makes more "
+            f"cells than the limit of {MAX_RECORD_CELLS:,}. Save only the keys that you need."
+        )
     columns = {name: _column([record.get(name) for record in records]) for name in names}
     return pd.DataFrame(columns, index=range(len(records)))
 

@@ -1,5 +1,8 @@
+import gzip
+import io
 import json
 import unicodedata
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -14,6 +17,22 @@ RECORDS = [
     {"model": "none", "lr": 1e-5, "accuracy": 0.07, "units": None, "norm": False},
 ]
 EXPECTED = pd.DataFrame(RECORDS).astype({"units": "Int64"})
+
+
+def workbook(*sheets, **options):
+    file = io.BytesIO()
+    with pd.ExcelWriter(file) as writer:
+        for number, sheet in enumerate(sheets, 1):
+            sheet.to_excel(writer, sheet_name=f"s{number}", index=False, **options)
+    return file.getvalue()
+
+
+def archive(name, content):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as packed:
+        packed.writestr(name, content)
+    return file.getvalue()
+
 
 SAVED = {
     "plain": CSV,
@@ -38,7 +57,11 @@ SAVED = {
     "thousands": CSV.replace("1024", '"1,024"'),
     "thousands with points": SEMICOLONS.replace("1024", "1.024"),
     "words for missing": CSV.replace(",,", ",N/A,"),
-    "totals": CSV + "Total,0.00101,0.985,1024,\nAverage,0.0005,0.49,1024,\n",
+    "padded comment": CSV + "# done,,,,\n",
+    "trailing delimiters in rows": CSV.replace("e\n", "e,,\n"),
+    "trailing delimiters in the header": CSV.replace("norm", "norm,,"),
+    "gzip": gzip.compress(CSV.encode()),
+    "workbook": workbook(EXPECTED, startrow=2, startcol=1),
     "json lines": "\n\n".join(map(json.dumps, RECORDS)),
     "json": json.dumps(RECORDS, indent=2),
     "quoted json numbers": json.dumps(RECORDS).replace("1024", '"1024"').replace("0.07", '"0.07"'),
@@ -61,11 +84,64 @@ def read(tmp_path):
     return read
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("form", SAVED)
 def test_every_form_gives_the_same_table(read, form):
     pd.testing.assert_frame_equal(read(SAVED[form]), EXPECTED, check_exact=True)
 
 
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        (CSV + "Total,0.00101,0.985,1024,\nAverage,0.0005,0.49,1024,\n", "above: Total, Average"),
+        (CSV + "Mean:,0.0005,49.3%,1024,\n", "summaries of the rows above: Mean:"),
+        (CSV + "max,,0.915,,\n", "summaries of the rows above: max"),
+        (CSV + "# old,0.1,0.5\n", "left out as comments: 1, the first on line 4"),
+        (CSV.encode("cp1252"), "read as Windows-1252"),
+        (workbook(pd.DataFrame(), EXPECTED, EXPECTED[:1]), "Only the sheet 's2' is read, out of 2"),
+    ],
+    ids=["totals", "mean", "max", "comment", "cp1252", "sheets"],
+)
+def test_what_is_left_out_or_guessed_is_said(read, content, note):
+    with pytest.warns(UserWarning, match=f"table: .*{note}"):
+        pd.testing.assert_frame_equal(read(content), EXPECTED, check_exact=True)
+
+
+def test_a_row_of_settings_that_was_commented_out_is_left_out(read):
+    with pytest.warns(UserWarning, match="comments: 1"):
+        assert read("lr,acc\n# 0.1,0.9\n0.2,0.8\n")["lr"].tolist() == [0.2]
+
+
+def test_a_header_may_start_as_a_comment_does(read):
+    assert read("# March\n# layers,acc\n1,0.9\n").to_dict("list") == {"# layers": [1], "acc": [0.9]}
+
+
+@pytest.mark.parametrize(
+    ("usual", "last", "cells"),
+    [
+        ("7", "007", ["7", "007"]),
+        ("7", "", [7, pd.NA]),
+        ("7", "0.5", [7.0, 0.5]),
+        ("7", '"1,024"', [7, 1024]),
+        ("0.5", "oom", ["0.5", "oom"]),
+        ("0.5", "0.1234567890123456789", [0.5, 0.1234567890123456789]),
+        ("", "none", [None, None]),
+        ("", "relu", [None, "relu"]),
+    ],
+)
+def test_a_cell_far_down_counts_as_much_as_the_first(read, usual, last, cells):
+    column = read("a,b\n" + f"{usual},0.25\n" * 300 + f"{last},0.25\n")["a"]
+    assert len(column) == 301
+    found = [None if pd.isna(cell) else cell for cell in column.iloc[[0, -1]]]
+    assert found == [None if pd.isna(cell) else cell for cell in cells]
+
+
+def test_a_short_row_far_down_is_refused(read):
+    with pytest.raises(ValueError, match="Line 602 has 1 cells"):
+        read("a,b\n" + '"x\ny",1\n' * 300 + "z\nx,1\n")
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("content", "cells"),
     [
@@ -78,6 +154,12 @@ def test_every_form_gives_the_same_table(read, form):
         ('a,b\n"two\nlines",1\n', ["two\nlines"]),
         ("a,b\nx;y;z,1\nu;v;w,2\n", ["x;y;z", "u;v;w"]),
         ("a,b\nmax,1\nsum,2\nmean,3\n", ["max", "sum", "mean"]),
+        ("a,lr,acc\navg,0.1,0.9\nmax,,0.95\n", ["avg", "max"]),
+        ("a,lr,acc\nlp,0.1,0.9\nl2,0.1,0.8\nmax,,0.95\n", ["lp", "l2", "max"]),
+        ("a,k\nlp,3\nlp,5\nmax,5\n", ["lp", "lp", "max"]),
+        ("run,a\n# 1,0.9\n2,0.8\n", [0.9, 0.8]),
+        ('run,a\n2,0.8\n"# 1",0.9\n', [0.8, 0.9]),
+        ('a,b\n5" disk,1\n"say ""hi""",2\n', ['5" disk', 'say "hi"']),
         (",a,b\nfirst,x,y\n", ["x"]),
     ],
 )
@@ -98,8 +180,12 @@ def test_cells_keep_their_meaning(read, content, cells):
         ("x,0.5\ny,0.6\n", "Line 1 should name the columns.*'0.5'"),
         ("1,2\na,b\n3,4\n", "line 1 above it is as wide"),
         ("a,b,a\n1,2,3\n", "two columns 'a'"),
-        ("a,b\né,1\n".encode("cp1252"), "Line 2 is not UTF-8"),
-        (b"PK\x03\x04", "workbook"),
+        (b"a,b\n\x81\x8d,1\n", "another encoding"),
+        (b"\xd0\xcf\x11\xe0\0\0", "binary data"),
+        (b"PK\x03\x04", "damaged"),
+        pytest.param(SAVED["gzip"][:-9], "damaged", id="cut gzip"),
+        pytest.param(archive("a.csv", CSV), "an archive", id="zip"),
+        pytest.param(archive("xl/workbook.xml", "<"), "damaged", id="bad workbook"),
         ("", "no rows"),
         ("a,b\n", "no rows"),
         ('{"a": 1}\n{"a": x}\n', "Line 2 is not valid JSON"),
@@ -124,6 +210,10 @@ def test_limits(read, monkeypatch):
     monkeypatch.setattr(reading, "MAX_BYTES", 20)
     with pytest.raises(ValueError, match="limit of 20 bytes"):
         read(CSV)
+    monkeypatch.setattr(reading, "MAX_BYTES", 1000)
+    for packed in (gzip.compress(CSV.encode() * 100), archive("xl/workbook.xml", CSV * 100)):
+        with pytest.raises(ValueError, match="unpacked, is over the limit of 1,000 bytes"):
+            read(packed)
 
 
 def test_nested_objects_become_columns_and_lists_stay(read):
@@ -166,3 +256,7 @@ def test_numeric_column_points_at_the_word(read):
     np.testing.assert_array_equal(numeric_column(table, "a"), [1, np.nan])
     with pytest.raises(ValueError, match="'b' must hold numbers, but has 'failed'"):
         numeric_column(table, "b")
+
+
+def test_a_row_may_lack_the_cell_of_an_unnamed_last_column(read):
+    assert read("a,b,\nx,1,note\ny,2\n")["Unnamed: 2"].isna().tolist() == [False, True]

@@ -17,7 +17,7 @@ from nas_surrogate.names import LATENCY
 from nas_surrogate.refitting.sources.sheet import Remarks, Request, Sheet
 from nas_surrogate.refitting.sources.target import Target, choose_target, describe_target
 from nas_surrogate.tables import find_column, numeric_column
-from nas_surrogate.tables.lists import list_text
+from nas_surrogate.tables.columns import list_text
 
 # A row's epoch, its value and whether it is final.
 _Row = tuple[float, float, bool]

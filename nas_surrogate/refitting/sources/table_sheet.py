@@ -32,7 +32,7 @@ from nas_surrogate.refitting.sources.table_curves import (
 from nas_surrogate.refitting.sources.table_settings import default_settings, steady_settings
 from nas_surrogate.refitting.sources.target import Target, choose_target, describe_target
 from nas_surrogate.tables import find_column, numeric_column
-from nas_surrogate.tables.lists import holds_lists, lists_as_text, number_lists
+from nas_surrogate.tables.columns import holds_lists, lists_as_text, number_lists
 
 _EPOCH_NAMES = ["epoch", "epoch_number", "epoch_num", "epoch_idx", "epoch_index", "current_epoch"]
 _EPOCH_NAMES += ["training_iteration"]
