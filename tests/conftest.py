@@ -73,8 +73,8 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture
 def quick_refit(monkeypatch):
     """Plans every default refit for the least work."""
-    from nas_surrogate.refitting import conduct
+    from nas_surrogate.refitting import run
 
-    monkeypatch.setattr(conduct, "DEFAULT_CORE_SECONDS", 1.0)
-    monkeypatch.setattr(conduct, "_MIN_DEFAULT_SECONDS_PER_DEVICE", 0)
-    monkeypatch.setattr(conduct, "_MIN_DEFAULT_ITERATIONS", 0)
+    monkeypatch.setattr(run, "DEFAULT_CORE_SECONDS", 1.0)
+    monkeypatch.setattr(run, "_MIN_DEFAULT_SECONDS_PER_DEVICE", 0)
+    monkeypatch.setattr(run, "_MIN_DEFAULT_ITERATIONS", 0)

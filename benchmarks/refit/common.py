@@ -11,13 +11,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from nas_surrogate.refitting.analysis import analyse
-from nas_surrogate.refitting.effort import DEFAULT_CORE_SECONDS
-from nas_surrogate.refitting.findings import Comparison, Findings
 from nas_surrogate.refitting.observations import Observations
-from nas_surrogate.refitting.runner import Runner
-from nas_surrogate.refitting.searches import Setup
-from nas_surrogate.symbolic.clock import Clock
-from nas_surrogate.symbolic.operon import OperonEngine
+from nas_surrogate.refitting.result import Comparison, Findings
+from nas_surrogate.refitting.run import DEFAULT_CORE_SECONDS
+from nas_surrogate.refitting.searches import SearchSettings
+from nas_surrogate.refitting.workers import JobRunner
+from nas_surrogate.symbolic.engine import Deadline, OperonEngine
 
 CACHE = Path("build/refit")
 
@@ -25,16 +24,17 @@ CACHE = Path("build/refit")
 def findings_for(
     rows: Observations, core_seconds: float = DEFAULT_CORE_SECONDS, *, seed: int = 42
 ) -> Findings:
-    setup = Setup(
+    settings = SearchSettings(
         engine=OperonEngine(),
-        runner=Runner(n_jobs=1, use_threads=True, progress=None),
-        clock=Clock(),
+        deadline=Deadline(),
         core_seconds=core_seconds,
         max_nodes=30,
         seed=seed,
     )
     with threadpool_limits(1):
-        return analyse(rows, setup).findings
+        return analyse(
+            rows, settings, JobRunner(n_jobs=1, use_threads=True, progress=None)
+        ).findings
 
 
 def by_row(rows: Observations) -> Observations:

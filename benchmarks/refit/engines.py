@@ -27,13 +27,11 @@ from nas_surrogate.refitting.scoring import r_squared
 from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.symbolic import shapes
 from nas_surrogate.symbolic.algebra import simplify, substitute
-from nas_surrogate.symbolic.clock import Clock
 from nas_surrogate.symbolic.domain import Domain
-from nas_surrogate.symbolic.engine import Engine, Task
-from nas_surrogate.symbolic.front import Front
-from nas_surrogate.symbolic.operon import OperonEngine
+from nas_surrogate.symbolic.engine import Deadline, Engine, EngineTask, OperonEngine
+from nas_surrogate.symbolic.front import ParetoFront
 from nas_surrogate.symbolic.pysr import PySREngine
-from nas_surrogate.symbolic.staged import Plan, Search
+from nas_surrogate.symbolic.staged import StagedSearch, StagePlan
 
 _N_SEARCHES = 6
 # No ready-made term has this shape.
@@ -41,7 +39,7 @@ _UNUSUAL = "a^b/(1 + c*a) + sqrt(abs(b - c))"
 
 
 class _NoEngine(OperonEngine):
-    def search(self, task: Task) -> list[Expression]:
+    def search(self, task: EngineTask) -> list[Expression]:
         return []
 
 
@@ -51,9 +49,9 @@ class _Timed(OperonEngine):
     def __init__(self, engine: Engine, seconds: float) -> None:
         self._engine, self._seconds = engine, seconds
 
-    def search(self, task: Task) -> list[Expression]:
+    def search(self, task: EngineTask) -> list[Expression]:
         changes = {"n_iterations": 10**5, "deadline": time.time() + self._seconds}
-        return self._engine.search(Task(**{**vars(task), **changes}))
+        return self._engine.search(EngineTask(**{**vars(task), **changes}))
 
 
 def problems(data: Path) -> Iterator[tuple[str, Problem]]:
@@ -74,8 +72,10 @@ def alone(engine: Engine, train: Problem, domain: Domain, seed: int) -> Expressi
     offered = shapes.engine_inputs(list(sample.columns), sample, domain)
     inputs = {f"x{index}": expression for index, expression in enumerate(offered)}
     columns = {name: sample.predict(expression) for name, expression in inputs.items()}
-    task = Task(columns=columns, target=sample.target, max_nodes=30, n_iterations=0, seed=seed)
-    front = Front(sample, domain, 60)  # Undoing the inputs' scaling adds nodes.
+    task = EngineTask(
+        columns=columns, target=sample.target, max_nodes=30, n_iterations=0, seed=seed
+    )
+    front = ParetoFront(sample, domain, 60)  # Undoing the inputs' scaling adds nodes.
     for found in engine.search(task):
         front.offer(simplify(substitute(found, inputs)) or Expression((0.0,)))
     return front.points()[-1].expression
@@ -83,8 +83,8 @@ def alone(engine: Engine, train: Problem, domain: Domain, seed: int) -> Expressi
 
 def staged(engine: Engine, train: Problem, domain: Domain, seed: int) -> Expression:
     names = list(train.rows.inputs)
-    plan = Plan(always=[], ranked=names, kept=names, max_nodes=30, n_iterations=0, n_rounds=4)
-    search = Search(train.sample(2000, seed), domain, plan, engine, Clock(), [seed])
+    plan = StagePlan(always=[], ranked=names, kept=names, max_nodes=30, n_iterations=0, n_rounds=4)
+    search = StagedSearch(train.sample(2000, seed), domain, plan, engine, Deadline(), [seed])
     search.run()
     return search.front.points()[-1].expression
 
@@ -97,7 +97,7 @@ def main() -> None:
     args = parser.parse_args()
     with closing(PySREngine()) as pysr:
         x = np.linspace(1, 2, 50)
-        pysr.search(Task(columns={"x0": x}, target=x, max_nodes=30, n_iterations=1, seed=0))
+        pysr.search(EngineTask(columns={"x0": x}, target=x, max_nodes=30, n_iterations=1, seed=0))
         ways = {"No engine, staged": (staged, _NoEngine())}
         for name, engine in (("Operon", OperonEngine()), ("PySR", pysr)):
             ways[f"{name} alone"] = (alone, _Timed(engine, args.seconds))

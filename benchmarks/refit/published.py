@@ -17,7 +17,7 @@ import nas_surrogate as ns
 from benchmarks.lemur import ELEVEN, read_three_epochs
 from benchmarks.refit.common import by_row, comparison, findings_for, kept, score
 from benchmarks.search.replay import print_table
-from nas_surrogate.refitting.findings import FORMULA, Findings
+from nas_surrogate.refitting.result import FORMULA, Findings
 from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.validation import FIXED
 

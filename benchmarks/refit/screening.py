@@ -62,7 +62,7 @@ def peer(data: Path) -> bool:
         return True
     import fast_mine as mine
 
-    from nas_surrogate.refitting.screening.mic import mic
+    from nas_surrogate.refitting.dependence import mic
 
     def theirs(x: Floats, y: Floats) -> float:
         settings = mine.MineParameter(alpha=0.6, c=15, est=mine.EST_MIC_APPROX)

@@ -16,7 +16,7 @@ import pandas as pd
 
 from benchmarks.refit.common import comparison, findings_for, kept
 from benchmarks.search.replay import print_table
-from nas_surrogate.refitting.findings import FORMULA
+from nas_surrogate.refitting.result import FORMULA
 from nas_surrogate.refitting.sources.gather import gather
 
 FEATURES = ["infer_gmacs", "infer_macts", "param_count", "infer_img_size", "infer_batch_size"]

@@ -23,9 +23,9 @@ from benchmarks.search.variants import make_ours
 from nas_surrogate import catalog
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.refitting.findings import FORMULA, Findings
 from nas_surrogate.refitting.observations import Observations
 from nas_surrogate.refitting.problem import Problem
+from nas_surrogate.refitting.result import FORMULA, Findings
 from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.validation import FIXED
 from nas_surrogate.replay.search import search

@@ -16,7 +16,7 @@ from nas_surrogate.cli.option_types import positive_count, positive_number
 from nas_surrogate.cli.output import format_table
 
 if TYPE_CHECKING:
-    from nas_surrogate.refitting.findings import Comparison, Findings
+    from nas_surrogate.refitting.result import Comparison, Findings
     from nas_surrogate.surrogates.base import Surrogate
 
 _WIDTH = 100
@@ -72,12 +72,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     }
     if not isinstance(result, Refit):
         return {**output, "summary": str(result)}
-    account = result._account
+    evidence = result._evidence
     return {
         **output,
-        "formulas": [_describe(findings) for findings in account.findings],
-        "comparisons": [_scores(comparison) for comparison in account.comparisons],
-        **{name: getattr(account, name) for name in ("sources", "counts", "notes", "settings")},
+        "formulas": [_describe(findings) for findings in evidence.findings],
+        "comparisons": [_scores(comparison) for comparison in evidence.comparisons],
+        **{name: getattr(evidence, name) for name in ("sources", "counts", "notes", "settings")},
     }
 
 

@@ -1,31 +1,38 @@
-"""One formula, from the searches to the findings."""
+"""One formula, from the searches to its findings and to a surrogate in the target's own units."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
 from typing import NamedTuple
 
 import numpy as np
 
 from nas_surrogate.formula.expression import Expression
-from nas_surrogate.refitting import confounding
 from nas_surrogate.refitting.baselines import SHIPPED
-from nas_surrogate.refitting.cards import Maker, make_card
-from nas_surrogate.refitting.choice import shrunk
-from nas_surrogate.refitting.findings import FORMULA, Findings, FrontPoint
-from nas_surrogate.refitting.observations import Observations
-from nas_surrogate.refitting.problem import Problem
-from nas_surrogate.refitting.scales import MIN_TRIALS_IN_GROUP, from_scale, to_scale
+from nas_surrogate.refitting.observations import EPOCH, Observations
+from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, Problem, from_scale, to_scale
+from nas_surrogate.refitting.result import FORMULA, Findings, FrontPoint
 from nas_surrogate.refitting.scoring import R2, SPEARMAN
-from nas_surrogate.refitting.searches import MIN_FOLDS, Searches, Setup, run_searches
+from nas_surrogate.refitting.searches import MIN_FOLDS, SearchResults, SearchSettings, run_searches
 from nas_surrogate.refitting.splits import MAX_TRAINING_ROWS
-from nas_surrogate.refitting.validation import HeldOut, Validation, finished
-from nas_surrogate.refitting.verdict import judge
+from nas_surrogate.refitting.validation import HeldOut, Validation, finished, shrunk
+from nas_surrogate.refitting.verdict import describe_input_size, judge, variance_inflation
+from nas_surrogate.refitting.workers import JobRunner
 from nas_surrogate.surrogates import base
-from nas_surrogate.surrogates.base import Surrogate
-from nas_surrogate.symbolic.constants import tune
+from nas_surrogate.surrogates.base import DIRECTION, EPOCH_COLUMN, GUESSED, Card, Surrogate
+from nas_surrogate.surrogates.formula import Formula, GroupedFormula
+from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.fitting import tune
 
 _N_PLOTTED = 2000
+
+_DIGITS = (4, 6, 9)
+# Rounding may move a prediction by this share of the predictions' spread.
+_ROUNDING_TOLERANCE = 1e-3
 
 
 class Analysis(NamedTuple):
@@ -36,15 +43,17 @@ class Analysis(NamedTuple):
     warnings: list[str]
 
 
-def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
+def analyse(
+    rows: Observations, settings: SearchSettings, runner: JobRunner, label: str = ""
+) -> Analysis:
     """Search, validate and choose. ``label`` names the device, if there are several."""
     problem = Problem.of(rows)
-    searches = run_searches(problem, setup, f" {label}".rstrip())
+    searches = run_searches(problem, settings, runner, f" {label}".rstrip())
     front, validation = searches.final.front, None
     if len(finished(searches.schemes[0], searches)) >= MIN_FOLDS:
-        validation = Validation(problem, searches, setup.max_nodes, setup.seed)
+        validation = Validation(problem, searches, settings.max_nodes, settings.seed)
     index = validation.choice.chosen if validation else len(front) - 1
-    chosen = _refined(front[index].expression, problem, searches, setup.seed)
+    chosen = _refined(front[index].expression, problem, searches, settings.seed)
     if validation:
         mean = float(problem.weights @ problem.y)
         chosen = shrunk(chosen, validation.choice.factors[index], mean)
@@ -59,9 +68,9 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
     scores = {"n_rows": len(problem), **(_card_scores(folds) if folds else {})}
     if not chosen.inputs:
         scores.pop(base.SPEARMAN, None)
-    how = f"{setup.engine.describe()}, seed {setup.seed}"
-    card = make_card(problem, label, scores=scores, limits=verdict.warnings, how=how)
-    maker = Maker(problem, searches.domain, card)
+    how = f"{settings.engine.describe()}, seed {settings.seed}"
+    card = _card(problem, label, scores=scores, limits=verdict.warnings, how=how)
+    builder = _FormulaBuilder(problem, searches.domain, card)
 
     variance = front[0].error or 1.0
     unknown = np.full(len(front), math.nan)
@@ -69,7 +78,7 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
     points = [
         FrontPoint(
             n_nodes=point.n_nodes,
-            formula=maker.formula(chosen if place == index else point.expression),
+            formula=builder.formula(chosen if place == index else point.expression),
             training_error=point.error / variance,
             validation_error=float(errors[place]) / variance,
             standard_error=float(margins[place]) / variance,
@@ -77,8 +86,8 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
         )
         for place, point in enumerate(front)
     ]
-    inflation = confounding.variance_inflation(problem, searches.domain) if rows.is_latency else {}
-    size_notes = confounding.describe_input_size(problem, inflation) if inflation else []
+    inflation = variance_inflation(problem, searches.domain) if rows.is_latency else {}
+    size_notes = describe_input_size(problem, inflation) if inflation else []
     is_own_scale = problem.scale == rows.target_name
     scale_notes = [] if is_own_scale else [f"R² is that of {problem.scale}."]
     plotted = folds.rows.thin(np.arange(len(folds.rows)), _N_PLOTTED, 0) if folds else np.arange(0)
@@ -104,10 +113,10 @@ def analyse(rows: Observations, setup: Setup, label: str = "") -> Analysis:
     warnings = [*_cautions(problem), *verdict.warnings]
     if index and not searches.final.n_from_engine:
         warnings.append(
-            f"{setup.engine.describe()} had no time to search, so the formula is made of "
+            f"{settings.engine.describe()} had no time to search, so the formula is made of "
             "ready-made terms alone."
         )
-    return Analysis(maker.surrogate(chosen), findings, warnings)
+    return Analysis(builder.surrogate(chosen), findings, warnings)
 
 
 def _mean(problem: Problem) -> float:
@@ -117,7 +126,9 @@ def _mean(problem: Problem) -> float:
     return float(problem.weights @ problem.y)
 
 
-def _refined(expression: Expression, problem: Problem, searches: Searches, seed: int) -> Expression:
+def _refined(
+    expression: Expression, problem: Problem, searches: SearchResults, seed: int
+) -> Expression:
     """The expression with its constants fitted to more rows than the search had time for."""
     sample = problem.sample(MAX_TRAINING_ROWS, seed)
     tuned, domain = tune(expression, sample), searches.domain
@@ -167,3 +178,73 @@ def _notes(problem: Problem) -> list[str]:
             f"each known one when the table has the column {rows.group_name!r}."
         )
     return notes
+
+
+@dataclass(frozen=True)
+class _FormulaBuilder:
+    """Makes the surrogates of one analysis."""
+
+    problem: Problem
+    domain: Domain
+    card: Card
+
+    def formula(self, expression: Expression, group: str | None = None) -> Formula:
+        """The formula for one group, or for the average one."""
+        own, link = self.problem.in_own_units(expression, group)
+        ranges = {name: self.domain.ranges[name] for name in own.inputs}
+        defaults = {name: x for name, x in self.problem.rows.fills.items() if name in own.inputs}
+        card = dataclasses.replace(self.card, ranges=ranges)
+        return Formula(self._rounded(own), card, link=link, defaults=defaults)
+
+    def surrogate(self, expression: Expression) -> Surrogate:
+        """The formula, scaled to each group's own level if there are groups."""
+        average, column = self.formula(expression), self.problem.rows.group_name
+        if not self.problem.levels or column is None:
+            return average
+        members = {group: self.formula(expression, group) for group in self.problem.levels}
+        return GroupedFormula(column, members, average, average.card)
+
+    def _rounded(self, expression: Expression) -> Expression:
+        """With as few digits as make no difference."""
+        step = max(len(self.problem) // 2000, 1)
+        table = {name: self.problem.rows.inputs[name][::step] for name in expression.inputs}
+        exact = expression.evaluate(table)
+        # Where it is positive, small predictions must keep their relative precision too.
+        scale = np.minimum(exact.std(), exact) if exact.min() > 0 else exact.std()
+        for digits in _DIGITS:
+            nodes = (
+                float(f"{n:.{digits}g}") if isinstance(n, float) else n for n in expression.nodes
+            )
+            rounded = Expression(tuple(nodes))
+            is_close = (
+                np.abs(rounded.evaluate(table) - exact) <= _ROUNDING_TOLERANCE * scale
+            ).all()
+            if is_close and not self.domain.has_pole(rounded):
+                return rounded
+        return expression
+
+
+def _card(
+    problem: Problem, label: str, *, scores: Mapping[str, float], limits: list[str], how: str
+) -> Card:
+    """A card without ranges, which depend on the formula."""
+    rows = problem.rows
+    provenance = {
+        "fitted_on": "; ".join(rows.sources) or "a table",
+        "fitted_by": f"nas-surrogate {version('nas-surrogate')} refit, {how}",
+    }
+    if rows.epoch_name != EPOCH and rows.epoch_name in rows.inputs:
+        provenance[EPOCH_COLUMN] = rows.epoch_name
+    if rows.is_direction_guessed:
+        provenance[DIRECTION] = GUESSED
+    epochs = np.unique(rows.epoch) if rows.epoch is not None else np.empty(0)
+    return Card(
+        name=f"refit of {rows.target_name}" + (f" on {label}" if label else ""),
+        target=rows.target_name,
+        direction=rows.direction,
+        units="ms" if rows.is_latency else rows.target_name,
+        epoch=int(epochs[0]) if len(epochs) == 1 and epochs[0] >= 1 else None,
+        scores={name: round(float(v), 4) for name, v in scores.items() if np.isfinite(v)},
+        limits=(*limits, *rows.warnings),
+        provenance=provenance,
+    )

@@ -1,8 +1,9 @@
-"""What a formula is compared with: standard models, and the surrogates that are shipped."""
+"""What a formula is compared with: standard models, shipped surrogates and latency baselines."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
@@ -10,9 +11,9 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 
 from nas_surrogate import catalog
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.refitting import latency_baselines
-from nas_surrogate.refitting.problem import Problem
-from nas_surrogate.refitting.scales import to_scale
+from nas_surrogate.formula.expression import Expression
+from nas_surrogate.latency.profile import as_profile
+from nas_surrogate.refitting.problem import Problem, to_scale
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.shapes import spans_decades
 
@@ -21,6 +22,14 @@ MEAN_BY_EPOCH = "Mean at each epoch"
 SHIPPED = "Shipped: "
 
 _MAX_ROWS_PER_TREE = 4000
+
+Columns = Mapping[str, Floats]
+
+PUBLISHED = "Published, recalibrated"
+
+_PUBLISHED_INPUTS = {"nn_total_params", "nn_total_layers", "height", "width", "channels"}
+# Nominal GFLOPS and GB/s.
+_NOMINAL = {"cpu": (350, 50), "gpu": (5000, 400), "npu": (1000, 100)}
 
 
 def predict_baselines(
@@ -112,16 +121,16 @@ def _scores(name: str, problem: Problem) -> Floats:
 def _latency(train: Problem, test: Problem) -> Iterator[tuple[str, Floats]]:
     ms, inputs = train.rows.target, train.rows.inputs
     predicted = {
-        "Linear in all inputs, in ms": latency_baselines.linear(
+        "Linear in all inputs, in ms": _linear(
             list(inputs.values()), ms, [test.rows.inputs[name] for name in inputs]
         )
     }
     known, unknown = _work(train), _work(test)
     if known and known.keys() == unknown.keys():
-        predicted.update(latency_baselines.predict_baselines(known, ms, unknown))
+        predicted.update(predict_latency_baselines(known, ms, unknown))
     for name, values in predicted.items():
         # A line may go below zero, which has no logarithm.
-        shown = SHIPPED + "published formula" if name == latency_baselines.PUBLISHED else name
+        shown = SHIPPED + "published formula" if name == PUBLISHED else name
         yield shown, to_scale(np.clip(np.nan_to_num(values), ms.min() / 2, 1e12), train.link)
 
 
@@ -132,3 +141,65 @@ def _work(problem: Problem) -> dict[str, Floats]:
         return {}
     macs = np.maximum(known["true_macs"] if "true_macs" in known else known["nn_flops"] / 2, 1)
     return {"nn_flops": 2 * macs, "fp32": np.ones(len(problem)), **known, "true_macs": macs}
+
+
+def _linear(train: list[Floats], ms: Floats, test: list[Floats]) -> Floats:
+    """The test rows' ms by the least-squares line through some columns."""
+    scales = [np.abs(column).max() or 1.0 for column in train]
+
+    def design(columns: list[Floats]) -> Floats:
+        scaled = [column / scale for column, scale in zip(columns, scales, strict=True)]
+        return np.column_stack([np.ones(len(columns[0])), *scaled])
+
+    return design(test) @ np.linalg.lstsq(design(train), ms, rcond=None)[0]
+
+
+@functools.cache
+def _formula(backend: str) -> Expression:
+    return as_profile(f"latency-{backend}")._model.terms[0]
+
+
+def _published(backend: str, table: Columns) -> Floats:
+    """log(1 + ms) by the published formula. Below its domain, at the domain's edge."""
+    rows = {
+        **table,
+        "nn_total_params": np.maximum(table["nn_total_params"], 1.01e6),
+        "nn_flops": np.maximum(table["nn_flops"], 1.01e6),
+    }
+    return np.log1p(_formula(backend).evaluate(rows))
+
+
+def _fit_quality(x: Floats, y: Floats) -> float:
+    return -float(np.mean((_linear([x], y, [x]) - y) ** 2)) if np.isfinite(x).all() else -np.inf
+
+
+def predict_latency_baselines(
+    train: Columns, ms: Floats, test: Columns, backend: str | None = None
+) -> dict[str, Floats]:
+    """The test rows' ms by the article's four baselines, and by its formula recalibrated.
+
+    FLOPs are the article's, and MACs are true ones.
+    """
+    three = ("nn_flops", "true_macs", "fp32")
+    rates = {p: np.mean((train["nn_flops"] / ms)[train["fp32"] == p]) for p in set(train["fp32"])}
+    usual = np.mean(list(rates.values()))
+    peak, bandwidth = _NOMINAL[backend or "cpu"]
+    intensity = test["nn_flops"] / test["true_macs"]
+    predicted = {
+        "Linear in FLOPs": _linear([train["nn_flops"]], ms, [test["nn_flops"]]),
+        "Linear in FLOPs, MACs, precision": _linear(
+            [train[name] for name in three], ms, [test[name] for name in three]
+        ),
+        "PALEO": test["nn_flops"] / np.array([rates.get(p, usual) for p in test["fp32"]]),
+        "Roofline": test["nn_flops"] / np.minimum(peak, intensity * bandwidth) / 1e6,
+    }
+    if _PUBLISHED_INPUTS.issubset(train.keys() & test.keys()):
+        # By default whichever fits best, as small models are outside the CPU one's domain.
+        best = backend or max(
+            _NOMINAL, key=lambda unit: _fit_quality(_published(unit, train), np.log1p(ms))
+        )
+        if np.isfinite(known := _published(best, train)).all():
+            predicted[PUBLISHED] = np.expm1(
+                _linear([known], np.log1p(ms), [_published(best, test)])
+            )
+    return predicted

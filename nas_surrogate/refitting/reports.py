@@ -15,24 +15,24 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.formula.export_mathml import MINUS, to_mathml
+from nas_surrogate.formula.export import MINUS, to_mathml
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.refitting.findings import (
+from nas_surrogate.refitting.observations import Labels, Observations
+from nas_surrogate.refitting.page import COLOURS, GREY, TEMPLATES, Chart, svg, write_page
+from nas_surrogate.refitting.result import (
     FORMULA,
-    Account,
     Comparison,
     Convergence,
+    Evidence,
     Findings,
     FrontPoint,
     Score,
 )
-from nas_surrogate.refitting.observations import Labels, Observations
-from nas_surrogate.refitting.page import COLOURS, GREY, TEMPLATES, Chart, svg, write_page
 from nas_surrogate.surrogates.formula import Formula
 
 if TYPE_CHECKING:
-    from nas_surrogate.refitting.screening.results import Cell, Screening
+    from nas_surrogate.refitting.screening import Cell, Screening
 
 _Place = tuple[str | None, float | None]
 
@@ -43,7 +43,7 @@ _LEAST_SHOWN = 1e-12
 _LEGEND = {"held out": COLOURS[0], "training": COLOURS[1], "chosen": "ring"}
 
 
-def write_report(evidence: Account, path: str | os.PathLike[str]) -> None:
+def write_report(evidence: Evidence, path: str | os.PathLike[str]) -> None:
     """Write the report of a refit. A failure leaves any old file whole."""
     cards = [findings.formula.card for findings in evidence.findings]
     provenance = dict(evidence.settings)

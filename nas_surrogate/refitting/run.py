@@ -1,23 +1,58 @@
-"""``refit``: the one call from trial logs to a validated surrogate."""
+"""``refit``: from trial logs to a validated surrogate, by one analysis or one for each device."""
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 import os
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from joblib import effective_n_jobs
+from threadpoolctl import threadpool_limits
 
 from nas_surrogate import catalog
 from nas_surrogate._internal.checks import check_choice, check_count, check_limit
+from nas_surrogate.refitting.observations import Observations
+from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, check_enough, group_levels
+from nas_surrogate.refitting.result import Comparison, Evidence, Refit
+from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.workers import JobRunner
 from nas_surrogate.surrogates.base import Surrogate
+from nas_surrogate.surrogates.formula import GroupedFormula
+from nas_surrogate.symbolic.engine import Deadline, Engine, OperonEngine
+from nas_surrogate.symbolic.pysr import PySREngine
 
 if TYPE_CHECKING:
-    from nas_surrogate.refitting.result import Refit
+    from nas_surrogate.refitting.analysis import Analysis
+    from nas_surrogate.refitting.searches import SearchSettings
     from nas_surrogate.refitting.update import Update
 
+# By device, or under "" if there is one analysis. None stands for all devices together.
+_Parts = dict[str | None, Observations]
+
+DCOR_VARIABLE = "NAS_SURROGATE_DCOR"
+DEFAULT_CORE_SECONDS = 170.0
+
 _MIN_NODES, _MAX_NODES = 7, 100
+
+# Work is planned for this share of a time budget, so that a slower machine still ends it.
+_PLANNED_SHARE = 0.5
+_START_UP_SECONDS = 6.0
+# Imports and compiling vary by seconds, which would make the least work unrepeatable.
+_MIN_DEADLINE = 14.0
+# The searches stop early enough to leave this share for scoring.
+_SCORING_SHARE = 0.12
+_MIN_DEFAULT_SECONDS_PER_DEVICE = 25.0
+# About 50 in each stage of each fold, for a slow engine.
+_MIN_DEFAULT_ITERATIONS = 3500
+# Worker processes take a few seconds to start, and threads share the GIL for a part of the work.
+_MIN_SECONDS_FOR_PROCESSES = 40.0
+_MAX_GAIN_OF_THREADS = 1.3
 
 
 def refit(
@@ -66,8 +101,8 @@ def refit(
     started = time.time()
     check_choice("engine", engine, ("operon", "pysr"))
     _check_numbers(seed, time_budget, max_nodes, n_jobs)
-
-    from nas_surrogate.refitting.sources.gather import gather
+    dcor_method = os.environ.get(DCOR_VARIABLE) or "built-in"
+    check_choice(DCOR_VARIABLE, dcor_method, ("built-in", "dcor"))
 
     rows = gather(
         source,
@@ -85,21 +120,27 @@ def refit(
         _warn(rows.warnings)
         return updated
 
-    from nas_surrogate.refitting.conduct import Options, conduct
+    # Only a search needs the refit extra, so this is imported no sooner.
+    from nas_surrogate.refitting.searches import SearchSettings
 
-    options = Options(
-        engine=engine,
+    searcher: Engine = PySREngine() if engine == "pysr" else OperonEngine()
+    rows = _with_usable_groups(rows)
+    parts, refusals = _parts(rows)
+    seconds, deadline = _plan_work(searcher, len(parts), int(n_jobs), time_budget, started)
+    settings = SearchSettings(
+        engine=searcher,
+        deadline=deadline,
+        core_seconds=seconds / len(parts),
         max_nodes=int(max_nodes),
         seed=int(seed),
-        n_jobs=int(n_jobs),
-        progress=progress,
-        started=started,
-        time_budget=time_budget,
+        dcor_method="dcor" if dcor_method == "dcor" else "built-in",
     )
+    use_threads = engine == "pysr" or seconds < _MIN_SECONDS_FOR_PROCESSES
+    runner = JobRunner(n_jobs=int(n_jobs), use_threads=use_threads, progress=progress)
     # In threads, scikit-learn's own catch_warnings blocks overlap and leave wrong filters behind.
-    with warnings.catch_warnings():
-        result = conduct(rows, options)
-    _warn(result._account.warnings)
+    with warnings.catch_warnings(), closing(searcher), threadpool_limits(1), runner.noting_ctrl_c():
+        result = run_refit(rows, parts, refusals, settings, runner, started)
+    _warn(result._evidence.warnings)
     return result
 
 
@@ -124,3 +165,130 @@ def _check_numbers(seed: object, time_budget: object, max_nodes: int, n_jobs: ob
         )
     if not isinstance(n_jobs, numbers.Integral) or n_jobs == 0:
         raise ValueError(f"n_jobs must be a number of workers, or -1 for all, but got {n_jobs!r}.")
+
+
+def run_refit(
+    rows: Observations,
+    parts: _Parts,
+    refusals: Sequence[str],
+    settings: SearchSettings,
+    runner: JobRunner,
+    started: float,
+) -> Refit:
+    """Analyse each part of the rows, and gather the findings."""
+    from nas_surrogate.refitting.analysis import analyse
+
+    analyses: dict[str | None, Analysis] = {}
+    for index, (label, own_rows) in enumerate(parts.items()):
+        # A part may overrun its share, as later ones are planned to need only half of theirs.
+        deadline = settings.deadline.share(min(1.5 / (len(parts) - index), 1))
+        own = dataclasses.replace(settings, deadline=deadline, use_holdouts=label is not None)
+        if label is not None or not deadline.is_over():
+            name = "all devices" if label is None else label
+            analyses[label] = analyse(own_rows, own, runner, name)
+        if runner.is_interrupted:
+            break
+
+    cautions = list(rows.warnings)
+    if dropped := [f"{n:,} {cause}" for cause, n in rows.counts.items() if "rows dropped" in cause]:
+        cautions.append(f"Not all rows were used: {', '.join(dropped)}.")
+    cautions += refusals
+    if missed := [label for label in parts if label and label not in analyses]:
+        cautions.append(f"There is no formula for {', '.join(missed)}, as the refit ended first.")
+    if runner.is_interrupted:
+        cautions.append("The refit was interrupted, so this is the best formula found until then.")
+    elif runner.was_cut_short:
+        cautions.append("The time budget cut the search short, so another run may differ.")
+    pooled = analyses.pop(None, None)
+    for label, analysis in analyses.items():
+        cautions += [f"{label}: {text}" if label else text for text in analysis.warnings]
+    evidence = Evidence(
+        findings=[analysis.findings for analysis in analyses.values()],
+        sources=rows.sources,
+        counts={"rows used": len(rows), **rows.counts},
+        settings={
+            "engine": settings.engine.describe(),
+            "seed": str(settings.seed),
+            "largest formula": f"{settings.max_nodes} nodes",
+            "time taken": f"{time.time() - started:.0f} s",
+        },
+        warnings=cautions,
+        notes=rows.notes,
+        comparisons=_as_pooled(pooled),
+    )
+    return Refit(_surrogate(analyses, rows), evidence)
+
+
+def _with_usable_groups(rows: Observations) -> Observations:
+    """Groups that are mostly too small to be datasets or devices can only be units of the folds."""
+    if rows.group is None or not len(rows):
+        return rows
+    codes = np.unique(rows.group.astype(str), return_inverse=True)[1]
+    if group_levels(rows.target, codes, rows.run)[2][codes].mean() >= 0.5:
+        return rows
+    note = (
+        f"Most values of {rows.group_name} have under {MIN_TRIALS_IN_GROUP} trials, so they only "
+        "keep rows together in the folds."
+    )
+    return dataclasses.replace(
+        rows, group=None, group_name=None, architecture=codes, notes=[*rows.notes, note]
+    )
+
+
+def _parts(rows: Observations) -> tuple[_Parts, list[str]]:
+    """The rows of each analysis, and why any device gets none."""
+    check_enough(rows)
+    if not rows.is_latency or rows.group is None:
+        return {"": rows}, []
+    labels, together = rows.group.astype(str), dataclasses.replace(rows, group=None)
+    parts: _Parts = {}
+    refusals = []
+    for label in np.unique(labels).tolist():
+        own = together.take(np.flatnonzero(labels == label))
+        try:
+            check_enough(dataclasses.replace(own, notes=()), label=f"{rows.group_name} {label!r}")
+        except ValueError as error:
+            refusals.append(str(error))
+        else:
+            parts[label] = own
+    if not parts:
+        raise ValueError(refusals[-1])
+    return {**parts, None: together} if len(parts) > 1 else parts, refusals
+
+
+def _plan_work(
+    engine: Engine, n_parts: int, n_jobs: int, budget: float | None, started: float
+) -> tuple[float, Deadline]:
+    """The core-seconds of work to plan for, and when searching must end."""
+    if budget is None:
+        for_devices = _MIN_DEFAULT_SECONDS_PER_DEVICE * n_parts
+        for_engine = _MIN_DEFAULT_ITERATIONS * engine.seconds_per_iteration
+        return max(DEFAULT_CORE_SECONDS, for_devices, for_engine), Deadline()
+    usable = max(budget - _START_UP_SECONDS - engine.seconds_to_start, 0) * _PLANNED_SHARE
+    n_workers = effective_n_jobs(n_jobs)
+    seconds = usable * n_workers
+    if seconds < _MIN_SECONDS_FOR_PROCESSES:
+        seconds = usable * min(n_workers, _MAX_GAIN_OF_THREADS)
+    return seconds, Deadline(started + max((1 - _SCORING_SHARE) * budget - 1, _MIN_DEADLINE))
+
+
+def _surrogate(analyses: dict[str | None, Analysis], rows: Observations) -> Surrogate:
+    if "" in analyses or rows.group_name is None:
+        return analyses[""].surrogate
+    formulas = {label: one.findings.formula for label, one in analyses.items() if label}
+    card = next(iter(formulas.values())).card
+    card = dataclasses.replace(
+        card, name=f"refit of {card.target}", ranges={}, scores={}, limits=()
+    )
+    return GroupedFormula(rows.group_name, formulas, None, card)
+
+
+def _as_pooled(pooled: Analysis | None) -> list[Comparison]:
+    return [
+        dataclasses.replace(
+            comparison,
+            title="One formula for all devices",
+            method=f"For comparison only: it is not saved. {comparison.method}",
+        )
+        for comparison in (pooled.findings.comparisons if pooled else ())
+    ]

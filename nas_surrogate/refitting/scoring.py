@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.refitting.findings import Score
-from nas_surrogate.refitting.problem import Problem
-from nas_surrogate.refitting.scales import from_scale
+from nas_surrogate.refitting.problem import Problem, from_scale
+from nas_surrogate.refitting.result import Score
 
 R2 = "R²"
 SPEARMAN = "Spearman"

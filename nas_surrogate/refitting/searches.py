@@ -1,54 +1,137 @@
-"""Plans and runs every search of one analysis."""
+"""Plans and runs every search of one analysis: convergence, all rows, and each split.
+
+Work is shared out by estimates, never by the clock, so that a refit is repeatable.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting import splits
-from nas_surrogate.refitting.choice import choose_length
-from nas_surrogate.refitting.effort import LENGTHS, Effort
-from nas_surrogate.refitting.findings import Convergence
-from nas_surrogate.refitting.jobs import Found, Jobs
+from nas_surrogate.refitting.baselines import predict_baselines
+from nas_surrogate.refitting.dependence import DcorMethod
 from nas_surrogate.refitting.problem import N_FOLDS, Problem
-from nas_surrogate.refitting.runner import Job, Runner
+from nas_surrogate.refitting.result import Convergence
 from nas_surrogate.refitting.scoring import r_squared
-from nas_surrogate.refitting.screening import Screening
-from nas_surrogate.refitting.splits import Scheme, Split
-from nas_surrogate.symbolic.clock import Clock
+from nas_surrogate.refitting.screening import Screening, screen
+from nas_surrogate.refitting.splits import CVSplit, CVSplits
+from nas_surrogate.refitting.workers import JobRunner, SearchJob
 from nas_surrogate.symbolic.domain import Domain
-from nas_surrogate.symbolic.engine import Engine
+from nas_surrogate.symbolic.engine import Deadline, Engine
+from nas_surrogate.symbolic.fitting import WeightedSample
+from nas_surrogate.symbolic.front import ParetoFront, ParetoPoint, terms_of
+from nas_surrogate.symbolic.staged import Stage, StagedSearch, StagePlan
+
+LENGTHS = (50, 100, 200, 500)
+
+_MIN_ITERATIONS = 5
+_MAX_RESTARTS = 4
+_SECONDS_PER_ROW_AND_SEARCH = 4e-5
+_SECONDS_PER_SEARCH = 0.07
+_N_STAGES = 3
+_SHARE_OF_BASELINES = 0.2
+_SECONDS_PER_TREE = 0.02
 
 MIN_FOLDS = 2
+_MAX_GAP = 0.05
 # The convergence analysis and the full screening cost about as much as this many splits.
 _OVERHEAD_IN_SPLITS = 1.5
 _MIN_SECONDS_PER_SPLIT = 0.8
 _MIN_SECONDS_FOR_FULL_SCREENING = 25.0
 
+_ROWS_IN_HASTE = 500
+
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
-    """What an analysis works with.
+class SearchBudget:
+    """What each split may spend.
 
     Attributes:
-        core_seconds: The work that it is planned to take.
+        seconds: The time on one core that it is planned to take.
+        n_rows: The rows that there are to search on.
+        seconds_per_iteration: The engine's usual pace.
+    """
+
+    seconds: float
+    n_rows: int
+    seconds_per_iteration: float
+
+    @property
+    def n_rounds(self) -> int:
+        """The searches for single terms that follow the stages."""
+        return 6 if self.seconds >= 10 else 4 if self.seconds >= 1 else 2
+
+    @property
+    def n_fitted_rows(self) -> int:
+        """The rows on which terms are combined and tuned."""
+        return min(self.n_rows, 6000 if self.seconds >= 4 else 2000 if self.seconds >= 1 else 1000)
+
+    @property
+    def n_trees(self) -> int:
+        """The size of the forest that the formula is compared with."""
+        per_tree = _SECONDS_PER_TREE * min(max(self.n_rows / 4000, 0.25), 1)
+        return min(max(int(_SHARE_OF_BASELINES * self.seconds / per_tree), 20), 100)
+
+    def lengths(self) -> list[int]:
+        """The affordable numbers of iterations: the method's own, or a single lesser one."""
+        if affordable := [n for n in LENGTHS if self._n_affordable(n) >= (1 if n == 50 else 2)]:
+            return affordable
+        spare = self._seconds_to_search - self._cost(0)
+        return [max(int(spare / (self._cost(1) - self._cost(0))), _MIN_ITERATIONS)]
+
+    def n_restarts(self, n_iterations: int) -> int:
+        """How many searches of that length each split gets."""
+        return min(max(int(self._n_affordable(n_iterations)), 1), _MAX_RESTARTS)
+
+    @property
+    def _seconds_to_search(self) -> float:
+        return (1 - _SHARE_OF_BASELINES) * self.seconds
+
+    def _n_affordable(self, n_iterations: int) -> float:
+        return self._seconds_to_search / self._cost(n_iterations)
+
+    def _cost(self, n_iterations: int) -> float:
+        own = _SECONDS_PER_SEARCH + _SECONDS_PER_ROW_AND_SEARCH * self.n_fitted_rows
+        return (_N_STAGES + self.n_rounds) * (own + n_iterations * self.seconds_per_iteration)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings:
+    """What every search of one analysis works with. Workers are sent a copy.
+
+    Attributes:
+        core_seconds: The work that the analysis is planned to take.
         use_holdouts: Whether to go beyond cross-validation.
     """
 
     engine: Engine
-    runner: Runner
-    clock: Clock
+    deadline: Deadline
     core_seconds: float
     max_nodes: int
     seed: int
     use_holdouts: bool = True
+    dcor_method: DcorMethod = "built-in"
+
+
+class SplitResult(NamedTuple):
+    """What one or more searches of a split found."""
+
+    front: Sequence[ParetoPoint]
+    stages: Sequence[Stage]
+    screening: Screening
+    n_refused: int
+    n_from_engine: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Searches:
+class SearchResults:
     """The results. Splits for which there was no time are missing from ``found``.
 
     Attributes:
@@ -56,88 +139,93 @@ class Searches:
         schemes: Cross-validation, then the other ways of holding rows out.
     """
 
-    final: Found
+    final: SplitResult
     domain: Domain
     screening: Screening
-    schemes: list[Scheme]
-    found: dict[Split, Found]
-    baselines: dict[Split, dict[str, Floats]]
+    schemes: list[CVSplits]
+    found: dict[CVSplit, SplitResult]
+    baselines: dict[CVSplit, dict[str, Floats]]
     convergence: list[Convergence]
     notes: list[str]
 
 
-def run_searches(problem: Problem, setup: Setup, label: str) -> Searches:
+def run_searches(
+    problem: Problem, settings: SearchSettings, runner: JobRunner, label: str
+) -> SearchResults:
     """Find the length of search, then search all rows and every split."""
-    notes: list[str] = []
-    whole, schemes = splits.whole(problem, setup.seed), _affordable_schemes(problem, setup, notes)
+    whole, domain = splits.whole(problem, settings.seed), Domain(problem.rows.inputs)
+    schemes, notes = _affordable_schemes(problem, settings)
     tested = [split for scheme in schemes for split in scheme.splits]
-    effort = Effort(
-        seconds=setup.core_seconds / (len(tested) + 1 + _OVERHEAD_IN_SPLITS),
+    budget = SearchBudget(
+        seconds=settings.core_seconds / (len(tested) + 1 + _OVERHEAD_IN_SPLITS),
         n_rows=len(whole.train),
-        seconds_per_iteration=setup.engine.seconds_per_iteration,
+        seconds_per_iteration=settings.engine.seconds_per_iteration,
     )
-    jobs = Jobs(
-        domain=Domain(problem.rows.inputs),
-        engine=setup.engine,
-        clock=setup.clock,
-        effort=effort,
-        max_nodes=setup.max_nodes,
-        seed=setup.seed,
-    )
-    convergence, early = _converge(problem, jobs, setup.runner, label)
-    n_iterations = next((c.n_iterations for c in convergence if c.is_chosen), effort.lengths()[0])
-    n_restarts = effort.n_restarts(n_iterations)
-    notes.append(
-        f"Each formula comes from {n_restarts} search{'es' * (n_restarts > 1)} of {n_iterations} "
-        "iterations a stage."
-    )
-    if effort.n_fitted_rows < len(problem):
-        notes.append(
-            f"Formulas were searched for on {effort.n_fitted_rows:,} of the {len(problem):,} rows. "
-            f"The baselines and the chosen formula's constants had {len(whole.train):,}."
-        )
-    if effort.lengths()[-1] < LENGTHS[-1]:
-        notes.append(f"There was time for searches of {effort.lengths()[-1]} iterations at most.")
+    convergence, early = _converge(problem, settings, budget, domain, runner, label)
+    n_iterations = next((c.n_iterations for c in convergence if c.is_chosen), budget.lengths()[0])
+    n_restarts = budget.n_restarts(n_iterations)
 
+    search = partial(_search, settings, budget, domain)
+    compare = partial(_compare, settings, budget, domain)
     trains = {split: problem.take(split.train) for split in [whole, *tested]}
-    work: dict[Hashable, Job] = {}
+    jobs: dict[Hashable, SearchJob] = {}
     # Every split gets one search before any gets a second, in case time runs out.
     for restart in range(n_restarts):
         for index, (split, train) in enumerate(trains.items()):
             is_needed = restart == 0 and index <= MIN_FOLDS
-            work[index, restart] = Job(
-                partial(jobs.search, train, n_iterations, restart), is_needed
+            jobs[index, restart] = SearchJob(
+                partial(search, train, n_iterations, restart), is_needed
             )
             if restart == 0 and split is not whole:
-                work[index] = Job(partial(jobs.compare, train, problem.take(split.test)))
-        if restart == 0 and setup.core_seconds >= _MIN_SECONDS_FOR_FULL_SCREENING:
-            work["screening"] = Job(partial(jobs.screen, problem, quick=False))
-    done = setup.runner.run(f"Searching{label}", work, setup.clock)
+                jobs[index] = SearchJob(partial(compare, train, problem.take(split.test)))
+        if restart == 0 and settings.core_seconds >= _MIN_SECONDS_FOR_FULL_SCREENING:
+            jobs["screening"] = SearchJob(partial(_screen, problem, settings, quick=False))
+    done = runner.run(f"Searching{label}", jobs, settings.deadline)
 
     found, baselines = {}, {}
     for index, (split, train) in enumerate(trains.items()):
         if restarts := [done[index, r] for r in range(n_restarts) if (index, r) in done]:
-            found[split] = jobs.merge(train, restarts)
+            sample = train.sample(budget.n_fitted_rows, settings.seed)
+            found[split] = _merge(restarts, sample, domain, settings)
         if restarts and split is not whole:
-            baselines[split] = done.get(index) or jobs.compare(train, problem.take(split.test))
-    # After an early Ctrl-C the clock has stopped, so this last resort takes only a moment.
-    final = found.pop(whole, early) or jobs.search(trains[whole], n_iterations, 0)
-    return Searches(
+            baselines[split] = done.get(index) or compare(train, problem.take(split.test))
+    # After an early Ctrl-C the deadline has passed, so this last resort takes only a moment.
+    final = found.pop(whole, early) or search(trains[whole], n_iterations)
+    return SearchResults(
         final=final,
-        domain=jobs.domain,
+        domain=domain,
         screening=done.get("screening", final.screening),
         schemes=schemes,
         found=found,
         baselines=baselines,
         convergence=convergence,
-        notes=notes,
+        notes=[*notes, *_describe_work(budget, n_iterations, len(problem))],
     )
 
 
-def _affordable_schemes(problem: Problem, setup: Setup, notes: list[str]) -> list[Scheme]:
-    schemes = [splits.cross_validation(problem, setup.seed)]
-    n_left = setup.core_seconds / _MIN_SECONDS_PER_SPLIT - N_FOLDS - 1 - _OVERHEAD_IN_SPLITS
-    for scheme in splits.holdouts(problem, setup.seed) if setup.use_holdouts else ():
+def _describe_work(budget: SearchBudget, n_iterations: int, n_rows: int) -> Iterator[str]:
+    n_restarts = budget.n_restarts(n_iterations)
+    yield (
+        f"Each formula comes from {n_restarts} search{'es' * (n_restarts > 1)} of {n_iterations} "
+        "iterations a stage."
+    )
+    if budget.n_fitted_rows < n_rows:
+        yield (
+            f"Formulas were searched for on {budget.n_fitted_rows:,} of the {n_rows:,} rows. "
+            f"The baselines and the chosen formula's constants had {budget.n_rows:,}."
+        )
+    if budget.lengths()[-1] < LENGTHS[-1]:
+        yield f"There was time for searches of {budget.lengths()[-1]} iterations at most."
+
+
+def _affordable_schemes(
+    problem: Problem, settings: SearchSettings
+) -> tuple[list[CVSplits], list[str]]:
+    """The ways of holding rows out that there is time for, and notes on the others."""
+    notes = []
+    schemes = [splits.cross_validation(problem, settings.seed)]
+    n_left = settings.core_seconds / _MIN_SECONDS_PER_SPLIT - N_FOLDS - 1 - _OVERHEAD_IN_SPLITS
+    for scheme in splits.holdouts(problem, settings.seed) if settings.use_holdouts else ():
         if not scheme.splits:
             notes.append(f'Skipped "{scheme.title}", as it would leave too few rows.')
         elif len(scheme.splits) > n_left:
@@ -145,21 +233,27 @@ def _affordable_schemes(problem: Problem, setup: Setup, notes: list[str]) -> lis
         else:
             schemes.append(scheme)
             n_left -= len(scheme.splits)
-    return schemes
+    return schemes, notes
 
 
 def _converge(
-    problem: Problem, jobs: Jobs, runner: Runner, label: str
-) -> tuple[list[Convergence], Found | None]:
+    problem: Problem,
+    settings: SearchSettings,
+    budget: SearchBudget,
+    domain: Domain,
+    runner: JobRunner,
+    label: str,
+) -> tuple[list[Convergence], SplitResult | None]:
     """Each affordable length on one split that is none of the folds, and what the best found."""
-    if len(lengths := jobs.effort.lengths()) == 1:
+    if len(lengths := budget.lengths()) == 1:
         return [], None
-    split = splits.cross_validation(problem, jobs.seed + 1).splits[0]
+    split = splits.cross_validation(problem, settings.seed + 1).splits[0]
     train, test = problem.take(split.train), problem.take(split.test)
     # A slow machine must keep most of its time for the searches that count.
-    jobs = dataclasses.replace(jobs, clock=jobs.clock.share(0.3))
-    work: dict[Hashable, Job] = {n: Job(partial(jobs.search, train, n, 0)) for n in lengths}
-    done = runner.run(f"Convergence{label}", work, jobs.clock)
+    settings = dataclasses.replace(settings, deadline=settings.deadline.share(0.3))
+    search = partial(_search, settings, budget, domain, train)
+    jobs: dict[Hashable, SearchJob] = {n: SearchJob(partial(search, n)) for n in lengths}
+    done = runner.run(f"Convergence{label}", jobs, settings.deadline)
     tried = []
     for n_iterations in (n for n in lengths if n in done):
         largest = done[n_iterations].front[-1].expression
@@ -169,3 +263,87 @@ def _converge(
         return [], None
     tried = choose_length(tried)
     return tried, next(done[one.n_iterations] for one in tried if one.is_chosen)
+
+
+def choose_length(tried: Sequence[Convergence]) -> list[Convergence]:
+    """Mark the best validation score among those that do not overfit, or else the least overfit."""
+    sound = [one for one in tried if one.training_r2 - one.validation_r2 < _MAX_GAP]
+    if sound:
+        best = max(sound, key=lambda one: round(one.validation_r2, 4))
+    else:
+        best = min(tried, key=lambda one: one.training_r2 - one.validation_r2)
+    return [one._replace(is_chosen=one is best) for one in tried]
+
+
+def _screen(problem: Problem, settings: SearchSettings, *, quick: bool) -> Screening:
+    """Screen every input but the epoch, which each search has."""
+    rows = problem.rows
+    return screen(
+        {name: x for name, x in rows.inputs.items() if name != rows.epoch_name},
+        problem.y,
+        group=rows.group,
+        epoch=rows.epoch,
+        seed=settings.seed,
+        quick=quick,
+        dcor_method=settings.dcor_method,
+    )
+
+
+def _search(
+    settings: SearchSettings,
+    budget: SearchBudget,
+    domain: Domain,
+    train: Problem,
+    n_iterations: int,
+    restart: int = 0,
+) -> SplitResult:
+    """Screen the training rows and search them once."""
+    seed, deadline = settings.seed, settings.deadline
+    if deadline.is_over():
+        train = train.take(train.thin(np.arange(len(train)), _ROWS_IN_HASTE, seed))
+    screening, rows = _screen(train, settings, quick=True), train.rows
+    plan = StagePlan(
+        always=[name for name in rows.inputs if name == rows.epoch_name],
+        # Inputs may matter only together, so some are tried even if none shows alone.
+        ranked=screening.significant or screening.ranked,
+        kept=screening.kept,
+        max_nodes=settings.max_nodes,
+        n_iterations=n_iterations,
+        n_rounds=budget.n_rounds,
+        is_cost=rows.is_latency,
+    )
+    sample = train.sample(budget.n_fitted_rows, seed)
+    search = StagedSearch(sample, domain, plan, settings.engine, deadline, (seed, restart))
+    search.run()
+    front = search.front
+    return SplitResult(
+        front.points(), search.stages, screening, front.n_refused, search.n_from_engine
+    )
+
+
+def _merge(
+    restarts: Sequence[SplitResult],
+    sample: WeightedSample,
+    domain: Domain,
+    settings: SearchSettings,
+) -> SplitResult:
+    """One front from those of a split's restarts, whose terms may go together."""
+    best = min(restarts, key=lambda found: found.front[-1].cost)
+    if len(restarts) == 1:
+        return best
+    front = ParetoFront(sample, domain, settings.max_nodes)
+    for point in (point for found in restarts for point in found.front):
+        front.offer(point.expression)
+        front.add_terms(terms_of(point.expression))
+    if not settings.deadline.is_over():
+        front.recombine(n_tuned=3)
+        front.squeeze()
+    return best._replace(front=front.points(), n_refused=sum(f.n_refused for f in restarts))
+
+
+def _compare(
+    settings: SearchSettings, budget: SearchBudget, domain: Domain, train: Problem, test: Problem
+) -> dict[str, Floats]:
+    """The baselines' predictions. After the deadline, only those that take a moment."""
+    n_trees = 0 if settings.deadline.is_over() else budget.n_trees
+    return predict_baselines(train, test, domain, n_trees=n_trees, seed=settings.seed)

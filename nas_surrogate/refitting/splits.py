@@ -22,7 +22,7 @@ _SIZE_NAME = re.compile(r"(^|_)(height|resolution|res|(img|image|input)_?size)$"
 
 
 @dataclass(frozen=True, eq=False)
-class Split:
+class CVSplit:
     """Rows to search on, and rows to score on."""
 
     name: str
@@ -31,22 +31,22 @@ class Split:
 
 
 @dataclass(frozen=True, eq=False)
-class Scheme:
+class CVSplits:
     """Splits whose test rows are scored together."""
 
     title: str
     method: str
-    splits: list[Split]
+    splits: list[CVSplit]
     is_by_group: bool = False
 
 
-def whole(problem: Problem, seed: int) -> Split:
+def whole(problem: Problem, seed: int) -> CVSplit:
     """The split that the final formula is searched on."""
     everything = np.ones(len(problem), dtype=bool)
-    return Split("all rows", _thin(problem, everything, MAX_TRAINING_ROWS, seed), np.arange(0))
+    return CVSplit("all rows", _thin(problem, everything, MAX_TRAINING_ROWS, seed), np.arange(0))
 
 
-def cross_validation(problem: Problem, seed: int) -> Scheme:
+def cross_validation(problem: Problem, seed: int) -> CVSplits:
     """Five folds of about equal size."""
     fold = _folds(problem, seed)
     splits = [_split(problem, f"Fold {k + 1}", fold != k, fold == k, seed) for k in range(N_FOLDS)]
@@ -56,10 +56,10 @@ def cross_validation(problem: Problem, seed: int) -> Scheme:
         f"{N_FOLDS} folds, each with its own screening and search. All rows of one {unit} are in "
         "one fold, and each fold's size of formula is chosen on the other folds."
     )
-    return Scheme("Cross-validation", method, splits)
+    return CVSplits("Cross-validation", method, splits)
 
 
-def holdouts(problem: Problem, seed: int) -> Iterator[Scheme]:
+def holdouts(problem: Problem, seed: int) -> Iterator[CVSplits]:
     """Each further way of holding rows out that the log allows."""
     rows, is_held = problem.rows, _folds(problem, seed) < 2
     if rows.group is not None:
@@ -68,21 +68,23 @@ def holdouts(problem: Problem, seed: int) -> Iterator[Scheme]:
             f"A fresh search without each {rows.group_name}, whose own mean and standard deviation "
             "are taken as known. The fixed formula was found on all rows, and only rescaled."
         )
-        yield Scheme(f"Leaving one {rows.group_name} out", method, splits, is_by_group=True)
+        yield CVSplits(f"Leaving one {rows.group_name} out", method, splits, is_by_group=True)
     if rows.epoch is not None and len(epochs := np.unique(rows.epoch[rows.epoch > 0])) > 2:
         last = epochs[max(np.searchsorted(epochs, epochs[-1] / 2, side="right") - 1, 1)]
         train, test = (rows.epoch <= last) & ~is_held, (rows.epoch > last) & is_held
         method = f"A fresh search on epochs up to {last:g}, scored on later epochs of other trials."
-        yield Scheme("Leaving the late epochs out", method, _if_enough(problem, train, test, seed))
+        yield CVSplits(
+            "Leaving the late epochs out", method, _if_enough(problem, train, test, seed)
+        )
     if rows.family is not None:
         method = f"A fresh search without each of the largest families, up to {_MAX_FAMILIES}."
         splits = _leave_each_out(problem, rows.family, _MAX_FAMILIES, seed)
-        yield Scheme("Leaving one family out", method, splits)
+        yield CVSplits("Leaving one family out", method, splits)
     elif rows.architecture is not None and problem.splits_architectures:
         method = f"A fresh search without each of the commonest, up to {_MAX_FAMILIES}."
         names = np.array([f"Architecture {number + 1}" for number in rows.architecture], object)
         if splits := _leave_each_out(problem, names, _MAX_FAMILIES, seed):
-            yield Scheme("Leaving one architecture out", method, splits)
+            yield CVSplits("Leaving one architecture out", method, splits)
     if rows.is_latency and (name := input_size_column(problem)):
         sizes, counts = np.unique(rows.inputs[name], return_counts=True)
         is_usual = rows.inputs[name] == sizes[counts.argmax()]
@@ -91,7 +93,7 @@ def holdouts(problem: Problem, seed: int) -> Iterator[Scheme]:
             "others of that size. A much lower R² means that input size did most of the work."
         )
         splits = _if_enough(problem, is_usual & ~is_held, is_usual & is_held, seed)
-        yield Scheme("At one input size", method, splits)
+        yield CVSplits("At one input size", method, splits)
 
 
 def input_size_column(problem: Problem) -> str | None:
@@ -109,7 +111,7 @@ def _folds(problem: Problem, seed: int) -> Rows:
     return fold
 
 
-def _leave_each_out(problem: Problem, labels: Labels, n_most: int, seed: int) -> list[Split]:
+def _leave_each_out(problem: Problem, labels: Labels, n_most: int, seed: int) -> list[CVSplit]:
     names, codes, counts = np.unique(labels.astype(str), return_inverse=True, return_counts=True)
     return [
         split
@@ -120,7 +122,7 @@ def _leave_each_out(problem: Problem, labels: Labels, n_most: int, seed: int) ->
 
 def _if_enough(
     problem: Problem, train: NDArray[np.bool_], test: NDArray[np.bool_], seed: int, name: str = ""
-) -> list[Split]:
+) -> list[CVSplit]:
     has_enough = train.sum() >= MIN_ROWS and len(np.unique(problem.rows.run[train])) >= MIN_RUNS
     if has_enough and test.sum() >= _MIN_TEST_ROWS and np.ptp(problem.y[test]):
         return [_split(problem, name, train, test, seed)]
@@ -129,8 +131,8 @@ def _if_enough(
 
 def _split(
     problem: Problem, name: str, train: NDArray[np.bool_], test: NDArray[np.bool_], seed: int
-) -> Split:
-    return Split(
+) -> CVSplit:
+    return CVSplit(
         name,
         _thin(problem, train, MAX_TRAINING_ROWS, seed),
         _thin(problem, test, _MAX_TEST_ROWS, seed),

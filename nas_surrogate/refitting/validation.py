@@ -1,9 +1,10 @@
-"""Turns the searches on held-out splits into a choice of size, and into comparisons."""
+"""Chooses the formula's size on held-out splits, and compares it with the baselines there."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +13,20 @@ from numpy.typing import NDArray
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.refitting.baselines import MEAN, MEAN_BY_EPOCH, rescaled
-from nas_surrogate.refitting.choice import SizeChoice, choose_size, shrunk, size_limits, within
-from nas_surrogate.refitting.findings import FORMULA, Comparison, Score
 from nas_surrogate.refitting.problem import Problem
+from nas_surrogate.refitting.result import FORMULA, Comparison, Score
 from nas_surrogate.refitting.scoring import SPEARMAN, Scorer, r_squared
-from nas_surrogate.refitting.searches import Searches
-from nas_surrogate.refitting.splits import Scheme, Split
+from nas_surrogate.refitting.searches import SearchResults
+from nas_surrogate.refitting.splits import CVSplit, CVSplits
+from nas_surrogate.symbolic.algebra import Sum, as_sum
+from nas_surrogate.symbolic.front import ParetoPoint
 
 FIXED = "Fixed formula, rescaled"
+
+_MAX_SHARE_GIVEN_UP = 0.02
+# Formulas stop being alike at this gap in size, or in log training error times the root of n.
+_UNLIKE_NODES = 8
+_UNLIKE_ERROR = 4.0
 
 
 class HeldOut(NamedTuple):
@@ -38,7 +45,9 @@ class Validation:
         choice: The formula of the final front to keep, and how far to shrink it.
     """
 
-    def __init__(self, problem: Problem, searches: Searches, max_nodes: int, seed: int) -> None:
+    def __init__(
+        self, problem: Problem, searches: SearchResults, max_nodes: int, seed: int
+    ) -> None:
         self._problem, self._searches, self._seed = problem, searches, seed
         self._limits = size_limits(searches.final.front, max_nodes)
         folds = finished(searches.schemes[0], searches)
@@ -47,7 +56,7 @@ class Validation:
         self._by_size = np.hstack([self._predict_by_size(fold) for fold in folds])
         self.choice = self._choose(np.ones(len(self._rows), bool))
 
-    def held_out(self, scheme: Scheme, chosen: Expression) -> HeldOut | None:
+    def held_out(self, scheme: CVSplits, chosen: Expression) -> HeldOut | None:
         """Score a scheme's finished splits, if it has any."""
         if not (splits := finished(scheme, self._searches)):
             return None
@@ -78,7 +87,7 @@ class Validation:
         )
         return HeldOut(rows, predicted, scorer, comparison)
 
-    def _formula(self, split: Split, is_by_group: bool) -> Expression:
+    def _formula(self, split: CVSplit, is_by_group: bool) -> Expression:
         """The split's own formula. The rows that it is scored on have no say in its size."""
         is_used: NDArray[np.bool_] = ~np.isin(self._rows, split.test)
         if is_by_group:
@@ -95,7 +104,7 @@ class Validation:
         return choose_size(self._searches.final.front, self._by_size, self._tested, is_used)
 
     def _predictors(
-        self, split: Split, fresh: Expression, fixed: Expression | None
+        self, split: CVSplit, fresh: Expression, fixed: Expression | None
     ) -> dict[str, Floats]:
         train, test = self._problem.take(split.train), self._problem.take(split.test)
         predicted = {FORMULA: test.predict(fresh)}
@@ -104,11 +113,90 @@ class Validation:
         mean = {MEAN: np.full(len(test), train.weights @ train.y)}
         return {**predicted, **self._searches.baselines[split], **mean}
 
-    def _predict_by_size(self, split: Split) -> Floats:
+    def _predict_by_size(self, split: CVSplit) -> Floats:
         test, front = self._problem.take(split.test), self._searches.found[split].front
         return np.array([test.predict(within(front, limit).expression) for limit in self._limits])
 
 
-def finished(scheme: Scheme, searches: Searches) -> list[Split]:
+def finished(scheme: CVSplits, searches: SearchResults) -> list[CVSplit]:
     """The splits that there was time to search."""
     return [split for split in scheme.splits if split in searches.found]
+
+
+class SizeChoice(NamedTuple):
+    """The chosen formula's place in the front, and these for each formula of it.
+
+    Attributes:
+        errors: The held-out error.
+        margins: By how much it may exceed the least, and still be chosen.
+        factors: The share of its effects that held-out rows bear out.
+    """
+
+    errors: Floats
+    margins: Floats
+    factors: Floats
+    chosen: int
+
+
+def size_limits(front: Sequence[ParetoPoint], max_nodes: int) -> list[int]:
+    """For each formula of the final front, the sizes in other fronts that stand for it.
+
+    Another search writes the same idea with a node or two more, so a limit lies halfway to the
+    next size. The mean stands only for itself.
+    """
+    halfway = [(a.n_nodes + b.n_nodes - 1) // 2 for a, b in pairwise(front)]
+    return [1, *halfway[1:], max_nodes][: len(front)]
+
+
+def within(front: Sequence[ParetoPoint], limit: int) -> ParetoPoint:
+    """The best formula of at most ``limit`` nodes."""
+    return [point for point in front if point.n_nodes <= limit][-1]
+
+
+def choose_size(
+    front: Sequence[ParetoPoint], predicted: Floats, tested: Problem, is_used: NDArray[np.bool_]
+) -> SizeChoice:
+    """The smallest size within one standard error of the best.
+
+    The error is that of the difference, over trials or architectures. That of each size alone
+    would mostly measure how hard the rows are, which all sizes share. In a small log even this
+    can be half of all that there is to gain, so it is capped.
+
+    Args:
+        front: The formulas to choose among, from the mean up.
+        predicted: For each, what the folds' formulas of its size predict for ``tested``.
+        tested: The held-out rows.
+        is_used: Which of them to go by.
+    """
+    weights = tested.weights * is_used / (tested.weights @ is_used)
+    effects = np.nan_to_num(predicted - predicted[0], nan=1e50, posinf=1e50, neginf=-1e50)
+    aim, pooling = tested.y - predicted[0], _pooling(front, len(np.unique(tested.unit)))
+    slopes = (effects * aim) @ weights / np.maximum(np.square(effects) @ weights, 1e-300)
+    # A formula that fits its own rows closely has little to give up, whatever the folds found.
+    fits = [1 - point.error / (front[0].error or 1.0) for point in front]
+    factors = np.maximum(pooling @ slopes.clip(0, 1), fits).clip(0, 1)
+    squares = pooling @ np.square(factors[:, None] * effects - aim)
+    errors = squares @ weights
+    excess = squares - squares[errors.argmin()] - (errors - errors.min())[:, None]
+    standard = np.array([np.linalg.norm(np.bincount(tested.unit, row * weights)) for row in excess])
+    margins = np.minimum(standard, _MAX_SHARE_GIVEN_UP * (errors[0] - errors.min()))
+    return SizeChoice(errors, margins, factors, int(np.argmax(errors <= errors.min() + margins)))
+
+
+def shrunk(expression: Expression, factor: float, mean: float) -> Expression:
+    """The formula drawn towards the mean, as a ridge fit is, unless that would take more nodes."""
+    weights, offset = (as_sum(expression) or Sum({})).scaled(factor)
+    nodes = Sum(weights, offset + (1 - factor) * mean).nodes()
+    return Expression(nodes) if weights and len(nodes) <= len(expression.nodes) else expression
+
+
+def _pooling(front: Sequence[ParetoPoint], n_units: int) -> Floats:
+    """Averages over formulas that are alike, since among twenty sizes one is always lucky."""
+    sizes = np.array([point.n_nodes for point in front])
+    logs = np.log([max(point.error, 1e-300) for point in front]) * math.sqrt(n_units)
+    gaps = np.maximum(
+        np.abs(sizes[:, None] - sizes) / _UNLIKE_NODES, np.abs(logs[:, None] - logs) / _UNLIKE_ERROR
+    )
+    likeness = np.maximum(1 - gaps, 0) * ((sizes[:, None] == 1) == (sizes == 1))
+    pooling: Floats = likeness / likeness.sum(axis=1, keepdims=True)
+    return pooling

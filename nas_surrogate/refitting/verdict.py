@@ -1,18 +1,26 @@
-"""Says plainly whether a formula is of any use."""
+"""Says plainly whether a formula is of any use, and what could confound it."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from nas_surrogate.refitting.baselines import MEAN, MEAN_BY_EPOCH, SHIPPED
-from nas_surrogate.refitting.findings import FORMULA, Score, VerdictName
+import numpy as np
+
+from nas_surrogate.refitting.baselines import MEAN, MEAN_BY_EPOCH, SHIPPED, natural_scales
+from nas_surrogate.refitting.problem import Problem
+from nas_surrogate.refitting.result import FORMULA, Score, VerdictName
 from nas_surrogate.refitting.scoring import R2
+from nas_surrogate.refitting.splits import input_size_column
 from nas_surrogate.refitting.validation import HeldOut
+from nas_surrogate.symbolic.domain import Domain
 
 _ERRORS_IN_INTERVAL = 3.92
 
+_HIGH_INFLATION = 5.0
+_MAX_INFLATION = 1e6
 
-class Verdict(NamedTuple):
+
+class FormulaVerdict(NamedTuple):
     """The verdict, all its sentences, and those among them that are warnings."""
 
     name: VerdictName
@@ -20,7 +28,7 @@ class Verdict(NamedTuple):
     warnings: list[str]
 
 
-def judge(held_out: HeldOut | None, *, is_constant: bool, has_dependence: bool) -> Verdict:
+def judge(held_out: HeldOut | None, *, is_constant: bool, has_dependence: bool) -> FormulaVerdict:
     """A formula beats a rival if the whole 95% interval of its gain in R² is above zero.
 
     Where screening has shown a dependence, a gain over the mean of one standard error is enough to
@@ -28,7 +36,7 @@ def judge(held_out: HeldOut | None, *, is_constant: bool, has_dependence: bool) 
     """
     if held_out is None:
         text = "The formula is not validated: the refit ended before two folds were searched."
-        return Verdict("not validated", [text], [text])
+        return FormulaVerdict("not validated", [text], [text])
     r2 = {name: scores[R2] for name, scores in held_out.comparison.scores.items()}
 
     def beats(rival: str) -> bool:
@@ -48,7 +56,7 @@ def judge(held_out: HeldOut | None, *, is_constant: bool, has_dependence: bool) 
             f"No formula beats the mean: the cross-validated R² is {_text(r2[FORMULA])}. The "
             "surrogate is that constant."
         )
-        return Verdict("no better than the mean", [text, *others], [text])
+        return FormulaVerdict("no better than the mean", [text, *others], [text])
 
     name: VerdictName = "useful"
     summary, warnings = [f"The cross-validated R² is {_text(r2[FORMULA])}.", *others], []
@@ -70,8 +78,29 @@ def judge(held_out: HeldOut | None, *, is_constant: bool, has_dependence: bool) 
             f"{r2[MEAN_BY_EPOCH].value:.3f}, so it cannot be relied on to rank trials."
             f"{by_chance(MEAN_BY_EPOCH)}"
         )
-    return Verdict(name, [*summary, *warnings], warnings)
+    return FormulaVerdict(name, [*summary, *warnings], warnings)
 
 
 def _text(score: Score) -> str:
     return f"{score.value:.3f} (95% interval {score.low:.3f} to {score.high:.3f})"
+
+
+def variance_inflation(problem: Problem, domain: Domain) -> dict[str, float]:
+    """For each varying input, 1/(1 - R²) of its regression on the others."""
+    matrix = natural_scales(problem, domain)
+    varies = np.ptp(matrix, axis=0) > 0
+    correlations = np.atleast_2d(np.corrcoef(matrix[:, varies].T))
+    factors = np.linalg.inv(correlations + np.eye(varies.sum()) / _MAX_INFLATION).diagonal()
+    names = [name for name, is_in in zip(problem.rows.inputs, varies, strict=True) if is_in]
+    return dict(zip(names, factors.tolist(), strict=True))
+
+
+def describe_input_size(problem: Problem, inflation: dict[str, float]) -> list[str]:
+    """A sentence on whether input size is confounded with architecture, if it varies."""
+    if (name := input_size_column(problem)) is None:
+        return []
+    is_high = inflation[name] >= _HIGH_INFLATION
+    return [
+        f"Input size is {'' if is_high else 'not '}confounded with architecture: {name} has a "
+        f"variance inflation of {inflation[name]:.3g}, where {_HIGH_INFLATION:g} is high."
+    ]

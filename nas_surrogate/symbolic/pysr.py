@@ -1,25 +1,35 @@
-"""The PySR engine. It runs in a child process, because Julia and torch can crash in one."""
+"""The PySR engine.
+
+It runs in child processes, because Julia and torch can crash in one. They are kept alive between
+searches, because Julia starts slowly.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import functools
+import json
 import math
 import os
 import re
 import shutil
+import signal
+import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from nas_surrogate._internal.extras import how_to_install
+from nas_surrogate._internal.imports import how_to_install
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import FUNCTIONS, INFIX
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.symbolic.engine import Task
-from nas_surrogate.symbolic.pysr_process import installed_version, pool
+from nas_surrogate.symbolic.engine import EngineTask
 
 PYTHON_VARIABLE = "NAS_SURROGATE_PYSR_PYTHON"
 
@@ -39,6 +49,14 @@ _WAY_OUT = (
 )
 # PySR prints (-2)^x as "-2.0 ^ x", and always puts a space after the minus of a subtraction.
 _NEGATIVE_BASE = re.compile(r"(?<![\w.])-[0-9.]+(?:e[+-]?[0-9]+)?(?= \^)")
+
+_GUARD = str(Path(__file__).with_name("pysr_scripts") / "guard.py")
+_POLL_SECONDS = 0.01
+_TAIL_CHARACTERS = 3_000
+# Each Julia holds most of a gigabyte.
+_MAX_WORKERS = 4
+# Nobody closes the copies of an engine in a cluster's processes, so idle workers end by themselves.
+_IDLE_SECONDS = 120.0
 
 
 class PySREngine:
@@ -71,7 +89,7 @@ class PySREngine:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._chosen,)
 
-    def search(self, task: Task) -> list[Expression]:
+    def search(self, task: EngineTask) -> list[Expression]:
         """The front of size against error, as it stands at the deadline or on ``close``.
 
         Raises:
@@ -89,7 +107,7 @@ class PySREngine:
         front = read_front(table, list(task.columns))
         return [expression for expression in front if len(expression.nodes) <= task.max_nodes]
 
-    def _run(self, task: Task, should_return: Callable[[], bool]) -> str:
+    def _run(self, task: EngineTask, should_return: Callable[[], bool]) -> str:
         if should_return():
             return ""
         with pool(self._python).lend(should_return) as worker:
@@ -136,7 +154,7 @@ def _version(python: str) -> str:
     return version
 
 
-def _request(task: Task) -> dict[str, Any]:
+def _request(task: EngineTask) -> dict[str, Any]:
     return {
         "columns": [column.tolist() for column in task.columns.values()],
         "target": task.target.tolist(),
@@ -161,3 +179,184 @@ def read_front(table: str, names: Sequence[str]) -> list[Expression]:
             nodes = (columns[node] if isinstance(node, str) else node for node in found.nodes)
             front.append(Expression(tuple(nodes)))
     return front
+
+
+def installed_version(python: str) -> str | None:
+    """The version of PySR that an interpreter has, if any. Julia is not started."""
+    result = subprocess.run(
+        [python, _GUARD],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        env=_environment(python),
+        text=True,
+        errors="replace",
+    )
+    with contextlib.suppress(IndexError, ValueError):
+        version = json.loads(result.stdout.splitlines()[-1])
+        if result.returncode == 0 and isinstance(version, str | None):
+            return version
+    raise OSError(f"it did not run a Python script. {result.stderr[-_TAIL_CHARACTERS:]}".strip())
+
+
+def _environment(python: str) -> dict[str, str]:
+    # Our packages must not shadow those of another interpreter.
+    ours = () if python == sys.executable else ("PYTHONPATH", "PYTHONHOME")
+    return {name: value for name, value in os.environ.items() if name not in ours}
+
+
+class JuliaWorker:
+    """One Julia, its guard, and the temporary folder through which they are spoken to."""
+
+    def __init__(self, python: str) -> None:
+        self._python = python
+        self._root = Path(tempfile.mkdtemp(prefix="nas-surrogate-pysr-"))
+        self._n_requests = 0
+        with (self._root / "output").open("wb") as output:
+            # The pipe carries nothing. It closes however this process ends, which tells the guard.
+            self._guard = subprocess.Popen(
+                [python, _GUARD, str(self._root)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=_environment(python),
+                start_new_session=True,
+            )
+        self._end = weakref.finalize(self, _end, self._guard, self._root)
+        _LIVING.add(self)
+
+    def run(self, request: dict[str, Any], should_return: Callable[[], bool]) -> str:
+        """PySR's table of equations, when the search ends or as it stands on ``should_return``.
+
+        Raises:
+            RuntimeError: If the worker has died.
+        """
+        folder = self._root / str(self._n_requests)
+        self._n_requests += 1
+        folder.mkdir()
+        (folder / "draft").write_text(json.dumps(request))
+        (folder / "draft").rename(folder / "request.json")
+        while not (folder / "done").exists():
+            if self._guard.poll() is not None:
+                raise self._failure("stopped unexpectedly")
+            if should_return():
+                return _read_table(folder)
+            time.sleep(_POLL_SECONDS)
+        table = _read_table(folder)
+        if not table and not should_return():
+            raise self._failure("wrote no equations")
+        shutil.rmtree(folder, ignore_errors=True)
+        return table
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether `stop` was called."""
+        return not self._end.alive
+
+    def stop(self) -> None:
+        """End the processes and remove the folder."""
+        self._end()
+
+    def disown(self) -> None:
+        """In a forked child, let go of what belongs to the parent."""
+        self._end.detach()
+        if self._guard.stdin:
+            self._guard.stdin.close()
+
+    def _failure(self, problem: str) -> RuntimeError:
+        tail = (self._root / "output").read_text(errors="replace")[-_TAIL_CHARACTERS:]
+        return RuntimeError(
+            f"PySR {problem} under {self._python}. Check that it can fit a model there by itself, "
+            f'or use engine="operon". Its output ended with:\n{tail}'.rstrip()
+        )
+
+
+def _end(guard: subprocess.Popen[bytes], root: Path) -> None:
+    if guard.stdin:
+        guard.stdin.close()
+    guard.wait()
+    if sys.platform != "win32":
+        # In case the guard was killed before it could do this.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(guard.pid, signal.SIGKILL)
+    shutil.rmtree(root, ignore_errors=True)
+
+
+def _read_table(folder: Path) -> str:
+    """PySR rewrites the file and then its backup, so that one of them is always whole."""
+    for path in sorted(folder.rglob("hall_of_fame.csv*")) * 2:
+        if (table := path.read_text(encoding="utf-8")).endswith("\n"):
+            return table
+    return ""
+
+
+class JuliaPool:
+    """The workers of one interpreter. Every engine in this process shares them, through `pool`."""
+
+    def __init__(self, python: str) -> None:
+        self._python = python
+        self._slots = threading.Semaphore(min(os.cpu_count() or 1, _MAX_WORKERS))
+        self._lock = threading.Lock()
+        self._idle: dict[JuliaWorker, threading.Timer] = {}
+
+    @contextlib.contextmanager
+    def lend(self, should_return: Callable[[], bool]) -> Iterator[JuliaWorker | None]:
+        """A worker, or None if all stayed busy. An exception, such as Ctrl-C, ends it."""
+        while not self._slots.acquire(timeout=_POLL_SECONDS):
+            if should_return():
+                yield None
+                return
+        try:
+            worker = self._take() or JuliaWorker(self._python)
+            try:
+                yield worker
+            except BaseException:
+                worker.stop()
+                raise
+            if not worker.is_stopped:
+                self._keep(worker)
+        finally:
+            self._slots.release()
+
+    def stop_idle(self) -> None:
+        """End the workers that are not lent."""
+        while worker := self._take():
+            worker.stop()
+
+    def _take(self) -> JuliaWorker | None:
+        with self._lock:
+            if not self._idle:
+                return None
+            worker, timer = self._idle.popitem()
+        timer.cancel()
+        return worker
+
+    def _keep(self, worker: JuliaWorker) -> None:
+        timer = threading.Timer(_IDLE_SECONDS, self._expire, [worker])
+        timer.daemon = True
+        with self._lock:
+            self._idle[worker] = timer
+        timer.start()
+
+    def _expire(self, worker: JuliaWorker) -> None:
+        with self._lock:
+            was_idle = self._idle.pop(worker, None)
+        if was_idle:
+            worker.stop()
+
+
+def pool(python: str) -> JuliaPool:
+    """This process's pool for an interpreter."""
+    return _POOLS.setdefault(python, JuliaPool(python))
+
+
+def _forget_after_fork() -> None:
+    for worker in _LIVING:
+        worker.disown()
+    _POOLS.clear()
+
+
+_POOLS: dict[str, JuliaPool] = {}
+_LIVING: weakref.WeakSet[JuliaWorker] = weakref.WeakSet()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_after_fork)

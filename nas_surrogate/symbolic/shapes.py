@@ -13,7 +13,7 @@ from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.symbolic.algebra import Nodes, Sum, as_sum
 from nas_surrogate.symbolic.domain import Domain
-from nas_surrogate.symbolic.sample import Sample
+from nas_surrogate.symbolic.fitting import WeightedSample
 
 _MIN_TOP_OF_RATE = 0.4
 _MAX_PAIRED_INPUTS = 7
@@ -27,7 +27,7 @@ def spans_decades(name: str, domain: Domain) -> bool:
     return low > 0 and is_skewed and name not in domain.levels
 
 
-def engine_inputs(names: Sequence[str], sample: Sample, domain: Domain) -> list[Expression]:
+def engine_inputs(names: Sequence[str], sample: WeightedSample, domain: Domain) -> list[Expression]:
     """Each input over its median, and the standardised logarithm of a wide one.
 
     Engines draw constants near 1, and find little among inputs such as 1e-4 and 1e9.
@@ -42,7 +42,7 @@ def engine_inputs(names: Sequence[str], sample: Sample, domain: Domain) -> list[
     return inputs
 
 
-def of_unit_size(expression: Expression, sample: Sample) -> Expression:
+def of_unit_size(expression: Expression, sample: WeightedSample) -> Expression:
     """The expression over its median size, or over its greatest if it is mostly next to nothing."""
     sizes = np.abs(sample.predict(expression))
     median, greatest = float(np.median(sizes)), max(float(sizes.max()), 1e-300)
@@ -50,7 +50,7 @@ def of_unit_size(expression: Expression, sample: Sample) -> Expression:
     return Expression(Sum({expression.nodes: 1 / typical}).nodes())
 
 
-def bent(formula: Expression, sample: Sample) -> Iterator[Nodes]:
+def bent(formula: Expression, sample: WeightedSample) -> Iterator[Nodes]:
     """Each pair of a formula's terms multiplied, and the whole with a floor or a ceiling."""
     if (parts := as_sum(formula)) is None or not parts.weights:
         return
@@ -60,7 +60,7 @@ def bent(formula: Expression, sample: Sample) -> Iterator[Nodes]:
         yield (*Sum(parts.weights).scaled(rate / spread).nodes(), Operator.EXP)
 
 
-def plain_terms(names: Sequence[str], sample: Sample, domain: Domain) -> Iterator[Nodes]:
+def plain_terms(names: Sequence[str], sample: WeightedSample, domain: Domain) -> Iterator[Nodes]:
     """Slopes, peaks and plateaus in one input, or in the product or ratio of two.
 
     These are the usual shapes of a hyperparameter's effect, and trying them all costs less than
@@ -82,7 +82,7 @@ def plain_terms(names: Sequence[str], sample: Sample, domain: Domain) -> Iterato
 
 
 def variations(
-    term: Nodes, names: Sequence[str], sample: Sample, domain: Domain
+    term: Nodes, names: Sequence[str], sample: WeightedSample, domain: Domain
 ) -> Iterator[Nodes]:
     """The term with one more input: as its factor, or as a factor of one of its own inputs."""
     for name in names:
@@ -115,14 +115,14 @@ def _as_factors(name: str, domain: Domain) -> Iterator[Nodes]:
         yield (1.0, name, Operator.SUBTRACT)
 
 
-def _centred(name: str, sample: Sample, domain: Domain) -> Nodes:
+def _centred(name: str, sample: WeightedSample, domain: Domain) -> Nodes:
     if name in domain.levels:
         return (name,)
     base: Nodes = (name, Operator.LOG) if spans_decades(name, domain) else (name,)
     return Sum({base: 1.0}, -float(sample.predict(Expression(base)).mean())).nodes()
 
 
-def _single_curves(name: str, sample: Sample) -> Iterator[Nodes]:
+def _single_curves(name: str, sample: WeightedSample) -> Iterator[Nodes]:
     """The shapes that need no positive input. A count such as of layers may well start at 0."""
     yield from ((name, op) for op in (Operator.SQRT, Operator.SQUARE))
     for bend in _bends((name,), sample, _BENDS):
@@ -132,7 +132,7 @@ def _single_curves(name: str, sample: Sample) -> Iterator[Nodes]:
             yield (1.0, name, bend, Operator.ADD, Operator.DIVIDE)
 
 
-def _curves(base: Nodes, sample: Sample, shares: Sequence[float]) -> Iterator[Nodes]:
+def _curves(base: Nodes, sample: WeightedSample, shares: Sequence[float]) -> Iterator[Nodes]:
     """The shapes of something positive, each with its bend at a few places."""
     yield from ((*base, Operator.LOG), (*base, Operator.SQRT), (1.0, *base, Operator.DIVIDE))
     yield (1.0, *base, Operator.SQRT, Operator.DIVIDE)
@@ -143,12 +143,12 @@ def _curves(base: Nodes, sample: Sample, shares: Sequence[float]) -> Iterator[No
         yield (*Sum({base: -1 / bend}).nodes(), Operator.EXP)
 
 
-def _bends(base: Nodes, sample: Sample, shares: Sequence[float]) -> list[float]:
+def _bends(base: Nodes, sample: WeightedSample, shares: Sequence[float]) -> list[float]:
     bends: list[float] = np.unique(np.quantile(sample.predict(Expression(base)), shares)).tolist()
     return bends
 
 
-def cost_sums(names: Sequence[str], sample: Sample, domain: Domain) -> Iterator[Expression]:
+def cost_sums(names: Sequence[str], sample: WeightedSample, domain: Domain) -> Iterator[Expression]:
     """For a target that is the logarithm of a time: that of a sum of costs, ever more of them."""
     amounts = [name for name in names if domain.ranges[name][0] >= 0]
     terms: list[Nodes] = [(name,) for name in amounts]

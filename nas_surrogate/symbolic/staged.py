@@ -10,20 +10,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import fdtrc
+from scipy.stats import rankdata
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.symbolic import shapes
 from nas_surrogate.symbolic.algebra import Sum, as_sum, simplify, substitute
-from nas_surrogate.symbolic.clock import Clock
-from nas_surrogate.symbolic.constants import tune
 from nas_surrogate.symbolic.domain import Domain
-from nas_surrogate.symbolic.engine import Engine, Task
-from nas_surrogate.symbolic.front import Front
-from nas_surrogate.symbolic.relevance import related, without_twins
-from nas_surrogate.symbolic.sample import Sample
-from nas_surrogate.symbolic.terms import terms_of
+from nas_surrogate.symbolic.engine import Deadline, Engine, EngineTask
+from nas_surrogate.symbolic.fitting import WeightedSample, tune
+from nas_surrogate.symbolic.front import ParetoFront, terms_of
 
 _STAGE_SIZES = (3, 5)
 _MIN_GAIN = 0.05
@@ -33,9 +31,13 @@ _N_REFITTED = 3
 _N_NEW_INPUTS = 3
 _MAX_NEW_PAIRED = 6
 
+# Lenient, as an input must still earn its term: this many pass by chance, on average.
+_N_BY_CHANCE = 1.0
+_TWIN_CORRELATION = 0.95
+
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class StagePlan:
     """What one staged search may use and spend.
 
     Attributes:
@@ -62,7 +64,7 @@ class Stage(NamedTuple):
     r2: float
 
 
-class Search:
+class StagedSearch:
     """One run of the stages.
 
     Attributes:
@@ -73,24 +75,24 @@ class Search:
 
     def __init__(
         self,
-        sample: Sample,
+        sample: WeightedSample,
         domain: Domain,
-        plan: Plan,
+        plan: StagePlan,
         engine: Engine,
-        clock: Clock,
+        deadline: Deadline,
         seed: Sequence[int],
     ) -> None:
-        self.front = Front(sample, domain, plan.max_nodes)
+        self.front = ParetoFront(sample, domain, plan.max_nodes)
         self.stages: list[Stage] = []
         self.n_from_engine = 0
         self._sample, self._domain, self._plan = sample, domain, plan
-        self._engine, self._clock = engine, clock
+        self._engine, self._deadline = engine, deadline
         self._rng = np.random.default_rng(seed)
         self._names: list[str] = []
         self._n_turns: Counter[str] = Counter()
 
     def run(self) -> None:
-        """Go through the stages, or as many as the clock allows."""
+        """Go through the stages, or as many as the deadline allows."""
         plan = self._plan
         order = without_twins(list(dict.fromkeys([*plan.kept, *plan.ranked])), self._sample)
         for size in _STAGE_SIZES:
@@ -100,15 +102,15 @@ class Search:
         if not self._names:
             return
         for number in range(plan.n_rounds):
-            if not self._clock.is_over():
+            if not self._deadline.is_over():
                 self._search_for_term(number)
-        if not self._clock.is_over():
+        if not self._deadline.is_over():
             self.front.squeeze()
         self._record(self._names)
 
     def _stage(self, names: list[str]) -> None:
         # The first stage makes a formula from plain terms, however little time there is.
-        if set(names) <= set(self._names) or (self.stages and self._clock.is_over()):
+        if set(names) <= set(self._names) or (self.stages and self._deadline.is_over()):
             return
         self._admit(names)
         self._ask_engine(names, self._sample.target, self._plan.max_nodes)
@@ -136,7 +138,7 @@ class Search:
         # Given the terms as inputs, the engine can build on them without finding them again.
         built = [Expression(term) for term in parts.weights if len(term) > 2] if parts else []
         self._ask_engine(names, missed, min(_NODES_PER_TERM, self._plan.max_nodes), built)
-        if (number % 2 or number == self._plan.n_rounds - 1) and not self._clock.is_over():
+        if (number % 2 or number == self._plan.n_rounds - 1) and not self._deadline.is_over():
             self.front.trim(n_tried=3)
 
     def _admit(self, names: Sequence[str]) -> None:
@@ -159,15 +161,15 @@ class Search:
         offered = shapes.engine_inputs(names, rows, self._domain)
         offered += [shapes.of_unit_size(term, rows) for term in built]
         inputs = {f"x{index}": expression for index, expression in enumerate(offered)}
-        task = Task(
+        task = EngineTask(
             columns={name: rows.predict(expression) for name, expression in inputs.items()},
             target=(rows.target - rows.mean) / (math.sqrt(rows.variance) or 1.0),
             max_nodes=max_nodes,
             n_iterations=self._plan.n_iterations,
             seed=int(self._rng.integers(2**31)),
-            deadline=self._clock.deadline,
+            deadline=self._deadline.at,
         )
-        found = self._engine.search(task) if rows.variance and not self._clock.is_over() else []
+        found = self._engine.search(task) if rows.variance and not self._deadline.is_over() else []
         self.n_from_engine += len(found)
         named = (self._domain.straighten(substitute(one, inputs)) for one in found)
         usable = list(filter(None, map(simplify, named)))
@@ -184,3 +186,38 @@ class Search:
     def _record(self, names: Sequence[str]) -> None:
         error = self.front.points()[-1].error
         self.stages.append(Stage(tuple(names), 1 - error / (self._sample.variance or 1.0)))
+
+
+def related(names: Sequence[str], values: Floats, sample: WeightedSample) -> list[str]:
+    """The inputs across whose quantiles ``values`` differ, the clearest first."""
+    centred = values - sample.weights @ values
+    total = float(sample.weights @ np.square(centred))
+    found = []
+    for name in names if total else ():
+        column = sample.columns[name]
+        edges = np.unique(np.quantile(column, np.linspace(0, 1, 6)))
+        bins = np.searchsorted(edges[:-1] if len(edges) > 2 else edges[:1], column)
+        mass = np.bincount(bins, sample.weights)
+        sums = np.bincount(bins, sample.weights * centred)
+        share = min(float(np.square(sums[mass > 0]) @ (1 / mass[mass > 0])) / total, 1 - 1e-12)
+        n_between = int((mass > 0).sum()) - 1
+        n_within = sample.n_independent - n_between - 1
+        if n_between and n_within > 0:
+            ratio = share / n_between / ((1 - share) / n_within)
+            if fdtrc(n_between, n_within, ratio) < _N_BY_CHANCE / len(names):
+                found.append((-share, name))
+    return [name for _, name in sorted(found)]
+
+
+def without_twins(names: Sequence[str], sample: WeightedSample) -> list[str]:
+    """The inputs in order, less each that ranks the rows much as an earlier one does.
+
+    A model's parameters, MACs and FLOPs would otherwise fill a stage with one fact.
+    """
+    ranks: dict[str, Floats] = {}
+    for name in names:
+        own = rankdata(sample.columns[name]) - (len(sample) + 1) / 2
+        own /= np.linalg.norm(own) or 1.0
+        if all(abs(own @ other) < _TWIN_CORRELATION for other in ranks.values()):
+            ranks[name] = own
+    return list(ranks)

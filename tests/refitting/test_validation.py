@@ -5,17 +5,15 @@ from sklearn.metrics import r2_score
 
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.refitting import splits
-from nas_surrogate.refitting.choice import choose_length, choose_size, shrunk
-from nas_surrogate.refitting.confounding import describe_input_size, variance_inflation
-from nas_surrogate.refitting.effort import LENGTHS, Effort
-from nas_surrogate.refitting.findings import Comparison, Convergence
 from nas_surrogate.refitting.problem import Problem
+from nas_surrogate.refitting.result import Comparison, Convergence
 from nas_surrogate.refitting.scoring import Scorer
+from nas_surrogate.refitting.searches import LENGTHS, SearchBudget, choose_length
 from nas_surrogate.refitting.sources.gather import gather
-from nas_surrogate.refitting.validation import HeldOut
-from nas_surrogate.refitting.verdict import judge
+from nas_surrogate.refitting.validation import HeldOut, choose_size, shrunk
+from nas_surrogate.refitting.verdict import describe_input_size, judge, variance_inflation
 from nas_surrogate.symbolic.domain import Domain
-from nas_surrogate.symbolic.front import Point
+from nas_surrogate.symbolic.front import ParetoPoint
 
 
 def curves(n_trials=120, n_epochs=4, **options):
@@ -105,7 +103,7 @@ def test_rank_correlation_gives_no_credit_for_the_epoch():
 def choose(problem, sizes, training_errors, residuals):
     """The choice among the mean and formulas that miss held-out rows by these residuals."""
     points = zip((1, *sizes), (1.0, *training_errors), strict=True)
-    front = [Point(size, error, error, parse("0")) for size, error in points]
+    front = [ParetoPoint(size, error, error, parse("0")) for size, error in points]
     predicted = np.array([np.full(len(problem), problem.y.mean()), *(problem.y + residuals)])
     return choose_size(front, predicted, problem, np.ones(len(problem), bool))
 
@@ -156,7 +154,9 @@ def test_the_length_is_the_best_that_does_not_overfit(scores, expected):
 
 
 def test_more_time_buys_longer_searches():
-    short, long = (Effort(seconds=s, n_rows=2000, seconds_per_iteration=0.0026) for s in (1, 60))
+    short, long = (
+        SearchBudget(seconds=s, n_rows=2000, seconds_per_iteration=0.0026) for s in (1, 60)
+    )
     assert short.lengths()[-1] < 50
     assert long.lengths() == list(LENGTHS)
 

@@ -15,8 +15,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nas_surrogate.symbolic import pysr, pysr_process
-from nas_surrogate.symbolic.engine import Task
+from nas_surrogate.symbolic import pysr
+from nas_surrogate.symbolic.engine import EngineTask
 from nas_surrogate.symbolic.pysr import PYTHON_VARIABLE, PySREngine, read_front
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Reads processes from /proc.")
@@ -80,7 +80,7 @@ def python(tmp_path, monkeypatch):
 
 
 def task(seed=ANSWER, *, max_nodes=30, seconds=None):
-    return Task(
+    return EngineTask(
         columns={"a": np.arange(4.0), "b": np.ones(4)},
         target=np.arange(4.0),
         max_nodes=max_nodes,
@@ -174,7 +174,7 @@ def test_a_dask_worker_keeps_one_process_and_takes_it_along(python, tmp_path):
 
 
 def test_an_idle_process_ends_by_itself(python, monkeypatch):
-    monkeypatch.setattr(pysr_process, "_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(pysr, "_IDLE_SECONDS", 0.05)
     engine = PySREngine(python)
     pid = pid_of(engine.search(task()))
     assert_all_end([pid])
@@ -182,7 +182,7 @@ def test_an_idle_process_ends_by_itself(python, monkeypatch):
 
 
 def test_threads_share_a_bounded_pool(python, monkeypatch):
-    monkeypatch.setattr(pysr_process, "_MAX_WORKERS", 2)
+    monkeypatch.setattr(pysr, "_MAX_WORKERS", 2)
     with ThreadPoolExecutor(6) as threads:
         fronts = list(threads.map(PySREngine(python).search, [task()] * 12))
     assert all(len(front) == 3 for front in fronts)
@@ -196,13 +196,13 @@ def test_the_deadline_gives_the_front_so_far(python, monkeypatch):
     pid = pid_of(engine.search(task()))
     # The deadline passes when the search has hung, however long it takes to get there.
     hanging = Path(os.environ["HANGING"])
-    clock = SimpleNamespace(time=lambda: math.inf if hanging.exists() else 0)
+    clock = SimpleNamespace(sleep=time.sleep, time=lambda: math.inf if hanging.exists() else 0)
     monkeypatch.setattr(pysr, "time", clock)
     assert pid_of(engine.search(task(HANG, seconds=3600))) == pid
 
 
 def test_closing_ends_running_and_waiting_searches(python, monkeypatch):
-    monkeypatch.setattr(pysr_process, "_MAX_WORKERS", 1)
+    monkeypatch.setattr(pysr, "_MAX_WORKERS", 1)
     engine = PySREngine(python)
     with ThreadPoolExecutor(2) as threads:
         running = threads.submit(engine.search, task(HANG))

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from nas_surrogate.symbolic import pysr
-from nas_surrogate.symbolic.engine import Task
+from nas_surrogate.symbolic.engine import EngineTask
 from nas_surrogate.symbolic.pysr import PYTHON_VARIABLE, PySREngine
 
 RELEASES_VARIABLE = "NAS_SURROGATE_PYSR_RELEASES"
@@ -34,7 +34,7 @@ def engine():
 def task(**changes):
     x0, x1, x2 = np.random.default_rng(0).uniform(0.5, 2, (3, 200))
     columns = {"x0": x0, "x1": x1, "x2": x2}
-    plain = Task(
+    plain = EngineTask(
         columns=columns, target=1.5 * np.log(x2) + x0, max_nodes=15, n_iterations=50, seed=0
     )
     return dataclasses.replace(plain, **changes)

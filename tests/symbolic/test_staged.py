@@ -4,27 +4,23 @@ import numpy as np
 import pytest
 
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.symbolic.clock import Clock
-from nas_surrogate.symbolic.constants import tune
 from nas_surrogate.symbolic.domain import Domain
-from nas_surrogate.symbolic.engine import Task
-from nas_surrogate.symbolic.front import Front
-from nas_surrogate.symbolic.operon import OperonEngine
-from nas_surrogate.symbolic.sample import Sample
+from nas_surrogate.symbolic.engine import Deadline, EngineTask, OperonEngine
+from nas_surrogate.symbolic.fitting import WeightedSample, tune
+from nas_surrogate.symbolic.front import ParetoFront, TermLibrary
 from nas_surrogate.symbolic.shapes import of_unit_size
-from nas_surrogate.symbolic.staged import Plan, Search
-from nas_surrogate.symbolic.terms import Library
+from nas_surrogate.symbolic.staged import StagedSearch, StagePlan
 
 
 def sample_of(text, names="abc", *, n_rows=300, noise=0.0):
     rng = np.random.default_rng(0)
     columns = {name: rng.uniform(0.5, 3, n_rows) for name in names}
     target = parse(text).evaluate(columns) + rng.normal(0, noise, n_rows)
-    return Sample(columns, target, np.full(n_rows, 1 / n_rows), n_rows)
+    return WeightedSample(columns, target, np.full(n_rows, 1 / n_rows), n_rows)
 
 
-def run(sample, ranked, *, n_rounds=0, clock=None, is_cost=False):
-    plan = Plan(
+def run(sample, ranked, *, n_rounds=0, deadline=None, is_cost=False):
+    plan = StagePlan(
         always=[],
         ranked=ranked,
         kept=ranked,
@@ -33,7 +29,9 @@ def run(sample, ranked, *, n_rounds=0, clock=None, is_cost=False):
         n_rounds=n_rounds,
         is_cost=is_cost,
     )
-    search = Search(sample, Domain(sample.columns), plan, OperonEngine(), clock or Clock(), [0])
+    search = StagedSearch(
+        sample, Domain(sample.columns), plan, OperonEngine(), deadline or Deadline(), [0]
+    )
     search.run()
     return search
 
@@ -41,7 +39,7 @@ def run(sample, ranked, *, n_rounds=0, clock=None, is_cost=False):
 def task_of(sample, **options):
     columns = {f"x{index}": x for index, x in enumerate(sample.columns.values())}
     defaults = {"max_nodes": 20, "n_iterations": 100, "seed": 1}
-    return Task(columns=columns, target=sample.target, **{**defaults, **options})
+    return EngineTask(columns=columns, target=sample.target, **{**defaults, **options})
 
 
 def test_operon_is_repeatable_and_its_trees_are_read_in_the_right_order():
@@ -77,8 +75,8 @@ def test_tuning_finds_the_constants(truth, start):
 
 def test_a_pole_between_the_rows_is_refused_though_the_fit_is_exact():
     a = np.r_[np.linspace(0, 0.9, 30), np.linspace(1.1, 2, 30)]
-    sample = Sample({"a": a}, 1 / (a - 1), np.full(60, 1 / 60), 60)
-    front = Front(sample, Domain(sample.columns), 30)
+    sample = WeightedSample({"a": a}, 1 / (a - 1), np.full(60, 1 / 60), 60)
+    front = ParetoFront(sample, Domain(sample.columns), 30)
     front.offer(parse("1/(a - 1)"))
     assert ([point.n_nodes for point in front.points()], front.n_refused) == ([1], 1)
 
@@ -108,12 +106,12 @@ def test_a_time_is_found_as_a_sum_of_costs():
 
 
 def test_with_no_time_there_is_still_a_formula():
-    search = run(sample_of("2*log(a) + b"), list("abc"), n_rounds=4, clock=Clock(0.0))
+    search = run(sample_of("2*log(a) + b"), list("abc"), n_rounds=4, deadline=Deadline(0.0))
     assert (search.n_from_engine, search.stages[-1].r2) == (0, pytest.approx(1))
 
 
 def front_of(sample, terms, max_nodes, domain=None):
-    front = Front(sample, domain or Domain(sample.columns), max_nodes)
+    front = ParetoFront(sample, domain or Domain(sample.columns), max_nodes)
     front.add_terms(parse(term).nodes for term in terms)
     front.recombine(n_tuned=1)
     return front
@@ -132,8 +130,10 @@ def test_a_term_is_fragile_if_it_would_spike_at_a_new_mix_of_the_inputs():
     rng = np.random.default_rng(0)
     a = np.exp(rng.normal(size=60))
     b = a * rng.uniform(1, 2, 60)
-    sample = Sample({"a": a, "b": b}, a / b + rng.normal(0, 0.1, 60), np.full(60, 1 / 60), 60)
-    library = Library(sample, Domain(sample.columns))
+    sample = WeightedSample(
+        {"a": a, "b": b}, a / b + rng.normal(0, 0.1, 60), np.full(60, 1 / 60), 60
+    )
+    library = TermLibrary(sample, Domain(sample.columns))
     # On the rows both are tame, as a and b rise together there.
     ratio, alone = (library.fragility(parse(text).nodes) for text in ("a/b", "log(a)"))
     assert alone < 0.05 < 10 < ratio
@@ -142,8 +142,8 @@ def test_a_term_is_fragile_if_it_would_spike_at_a_new_mix_of_the_inputs():
 def test_a_larger_formula_must_fit_better_and_not_only_be_tamer():
     rng = np.random.default_rng(0)
     a = np.r_[rng.uniform(0.5, 1.5, 297), 10, 11, 12]
-    sample = Sample({"a": a}, a * a + rng.normal(0, 0.1, 300), np.full(300, 1 / 300), 300)
-    front = Front(sample, Domain(sample.columns), 30)
+    sample = WeightedSample({"a": a}, a * a + rng.normal(0, 0.1, 300), np.full(300, 1 / 300), 300)
+    front = ParetoFront(sample, Domain(sample.columns), 30)
     front.offer(parse("square(a)"))
     small = front.points()[-1]
     front._best[20] = small._replace(n_nodes=20, cost=small.error)
@@ -153,13 +153,13 @@ def test_a_larger_formula_must_fit_better_and_not_only_be_tamer():
 
 def test_a_rate_is_also_offered_as_its_distance_from_one():
     gaps = 10 ** np.random.default_rng(0).uniform(-4, -0.1, 200)
-    sample = Sample({"beta": 1 - gaps}, np.log(gaps), np.full(200, 1 / 200), 200)
-    assert run(sample, ["beta"], clock=Clock(0.0)).stages[-1].r2 == pytest.approx(1)
+    sample = WeightedSample({"beta": 1 - gaps}, np.log(gaps), np.full(200, 1 / 200), 200)
+    assert run(sample, ["beta"], deadline=Deadline(0.0)).stages[-1].r2 == pytest.approx(1)
 
 
 def test_two_epochs_are_carried_on_by_their_logarithm():
     epoch = np.tile([1.0, 5.0], 30)
-    sample = Sample({"epoch": epoch}, np.log(epoch), np.full(60, 1 / 60), 60)
+    sample = WeightedSample({"epoch": epoch}, np.log(epoch), np.full(60, 1 / 60), 60)
     front = front_of(sample, ["epoch", "log(epoch)"], 30, Domain({"epoch": np.r_[epoch, 50]}))
     front.trim(n_tried=3)
     assert front.points()[-1].expression.evaluate({"epoch": 50}) == pytest.approx(np.log(50))

@@ -1,8 +1,11 @@
-"""Fits the constants of a formula by least squares."""
+"""The weighted rows that formulas are fitted to, and the least-squares fit of their constants."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,6 @@ from scipy.optimize import least_squares
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression, Node
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.symbolic.sample import Sample
 
 # For each operator, its derivative by each operand, from its result and its operands.
 _SLOPES: dict[Operator, Callable[..., tuple[Any, ...]]] = {
@@ -29,7 +31,59 @@ _SLOPES: dict[Operator, Callable[..., tuple[Any, ...]]] = {
 }
 
 
-def tune(expression: Expression, sample: Sample, *, n_steps: int = 10) -> Expression:
+@dataclass(frozen=True, eq=False)
+class WeightedSample:
+    """Inputs and a target.
+
+    Attributes:
+        weights: How much each row counts. They add up to 1.
+        n_independent: How many of the rows are separate evidence, such as the number of runs.
+    """
+
+    columns: Mapping[str, Floats]
+    target: Floats
+    weights: Floats
+    n_independent: int
+
+    def __len__(self) -> int:
+        return len(self.target)
+
+    @cached_property
+    def mean(self) -> float:
+        """The target's mean."""
+        return float(self.weights @ self.target)
+
+    @cached_property
+    def variance(self) -> float:
+        """The target's variance."""
+        return float(self.weights @ np.square(self.target - self.mean))
+
+    def predict(self, expression: Expression) -> Floats:
+        """The expression's value in each row."""
+        return np.broadcast_to(expression.evaluate(self.columns), len(self))
+
+    def error(self, expression: Expression) -> float:
+        """The mean squared error, which is infinite if some row has no value."""
+        with np.errstate(over="ignore"):
+            error = float(self.weights @ np.square(self.predict(expression) - self.target))
+        return error if math.isfinite(error) else math.inf
+
+    def draw(self, n_rows: int, rng: np.random.Generator) -> WeightedSample:
+        """At most ``n_rows`` rows of equal weight, each drawn in proportion to its own."""
+        n_rows = min(n_rows, len(self))
+        # Evenly spaced draws repeat a row only if its weight demands it.
+        order = rng.permutation(len(self))
+        ends = np.cumsum(self.weights[order])
+        rows = order[np.searchsorted(ends, (np.arange(n_rows) + 0.5) / n_rows * ends[-1])]
+        return WeightedSample(
+            {name: column[rows] for name, column in self.columns.items()},
+            self.target[rows],
+            np.full(n_rows, 1 / n_rows),
+            min(self.n_independent, n_rows),
+        )
+
+
+def tune(expression: Expression, sample: WeightedSample, *, n_steps: int = 10) -> Expression:
     """The expression with better constants, or as it was if none are found."""
     nodes = list(expression.nodes)
     places = [index for index, node in enumerate(nodes) if isinstance(node, float)]
@@ -65,7 +119,7 @@ def tune(expression: Expression, sample: Sample, *, n_steps: int = 10) -> Expres
         return expression
 
 
-def _forward(nodes: Sequence[Node], sample: Sample) -> tuple[list[Any], list[list[int]]]:
+def _forward(nodes: Sequence[Node], sample: WeightedSample) -> tuple[list[Any], list[list[int]]]:
     """Each node's value, and the places of its operands."""
     values: list[Any] = []
     operands: list[list[int]] = []
@@ -82,7 +136,7 @@ def _forward(nodes: Sequence[Node], sample: Sample) -> tuple[list[Any], list[lis
     return values, operands
 
 
-def _backward(nodes: Sequence[Node], sample: Sample, scale: Floats) -> dict[int, Floats]:
+def _backward(nodes: Sequence[Node], sample: WeightedSample, scale: Floats) -> dict[int, Floats]:
     """The derivative of the whole by each node, times ``scale``."""
     values, operands = _forward(nodes, sample)
     slopes = {len(nodes) - 1: scale}

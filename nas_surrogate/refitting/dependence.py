@@ -1,20 +1,28 @@
-"""The maximal information coefficient, by ApproxMaxMI (Reshef et al. 2011, supplement).
+"""Measures of any shape of dependence, with their tests: distance correlation and MIC.
 
-One axis is cut into rows of equal counts, and dynamic programming finds the columns that share
-the most information with them. MIC is the best such score, normalised, over all grid sizes.
+Their inner loops are compiled with numba, so importing this needs the ``refit`` extra.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.refitting.screening.compiling import compiled
+from nas_surrogate._internal.imports import import_extra
+
+F = TypeVar("F", bound=Callable[..., Any])
+Counts = NDArray[np.int64]
+DcorMethod = Literal["built-in", "dcor"]
+
+# Of standardised values. All but one being equal gives a variance of 0, up to rounding.
+_LEAST_VARIANCE = 1e-11
 
 N_PERMUTATIONS = 200
 
@@ -22,11 +30,122 @@ _GRID_EXPONENT = 0.6
 _CLUMP_FACTOR = 15
 _CHANCE_EXPONENT = 0.32  # Noise has a MIC of 0.19 at 300 rows, and 0.078 at 5,000.
 
-Counts = NDArray[np.int64]
+
+def _compiled(function: F) -> F:
+    """The function as machine code that releases the GIL, cached on disk where that is possible."""
+    numba = import_extra("numba", extra="refit")
+    # Without the promise of no NaN, a running maximum cannot use vector instructions.
+    options = {"nogil": True, "error_model": "numpy", "fastmath": {"nnan", "nsz"}}
+    try:
+        return cast(F, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # Neither the install nor the home folder can be written to.
+        return cast(F, numba.njit(**options)(function))
+
+
+class DistanceCorrelation(NamedTuple):
+    """Distance correlation (Székely, Rizzo and Bakirov 2007), and its tests.
+
+    Attributes:
+        value: From 0 for independence to 1 for a straight line.
+        t_test_p: By Székely and Rizzo (2013). For single columns it is too small in the tail.
+        chi_square_p: By Shen, Panda and Vogelstein (2022), which errs on the large side.
+    """
+
+    value: float
+    t_test_p: float
+    chi_square_p: float
+
+
+def distance_correlation(
+    x: Floats, y: Floats, method: DcorMethod = "built-in"
+) -> DistanceCorrelation:
+    """In O(n log n), for four or more rows of two columns that vary."""
+    covariances = _dcor_covariances if method == "dcor" else _distance_covariances
+    plain, unbiased = covariances(standardised(x), standardised(y))
+    value = math.sqrt(np.clip(plain[0] / math.sqrt(plain[1] * plain[2]), 0.0, 1.0))
+    r = 0.0
+    if min(unbiased[1:]) >= _LEAST_VARIANCE:
+        r = float(np.clip(unbiased[0] / math.sqrt(unbiased[1] * unbiased[2]), -1.0, 1.0))
+    degrees = len(x) * (len(x) - 3) / 2 - 1
+    t = r * math.sqrt(degrees / (1 - r**2)) if abs(r) < 1 else r * math.inf
+    chi_square = max(len(x) * r + 1, 0.0)
+    return DistanceCorrelation(
+        value, float(special.stdtr(degrees, -t)), float(special.chdtrc(1, chi_square))
+    )
+
+
+def standardised(values: Floats) -> Floats:
+    """With mean 0 and variance 1, or all 0. An offset would make the running sums cancel."""
+    if values.min() == values.max():
+        return np.zeros(len(values))
+    # A power of two scales exactly, and keeps the squares finite.
+    scaled = np.ldexp(values, -math.frexp(np.abs(values).max())[1])
+    centred = scaled - scaled.mean()
+    return centred / centred.std()
+
+
+def _distance_covariances(x: Floats, y: Floats) -> tuple[Floats, Floats]:
+    """Squared, of x with y, x with x and y with y: the plain estimates, then the unbiased ones."""
+    n, by_x, by_y = len(x), np.argsort(x), np.argsort(y)
+    a, b = _distance_sums(x, by_x), _distance_sums(y, by_y)
+    crossed = _sum_of_distance_products(x[by_x], y[by_x], np.argsort(by_y)[by_x], np.zeros((n, 4)))
+    pairs = np.array([crossed, 2 * n**2 * x.var(), 2 * n**2 * y.var()])
+    rows = np.array([a @ b, a @ a, b @ b])
+    totals = np.array([a.sum() * b.sum(), a.sum() ** 2, b.sum() ** 2])
+    plain = (pairs - 2 * rows / n + totals / n**2) / n**2
+    return plain, (pairs - 2 * rows / (n - 2) + totals / ((n - 1) * (n - 2))) / (n * (n - 3))
+
+
+def _dcor_covariances(x: Floats, y: Floats) -> tuple[Floats, Floats]:
+    """The same by the dcor package, whose import compiles for 10 to 40 s in every process."""
+    dcor = import_extra("dcor", extra="refit")
+    both = (f(x, y, method="avl") for f in (dcor.distance_stats_sqr, dcor.u_distance_stats_sqr))
+    plain, unbiased = (np.array([s.covariance_xy, s.variance_x, s.variance_y]) for s in both)
+    return plain, unbiased
+
+
+def _distance_sums(x: Floats, order: NDArray[np.intp]) -> Floats:
+    """Each value's summed distance to all the others."""
+    ascending, sums = x[order], np.empty(len(x))
+    running = np.cumsum(ascending)
+    sums[order] = (2 * np.arange(1, len(x) + 1) - len(x)) * ascending + running[-1] - 2 * running
+    return sums
+
+
+@_compiled
+def _sum_of_distance_products(x: Floats, y: Floats, y_rank: Counts, tree: Floats) -> float:
+    """The sum of |x_i - x_j| |y_i - y_j| over all i and j, for points in order of x.
+
+    A pair gives (x_i - x_j)(y_i - y_j), negated if it is discordant. A Fenwick tree by y's rank,
+    which starts as zeros, holds the sums of 1, x, y and xy over the points so far (Huo and Székely
+    2016).
+    """
+    n, concordant = len(x), 0.0
+    sum_x = sum_y = sum_xy = 0.0
+    for i in range(n):
+        xy, node = x[i] * y[i], y_rank[i] - 1
+        while node >= 0:
+            sums = tree[node]
+            concordant += sums[0] * xy - sums[1] * y[i] - sums[2] * x[i] + sums[3]
+            node = (node & (node + 1)) - 1
+        node = y_rank[i]
+        while node < n:
+            tree[node, 0] += 1.0
+            tree[node, 1] += x[i]
+            tree[node, 2] += y[i]
+            tree[node, 3] += xy
+            node |= node + 1
+        sum_x, sum_y, sum_xy = sum_x + x[i], sum_y + y[i], sum_xy + xy
+    return 2 * (2 * concordant - (n * sum_xy - sum_x * sum_y))
 
 
 def mic(x: Floats, y: Floats) -> float:
-    """From 0 to 1, which any noiseless function reaches. Chance alone gives 0.24 at 100 rows."""
+    """The maximal information coefficient, by ApproxMaxMI (Reshef et al. 2011, supplement).
+
+    One axis is cut into rows of equal counts, and dynamic programming finds the columns that share
+    the most information with them. MIC is the best such score, normalised, over all grid sizes. It
+    runs from 0 to 1, which any noiseless function reaches. Chance alone gives 0.24 at 100 rows.
+    """
     n = len(x)
     max_cells = max(int(n**_GRID_EXPONENT), 4)
     k_log_k = special.xlogy(np.arange(n + 1), np.arange(n + 1))
@@ -68,7 +187,7 @@ def _null(n_rows: int, seed: int) -> Floats:
     return np.array([mic(ranks, rng.permutation(ranks)) for _ in range(N_PERMUTATIONS)])
 
 
-@compiled
+@_compiled
 def _best_score(
     x_ties: Counts, y_ties: Counts, y_level: Counts, max_cells: int, k_log_k: Floats
 ) -> float:
@@ -125,7 +244,7 @@ def _best_score(
     return best
 
 
-@compiled
+@_compiled
 def _equipartition(sizes: Counts, n_blocks: int, n: int, n_parts: int, part: Counts) -> int:
     """Put consecutive blocks of ``n`` points in all into even parts. Returns how many it made."""
     current, filled, left = 0, 0, n
@@ -142,7 +261,7 @@ def _equipartition(sizes: Counts, n_blocks: int, n: int, n_parts: int, part: Cou
     return current + 1
 
 
-@compiled
+@_compiled
 def _find_clumps(x_ties: Counts, row: Counts, clumps: Counts) -> int:
     """The sizes of the runs that no best column splits: points in one row, or with one x."""
     n_clumps, start, previous = 0, 0, -1
@@ -160,7 +279,7 @@ def _find_clumps(x_ties: Counts, row: Counts, clumps: Counts) -> int:
     return n_clumps
 
 
-@compiled
+@_compiled
 def _optimise_columns(
     below: Counts,
     n_rows: int,

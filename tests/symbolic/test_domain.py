@@ -7,7 +7,7 @@ import pytest
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.symbolic.poles import bounds, find_pole
+from nas_surrogate.symbolic.domain import bounds, find_pole
 
 RANGES = {"x": (-1, 2), "y": (0, 1), "wide": (1e-4, 1e6), "flag": (0, 1), "k": (1, 7)}
 LEVELS = {"flag": [0, 1], "k": [7, 1, 3, 5]}

@@ -9,9 +9,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from nas_surrogate.refitting.screening import distance, screen
-from nas_surrogate.refitting.screening.mic import from_subsample, mic, permutation_test
-from nas_surrogate.refitting.screening.pooling import random_effects
+from nas_surrogate.refitting.dependence import (
+    distance_correlation,
+    from_subsample,
+    mic,
+    permutation_test,
+)
+from nas_surrogate.refitting.screening import random_effects, screen
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -42,24 +46,33 @@ def cosine(a, b):
 def test_dcor_and_its_tests_follow_their_definitions(seed):
     x, y = pair(seed)
     expected = math.sqrt(cosine(double_centred(x), double_centred(y)))
-    assert distance.distance_correlation(x, y) == pytest.approx(expected)
+    found = distance_correlation(x, y)
+    assert found.value == pytest.approx(expected)
     r, degrees = cosine(u_centred(x), u_centred(y)), 60 * 57 / 2 - 1
     t = math.sqrt(degrees) * r / math.sqrt(1 - r**2)
-    assert distance.t_test(x, y) == pytest.approx(stats.t.sf(t, degrees))
-    assert distance.chi_square_test(x, y) == pytest.approx(stats.chi2.sf(60 * r + 1, 1))
+    assert found.t_test_p == pytest.approx(stats.t.sf(t, degrees))
+    assert found.chi_square_p == pytest.approx(stats.chi2.sf(60 * r + 1, 1))
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-300, 0), (1e300, 0), (1, 1e12)])
 def test_dcor_ignores_units(scale, offset):
     x, y = pair(1)
-    expected = distance.distance_correlation(x, y)
-    assert distance.distance_correlation(x * scale + offset, y) == pytest.approx(expected)
+    expected = distance_correlation(x, y)
+    assert distance_correlation(x * scale + offset, y) == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore:::numba", "ignore:::dcor")
+@pytest.mark.parametrize("seed", range(4))
+def test_the_dcor_package_agrees(seed):
+    x, y = pair(seed, 500)
+    expected = distance_correlation(x, y, "dcor")
+    assert distance_correlation(x, y) == pytest.approx(expected, rel=1e-7)
 
 
 def test_a_column_with_one_odd_value_is_no_evidence():
     x = np.zeros(50)
     x[0] = 1
-    assert distance.t_test(x, x) == pytest.approx(0.5)
+    assert distance_correlation(x, x).t_test_p == pytest.approx(0.5)
 
 
 def even_rows(y, n_rows):
@@ -151,12 +164,11 @@ def test_random_effects_by_arithmetic():
 
 def test_it_works_with_nowhere_to_cache_and_leaves_dcor_unimported():
     code = """
-import sys, numba, numpy as np
-njit = numba.njit
-from nas_surrogate.refitting.screening.distance import distance_correlation
-assert abs(distance_correlation(np.arange(9.0), -np.arange(9.0)) - 1) < 1e-9
-assert "dcor" not in sys.modules and numba.njit is njit
-assert sys.modules["_nas_surrogate_dcor__fast_dcov_avl"]._dyad_update_compiled.stats[0] is None
+import sys, numpy as np
+from nas_surrogate.refitting import dependence
+assert abs(dependence.distance_correlation(np.arange(9.0), -np.arange(9.0)).value - 1) < 1e-9
+assert "dcor" not in sys.modules
+assert dependence._sum_of_distance_products.stats.cache_path is None
 """
     # This locator serves only notebooks, so numba finds no folder, as in a read-only install.
     environment = os.environ | {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"}

@@ -7,24 +7,122 @@ import matplotlib
 import numpy as np
 import pytest
 
-from nas_surrogate.refitting.findings import FORMULA, Comparison, Convergence, Score, VerdictName
 from nas_surrogate.refitting.page import figure, svg
 from nas_surrogate.refitting.reports import rounded, write_report
-from nas_surrogate.refitting.screening import Screening
-from nas_surrogate.symbolic.staged import Stage
-from tests.refitting.report.accounts import (
-    account,
-    comparison,
-    findings,
-    formula,
-    front,
-    screening,
+from nas_surrogate.refitting.result import (
+    FORMULA,
+    Comparison,
+    Convergence,
+    Evidence,
+    Findings,
+    FrontPoint,
+    Score,
+    VerdictName,
 )
+from nas_surrogate.refitting.screening import Cell, Measure, Pooled, Screening
+from nas_surrogate.surrogates.base import Card
+from nas_surrogate.surrogates.formula import Formula
+from nas_surrogate.symbolic.staged import Stage
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 NAN = math.nan
 ODD = "</style><script>alert('x')</script><img src=\"//a\"> $a\\b$ &amp; {0} 学习率"
+
+
+def screening(names, groups=("mnist", "svhn"), note="MIC used 1,000 rows."):
+    strengths = dict(zip(names, np.linspace(0.7, 0.02, len(names)).tolist(), strict=True))
+    pooled = {
+        name: Pooled(
+            dcor=d, mic=d / 2, spearman=-d, i_squared=0.3, corrected_p=0, is_kept=d > 0.2, reason=""
+        )
+        for name, d in strengths.items()
+    }
+    cells = [
+        Cell(
+            input=name,
+            group=group,
+            epoch=epoch,
+            n_rows=300,
+            dcor=Measure(d, 0.001, 0.002 if d > 0.2 else 0.5),
+            mic=Measure(d / 2, 0.01, 0.02),
+            spearman=Measure(-d, 1e-30, 1e-28),
+            strict_p=0.01,
+        )
+        for group in groups
+        for epoch in (1.0, 20.0)
+        for name, d in strengths.items()
+    ]
+    return Screening(pooled=pooled, cells=cells, notes=[note])
+
+
+def formula(text="0.912345678 - 0.0123456*square(log(lr) + 5) - 2.5e-7*sqrt(width)/epoch", **card):
+    link = card.pop("link", "identity")
+    ranges = {"lr": (1e-4, 0.3), "width": (8, 512), "epoch": (1, 20)}
+    usual = {"name": "refit", "target": "accuracy", "direction": "maximize", "units": ""}
+    return Formula(text, Card(**usual | {"ranges": ranges} | card), link=link)
+
+
+def comparison(title="Cross-validation", baseline="ridge", part="mnist"):
+    return Comparison(
+        title=title,
+        method="Five folds, with a fresh search in each.",
+        scores={
+            FORMULA: {"R²": Score(0.812, 0.77, 0.85), "RMSE": Score(0.000412, 0.0004, 0.0005)},
+            baseline: {"R²": Score(-0.25), "RMSE": Score(0.00105)},
+        },
+        parts={part: {FORMULA: 0.7, baseline: 0.1}},
+    )
+
+
+def front(errors=(1.0, 0.5, 0.21, 0.2), chosen=2):
+    return [
+        FrontPoint(
+            n_nodes=1 + 5 * index,
+            formula=formula(),
+            training_error=0.9 * error,
+            validation_error=error,
+            standard_error=0.02,
+            is_chosen=index == chosen,
+        )
+        for index, error in enumerate(errors)
+    ]
+
+
+def findings(**changes):
+    rng = np.random.default_rng(0)
+    actual = rng.uniform(0.1, 0.9, 200)
+    usual = {
+        "label": "",
+        "formula": formula(),
+        "verdict": "useful",
+        "summary": ["It explains 81% of the held-out variance."],
+        "screening": screening(["lr", "width", "dropout"]),
+        "stages": [Stage(["lr", "width"], 0.8)],
+        "front": front(),
+        "convergence": [Convergence(50, 0.7, 0.68, False), Convergence(200, 0.83, 0.81, True)],
+        "scale": "accuracy",
+        "actual": actual,
+        "predicted": actual + rng.normal(0, 0.05, 200),
+        "groups": np.array(["mnist", "svhn"] * 100, dtype=object),
+        "comparisons": [comparison()],
+        "n_refused": 3,
+        "inflation": {"width": 12.5},
+        "notes": ["The search saw 500 rows."],
+    }
+    return Findings(**usual | changes)
+
+
+def evidence(*items, **changes):
+    usual = {
+        "findings": items or [findings()],
+        "sources": ["sqlite:///study.db"],
+        "counts": {"rows": 12345, "pruned trials": 12},
+        "settings": {"engine": "operon"},
+        "warnings": ["Late epochs hold only survivors."],
+        "notes": ["Two rows had no target."],
+    }
+    return Evidence(**usual | changes)
 
 
 class Page(HTMLParser):
@@ -47,8 +145,8 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def render(tmp_path):
-    def render(account):
-        write_report(account, tmp_path / "report.html")
+    def render(evidence):
+        write_report(evidence, tmp_path / "report.html")
         source = (tmp_path / "report.html").read_text(encoding="utf-8")
         page = Page(source)
         assert not {tag for tag, _ in page.tags} & {"script", "img", "link", "iframe"}
@@ -60,7 +158,7 @@ def render(tmp_path):
 
 
 def test_it_leads_with_the_verdict_and_holds_all_the_evidence(render):
-    page = render(account())
+    page = render(evidence())
     expected = [
         "The formula is useful",
         "Late epochs hold only survivors.",
@@ -86,14 +184,14 @@ def test_it_leads_with_the_verdict_and_holds_all_the_evidence(render):
 def test_each_verdict_has_its_own_headline_and_is_said_once(render):
     headlines = set()
     for verdict in get_args(VerdictName):
-        page = render(account(findings(verdict=verdict, summary=["Why."]), warnings=["Why."]))
+        page = render(evidence(findings(verdict=verdict, summary=["Why."]), warnings=["Why."]))
         assert page.texts.count("Why.") == 1
         headlines.add(page.texts[page.texts.index("Why.") - 1])
     assert len(headlines) == len(get_args(VerdictName))
 
 
 def test_the_ring_is_on_the_smallest_formula_whose_bar_reaches_the_line(render):
-    page = render(account())
+    page = render(evidence())
     ids = [attributes.get("id") for _, attributes in page.tags]
 
     def marks(name, tag):
@@ -122,7 +220,7 @@ def test_users_text_stays_text(render, n_findings):
         )
         lists = {name: [text] for name in ("sources", "warnings", "notes")}
         return render(
-            account(*[item] * n_findings, counts={text: 1}, settings={text: text}, **lists)
+            evidence(*[item] * n_findings, counts={text: 1}, settings={text: text}, **lists)
         )
 
     odd, plain = written(ODD), written("PLAIN")
@@ -131,14 +229,14 @@ def test_users_text_stays_text(render, n_findings):
 
 
 def test_an_undecodable_file_name_is_written(render):
-    assert "log\ufffd\ufffd.csv" in render(account(sources=["log\udcff\x00.csv"])).texts
+    assert "log\ufffd\ufffd.csv" in render(evidence(sources=["log\udcff\x00.csv"])).texts
 
 
 @pytest.mark.parametrize("units", ["", "ms"])
 def test_the_code_on_the_page_runs(render, tmp_path, monkeypatch, units):
     direction = "minimize" if units else "maximize"
     fitted = formula(f"2*`{ODD}`", ranges={ODD: (1, 3)}, units=units, direction=direction)
-    [code] = [t for t in render(account(findings(formula=fitted))).texts if "ns.load(" in t]
+    [code] = [t for t in render(evidence(findings(formula=fitted))).texts if "ns.load(" in t]
     monkeypatch.chdir(tmp_path)
     fitted.save("formula.json")
     names = {}
@@ -150,7 +248,7 @@ def test_many_devices_and_inputs(render):
     wide = screening([f"x{index}" for index in range(100)], groups=[None])
     fitted = formula("log(macs)", link="log1p", target="ms", units="ms")
     items = [findings(label=f"phone {i}", formula=fitted, screening=wide) for i in range(3)]
-    page = render(account(*items, comparisons=[comparison("One formula for all")]))
+    page = render(evidence(*items, comparisons=[comparison("One formula for all")]))
     anchors = [f"#{section['id']}" for section in page.find("section") if "id" in section]
     assert [link["href"] for link in page.find("a")] == anchors and len(anchors) == 3
     assert {"x99", "The other 85 inputs", "One formula for all"} <= set(page.texts)
@@ -170,7 +268,7 @@ def test_a_constant_with_no_evidence_has_no_empty_sections(render):
         inflation={},
         **nothing,
     )
-    page = render(account(item, warnings=(), notes=(), sources=(), counts={}, settings={}))
+    page = render(evidence(item, warnings=(), notes=(), sources=(), counts={}, settings={}))
     assert "No formula beats the mean" in page.texts and "ns.load" not in page.text
     assert len(page.find("h2")) == 2 and not page.find("table") and not page.find("svg")
 
@@ -186,12 +284,12 @@ def test_scores_that_could_not_be_had(render, bad):
         comparisons=[Comparison(title="t", method="m", scores=scores, parts={"p": {"ridge": bad}})],
         inflation={"macs": bad},
     )
-    assert "\N{EN DASH}" in render(account(item)).texts
+    assert "\N{EN DASH}" in render(evidence(item)).texts
 
 
 def test_wild_predictions_are_counted_and_leave_the_scale_alone(render):
     predicted = np.r_[1e9, -1e9, NAN, findings().predicted[3:]]
-    page = render(account(findings(predicted=predicted)))
+    page = render(evidence(findings(predicted=predicted)))
     assert "beyond it (2)" in page.text and "no finite prediction: 1" in page.text
     assert "0.8" in page.texts and "e+" not in page.text
 
@@ -199,7 +297,7 @@ def test_wild_predictions_are_counted_and_leave_the_scale_alone(render):
 def test_a_failed_write_names_the_file_and_leaves_nothing(tmp_path):
     (tmp_path / "taken").mkdir()
     with pytest.raises(OSError, match="taken"):
-        write_report(account(), tmp_path / "taken")
+        write_report(evidence(), tmp_path / "taken")
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
 
 

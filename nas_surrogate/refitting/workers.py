@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
-from multiprocessing import resource_tracker
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
-from joblib import Parallel, delayed
+from joblib import Parallel, delayed, effective_n_jobs
+from joblib.parallel import get_active_backend
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
-from nas_surrogate.symbolic.clock import Clock
+from nas_surrogate.symbolic.engine import Deadline
+
+_Outputs = Generator[tuple[Hashable, Any], None, None]
 
 
-class Job(NamedTuple):
+class SearchJob(NamedTuple):
     """A call, and whether to make it even after the deadline."""
 
     call: Callable[[], Any]
     is_needed: bool = False
 
 
-class Runner:
+class JobRunner:
     """Runs batches of jobs in order, on whichever backend ``joblib.parallel_config`` has chosen.
 
     Attributes:
@@ -37,7 +40,7 @@ class Runner:
         self.was_cut_short = False
         self._is_waiting = False
         self._n_jobs = n_jobs
-        self._use_threads = use_threads
+        self._prefer = "threads" if use_threads else "processes"
         self._is_hidden = None if progress is None else not progress
 
     @contextmanager
@@ -60,71 +63,67 @@ class Runner:
         finally:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def run(self, label: str, jobs: Mapping[Hashable, Job], clock: Clock) -> dict[Hashable, Any]:
+    def run(
+        self, label: str, jobs: Mapping[Hashable, SearchJob], deadline: Deadline
+    ) -> dict[Hashable, Any]:
         """The result of each job that ran to its end."""
         results: dict[Hashable, Any] = {}
         if self.is_interrupted:
-            clock.stop()
+            deadline.stop()
             return results
+        outputs = None
         with tqdm(desc=label, total=len(jobs), leave=False, disable=self._is_hidden) as bar:
-            outputs = self._start(jobs, clock)
             try:
+                outputs = self._start(jobs, deadline)
                 self._is_waiting = True
                 while not self.is_interrupted and (output := next(outputs, None)):
                     key, result = output
                     if result is not None:
                         results[key] = result
                     bar.update()
-            except KeyboardInterrupt:
-                self.is_interrupted = True
-            except BaseException:
-                clock.stop()
-                raise
+            except BaseException as error:
+                deadline.stop()
+                # Ctrl-C kills a worker that is still starting, which joblib reports as a failure.
+                self.is_interrupted |= isinstance(error, KeyboardInterrupt)
+                if not self.is_interrupted:
+                    raise
             finally:
                 self._is_waiting = False
         if self.is_interrupted:
-            clock.stop()  # Threads cannot be killed, but they watch the clock.
-            with suppress(KeyboardInterrupt):  # joblib ends its workers when it sees this.
-                outputs.throw(KeyboardInterrupt())
-        self.was_cut_short |= clock.is_over()
+            deadline.stop()  # Threads cannot be killed, but they watch the deadline.
+            if outputs is not None:
+                with suppress(KeyboardInterrupt):  # joblib ends its workers when it sees this.
+                    outputs.throw(KeyboardInterrupt())
+        self.was_cut_short |= deadline.is_over()
         return results
 
-    def _start(
-        self, jobs: Mapping[Hashable, Job], clock: Clock
-    ) -> Generator[tuple[Hashable, Any], None, None]:
-        """A terminal sends Ctrl-C to the workers too, which must leave it to this process."""
-        parallel = Parallel(
+    def _start(self, jobs: Mapping[Hashable, SearchJob], deadline: Deadline) -> _Outputs:
+        calls = [delayed(_run)(key, job, deadline) for key, job in jobs.items()]
+        parallel = partial(
+            Parallel,
             n_jobs=self._n_jobs,
-            prefer="threads" if self._use_threads else "processes",
-            return_as="generator_unordered",
+            prefer=self._prefer,
             batch_size=1,
             max_nbytes=None,
+            # A terminal sends Ctrl-C to the workers too, which must leave it to this process.
             initializer=signal.signal,
             initargs=(signal.SIGINT, signal.SIG_IGN),
         )
-        with nullcontext() if self._use_threads else _ctrl_c_blocked():
-            outputs: Generator[tuple[Hashable, Any], None, None] = parallel(
-                delayed(_run)(key, job, clock) for key, job in jobs.items()
-            )
+        if not get_active_backend(self._prefer)[0].supports_return_generator:
+            return _in_rounds(parallel(), calls, 2 * effective_n_jobs(self._n_jobs))
+        outputs: _Outputs = parallel(return_as="generator_unordered")(calls)
         return outputs
 
 
-@contextmanager
-def _ctrl_c_blocked() -> Iterator[None]:
-    """Workers inherit the block, which covers them until their initializer has run."""
-    if not hasattr(signal, "pthread_sigmask"):  # Windows.
-        yield
-        return
-    resource_tracker.ensure_running()  # Or the first worker starts it, which lifts the block.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def _in_rounds(parallel: Parallel, calls: Sequence[object], n_at_once: int) -> _Outputs:
+    """For a backend that returns only whole lists, so that Ctrl-C loses one round at most."""
+    with parallel:
+        for start in range(0, len(calls), n_at_once):
+            yield from parallel(calls[start : start + n_at_once])
 
 
-def _run(key: Hashable, job: Job, clock: Clock) -> tuple[Hashable, Any]:
-    if clock.is_over() and not job.is_needed:
+def _run(key: Hashable, job: SearchJob, deadline: Deadline) -> tuple[Hashable, Any]:
+    if deadline.is_over() and not job.is_needed:
         return key, None
     # One thread each keeps sums in one order, and so the results repeatable.
     with threadpool_limits(1):
