@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
@@ -14,7 +14,7 @@ State: TypeAlias = Literal["complete", "pruned", "failed", "running"]
 # Matching
 
 
-def find_name(names: Iterable[str], *wanted: str) -> str | None:
+def find_name(names: Iterable[Hashable], *wanted: str) -> str | None:
     """The spelling among ``names``, or a table's columns, of the first of ``wanted`` that is there.
 
     Letter case, accents, spaces, underscores and other punctuation are ignored.
@@ -27,7 +27,7 @@ def find_name(names: Iterable[str], *wanted: str) -> str | None:
         'Run ID'
     """
     spellings: dict[str, list[str]] = {}
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(map(str, names)):
         spellings.setdefault(_key(name), []).append(name)
     for name in wanted:
         matches = spellings.get(_key(name), ())
@@ -40,7 +40,7 @@ def find_name(names: Iterable[str], *wanted: str) -> str | None:
     return None
 
 
-def named_column(names: Iterable[str], option: str, name: str) -> str:
+def named_column(names: Iterable[Hashable], option: str, name: str) -> str:
     """The column that an option names, with or without the prefix of its group."""
     names = list(names)
     bare = re.sub(rf"^(?:(?:params|user_attrs)[_.]|{PARAMS_GROUP.pattern})", "", name)
@@ -77,7 +77,8 @@ def _snake_case(name: str) -> str:
     plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
     # Humps part words, but not those of mAP and IoU.
     plain = re.sub(r"(?<![A-Za-z])(m?IoU|mAP)(?![a-z])", lambda match: match[0].lower(), plain)
-    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", plain).strip("_").lower()
+    plain = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", plain).strip("_").lower()
+    return re.sub(r"(?<![a-z])(train|val|valid|test|eval)(?=acc|auc|loss|err|f1)", r"\1_", plain)
 
 
 # Hyperparameters
@@ -89,7 +90,7 @@ _ROLES = {
     "lr": r"(\w+_)?(lr|learn(ing)?_?rate)(_init(ial)?|_0)?|lr0|eta0?",
     "batch": r"(\w*train(ing)?_|mini_?)?(batch(_?size)?|bsz?)",
     "momentum": r"(sgd_)?mom(entum)?",
-    "dropout": r"(\w+_)?(drop_?out(_?\w+)?|drop_?(rate|prob))|p_?drop|drop",
+    "dropout": r"(?!\w*(count|type|layers)$)(\w+_)?(drop_?out\w*|drop_?(rate|prob))|(p_?)?drop",
     "optimizer": r"opt(im(i[sz]er)?)?(_?(name|type))?",
     "weight_decay": r"(\w+_)?weight_?decay|wd|l2(_?(reg|penalty))?",
     "epochs": r"((n|nb|num|max|total|run|train|training)_?)+epochs?|epochs",
@@ -122,9 +123,13 @@ def role_of(name: str) -> str | None:
 
 
 def name_for(role: str, names: Iterable[str]) -> str | None:
-    """The one of ``names`` with this role: the role's very name, or else the first."""
+    """The one of ``names`` with this role. ``learning_rate`` comes before ``backbone_lr``."""
+
+    def is_qualified(name: str) -> bool:
+        return role_of("_".join(words_in_order(name)[1:])) == role
+
     found = [name for name in names if role_of(name) == role]
-    return role if role in found else next(iter(found), None)
+    return min(found, key=lambda name: (name != role, is_qualified(name)), default=None)
 
 
 # Counts of a model
@@ -157,20 +162,58 @@ LATENCY = "latency_ms"
 LATENCY_WORDS = {"latency", "latencies", "lat"}
 MS_NAMES = [LATENCY, "ms", "time_ms", "median_ms", "mean_ms", "milliseconds"]
 RISING = ["accuracy", "acc", "top1", "auc", "auroc", "f1", "iou", "miou", "reward", "score"]
+RISING += ["map", "top5", "recall", "dice", "bleu", "rouge", "psnr", "ssim", "likelihood"]
 FALLING = ["loss", "error", "err", "mse", "rmse", "mae", "perplexity", "ppl"]
+FALLING += ["nll", "logloss", "wer", "cer"]
 HELD_OUT = ["val", "valid", "validation", "eval"]
 _COSTS = {*LATENCY_WORDS, "time", "duration", "seconds", "runtime", "energy", "memory", "cost"}
 _COSTS |= {"params", "parameters", "macs", "flops"}
 
 
+_NEGATIONS = {"neg", "negative", "negated", "minus"}
+_SPREADS = {"std", "sd", "stdev", "stddev", "stderr", "sem", "var", "variance", "iqr", "jitter"}
+_NOT_A_TIME = {"log", "ratio", "relative", "normalized", "normalised", "rank", "throughput"}
+MS_PER_UNIT = {
+    **dict.fromkeys(("ms", "msec", "msecs", "millis", "millisecond", "milliseconds"), 1.0),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1e3),
+    **dict.fromkeys(("us", "\N{GREEK SMALL LETTER MU}s", "usec", "micros", "microseconds"), 1e-3),
+    **dict.fromkeys(("ns", "nsec", "nanos", "nanoseconds"), 1e-6),
+}
+
+
 def direction_of(name: str) -> Direction | None:
-    """Which way a value of this name is better, if the name tells."""
+    """Which way a value of this name is better, if the name tells.
+
+    Example:
+        >>> [direction_of(name) for name in ("val_mAP", "top1_error", "neg_log_loss", "value")]
+        ['maximize', 'minimize', 'maximize', None]
+    """
     words = words_of(name)
-    rises, falls = bool(words & {*RISING}), bool(words & {*FALLING})
-    if rises and falls:
-        # A top-1 error is an error.
-        return "minimize" if words & {*RISING} == {"top1"} else None
-    return "maximize" if rises else "minimize" if falls or words & _COSTS else None
+    rising, falls = words & {*RISING}, bool(words & {*FALLING})
+    # A top-1 error is an error.
+    if (falls and rising - {"top1", "top5"}) or not (rising or falls or words & _COSTS):
+        return None
+    is_negated = name.startswith("-") or bool(words & _NEGATIONS and "false" not in words)
+    return "maximize" if (bool(rising) and not falls) != is_negated else "minimize"
+
+
+def is_metric_name(name: str) -> bool:
+    """Whether a name is that of a score or a loss, and not a setting such as ``loss_scale``."""
+    return bool(words_of(name) & {*RISING, *FALLING}) and is_outcome_name(name)
+
+
+def is_latency_name(name: str) -> bool:
+    """Whether a name is that of a latency, and not of a rate such as ``images_per_ms``."""
+    words = words_in_order(name)
+    if not words or {*words} & {*_NOT_A_TIME, *_NEGATIONS, *RISING, *FALLING}:
+        return False
+    ends_in_ms = MS_PER_UNIT.get(words[-1]) == 1 and words[-2:-1] != ["per"]
+    return ends_in_ms or words[:2] == ["ms", "per"] or bool(words_of(name) & LATENCY_WORDS)
+
+
+def is_spread_name(name: str) -> bool:
+    """Whether a name is that of a measurement's scatter, such as ``std_ms``."""
+    return bool(words_of(name) & _SPREADS)
 
 
 # Columns of a log. In each list the likeliest name comes first.
@@ -178,7 +221,7 @@ def direction_of(name: str) -> Direction | None:
 RUN_NAMES = ["run_id", "run", "trial_id", "trial", "trial_number", "run_name", "config_id"]
 RUN_NAMES += ["config", "number", "id"]
 EPOCH_NAMES = ["epoch", "epoch_number", "epoch_num", "epoch_idx", "epoch_index", "current_epoch"]
-EPOCH_NAMES += ["training_iteration"]
+EPOCH_NAMES += ["epoch_id", "training_iteration"]
 STEP_NAMES = [*EPOCH_NAMES, "step", "iteration", "global_step"]
 VALUE_NAMES = [
     f"{split}_{metric}"
@@ -205,11 +248,25 @@ _OUTCOME_WORDS = {
     *("final", "best", "last", "rank", "result", "objective", "state", "status", "complete"),
     *("completed", "finished", "pruned", "stopped", "diverged", "failed", "duration", "time"),
     *("seconds", "elapsed", "runtime", "timestamp", "date", "datetime", "created", "trained"),
+    *("ranks", "ranking"),
 }
 _ENDING_NAMES = ["outcome", "success", "is_success", "succeeded", "crashed", "is_crashed"]
 _MEASURE_WORDS = {
-    *(*RISING, *FALLING, *HELD_OUT, *LATENCY_WORDS, "test", "value", "values", "top5", "metric"),
-    *("metrics", "recall", "bleu", "ms", "sec", "secs", "minutes", "hours", "fps", "throughput"),
+    *(*RISING, *FALLING, *HELD_OUT, *LATENCY_WORDS, "test", "value", "values", "metric"),
+    *(
+        "metrics",
+        "p50",
+        "p90",
+        "p95",
+        "p99",
+        "ms",
+        "sec",
+        "secs",
+        "minutes",
+        "hours",
+        "fps",
+        "throughput",
+    ),
     *("energy", "stdev", "stddev", "stderr", "reported", "predicted", "forecast", "intermediate"),
 }
 # They make a setting of a name that would be an outcome, as in loss_scale, lora_rank or val_split.
@@ -218,8 +275,9 @@ _SETTING_WORDS = {
     *("layers", "units", "decay", "clip", "coef", "lora", "hidden", "alpha", "beta", "lambda"),
     *("gamma", "margin", "fn", "dropout", "width", "depth", "filters", "activation", "fraction"),
     *("interval", "freq", "every", "patience", "smoothing", "init", "kernel", "stride", "batch"),
+    *("t", "th", "thr", "thres", "thresh", "coeff", "factor", "gain", "feature"),
 }
-_INPUT_WORDS = {"x", "feature", "momentum", "params", "macs", "flops", "gmacs", "gflops", "mflops"}
+_INPUT_WORDS = {"x", "momentum", "params", "macs", "flops", "gmacs", "gflops", "mflops"}
 _TIME_WORDS = {*LATENCY_WORDS, "ms", "sec", "seconds", "duration"}
 
 
@@ -234,14 +292,14 @@ def is_outcome_name(name: str, *, is_numeric: bool = True) -> bool:
     """Whether a column of this name is known only after a run, as ``fps`` and ``status`` are."""
     words = words_of(name)
     if words & _SETTING_WORDS:
-        # Despite the setting in it, batch_loss is a measurement.
-        ends_in_a_measure = words_in_order(name)[-1] in {*RISING, *FALLING, "time"}
+        # Despite the setting in it, batch_loss is a measurement. feature_map is none.
+        ends_in_a_measure = words_in_order(name)[-1] in {*RISING, *FALLING, "time"} - {"map"}
         if not (ends_in_a_measure or words & _TIME_WORDS):
             return False
     if words & _OUTCOME_WORDS or find_name([name], *_ENDING_NAMES):
         return True
     # As text, "loss" is the choice of a loss function.
-    return is_numeric and bool(words & _MEASURE_WORDS or find_name([name], *SECONDS_NAMES))
+    return is_numeric and bool(words & _MEASURE_WORDS or find_name([name], *SECONDS_NAMES, "std"))
 
 
 def is_input_name(name: str) -> bool:

@@ -16,6 +16,7 @@ from nas_surrogate import names
         ("epochs", ["epochs", "n_epochs", "num_train_epochs", "trainer.max_epochs", "max_epoch"]),
         (None, ["lr_decay", "batch_norm", "log2_batch", "bn_momentum", "eval_batch_size", "color"]),
         (None, ["epoch", "warmup_epochs", "log_lr", "scheduler.min_lr", "use_dropout", ""]),
+        (None, ["nn_dropout_count", "dropout_type"]),
     ],
 )
 def test_roles(role, spellings):
@@ -25,6 +26,7 @@ def test_roles(role, spellings):
 def test_the_very_name_of_a_role_comes_before_other_spellings():
     assert names.name_for("lr", ["width", "head_lr", "lr"]) == "lr"
     assert names.name_for("lr", ["width", "head_lr", "init_lr"]) == "head_lr"
+    assert names.name_for("lr", ["backbone_lr", "learning_rate"]) == "learning_rate"
     assert names.name_for("lr", ["width"]) is None
 
 

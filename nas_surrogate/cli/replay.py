@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from nas_surrogate.replay.summary import Unit
 
 _OURS = "surrogate"
-_TABLE_OPTIONS = ("direction", "run", "step", "value", "seconds", "params", "where")
 # Each search goes on for this many full runs, so that its best value can be compared at that cost.
 _BUDGET_FULL_RUNS = 10
 _MIN_WINNERS = 5
@@ -167,26 +166,12 @@ def _new_figure(path: Path) -> Any:
 
 
 def _read_pool(args: argparse.Namespace) -> Pool:
-    from nas_surrogate.logs.nni_log import read_nni_log
-    from nas_surrogate.logs.reading import is_nni
-    from nas_surrogate.replay.from_log import pool_from_log
-    from nas_surrogate.replay.from_study import is_storage, pool_from_storage
-    from nas_surrogate.replay.from_table import pool_from_table
+    from nas_surrogate.logs.layouts import ColumnChoice
+    from nas_surrogate.replay.from_table import read_pool
 
-    options = {name: getattr(args, name) for name in _TABLE_OPTIONS}
-    given = [name for name, value in options.items() if value is not None]
-    is_experiment = is_nni(args.source)
-    if not is_experiment and is_storage(args.source):
-        if given:
-            raise ValueError(f"--{given[0]} is for tables, but the source is an Optuna storage.")
-        return pool_from_storage(args.source, args.study)
-    if args.study is not None:
-        raise ValueError(f"--study is for Optuna storages, but {args.source} is not one.")
-    if not is_experiment:
-        return pool_from_table(args.source, **{**options, "where": dict(args.where or ())})
-    if given := [name for name in given if name != "direction"]:
-        raise ValueError(f"--{given[0]} is for tables, but the source is an NNI experiment.")
-    return pool_from_log(read_nni_log(Path(args.source).expanduser()), args.direction)
+    named = {name: getattr(args, name) for name in ("run", "step", "value", "seconds", "params")}
+    columns = ColumnChoice(**named, where=dict(args.where or ()))
+    return read_pool(args.source, study=args.study, direction=args.direction, columns=columns)
 
 
 def _cautions(pool: Pool, top: float) -> list[str]:

@@ -1,86 +1,245 @@
-"""The usual names of a trial log's columns, and what a name says about its values."""
+"""Telling a table's results, identifiers, outcomes and model features from its settings."""
 
 from __future__ import annotations
 
 import re
-import unicodedata
-from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from nas_surrogate.tables import find_column
+from nas_surrogate._internal.columns import Floats
+from nas_surrogate.features.record import Features
+from nas_surrogate.names import (
+    COUNT_NAMES,
+    MS_NAMES,
+    RISING,
+    SHAPE_NAMES,
+    STEP_NAMES,
+    VALUE_NAMES,
+    find_name,
+    is_identifier_name,
+    is_input_name,
+    is_latency_name,
+    is_metric_name,
+    is_outcome_name,
+    is_spread_name,
+    listing,
+    words_in_order,
+    words_of,
+)
+from nas_surrogate.tables import numeric_column
 
-Direction: TypeAlias = Literal["maximize", "minimize"]
-
-RISING = ["accuracy", "acc", "top1", "auc", "auroc", "f1", "iou", "miou", "reward", "score"]
-FALLING = ["loss", "error", "err", "mse", "rmse", "mae", "perplexity", "ppl"]
-HELD_OUT = ["val", "valid", "validation", "eval"]
-LATENCY_WORDS = {"latency", "latencies", "lat"}
-_COSTS = {*LATENCY_WORDS, "time", "duration", "seconds", "runtime", "energy", "memory", "cost"}
-_COSTS |= {"params", "parameters", "macs", "flops"}
-
-# The usual names for each role, the likeliest first.
-RUN_NAMES = ["run_id", "run", "trial_id", "trial", "trial_number", "run_name", "config_id"]
-RUN_NAMES += ["config", "number", "id"]
-STEP_NAMES = ["epoch", "step", "iteration", "training_iteration", "global_step"]
-VALUE_NAMES = [
-    f"{split}_{metric}"
-    for splits in (HELD_OUT, [""], ["test"])
-    for metric in RISING + FALLING
-    for split in splits
-] + ["value", "values", "curve"]
-SECONDS_NAMES = ["seconds", "duration_s", "duration", "elapsed_s", "elapsed", "elapsed_time"]
-SECONDS_NAMES += ["time_s", "time_total_s", "runtime", "wall_s", "cpu_s", "epoch_time"]
-SECONDS_NAMES += ["epoch_seconds"]
-LENGTH_NAMES = ["run_epochs", "epochs", "n_epochs", "num_epochs", "max_epochs"]
-TASK_NAMES = ["dataset", "dataset_name", "task", "task_name"]
-DEVICE_NAMES = ["device", "device_name", "hardware", "machine", "setup", "platform", "backend"]
-MODEL_NAMES = ["architecture", "arch", "arch_id", "architecture_id", "arch_str", "model"]
-MODEL_NAMES += ["model_name", "model_id", "network"]
-
-PARAMS_GROUP = re.compile(r"(params|parameters|hparams|hyperparameters|config)[./]", re.IGNORECASE)
-
-
-def words_in_order(name: str) -> list[str]:
-    """The words of a name in lower case and without accents, each with the digits after it."""
-    plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
-    return re.findall(r"[^\W\d_]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", plain).lower())
-
-
-def words_of(name: str) -> set[str]:
-    """The words of a name, with and without their digits."""
-    return {form for word in words_in_order(name) for form in (word, word.rstrip("0123456789"))}
+_PLAIN_NAMES = ["target", "objective", "y", "result", "metric"]
+_ROW_NUMBER_NAMES = ["#", "no", "nr", "num", "i", "iter", "iteration", "step"]
+_REMARK_WORDS = {
+    *("note", "notes", "remark", "remarks", "comment", "comments", "description", "tags", "path"),
+    *("file", "filename", "dir", "logdir", "url", "host", "hostname", "user", "author", "commit"),
+}
+_MOMENT_NAMES = ["ts", "when", "day", "started", "ended", "logged", "started_at", "ended_at"]
+# Narrow enough that layer sizes such as 1024-64-10 are no date.
+_YEAR, _DAY, _MONTH = r"(?:199|20[0-3])\d", r"[0-3]?\d", r"(?:[0-3]?\d|[^\W\d]{3,9})"
+_DATE = re.compile(
+    rf"(?:{_YEAR}[-/.]{_DAY}[-/.]{_DAY}|(?:{_DAY}[-/. ]+{_MONTH}|{_MONTH} {_DAY})[-/., ]+{_YEAR})"
+    r"(?:,?[T ]\d\d?:\d\d.*)?"
+)
+_LEMUR = ["nn_flops", "nn_total_layers", "nn_max_depth", "nn_has_attention", "nn_has_residual"]
+_LEMUR += ["nn_dropout_count"]
+_N_SAMPLE_ROWS = 2000
+_STATISTICS = {"min", "max", "mean", "median", "avg", "std", "sd", "var", "log", "norm", "pct", "z"}
 
 
-def direction_of(name: str) -> Direction | None:
-    """Which way a value of this name is better, if the name tells."""
-    words = words_of(name)
-    rises, falls = bool(words & {*RISING}), bool(words & {*FALLING})
-    if rises and falls:
-        # A top-1 error is an error.
-        return "minimize" if words & {*RISING} == {"top1"} else None
-    return "maximize" if rises else "minimize" if falls or words & _COSTS else None
+@dataclass
+class Diagnostics:
+    """What the user is told about a reading. Warnings call a result into question."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def left_out(self, why: str, columns: Sequence[str]) -> None:
+        """Say why some columns are no inputs, if there are any."""
+        if columns:
+            self.notes.append(f"Left out {why}: {listing(columns, 12)}.")
 
 
-def names_table(names: Sequence[str]) -> pd.DataFrame:
-    """A table without rows, in which ``find_column`` can look these names up."""
-    return pd.DataFrame(columns=list(dict.fromkeys(names)))
+# The result
 
 
-def named_column(table: pd.DataFrame, option: str, name: str) -> str:
-    """The column that an option names, with or without the prefix of its group."""
-    bare = re.sub(rf"^(?:(?:params|user_attrs)[_.]|{PARAMS_GROUP.pattern})", "", name)
-    column = find_column(table, name, f"params.{name}", bare)
-    if column is None:
-        hint = " Give each name separately, with no commas." if "," in name else ""
-        raise ValueError(
-            f"{option} names {name!r}, but the columns are {listing(list(table))}.{hint}"
+def find_value(names: Sequence[str]) -> str | None:
+    """The one of ``names`` that is likeliest to hold a run's result, if any stands out."""
+    usable = [n for n in names if not _is_in_a_series(n, names) and not is_spread_name(n)]
+    if found := find_name(usable, *VALUE_NAMES, *_PLAIN_NAMES):
+        return found
+    metrics = [name for name in usable if is_metric_name(name)]
+    clear = [name for name in metrics if words_of(name) & {*RISING}] or metrics
+    if not clear and (found := find_name(usable, MS_NAMES[0], "latency", *MS_NAMES)):
+        return found
+    clear = clear or [name for name in usable if is_latency_name(name)]
+    return clear[0] if len(clear) == 1 else None
+
+
+def unclear_value(names: Sequence[str], option: str | None, hint: str = "") -> ValueError:
+    """The error for when ``find_value`` finds none. ``option`` is how the user can name it."""
+    ranked = sorted(names, key=lambda name: not (is_metric_name(name) or is_latency_name(name)))
+    cure = f"Name it with {spelled(option)}" if option else "Call it accuracy, loss or the like"
+    return ValueError(
+        f"It is not clear which value is the result. {cure}, out of: {listing(ranked, 60)}.{hint}"
+    )
+
+
+def spelled(option: str) -> str:
+    """A flag as it is, and a keyword argument beside its flag."""
+    return option if option.startswith("--") else f"{option}= (--{option})"
+
+
+def _is_in_a_series(name: str, siblings: Iterable[Hashable]) -> bool:
+    """Whether ``f1`` is the first of several features, and so no F1 score."""
+    return bool(re.fullmatch("[fF]1", name) and find_name(siblings, "f0", "f2"))
+
+
+# Settings
+
+
+def default_settings(
+    table: pd.DataFrame,
+    values: Floats,
+    target: str,
+    roles: Collection[str],
+    grouped: Sequence[str],
+    diagnostics: Diagnostics,
+) -> list[str]:
+    """The columns that are known before training, apart from those with other ``roles``."""
+    names = [name for name in map(str, table) if name not in roles]
+    # A table that groups its parameters has said which they are.
+    if grouped:
+        known = {*grouped, *find_feature_columns(table).values()}
+        diagnostics.left_out(
+            "as neither parameters nor features", [n for n in names if n not in known]
         )
-    return column
+        return [name for name in names if name in known]
+    sample = sample_rows(len(table))
+    results = pd.DataFrame({"value": values[sample]})
+    outcomes, identifiers, copies = [], [], []
+    for name in names:
+        cells = table[name]
+        if _is_outcome(cells, table) or find_name([name], "run_epochs"):
+            outcomes.append(name)
+        elif is_identifier(cells) or (roles and find_name([name], *STEP_NAMES)):
+            identifiers.append(name)
+        elif _is_statistic(name, target) or is_copy(cells.iloc[sample], results):
+            copies.append(name)
+    kept = [name for name in names if name not in {*outcomes, *identifiers, *copies}]
+    # With nothing else to learn from, the user must mean the target to follow this column.
+    if copies and not roles and all(table[name].nunique() <= 1 for name in kept):
+        diagnostics.warnings.append(
+            f"{listing(copies)} may only repeat {target}, but is all there is."
+        )
+        kept, copies = kept + copies, []
+    diagnostics.left_out("as identifiers", identifiers)
+    diagnostics.left_out("as outcomes or times", outcomes)
+    diagnostics.left_out(f"for repeating {target}", copies)
+    return kept
 
 
-def listing(values: Sequence[object], limit: int = 30) -> str:
-    """Some values for a message."""
-    more = f" and {len(values) - limit} more" if len(values) > limit else ""
-    return ", ".join(map(str, values[:limit])) + more
+def find_feature_columns(table: pd.DataFrame) -> dict[str, str]:
+    """The column of each model feature that the table has."""
+    names = [*Features(params=0, macs=0).columns(), *_LEMUR, *SHAPE_NAMES, *COUNT_NAMES]
+    numeric = table.iloc[:0].select_dtypes(["number", "bool"], exclude="timedelta")
+    found = {n: c for n in names if (c := find_name(numeric, n, *COUNT_NAMES.get(n, ())))}
+    # These are also common names of hyperparameters, so they count only in their usual company.
+    doubtful = [] if found.keys() >= set(SHAPE_NAMES) else [*SHAPE_NAMES]
+    if find_name(numeric, "true_macs") is None:
+        doubtful.append("depth")
+    return {name: column for name, column in found.items() if name not in doubtful}
+
+
+def is_identifier(cells: pd.Series[Any]) -> bool:
+    """Whether a column names, numbers or annotates the rows."""
+    name = str(cells.name)
+    if is_identifier_name(name):
+        return True
+    if not pd.api.types.is_numeric_dtype(cells):
+        return bool(words_of(name) & _REMARK_WORDS)
+    is_whole = pd.api.types.is_integer_dtype(cells)
+    return is_whole and bool(find_name([name], *_ROW_NUMBER_NAMES)) and cells.is_unique
+
+
+def _is_outcome(cells: pd.Series[Any], siblings: Iterable[Hashable]) -> bool:
+    """Whether a column's name or type says that it is known only after training."""
+    name, is_numeric = str(cells.name), pd.api.types.is_numeric_dtype(cells)
+    # A file keeps durations and dates as text or as plain numbers.
+    if cells.dtype.kind in "mM" or find_name([name], *_MOMENT_NAMES):
+        return True
+    some = cells.dropna().head(20)
+    if not is_numeric and len(some) and all(_DATE.fullmatch(str(cell)) for cell in some):
+        return True
+    # As a whole number it is the bits of a float.
+    if is_numeric and "precision" in words_of(name) and (some.astype(float) % 1 > 0).any():
+        return True
+    return not _is_in_a_series(name, siblings) and is_outcome_name(name, is_numeric=is_numeric)
+
+
+def _is_statistic(name: str, target: str) -> bool:
+    """Whether a name is the target's with a word such as ``std``."""
+    words, own = set(words_in_order(name)), set(words_in_order(target))
+    is_related = words - _STATISTICS == own - _STATISTICS or words <= {"std", "sd"}
+    return is_related and bool(words & _STATISTICS)
+
+
+def sample_rows(n_rows: int) -> NDArray[np.intp]:
+    """Enough rows to compare columns on, evenly spaced."""
+    return np.linspace(0, n_rows - 1, min(n_rows, _N_SAMPLE_ROWS)).astype(np.intp)
+
+
+# Columns that hold a result again, perhaps rescaled or as an error
+
+# Each as a factor and a shift.
+_FORMS = [(1, 0), (-1, 0), (-1, 1), (-1, 100), (0.01, 0), (100, 0), (-0.01, 1), (1e-3, 0), (1e3, 0)]
+# A share of the result's own spread.
+_NEAR = 0.02
+# What is lost in writing four significant digits.
+_RELATIVE_ROUNDING = 5e-4
+
+
+def is_copy(cells: pd.Series[Any], results: pd.DataFrame, *, or_near: bool = False) -> bool:
+    """Whether a column repeats one of the results, or with ``or_near`` comes close to one."""
+    if not pd.api.types.is_numeric_dtype(cells) or is_input_name(str(cells.name)):
+        return False
+    numbers = numeric_column(cells.to_frame("cells"), "cells")
+    matches = resembles if or_near else _repeats
+    return any(matches(numbers, results[name].to_numpy(float)) for name in results)
+
+
+def resembles(column: Floats, result: Floats, near: float = _NEAR) -> bool:
+    """Whether the column is close to the result, as a good estimate of it may be too."""
+    return any(True for _ in _near_forms(column, result, near))
+
+
+def _repeats(column: Floats, result: Floats) -> bool:
+    """Whether the column is the result itself, apart from rounding."""
+    return any(np.mean(gaps <= rounding) >= 0.9 for gaps, rounding in _near_forms(column, result))
+
+
+def _near_forms(
+    column: Floats, result: Floats, near: float = _NEAR
+) -> Iterator[tuple[Floats, Floats]]:
+    """For each form that is near: each row's gap, and the most of it that rounding can explain."""
+    is_known = np.isfinite(column) & np.isfinite(result)
+    x, y = column[is_known], result[is_known]
+    if len(y) < 3:
+        return
+    spread = np.abs(y - np.median(y)).mean()
+    for factor, shift in _FORMS:
+        gaps = np.abs(factor * x + shift - y)
+        if gaps.mean() < near * spread:
+            last_places = abs(factor) * _last_place(x) + _last_place(y)
+            yield gaps, last_places / 2 + _RELATIVE_ROUNDING * np.abs(y)
+
+
+def _last_place(numbers: Floats) -> float:
+    """The unit to which the numbers are rounded, or 0 if they have many decimals."""
+    places = (n for n in range(7) if np.allclose(numbers, numbers.round(n), rtol=1e-7, atol=0))
+    return 10.0 ** -next(places, np.inf)

@@ -1,104 +1,151 @@
-"""Telling what kind of source the user gave, and opening it."""
+"""From any source that a user has to trial logs."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import optuna
 import pandas as pd
 from optuna.storages import BaseStorage
 
+from nas_surrogate.logs.curve_table import read_curve_table
+from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
-from nas_surrogate.logs.optuna_log import (
-    is_trials_dataframe,
-    read_study,
-    read_trials_dataframe,
-)
+from nas_surrogate.logs.optuna_export import is_trials_dataframe, read_trials_dataframe
+from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.logs.storage import (
     is_storage,
-    load_studies,
+    is_url,
     open_storage,
+    refuse_mistyped_url,
     without_password,
 )
 from nas_surrogate.logs.trial import TrialLog
-from nas_surrogate.tables import read_table
+from nas_surrogate.names import direction_of, listing
+from nas_surrogate.tables.reading import read_table_with_notes
 
-_STUDY_OPTION = "study= (--study)"
-
-
-class Opened(NamedTuple):
-    """What a source holds, its short name, and where it is, without a password."""
-
-    content: TrialLog | pd.DataFrame
-    name: str
-    origin: str
+_STUDY_OPTION = "--study (study= in Python)"
 
 
-def open_sources(source: Any, studies: Sequence[str]) -> list[Opened]:
-    """Read one source or several. A storage gives those of ``studies`` that it has."""
+def read_logs(
+    source: Any, *, studies: Sequence[str] | None = None, columns: ColumnChoice | None = None
+) -> list[TrialLog]:
+    """Read a log for each study, experiment or table, and change none of them.
+
+    Args:
+        source: One or a list of: an Optuna study, storage, database URL, SQLite file or journal
+            file; an NNI experiment's folder, database or export; a table's file, a DataFrame or a
+            mapping of columns.
+        studies: The studies to read from storages. By default all. If it is empty, a storage
+            must have just one.
+        columns: What the user said about plain tables.
+
+    Raises:
+        ValueError: If a source cannot be read, or a table is unclear.
+
+    Example:
+        >>> [log] = read_logs({"lr": [0.1, 0.2], "loss": [[0.9, 0.5], [0.8, 0.6]]})
+        >>> log.objectives, log.trials[1].params, log.trials[1].curve
+        ({'loss': 'minimize'}, {'lr': 0.2}, {1: 0.8, 2: 0.6})
+    """
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if not sources:
         raise ValueError("The list of sources is empty. Give a study, a file or a table.")
-    if all(isinstance(s, Mapping) and not any(map(np.ndim, s.values())) for s in sources):
+    if all(_is_record(each) for each in sources):
         sources = [pd.DataFrame(sources)]
-    opened = [one for each in sources for one in _open(each, studies, len(sources) > 1)]
-    if missing := [name for name in studies if name not in {one.name for one in opened}]:
-        raise ValueError(f"No source is an Optuna storage with a study {missing[0]!r}.")
-    names = [one.name for one in opened]
-    return [
-        one._replace(name=f"{one.name} {names[: i + 1].count(one.name)}")
-        if names.count(one.name) > 1
-        else one
-        for i, one in enumerate(opened)
-    ]
+    choice, has_others = columns or ColumnChoice(), len(sources) > 1
+    logs = [log for each in sources for log in _read(each, studies, choice, has_others)]
+    names = [log.name for log in logs]
+    if missing := [name for name in studies or () if name not in names]:
+        raise ValueError(
+            f"{_STUDY_OPTION} is for Optuna storages, but no source is one with a study "
+            f"{missing[0]!r}."
+        )
+    for i, (log, name) in enumerate(zip(logs, names, strict=True)):
+        if names.count(name) > 1:
+            log = replace(log, name=f"{name} {names[: i + 1].count(name)}")
+        if not any(log.objectives.values()):
+            by_name = {objective: direction_of(objective) for objective in log.objectives}
+            log = replace(log, objectives=by_name, is_direction_recorded=False)
+        logs[i] = log
+    return logs
 
 
-def is_nni(source: str) -> bool:
-    """Whether ``source`` is for NNI's reader. A folder can be for no other."""
-    path = Path(source).expanduser()
-    return "://" not in source and (path.is_dir() or is_nni_log(path))
+@contextmanager
+def naming_errors(origin: str, *, is_needed: bool) -> Iterator[None]:
+    """Among several sources, an error must say which one it is about."""
+    try:
+        yield
+    except ValueError as error:
+        if not is_needed:
+            raise
+        raise ValueError(f"{origin}: {error}") from error
 
 
-def _open(source: Any, studies: Sequence[str], has_others: bool) -> Iterator[Opened]:
+def _is_record(source: Any) -> bool:
+    return isinstance(source, Mapping) and not any(
+        isinstance(cell, list | tuple | range) or np.ndim(cell) for cell in source.values()
+    )
+
+
+def _read(
+    source: Any, studies: Sequence[str] | None, choice: ColumnChoice, has_others: bool
+) -> list[TrialLog]:
     if isinstance(source, optuna.Study):
-        yield Opened(read_study(source), source.study_name, f"study {source.study_name}")
-    elif isinstance(source, BaseStorage):
-        yield from _studies(source, type(source).__name__, studies, has_others)
-    elif isinstance(source, pd.DataFrame | Mapping):
+        return [replace(read_study(source), origin=f"study {source.study_name}")]
+    if isinstance(source, BaseStorage):
+        return _read_storage(source, type(source).__name__, studies, has_others)
+    if isinstance(source, pd.DataFrame | Mapping):
         table = source if isinstance(source, pd.DataFrame) else _from_columns(source)
-        yield _table(read_table(table), "table", f"a table of {len(table):,} rows")
-    elif not isinstance(source, str | os.PathLike):
+        return [_read_table(table, "table", f"a table of {len(table):,} rows", choice, has_others)]
+    if not isinstance(source, str | os.PathLike):
         raise TypeError(
             "A source must be an Optuna study, a database URL, a path, a DataFrame, a mapping "
             f"of columns or a list of these, but got a {type(source).__name__}."
         )
-    elif is_nni(text := os.fspath(source)):
-        log = read_nni_log(Path(text).expanduser())
-        yield Opened(log, log.name, text)
-    elif is_storage(text):
+    refuse_mistyped_url(text := os.fspath(source))
+    path = Path(text).expanduser()
+    # A folder can be for no other reader than NNI's.
+    if not is_url(text) and (path.is_dir() or is_nni_log(path)):
+        return [replace(read_nni_log(path), origin=text)]
+    if is_storage(text):
         with open_storage(text) as storage:
-            yield from _studies(storage, without_password(text), studies, has_others)
-    else:
-        yield _table(read_table(text), Path(text).name, text)
+            return _read_storage(storage, without_password(text), studies, has_others)
+    return [_read_table(path, path.name, text, choice, has_others)]
 
 
-def _studies(
-    storage: BaseStorage, origin: str, wanted: Sequence[str], has_others: bool
-) -> Iterator[Opened]:
-    if has_others:
+def _read_storage(
+    storage: BaseStorage, origin: str, wanted: Sequence[str] | None, has_others: bool
+) -> list[TrialLog]:
+    names = optuna.get_all_study_names(storage)
+    if wanted is not None:
         # The other names may be those of studies elsewhere.
-        wanted = [name for name in wanted if name in optuna.get_all_study_names(storage)]
-    for study in load_studies(storage, wanted, _STUDY_OPTION):
-        yield Opened(read_study(study), study.study_name, f"study {study.study_name} in {origin}")
+        wanted = [name for name in wanted if name in names or not has_others]
+        missing = [name for name in wanted if name not in names]
+        if missing or (not wanted and len(names) != 1):
+            problem = f"There is no study {missing[0]!r}" if missing else "Choose a study"
+            choices = listing(names, 100) or "none exists"
+            raise ValueError(f"{problem}. {_STUDY_OPTION} may be: {choices}.")
+    studies = (optuna.load_study(study_name=name, storage=storage) for name in wanted or names)
+    return [replace(read_study(s), origin=f"study {s.study_name} in {origin}") for s in studies]
 
 
-def _table(table: pd.DataFrame, name: str, origin: str) -> Opened:
-    is_export = is_trials_dataframe(table)
-    return Opened(read_trials_dataframe(table, name) if is_export else table, name, origin)
+def _read_table(
+    source: Path | pd.DataFrame, name: str, origin: str, choice: ColumnChoice, has_others: bool
+) -> TrialLog:
+    table, notes = read_table_with_notes(source)
+    with naming_errors(origin, is_needed=has_others):
+        if is_trials_dataframe(table, with_curves=choice.needs_curves):
+            log = read_trials_dataframe(table, name)
+        else:
+            log = read_curve_table(table, name, choice)
+    return replace(log, origin=origin, notes=[*notes, *log.notes])
 
 
 def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import logging
+import os
+import re
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,19 +21,37 @@ from optuna.storages.journal import JournalFileBackend
 from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from nas_surrogate.logs.columns import listing
 from nas_surrogate.logs.sqlite_header import (
     HEADER_BYTES,
     is_sqlite,
+    read_only_uri,
     uses_write_ahead_log,
 )
 
 _JOURNAL_HEADER = b'{"op_code"'
+# One letter before the colon is a drive of Windows.
+_URL = re.compile(r"\s*[\w+.-]{2,}://")
+
+
+def is_url(source: str) -> bool:
+    """Whether ``source`` is a URL, and not a path."""
+    return _URL.match(source) is not None
+
+
+def refuse_mistyped_url(source: str) -> None:
+    """Raise a ``ValueError`` that hides the login, which an error about a file would show."""
+    has_secret = re.search(r":.*@|password=", re.sub(r"^[A-Za-z]:[\\/]", "", source), re.IGNORECASE)
+    if has_secret and not is_url(source) and not os.path.exists(os.path.expanduser(source)):
+        start = re.split(r"[^\w+.-]", source)[0]
+        raise ValueError(
+            f"The source {start}... is no file, and looks like a mistyped URL. A database's URL "
+            "has the form postgresql://user:password@host/name."
+        )
 
 
 def is_storage(source: str) -> bool:
     """Whether ``source`` is a database URL, a SQLite file or a journal file."""
-    if "://" in source:
+    if is_url(source):
         return True
     head = _header(Path(source))
     return is_sqlite(head) or head.startswith(_JOURNAL_HEADER)
@@ -37,28 +59,18 @@ def is_storage(source: str) -> bool:
 
 def without_password(source: str) -> str:
     """A URL or a path, fit to be shown. Its query is left out, as that can hold a password too."""
-    if "://" not in source:
+    if not is_url(source):
         return source
-    scheme, _, rest = source.partition("://")
+    scheme, _, rest = re.sub("(?i)password=.*", "", source).partition("://")
     login, at, place = rest.rpartition("@")
     user, colon, _ = login.partition(":")
     return f"{scheme}://{user}{':***' if colon else ''}{at}{place.partition('?')[0]}"
 
 
-def load_studies(storage: BaseStorage, wanted: Sequence[str], option: str) -> list[optuna.Study]:
-    """The wanted studies, or the storage's only one. ``option`` is how the user names them."""
-    names = optuna.get_all_study_names(storage)
-    missing = [name for name in wanted if name not in names]
-    if missing or (not wanted and len(names) != 1):
-        problem = f"There is no study {missing[0]!r}" if missing else "Choose a study"
-        raise ValueError(f"{problem}. {option} may be: {listing(names, 100) or 'none exists'}.")
-    return [optuna.load_study(study_name=name, storage=storage) for name in wanted or names]
-
-
 @contextmanager
 def open_storage(source: str) -> Iterator[BaseStorage]:
     """A storage to read from. Its studies are of no use once it is closed."""
-    if "://" not in source and _header(Path(source)).startswith(_JOURNAL_HEADER):
+    if not is_url(source) and _header(Path(source)).startswith(_JOURNAL_HEADER):
         try:
             journal = JournalStorage(JournalFileBackend(str(Path(source).expanduser())))
         except (AssertionError, KeyError, TypeError, ValueError) as error:
@@ -66,7 +78,7 @@ def open_storage(source: str) -> Iterator[BaseStorage]:
         yield journal
         return
     try:
-        url = make_url(source) if "://" in source else make_url("sqlite://").set(database=source)
+        url = make_url(source) if is_url(source) else make_url("sqlite://").set(database=source)
         with tempfile.TemporaryDirectory() as folder:
             options: dict[str, Any] = {}
             if url.get_backend_name() == "sqlite":
@@ -76,6 +88,7 @@ def open_storage(source: str) -> Iterator[BaseStorage]:
                         "slashes, as in sqlite:///study.db."
                     )
                 url = url.set(database=_copy_database(_file_of(url), Path(folder)), query={})
+                _upgrade(url, without_password(source))
             elif url.get_backend_name() == "postgresql":
                 options["execution_options"] = {"postgresql_readonly": True}
             storage = RDBStorage(url.render_as_string(False), options, skip_table_creation=True)
@@ -93,6 +106,29 @@ def open_storage(source: str) -> Iterator[BaseStorage]:
         cause = getattr(error.__cause__ or error, "orig", None) or error.__cause__ or error
         shown = without_password(source)
         raise ValueError(f"Cannot read an Optuna study from {shown}: {cause}") from error
+
+
+def _upgrade(copy: URL, shown: str) -> None:
+    """Bring the copy of an older Optuna's file to today's schema."""
+    url = copy.render_as_string(False)
+    storage = RDBStorage(url, skip_compatibility_check=True, skip_table_creation=True)
+    # If the root logger has no handler, Optuna's upgrade sets up logging for the whole program.
+    logging.getLogger().addHandler(handler := logging.NullHandler())
+    try:
+        version = storage.get_current_version()
+        # A later Optuna's version is unknown, and opening the file says so.
+        if version in storage.get_all_versions() and version != storage.get_head_version():
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                storage.upgrade()
+    except Exception as error:  # Each step of an upgrade fails in its own way.
+        raise ValueError(
+            f"{shown} is from an old Optuna, and a copy could not be upgraded: {error!s:.200}. "
+            "With that Optuna, export a table: study.trials_dataframe().to_csv('trials.csv')."
+        ) from error
+    finally:
+        logging.getLogger().removeHandler(handler)
+        storage.remove_session()
+        storage.engine.dispose()
 
 
 def _file_of(url: URL) -> Path:
@@ -118,7 +154,7 @@ def _copy_database(path: Path, folder: Path) -> str:
     path = path.resolve()
     # Without its log nobody has the database open, so it can be read without making one.
     is_at_rest = uses_write_ahead_log(_header(path)) and not Path(f"{path}-wal").exists()
-    uri = f"{path.as_uri()}?mode=ro{'&immutable=1' if is_at_rest else ''}"
+    uri = read_only_uri(path) + ("&immutable=1" if is_at_rest else "")
     with (
         closing(sqlite3.connect(uri, uri=True)) as original,
         closing(sqlite3.connect(folder / "study.db")) as copy,

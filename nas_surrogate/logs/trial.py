@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from nas_surrogate.logs.record import Record
-from nas_surrogate.names import Direction
-from nas_surrogate.names import State as State  # MOVED
-from nas_surrogate.names import state_of as state_of  # MOVED
+from nas_surrogate.names import Direction, State
 
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
+
+    from nas_surrogate.logs.curve_table import CurveTable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +58,11 @@ class TrialLog:
 
     Attributes:
         name: The study's or experiment's name, or that of its file.
-        objectives: Each objective's name, and its direction if the log records one. Curves
-            belong to the first.
+        objectives: Each objective's name, and its direction if that is known. Curves belong to
+            the first.
+        is_direction_recorded: False if only the objectives' names tell their directions.
+        origin: Where it was read from, without a password.
+        table: A plain table's rows. Its trials are built from them only when they are asked for.
         notes: What the user should know about the reading, a sentence each.
         warnings: The same, for what calls a refit into question.
     """
@@ -67,5 +70,8 @@ class TrialLog:
     name: str
     objectives: Mapping[str, Direction | None]
     trials: Sequence[LoggedTrial]
+    is_direction_recorded: bool = True
+    origin: str = ""
+    table: CurveTable | None = None
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()

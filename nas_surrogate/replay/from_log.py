@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from nas_surrogate.logs.columns import Direction
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.names import Direction
 from nas_surrogate.replay.pool import Pool, Run, infer_distributions
 
 
-def is_replayable(trial: LoggedTrial) -> bool:
-    """Whether a trial completed within its limits, and reported a curve."""
-    return trial.state == "complete" and bool(trial.curve) and trial.is_feasible
-
-
 def pool_from_log(log: TrialLog, direction: Direction | None = None) -> Pool:
-    """The log's replayable trials. ``direction`` is needed if the log records none."""
+    """The trials that completed within their limits, and reported a curve.
+
+    ``direction`` is needed if the log tells none.
+    """
     if len(log.objectives) > 1:
         raise ValueError(
             f"Replay compares pruners, which need one objective, but {log.name} has "
@@ -26,7 +24,8 @@ def pool_from_log(log: TrialLog, direction: Direction | None = None) -> Pool:
             f"{log.name} does not record whether more is better. "
             "Add --direction maximize or --direction minimize."
         )
-    runs = [_run(trial, objective) for trial in log.trials if is_replayable(trial)]
+    trials = [t for t in log.trials if t.state == "complete" and t.curve and t.is_feasible]
+    runs = [_run(trial, objective) for trial in trials]
     notes = [f"{len(runs)} of {len(log.trials)} trials completed with a curve, and are replayed."]
     notes += log.notes
     if n_pruned := sum(trial.state == "pruned" and bool(trial.curve) for trial in log.trials):
@@ -39,11 +38,17 @@ def pool_from_log(log: TrialLog, direction: Direction | None = None) -> Pool:
             "Some trials have no model features, so the prior has no say on them. gate() records "
             "features under any pruner, and report() does in NNI."
         )
+    distributions = infer_distributions(runs)
+    for name in distributions:
+        first, *others = (t.distributions.get(name) for t in trials if name in t.params)
+        # A range that was changed along the way no longer holds every trial.
+        if first is not None and all(other == first for other in others):
+            distributions[name] = first
     return Pool(
         name=log.name,
         direction=direction,
         runs=runs,
-        distributions=infer_distributions(runs),
+        distributions=distributions,
         notes=notes,
     )
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from nas_surrogate.tables.cells import is_number
 
 MAX_COLUMNS = 10_000
+_NUMERIC_KINDS = {"integer", "floating", "mixed-integer-float", "boolean", "decimal", "empty"}
 
 
 def check_width(n_columns: int) -> None:
@@ -48,6 +49,22 @@ def numeric_column(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
     return np.asarray(column.astype("Float64").to_numpy(float, na_value=np.nan), np.float64)
 
 
+def as_numbers(cells: pd.Series[Any]) -> NDArray[np.float64] | None:
+    """A column of numbers or flags as floats, with NaN for all that is not finite."""
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        levels = as_numbers(pd.Series(cells.cat.categories))
+        return None if levels is None else np.append(levels, np.nan)[cells.cat.codes]
+    if cells.dtype == object:
+        if pd.api.types.infer_dtype(cells.dropna()) not in _NUMERIC_KINDS:
+            return None
+        cells = cells.where(cells.notna(), np.nan).astype(float)
+    elif cells.dtype.kind not in "biufm":
+        return None
+    numbers = numeric_column(cells.to_frame("cells"), "cells")
+    is_infinite = np.isinf(numbers)
+    return np.where(is_infinite, np.nan, numbers) if is_infinite.any() else numbers
+
+
 def stray_word(cells: pd.Series[Any]) -> str | None:
     """The word that keeps a column of mostly numbers as text, if it is such a column."""
     if not pd.api.types.is_string_dtype(cells.dtype):
@@ -55,6 +72,18 @@ def stray_word(cells: pd.Series[Any]) -> str | None:
     levels = [str(level) for level in cells.dropna().astype(str).unique()[:1000]]
     words = [level for level in levels if not is_number(level)]
     return words[0][:40] if 0 < len(words) < len(levels) / 2 else None
+
+
+def number_rows(table: pd.DataFrame) -> NDArray[np.intp]:
+    """A number from 0 for each row, which equal rows share. Missing cells equal each other."""
+    numbers, n_possible = np.zeros(len(table), np.int64), 1
+    for _, cells in table.items():
+        codes, levels = pd.factorize(cells)
+        base = len(levels) + 1
+        if n_possible * base >= 2**63:
+            numbers, n_possible = pd.factorize(numbers)[0], len(table)
+        numbers, n_possible = numbers * base + codes + 1, n_possible * base
+    return pd.factorize(numbers)[0]
 
 
 def holds_lists(cells: pd.Series[Any]) -> bool:

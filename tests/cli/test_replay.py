@@ -7,7 +7,7 @@ from optuna.storages.journal import JournalFileBackend
 
 from nas_surrogate.cli.main import main
 from nas_surrogate.optuna import SurrogatePruner
-from nas_surrogate.replay.from_study import pool_from_storage, pool_from_study
+from nas_surrogate.replay.from_table import read_pool
 from nas_surrogate.replay.search import search
 from tests.studies import add_curves, follow, new_study, objective, rising
 
@@ -54,10 +54,10 @@ def test_reads_a_stored_study_without_changing_it(folder, capsys):
 
 
 def test_a_journal_and_a_database_give_the_same_runs(folder):
-    from_database = pool_from_storage(str(folder / "study.db"))
+    from_database = read_pool(str(folder / "study.db"))
     journal = optuna.storages.JournalStorage(JournalFileBackend(str(folder / "study.log")))
-    from_journal = pool_from_storage(
-        str(folder / "study.log"), optuna.get_all_study_names(journal)[0]
+    from_journal = read_pool(
+        str(folder / "study.log"), study=optuna.get_all_study_names(journal)[0]
     )
     assert from_journal.runs == from_database.runs
     assert from_journal.runs[0].features["true_macs"] == 1000
@@ -97,7 +97,7 @@ def test_a_study_is_judged_by_its_values_and_may_have_lists_as_choices():
 
     study = new_study(pruner=optuna.pruners.NopPruner())
     study.optimize(overfits, n_trials=12)
-    pool = pool_from_study(study)
+    pool = read_pool(study)
     assert pool.scores.argmax() == study.best_trial.number
     assert search(pool, SurrogatePruner(max_steps=2), 0).is_reached
 
@@ -109,11 +109,11 @@ def test_a_study_is_judged_by_its_values_and_may_have_lists_as_choices():
         (["missing.csv"], "missing.csv"),
         (["other.db"], "Cannot read an Optuna study"),
         (["nosuch://user:secret@/x"], "nosuch://user:***@"),
-        (["study.log"], "Choose a study. --study may be"),
+        (["study.log"], "Choose a study. --study (study= in Python) may be"),
         (["study.log", "--study", "third"], "no study 'third'"),
         (["study.log", "--study", "second"], "one objective"),
         (["study.db", "--value", "x"], "--value is for tables"),
-        (["curves.csv", "--study", "x"], "--study is for Optuna"),
+        (["curves.csv", "--study", "x"], "is for Optuna storages"),
         (["curves.csv", "--seeds", "1"], "--seeds"),
         (["curves.csv", "--top", "5"], "--top"),
         (["curves.csv", "--plot", "a.doc"], "--plot must end"),

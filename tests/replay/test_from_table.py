@@ -96,7 +96,7 @@ def test_identifiers_and_outcomes_are_not_parameters():
             config_id=run * 7,
             model=run.map("net-{}".format),
             test_acc=run / 50,
-            state=np.where(run > 3, "COMPLETE", "SLOW"),
+            state=np.where(run > 3, "COMPLETE", "done"),
             y=table.groupby("run_id").accuracy.transform("max"),
             grad_norm=table.index,
             workers=4,
@@ -105,8 +105,10 @@ def test_identifiers_and_outcomes_are_not_parameters():
         )
     )
     assert pool.runs[0].params == {**settings(0), "loss": "log", "hidden": "[8]"}
-    assert "Left out as identifiers: config_id, model." in pool.notes
-    assert "Left out as outcomes: test_acc, state, y." in pool.notes
+    assert "Left out as identifiers: config_id." in pool.notes
+    assert "Left out as text with too many different values: model." in pool.notes
+    assert "Left out as outcomes or times: test_acc, state." in pool.notes
+    assert "Left out for repeating a run's result: y." in pool.notes
     assert "Left out for changing within a run: grad_norm." in pool.notes
     assert list(pool.distributions) == ["hidden", "loss", "lr", "optimizer"]
 
@@ -193,6 +195,7 @@ def test_lists_of_steps_and_seconds():
 
 
 LONG = long_table()
+UP = {"direction": "maximize"}
 
 
 @pytest.mark.parametrize(
@@ -202,7 +205,10 @@ LONG = long_table()
         (LONG.assign(epochs=np.where(LONG.run_id > 2, 50, 5)), {}, "--where epochs=50"),
         (LONG, {"where": {"optimizer": "lion"}}, "Choose from: sgd, adam"),
         (LONG, {"where": {"data": "x"}}, "--where names 'data'"),
-        (LONG.drop(columns="run_id"), {}, "--run"),
+        (LONG[["epoch", "accuracy"]], {}, "--run"),
+        (LONG.assign(state="FAIL"), {}, "runs that completed, but the table has 12 failed"),
+        (pd.DataFrame({"epoch_id": [1, 2], "a": [3, 4], "b": [5, 6]}), {}, "rows of its own"),
+        (pd.DataFrame({"epoch": [1, 2], "a": [3, 4]}), {"value": "a", **UP}, "rows of its own"),
         (LONG.drop(columns="epoch"), {}, "--step"),
         (LONG.drop(columns="accuracy"), {}, "--value"),
         (LONG, {"seconds": "t"}, "--seconds names 't'"),
@@ -212,7 +218,7 @@ LONG = long_table()
         (LONG, {"params": ["accuracy"]}, "--params names 'accuracy'"),
         (pd.concat([LONG, LONG.tail(1)]), {}, "several values for run 11 at epoch 3"),
         (LONG.assign(epoch=LONG.epoch / 2), {}, "run 0 has 0.5 in epoch.*--step"),
-        (LONG.assign(epoch=LONG.epoch - 2), {}, "run 0 has -1 in epoch"),
+        (LONG.assign(epoch=LONG.epoch - 2), {}, "'epoch' has -1"),
         (LONG.assign(epoch=LONG.epoch.shift()), {}, "run 0 has an empty cell in epoch"),
         (LONG.assign(run_id=LONG.run_id.shift()), {}, "empty in 1 of 36 rows.*--run"),
         (LONG.assign(accuracy="oom"), {}, "has 'oom'.*--value"),

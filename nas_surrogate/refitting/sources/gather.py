@@ -10,26 +10,38 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.logs.columns import named_column, names_table
-from nas_surrogate.logs.reading import Opened, open_sources
-from nas_surrogate.logs.trial import TrialLog
+from nas_surrogate.logs.columns import find_feature_columns
+from nas_surrogate.logs.layouts import ColumnChoice
+from nas_surrogate.logs.reading import naming_errors, read_logs
+from nas_surrogate.names import (
+    DEVICE_NAMES,
+    FAMILY_NAMES,
+    SHAPE_NAMES,
+    TASK_NAMES,
+    count_of,
+    find_name,
+    listing,
+    named_column,
+    words_of,
+)
 from nas_surrogate.refitting.observations import EPOCH, Labels, Observations, Rows
-from nas_surrogate.refitting.sources import checks
-from nas_surrogate.refitting.sources.column_kinds import SHAPE_NAMES
-from nas_surrogate.refitting.sources.context import context_of
-from nas_surrogate.refitting.sources.identity import link, number_rows
 from nas_surrogate.refitting.sources.inputs import (
-    as_numbers,
     complete_rows,
+    context_of,
     encode,
     usable_columns,
+    warn_of_leaks,
+    warn_of_spellings,
     without_duplicates,
 )
-from nas_surrogate.refitting.sources.log_sheet import log_sheet
 from nas_surrogate.refitting.sources.pooling import SOURCE, choose_direction, pool
-from nas_surrogate.refitting.sources.sheet import Remarks, Request, Sheet
-from nas_surrogate.refitting.sources.table_sheet import table_sheet
-from nas_surrogate.tables import find_column
+from nas_surrogate.refitting.sources.trial_table import (
+    RowDiagnostics,
+    TrialTable,
+    link,
+    trial_table,
+)
+from nas_surrogate.tables.columns import as_numbers, number_rows
 
 
 def gather(
@@ -46,8 +58,8 @@ def gather(
 
     Args:
         source: One or a list of: an Optuna study, storage, database URL, SQLite file or journal
-            file; an NNI experiment's folder, database or export; a CSV, Parquet, JSON or JSON
-            Lines file; a DataFrame; a mapping of columns.
+            file; an NNI experiment's folder, database or export; a file that ``read_table``
+            reads; a DataFrame; a mapping of columns.
         target: A column, an objective, a user attribute or a metric's key. By default a log's
             objective, or the column with a usual name.
         features: The inputs. By default all that is known before training, and the epoch. If the
@@ -68,80 +80,89 @@ def gather(
     """
     if direction not in (None, "maximize", "minimize"):
         raise ValueError(f"direction must be 'maximize' or 'minimize', but got {direction!r}.")
-    request = Request(
-        target=None if target is None else str(target),
-        features=None if features is None else _names(features),
+    choice = ColumnChoice(
+        value=None if target is None else str(target),
+        params=None if features is None else _names(features),
         group=_names(group),
-        family=family,
+        value_option="target",
     )
-    if request.features == []:
+    if choice.params == []:
         raise ValueError("features is empty. Name some columns, or leave it out to use all.")
-    remarks = Remarks()
-    opened = open_sources(source, _names(study))
-    sheets = [_sheet(one, request, remarks, is_alone=len(opened) == 1) for one in opened]
-    chosen_direction = choose_direction(sheets, direction, remarks)
-    sheet = checks.with_usable_target(pool(sheets, request, remarks), remarks)
-    sheet = _with_epochs(sheet, remarks)
+    diagnostics = RowDiagnostics()
+    logs = read_logs(source, studies=_names(study), columns=choice)
+    parts = []
+    for log in logs:
+        with naming_errors(log.origin, is_needed=len(logs) > 1):
+            parts.append(trial_table(log, choice, diagnostics))
+    chosen_direction = choose_direction(parts, direction, diagnostics)
+    data = _with_usable_target(pool(parts, choice, diagnostics), diagnostics)
+    data = _with_epochs(data, diagnostics)
 
-    groups = [named_column(sheet.table, "group", name) for name in request.group]
+    groups = [named_column(data.columns, "group", name) for name in choice.group]
     if groups:
-        has_group = sheet.table[groups].notna().all(axis=1).to_numpy()
-        remarks.count(f"rows dropped for having no {' or '.join(groups)}", (~has_group).sum())
-        sheet = sheet.take(has_group)
+        has_group = data.columns[groups].notna().all(axis=1).to_numpy()
+        diagnostics.count(f"rows dropped for having no {' or '.join(groups)}", (~has_group).sum())
+        data = data.take(has_group)
     if family is None:
-        family = find_column(sheet.table, "family", "model_family", "arch_family")
+        family = find_name(data.columns, *FAMILY_NAMES)
     else:
-        family = named_column(sheet.table, "family", family)
+        family = named_column(data.columns, "family", family)
 
-    epoch_name = sheet.epoch_column or EPOCH
-    has_epochs = bool(np.isfinite(sheet.epoch).any())
-    if request.features is None:
-        names = _default_inputs(sheet, groups, family, remarks)
+    epoch_name = data.epoch_column or EPOCH
+    has_epochs = bool(np.isfinite(data.epoch).any())
+    if choice.params is None:
+        names = _default_inputs(data, groups, family, diagnostics)
         if has_epochs and epoch_name in names:
-            remarks.left_out("for having the name of the reports' ordinal", [epoch_name])
+            diagnostics.left_out("for having the name of the reports' ordinal", [epoch_name])
     else:
-        names = _given_inputs(sheet, request.features, epoch_name if has_epochs else None)
+        names = _given_inputs(data, choice.params, epoch_name if has_epochs else None)
         if has_epochs and epoch_name not in names:
-            sheet, has_epochs = _final_rows(sheet, epoch_name, remarks), False
+            data, has_epochs = _final_rows(data, epoch_name, diagnostics), False
     names = [name for name in names if not (has_epochs and name == epoch_name)]
-    checks.refuse_if_empty(sheet, remarks)
-    names = usable_columns(sheet.table, names, is_given=features is not None, remarks=remarks)
-    parts = [*groups, *([SOURCE] if len(sheets) > 1 else [])]
-    sheet = sheet.take(complete_rows(sheet.table, names, number_rows(sheet.table[parts]), remarks))
+    _refuse_if_empty(data, diagnostics)
+    names = usable_columns(
+        data.columns, names, is_given=features is not None, diagnostics=diagnostics
+    )
+    units = [*groups, *([SOURCE] if len(parts) > 1 else [])]
+    measured = [*find_feature_columns(data.columns).values(), *filter(count_of, names)]
+    measured = [name for name in names if name in measured]
+    data = data.take(
+        complete_rows(data.columns, measured, number_rows(data.columns[units]), diagnostics)
+    )
 
-    inputs = encode(sheet.table, names, remarks)
+    inputs = encode(data.columns, names, diagnostics)
     if features is None:
-        inputs = without_duplicates(inputs, remarks)
-        checks.warn_of_leaks(sheet, inputs, remarks)
-    if has_epochs and np.ptp(sheet.epoch) > 0:
-        own = None if sheet.epoch_column is None else as_numbers(sheet.table[sheet.epoch_column])
-        inputs[epoch_name] = sheet.epoch if own is None else own
-    checks.warn_of_bias(sheet, groups, remarks)
-    context: dict[str, Floats] = context_of(sheet)
-    if np.isfinite(sheet.epoch).all():
-        context[EPOCH] = sheet.epoch
-    run = _runs(sheet, names)
+        inputs = without_duplicates(inputs, diagnostics)
+        warn_of_leaks(data, inputs, diagnostics)
+    if has_epochs and np.ptp(data.epoch) > 0:
+        own = None if data.epoch_column is None else as_numbers(data.columns[data.epoch_column])
+        inputs[epoch_name] = data.epoch if own is None else own
+    _warn_of_bias(data, groups, diagnostics)
+    context: dict[str, Floats] = context_of(data)
+    if np.isfinite(data.epoch).all():
+        context[EPOCH] = data.epoch
+    run = _runs(data, names)
     return Observations(
         inputs=inputs,
         context=context,
-        target=sheet.values,
-        target_name=sheet.target.name,
+        target=data.values,
+        target_name=data.target.name,
         direction=chosen_direction or "maximize",
         is_direction_guessed=chosen_direction is None,
-        fills=remarks.fills,
-        is_latency=sheet.target.is_latency,
-        epoch=sheet.epoch if has_epochs else None,
+        fills=diagnostics.fills,
+        is_latency=data.target.is_latency,
+        epoch=data.epoch if has_epochs else None,
         epoch_name=epoch_name,
-        is_final=sheet.is_final,
+        is_final=data.is_final,
         run=run,
-        architecture=_architectures(sheet, run),
-        group=_labels(sheet.table[groups]) if groups else None,
+        architecture=_architectures(data, run),
+        group=_labels(data.columns[groups]) if groups else None,
         group_name=", ".join(groups) or None,
-        family=None if family is None else _labels(sheet.table[[family]]),
-        sources=[one.origin for one in opened],
-        counts=dict(remarks.counts),
-        notes=remarks.all_notes(),
-        warnings=list(dict.fromkeys(remarks.warnings)),
+        family=None if family is None else _labels(data.columns[[family]]),
+        sources=[log.origin for log in logs],
+        counts=dict(diagnostics.counts),
+        notes=diagnostics.all_notes(),
+        warnings=list(dict.fromkeys(diagnostics.warnings)),
     )
 
 
@@ -151,45 +172,30 @@ def _names(names: Any) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(map(str, names)))
 
 
-def _sheet(opened: Opened, request: Request, remarks: Remarks, *, is_alone: bool) -> Sheet:
-    try:
-        if isinstance(opened.content, TrialLog):
-            sheet = log_sheet(opened.content, request, remarks)
-        else:
-            sheet = table_sheet(opened.content, opened.name, request, remarks)
-    except ValueError as error:
-        if is_alone:
-            raise
-        raise ValueError(f"{opened.origin}: {error}") from error
-    if sheet.target.name != sheet.target.column:
-        remarks.notes.append(f"{sheet.target.column} is converted to milliseconds.")
-    return dataclasses.replace(sheet, name=opened.name)
-
-
-def _with_epochs(sheet: Sheet, remarks: Remarks) -> Sheet:
+def _with_epochs(data: TrialTable, diagnostics: RowDiagnostics) -> TrialTable:
     """Beside trials with curves, one that completed without a curve ran as long as they did."""
-    is_unknown = np.isnan(sheet.epoch)
+    is_unknown = np.isnan(data.epoch)
     if is_unknown.all() or not is_unknown.any():
-        return sheet
-    ends = pd.Series(sheet.epoch[sheet.is_final & ~is_unknown]).mode()
+        return data
+    ends = pd.Series(data.epoch[data.is_final & ~is_unknown]).mode()
     if not len(ends):
-        remarks.count("rows dropped since no complete trial has a curve", (~is_unknown).sum())
-        return sheet.take(is_unknown)
-    remarks.notes.append(
+        diagnostics.count("rows dropped since no complete trial has a curve", (~is_unknown).sum())
+        return data.take(is_unknown)
+    diagnostics.notes.append(
         f"{is_unknown.sum():,} final values have no curve, and count at epoch {ends.max():g}, "
         "where most complete trials end."
     )
-    return dataclasses.replace(sheet, epoch=np.where(is_unknown, ends.max(), sheet.epoch))
+    return dataclasses.replace(data, epoch=np.where(is_unknown, ends.max(), data.epoch))
 
 
 def _default_inputs(
-    sheet: Sheet, groups: list[str], family: str | None, remarks: Remarks
+    data: TrialTable, groups: list[str], family: str | None, diagnostics: RowDiagnostics
 ) -> list[str]:
-    table = sheet.table
-    names = [name for name in sheet.settings if name not in groups]
+    table = data.columns
+    names = [name for name in data.settings if name not in groups]
     # Without features, a choice among a few models is all that tells them apart.
-    model = sheet.model_column
-    if model is not None and model not in {*names, *groups} and not _model_features(sheet):
+    model = data.model_column
+    if model is not None and model not in {*names, *groups} and not _model_features(data):
         names += [model] if as_numbers(table[model]) is None else []
     if family in names:
         names.remove(family)
@@ -197,54 +203,55 @@ def _default_inputs(
         texts = [name for name in names if as_numbers(table[name]) is None]
         n_levels = table[texts].groupby(number_rows(table[groups])).nunique().max()
         aliases = [name for name in texts if n_levels[name] <= 1 < table[name].nunique()]
-        remarks.left_out(f"for following from {' and '.join(groups)}", aliases)
+        diagnostics.left_out(f"for following from {' and '.join(groups)}", aliases)
         names = [name for name in names if name not in aliases]
     return names
 
 
-def _given_inputs(sheet: Sheet, given: Sequence[str], epoch_name: str | None) -> list[str]:
-    known = [*sheet.table, sheet.target.column, *([epoch_name] if epoch_name else [])]
+def _given_inputs(data: TrialTable, given: Sequence[str], epoch_name: str | None) -> list[str]:
+    known = [*data.columns, data.target.column, *([epoch_name] if epoch_name else [])]
     names = []
     for name in given:
         is_epoch = epoch_name is not None and name == EPOCH and name not in known
-        names.append(
-            str(epoch_name) if is_epoch else named_column(names_table(known), "features", name)
-        )
-    if sheet.target.column in names and sheet.target.column not in sheet.table:
-        raise ValueError(f"{sheet.target.column!r} is the target. Leave it out of features.")
+        names.append(str(epoch_name) if is_epoch else named_column(known, "features", name))
+    if data.target.column in names and data.target.column not in data.columns:
+        raise ValueError(f"{data.target.column!r} is the target. Leave it out of features.")
     return list(dict.fromkeys(names))
 
 
-def _final_rows(sheet: Sheet, epoch_name: str, remarks: Remarks) -> Sheet:
-    if n_earlier := int((~sheet.is_final).sum()):
-        remarks.count("rows dropped for not being final", n_earlier)
-        remarks.notes.append(
+def _final_rows(data: TrialTable, epoch_name: str, diagnostics: RowDiagnostics) -> TrialTable:
+    if n_earlier := int((~data.is_final).sum()):
+        diagnostics.count("rows dropped for not being final", n_earlier)
+        diagnostics.notes.append(
             f"Only final values are used, since {epoch_name} is not among the features. Add it to "
             "learn from whole curves and from pruned trials."
         )
-    return sheet.take(sheet.is_final)
+    return data.take(data.is_final)
 
 
-def _runs(sheet: Sheet, names: Sequence[str]) -> Rows:
+def _runs(data: TrialTable, names: Sequence[str]) -> Rows:
     """Trials, with the repeats of one candidate joined."""
-    others = [name for name in sheet.settings if name not in names]
-    columns = [*names, *usable_columns(sheet.table, others, is_given=False, remarks=Remarks())]
-    columns += [sheet.model_column] if sheet.model_column else []
-    candidates = sheet.table[list(dict.fromkeys(columns))]
-    return link(sheet.trial, number_rows(candidates)) if columns else link(sheet.trial)
+    others = [name for name in data.settings if name not in names]
+    columns = [
+        *names,
+        *usable_columns(data.columns, others, is_given=False, diagnostics=RowDiagnostics()),
+    ]
+    columns += [data.model_column] if data.model_column else []
+    candidates = data.columns[list(dict.fromkeys(columns))]
+    return link(data.trial, number_rows(candidates)) if columns else link(data.trial)
 
 
-def _model_features(sheet: Sheet) -> list[str]:
-    features = sheet.features
+def _model_features(data: TrialTable) -> list[str]:
+    features = data.features
     return [str(n) for n in features if n not in SHAPE_NAMES and features[n].nunique() > 1]
 
 
-def _architectures(sheet: Sheet, run: Rows) -> Rows | None:
-    columns = _model_features(sheet)
-    if sheet.model_column is not None and sheet.table[sheet.model_column].nunique() > 1:
-        models = sheet.table[[sheet.model_column]]
+def _architectures(data: TrialTable, run: Rows) -> Rows | None:
+    columns = _model_features(data)
+    if data.model_column is not None and data.columns[data.model_column].nunique() > 1:
+        models = data.columns[[data.model_column]]
     elif columns:
-        models = sheet.features[columns]
+        models = data.features[columns]
     else:
         return None
     is_known = models.notna().any(axis=1).to_numpy()
@@ -256,3 +263,72 @@ def _labels(table: pd.DataFrame) -> Labels:
     firsts = table.take(np.unique(numbers, return_index=True)[1]).astype(object)
     rows = firsts.where(firsts.notna(), "unknown").itertuples(index=False)
     return np.array([", ".join(map(str, row)) for row in rows], object)[numbers]
+
+
+# What makes rows unusable, or a formula fitted to them doubtful
+
+
+def _with_usable_target(data: TrialTable, diagnostics: RowDiagnostics) -> TrialTable:
+    """The rows whose target is finite, and positive if it is a latency.
+
+    Raises:
+        ValueError: If there are none, or most latencies are not positive.
+    """
+    name, values = data.target.name, data.values
+    is_usable = np.isfinite(values)
+    diagnostics.count(f"rows dropped for having no finite {name}", (~is_usable).sum())
+    if data.target.is_latency and (bad := values[is_usable & (values <= 0)]).size:
+        problem = f"{name} is not positive in {bad.size:,} of {len(values):,} rows"
+        if bad.size > is_usable.sum() / 2:
+            raise ValueError(
+                f"A latency must be a positive time, but {problem}, such as {bad[0]:g}. Correct "
+                "it, or rename the column if it holds something else."
+            )
+        diagnostics.count(f"rows dropped for having no positive {name}", bad.size)
+        diagnostics.warnings.append(f"{problem}, which are dropped.")
+        is_usable &= values > 0
+    data = data.take(is_usable)
+    _refuse_if_empty(data, diagnostics)
+    return data
+
+
+def _refuse_if_empty(data: TrialTable, diagnostics: RowDiagnostics) -> None:
+    """Raise a ``ValueError`` that says where the rows went, if none is left."""
+    if not len(data.values):
+        causes = "; ".join(f"{cause}: {number:,}" for cause, number in diagnostics.counts.items())
+        raise ValueError(
+            f"No row of {data.name} is left to learn {data.target.name} from ({causes}). Let "
+            "more trials complete, or name other columns."
+        )
+
+
+def _warn_of_bias(data: TrialTable, groups: Sequence[str], diagnostics: RowDiagnostics) -> None:
+    """Warn of trials that did not survive, and of rows that are not comparable."""
+    lost = [f"{n:,} {s}" for s in ("pruned", "failed") if (n := diagnostics.counts[f"{s} trials"])]
+    # A pruned trial's timing is as good as any, if it has one.
+    has_gaps = bool(diagnostics.dropped) or any("dropped" in key for key in diagnostics.counts)
+    if lost and (not data.target.is_latency or has_gaps):
+        diagnostics.warnings.append(
+            f"Survivor bias: {' and '.join(lost)} trials have no final score. The formula learns "
+            "final scores from the survivors alone, so it may be too hopeful about the others."
+        )
+    for name in groups:
+        warn_of_spellings(name, list(map(str, data.columns[name].unique())), diagnostics)
+    if groups:
+        return
+    for name in (*TASK_NAMES, *DEVICE_NAMES):
+        column = find_name(data.columns, name)
+        if column is not None and len(levels := data.columns[column].dropna().unique()) > 1:
+            diagnostics.warnings.append(
+                f"The column {column} has {listing(list(levels), 4)}, which are fitted as one. "
+                f'Add group="{column}" (--group {column}) to tell them apart.'
+            )
+            return
+    values = data.values
+    n_fractions, n_percentages = (values <= 1).sum(), (values > 5).sum()
+    is_split = min(n_fractions, n_percentages) > 0 and n_fractions + n_percentages == len(values)
+    if is_split and words_of(data.target.name) & {"accuracy", "acc", "top1"} and values.any():
+        diagnostics.warnings.append(
+            f"{data.target.name} is at most 1 in {n_fractions:,} rows and over 5 in the rest. If "
+            "fractions and percentages are mixed, convert one of them."
+        )

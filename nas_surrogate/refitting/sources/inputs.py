@@ -1,7 +1,8 @@
-"""From chosen columns to finite numbers that vary."""
+"""From chosen columns to finite numbers that vary, and to those that shipped surrogates read."""
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,37 +12,35 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.dataset.columns import SETTINGS, is_adaptive
+from nas_surrogate.logs.columns import resembles
+from nas_surrogate.logs.curve_table import MAX_LEVELS
+from nas_surrogate.names import (
+    SHAPE_NAMES,
+    count_of,
+    find_name,
+    is_input_name,
+    listing,
+    role_of,
+    words_in_order,
+)
 from nas_surrogate.refitting.observations import Rows
-from nas_surrogate.refitting.sources.sheet import Remarks
+from nas_surrogate.refitting.sources.trial_table import RowDiagnostics, TrialTable
 from nas_surrogate.surrogates.base import middle_of
-from nas_surrogate.tables import numeric_column
 from nas_surrogate.tables.cells import is_number
-from nas_surrogate.tables.columns import stray_word
+from nas_surrogate.tables.columns import as_numbers, stray_word
 
-MAX_LEVELS = 12
 # The share of rows that one column's gaps may cost, and that all columns' together may.
 _MAX_DROPPED, _MAX_DROPPED_IN_ALL = 0.1, 0.2
-_NUMERIC_KINDS = {"integer", "floating", "mixed-integer-float", "boolean", "decimal", "empty"}
-
-
-def as_numbers(cells: pd.Series[Any]) -> Floats | None:
-    """A column of numbers or flags as floats, with NaN for all that is not finite."""
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        levels = as_numbers(pd.Series(cells.cat.categories))
-        return None if levels is None else np.append(levels, np.nan)[cells.cat.codes]
-    if cells.dtype == object:
-        if pd.api.types.infer_dtype(cells.dropna()) not in _NUMERIC_KINDS:
-            return None
-        cells = cells.where(cells.notna(), np.nan).astype(float)
-    elif cells.dtype.kind not in "biufm":
-        return None
-    numbers = numeric_column(cells.to_frame("cells"), "cells")
-    is_infinite = np.isinf(numbers)
-    return np.where(is_infinite, np.nan, numbers) if is_infinite.any() else numbers
+_N_SAMPLE_ROWS = 2000
+# An input this near the target, as a share of the target's spread, may be another score.
+_SUSPICIOUSLY_NEAR = 0.25
+_SIDE = re.compile(r"(\w+_)?((img|image|input)_(size|res|resolution)|resolution|imgsz)")
+_PRECISIONS = {"fp32": 1.0, "float32": 1.0, "int8": 0.0, "uint8": 0.0}
 
 
 def usable_columns(
-    table: pd.DataFrame, names: Sequence[str], *, is_given: bool, remarks: Remarks
+    table: pd.DataFrame, names: Sequence[str], *, is_given: bool, diagnostics: RowDiagnostics
 ) -> list[str]:
     """Those of ``names`` that are numbers, flags or categories with few levels.
 
@@ -61,10 +60,10 @@ def usable_columns(
         if len(levels) <= (MAX_LEVELS if is_numeric else limit):
             usable.append(name)
             if stray is not None:
-                remarks.warnings.append(
+                diagnostics.warnings.append(
                     f"The column {name} has {stray!r} among its numbers, so it is a category."
                 )
-            warn_of_spellings(name, levels, remarks)
+            warn_of_spellings(name, levels, diagnostics)
             continue
         problem = f"has {len(levels):,} values that are not numbers, such as {levels[0][:40]!r}"
         if is_numeric:
@@ -72,29 +71,30 @@ def usable_columns(
         if is_given:
             raise ValueError(f"The feature {name!r} {problem}. Correct it, or leave it out.")
         if is_numeric:
-            remarks.warnings.append(f"The column {name} is left out, since it {problem}.")
+            diagnostics.warnings.append(f"The column {name} is left out, since it {problem}.")
         else:
             texts.append(name)
-    remarks.left_out("as text with too many different values", texts)
+    diagnostics.left_out("as text with too many different values", texts)
     return usable
 
 
-def warn_of_spellings(name: str, levels: Sequence[str], remarks: Remarks) -> None:
+def warn_of_spellings(name: str, levels: Sequence[str], diagnostics: RowDiagnostics) -> None:
     """Levels that differ only in how they were typed are kept apart, which may not be meant."""
     seen: dict[str, str] = {}
     for level in levels:
         plain = unicodedata.normalize("NFKC", level).casefold().rstrip(". ")
         if (other := seen.setdefault(plain, level)) != level:
-            remarks.warnings.append(
+            diagnostics.warnings.append(
                 f"The column {name} has both {other!r} and {level!r}, which are kept apart."
             )
 
 
 def complete_rows(
-    table: pd.DataFrame, names: Sequence[str], parts: Rows, remarks: Remarks
+    table: pd.DataFrame, names: Sequence[str], parts: Rows, diagnostics: RowDiagnostics
 ) -> NDArray[np.bool_]:
-    """The rows that lack none of the columns that few rows lack.
+    """The rows that lack none of the model's features that few rows lack.
 
+    Every model has such a count, so a gap is a fault. A gap in a parameter is a conditional one.
     A dataset, device or source among ``parts`` is not lost for lacking a column altogether.
     """
     gaps = {}
@@ -107,26 +107,32 @@ def complete_rows(
     for name in sorted(gaps, key=lambda name: gaps[name].sum()):
         is_few = gaps[name].sum() <= max(1, _MAX_DROPPED * len(table))
         if is_few and (gaps[name] | ~is_kept).mean() <= _MAX_DROPPED_IN_ALL:
-            remarks.count(f"rows dropped for having no {name}", (gaps[name] & is_kept).sum())
+            diagnostics.count(f"rows dropped for having no {name}", (gaps[name] & is_kept).sum())
             is_kept &= ~gaps[name]
     return is_kept
 
 
-def encode(table: pd.DataFrame, names: Sequence[str], remarks: Remarks) -> dict[str, Floats]:
+def encode(
+    table: pd.DataFrame, names: Sequence[str], diagnostics: RowDiagnostics
+) -> dict[str, Floats]:
     """Each column that varies, with its gaps filled, or an indicator for each of its levels."""
     inputs: dict[str, Floats] = {}
     constant = []
     for name in names:
         numbers = as_numbers(table[name])
-        columns = _indicators(table[name]) if numbers is None else _filled(name, numbers, remarks)
+        columns = (
+            _indicators(table[name]) if numbers is None else _filled(name, numbers, diagnostics)
+        )
         inputs |= columns
         if not columns:
             constant.append(name)
-    remarks.left_out("for being constant", constant)
+    diagnostics.left_out("for being constant", constant)
     return inputs
 
 
-def without_duplicates(inputs: Mapping[str, Floats], remarks: Remarks) -> dict[str, Floats]:
+def without_duplicates(
+    inputs: Mapping[str, Floats], diagnostics: RowDiagnostics
+) -> dict[str, Floats]:
     """A second copy, such as the width of square images, would only crowd out other inputs."""
     kept: dict[str, Floats] = {}
     copies = []
@@ -136,11 +142,39 @@ def without_duplicates(inputs: Mapping[str, Floats], remarks: Remarks) -> dict[s
             copies.append(f"{name} (as {original})")
         else:
             kept[name] = column
-    remarks.left_out("for being the same as another column", copies)
+    diagnostics.left_out("for being the same as another column", copies)
     return kept
 
 
-def _filled(name: str, numbers: Floats, remarks: Remarks) -> dict[str, Floats]:
+def warn_of_leaks(
+    data: TrialTable, inputs: Mapping[str, Floats], diagnostics: RowDiagnostics
+) -> None:
+    """An outcome under an unusual name cannot be told from an input that explains everything."""
+    if data.has_declared_settings:
+        return
+    finals = np.flatnonzero(data.is_final)
+    rows = finals[:: max(-(-len(finals) // _N_SAMPLE_ROWS), 1)]
+    table = pd.DataFrame({name: column[rows] for name, column in inputs.items()})
+    target = pd.Series(data.values[rows])
+    if len(inputs) < 2 or target.nunique() < 20:
+        return
+    table = table.loc[:, table.nunique() > 1]
+    correlations = table.rank().corrwith(target.rank()).abs()
+    names = [
+        name
+        for name in inputs
+        if name in table and not is_input_name(name)
+        if correlations[name] > 0.9995
+        or resembles(inputs[name][rows], data.values[rows], _SUSPICIOUSLY_NEAR)
+    ]
+    if names:
+        diagnostics.warnings.append(
+            f"{listing(names)} follows {data.target.name} almost exactly. If it is known only "
+            "afterwards, name the inputs with features= (--features)."
+        )
+
+
+def _filled(name: str, numbers: Floats, diagnostics: RowDiagnostics) -> dict[str, Floats]:
     is_missing = np.isnan(numbers)
     known = numbers[~is_missing]
     if not len(known) or (low := known.min()) == (high := known.max()):
@@ -148,11 +182,11 @@ def _filled(name: str, numbers: Floats, remarks: Remarks) -> dict[str, Floats]:
     if not is_missing.any():
         return {name: numbers}
     middle = middle_of(low, high)
-    remarks.notes.append(
+    diagnostics.notes.append(
         f"{name} is missing in {is_missing.sum():,} of {len(numbers):,} rows, so it is taken as "
         f"conditional, and as {middle:.4g}, the middle of its range, in those."
     )
-    remarks.fills[name] = float(middle)
+    diagnostics.fills[name] = float(middle)
     return {name: np.where(is_missing, middle, numbers)}
 
 
@@ -165,3 +199,70 @@ def _indicators(cells: pd.Series[Any]) -> dict[str, Floats]:
     if len(order) <= 2 and np.isin(codes, order).all():
         order = order[:-1]
     return {f"{cells.name}={levels[code]}": (codes == code).astype(float) for code in order}
+
+
+# Under the names that shipped surrogates read
+
+
+def context_of(data: TrialTable) -> dict[str, Floats]:
+    """Every numeric column, and under LEMUR's names all that can be recognised."""
+    columns = {str(name): as_numbers(cells) for name, cells in data.columns.items()}
+    own = {name: numbers for name, numbers in columns.items() if numbers is not None}
+    known = {str(name): cells.to_numpy(float) for name, cells in data.features.items()}
+    counts = _counts(own)
+    # Our own features are raw counts. A table's "params" may be millions, and _counts knows.
+    known = {**counts, **{n: x for n, x in known.items() if not (n in counts and _is_scaled(x))}}
+    if "true_macs" in known:
+        known.setdefault("nn_flops", 2 * known["true_macs"])
+    elif "nn_flops" in known and "nn_flops" not in own:
+        known["true_macs"] = known["nn_flops"] / 2
+    # Of several columns for one role, the one with its very name counts, or else the first setting.
+    for name in sorted(
+        columns, key=lambda name: (role_of(name) != name, name not in data.settings)
+    ):
+        role = role_of(name)
+        if role == "optimizer" and name not in own and "adaptive" not in own:
+            codes, words = pd.factorize(data.columns[name], use_na_sentinel=False)
+            known.setdefault("adaptive", is_adaptive(words)[codes])
+        elif role in SETTINGS and name in own and name not in data.features:
+            known.setdefault(str(role), own[name])
+    if "height" not in known:
+        known |= _shape(own)
+    if "fp32" not in own and (column := find_name(data.columns, "precision", "dtype")):
+        codes, words = pd.factorize(data.columns[column], use_na_sentinel=False)
+        fp32 = np.array([_PRECISIONS.get(str(word).lower(), np.nan) for word in words])[codes]
+        known |= {} if np.isnan(fp32).all() else {"fp32": fp32}
+    # A parameter called "width" or "depth" is not what LEMUR means by it.
+    return {**{n: x for n, x in own.items() if n not in (*SHAPE_NAMES, "depth")}, **known}
+
+
+def _counts(columns: Mapping[str, Floats]) -> dict[str, Floats]:
+    """Columns such as ``GMACs`` or ``params (M)`` as raw counts."""
+    counts: dict[str, Floats] = {}
+    for name, numbers in columns.items():
+        if (found := count_of(name)) is None:
+            continue
+        count, unit = found
+        if unit or not _is_scaled(numbers):
+            counts.setdefault(count, numbers * (unit or 1))
+        elif count == "nn_total_params":
+            # Parameters come in millions, but work in millions as often as in billions.
+            counts.setdefault(count, numbers * 1e6)
+    return counts
+
+
+def _is_scaled(numbers: Floats) -> bool:
+    return bool((numbers % 1 > 0).any() and np.nanmedian(numbers) < 1e4)
+
+
+def _shape(columns: Mapping[str, Floats]) -> dict[str, Floats]:
+    height, width = (find_name(columns, n, f"input_{n}", f"image_{n}") for n in SHAPE_NAMES[1:])
+    if height is None or width is None:
+        sides = (name for name in columns if _SIDE.fullmatch("_".join(words_in_order(name))))
+        height = width = next(sides, None)
+    if height is None or width is None:
+        return {}
+    shape = {"height": columns[height], "width": columns[width]}
+    if channels := find_name(columns, "input_channels", "in_channels", "in_chans"):
+        shape["channels"] = columns[channels]
+    return shape

@@ -13,9 +13,9 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 from nas_surrogate import Features, SizeConstraint
-from nas_surrogate.logs.nni_database import reported_id
-from nas_surrogate.logs.optuna_log import read_study
-from nas_surrogate.logs.storage import open_storage, without_password
+from nas_surrogate.logs.nni_log import reported_id
+from nas_surrogate.logs.optuna_study import read_study
+from nas_surrogate.logs.storage import open_storage
 from nas_surrogate.optuna import gate
 from nas_surrogate.refitting.observations import describe_counts
 from nas_surrogate.refitting.sources.gather import gather
@@ -137,18 +137,6 @@ def test_another_database_is_refused_and_not_stamped(tmp_path):
     with pytest.raises(ValueError, match="Cannot read an Optuna study"):
         gather(tmp_path / "shop.db")
     assert (tmp_path / "shop.db").read_bytes() == before
-
-
-@pytest.mark.parametrize(
-    ("url", "shown"),
-    [
-        ("postgresql://me:p@ss?@db:5432/x", "postgresql://me:***@db:5432/x"),
-        ("postgresql://db:5432/x?password=secret", "postgresql://db:5432/x"),
-        ("sqlite:///a.db", "sqlite:///a.db"),
-    ],
-)
-def test_passwords_are_hidden(url, shown):
-    assert without_password(url) == shown
 
 
 def test_several_studies_need_a_choice(study):
@@ -329,6 +317,18 @@ def test_conditional_parameters_and_one_called_value():
     given = rows.inputs["momentum"][1::2]
     assert set(rows.inputs["momentum"][::2]) == {np.sqrt(given.min() * given.max())}
     assert {"norm=batch", "norm=layer"} < rows.inputs.keys()
+
+
+def test_a_parameter_that_few_trials_lack_costs_no_rows():
+    def deep(trial):
+        if trial.number:
+            trial.suggest_int("n_units_2", 8, 64)
+        return trial.suggest_float("x", 0, 1)
+
+    study = run(deep, 20)
+    plain = pd.DataFrame({**trial.params, "score": trial.value} for trial in study.trials)
+    for source in (study, study.trials_dataframe(), plain):
+        assert gather(source).target.tolist() == finals(study)
 
 
 def test_a_choice_of_none_is_no_gap():

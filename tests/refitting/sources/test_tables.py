@@ -59,6 +59,7 @@ def test_mappings_and_records_are_tables_too():
     [
         *("lambda", "N", "S", "E", "beta", "conv.k", "batch size", "Größe", "epochs", "step"),
         *("lora_rank", "loss_scale", "val_split", "final_lr", "time_steps", "last_channels"),
+        *("iou_t", "score_thresh", "loss_alpha", "feature_map", "init_std"),
     ],
 )
 def test_settings_keep_their_names(name):
@@ -85,6 +86,9 @@ def test_settings_keep_their_names(name):
         ("duration_s", NOISE, "outcomes or times"),
         ("train_loss", NOISE, "outcomes or times"),
         ("latency_ms", NOISE, "outcomes or times"),
+        ("trainacc", NOISE, "outcomes or times"),
+        ("precision", NOISE / 2, "outcomes or times"),
+        ("ranking", TRIALS.accuracy.rank(), "outcomes or times"),
         ("best_epoch", NOISE, "outcomes or times"),
         ("wrong", (100 - 100 * TRIALS.accuracy).round(1), "repeating accuracy"),
         ("recipe", [f"r{i}" for i in range(N)], "too many different values"),
@@ -122,6 +126,13 @@ def test_an_estimate_close_to_the_target_stays_and_a_copy_stays_if_named(table):
     assert (list(rows.inputs), rows.warnings) == (["proxy", "twin"], [])
 
 
+def test_a_score_under_an_unknown_name_is_pointed_out_and_bits_of_precision_stay():
+    other = TRIALS.accuracy + np.tile([0.01, -0.01], N // 2)
+    rows = gather(TRIALS.assign(kappa=other, precision=[16, 32] * 20))
+    assert list(rows.inputs) == ["lr", "units", "kappa", "precision"]
+    assert "kappa follows accuracy" in rows.warnings[0] and "--features" in rows.warnings[0]
+
+
 def test_features_are_taken_as_given():
     assert list(gather(TRIALS.assign(seed=NOISE), features=["seed", "LR"]).inputs) == ["seed", "lr"]
     rows = gather(CURVES, features="lr")
@@ -142,13 +153,14 @@ def test_flags_and_categories():
     assert "net=1024-16-8" in gather(TRIALS.assign(net=["1024-16-8", "2048-16-8"] * 20)).inputs
 
 
-def test_few_gaps_drop_rows_and_many_are_filled():
+def test_few_gaps_in_a_count_drop_rows_and_those_in_a_parameter_are_filled():
     table = TRIALS.assign(decay=[1e-4, np.nan, 1e-2, np.nan] * 10, shift=[-1, None, 3, 3] * 10)
-    table.loc[0, "lr"], table.loc[2, "accuracy"] = np.nan, np.inf
+    table["macs"] = [np.nan, *NOISE[1:]]
+    table.loc[5, "lr"], table.loc[2, "accuracy"] = np.nan, np.inf
     rows = gather(table)
     assert rows.counts == {
         "rows dropped for having no finite accuracy": 1,
-        "rows dropped for having no lr": 1,
+        "rows dropped for having no macs": 1,
     }
     assert (rows.inputs["decay"][0], rows.inputs["shift"][0]) == (pytest.approx(1e-3), 1)
     assert np.isnan(rows.context["decay"][0])
@@ -262,10 +274,15 @@ def test_groups():
 
 @pytest.mark.parametrize(
     ("name", "direction"),
-    [("Val Loss", "minimize"), ("top1_error", "minimize"), ("mAP@50 score", "maximize")],
+    [
+        *(("Val Loss", "minimize"), ("top1_error", "minimize"), ("mAP@50 score", "maximize")),
+        *(("mAP", "maximize"), ("metrics/mAP50(B)", "maximize"), ("neg_log_loss", "maximize")),
+        *(("negMSE", "maximize"), ("neg_log_likelihood", "minimize"), ("mIoU", "maximize")),
+    ],
 )
 def test_the_name_tells_the_target_and_its_direction(name, direction):
-    rows = gather(TRIALS.rename(columns={"accuracy": name}).assign(loss=["l1", "l2"] * 20))
+    others = {"loss": ["l1", "l2"] * 20, "iou_t": NOISE, "acc_std": NOISE}
+    rows = gather(TRIALS.rename(columns={"accuracy": name}).assign(**others))
     assert (rows.target_name, rows.direction, rows.is_latency) == (name, direction, False)
 
 
@@ -314,7 +331,14 @@ def test_sources_are_pooled_unless_their_scales_differ():
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        (TRIALS.drop(columns="accuracy"), {}, "what to predict.*out of: lr, units"),
+        (
+            TRIALS.drop(columns="accuracy"),
+            {},
+            "which value is the result.*--target.*out of: lr, units",
+        ),
+        ({"macs": [1, 2], "mean": [1, 2], "std_ms": [1, 2]}, {}, "--target"),
+        ({"macs": [1, 2], "mean": [1, 2], "throughput_per_ms": [1, 2]}, {}, "--target"),
+        ({"macs": [1, 2], "images_per_ms": [1, 2], "iou_t": [1, 2]}, {}, "--target"),
         (TRIALS, {"target": "f1"}, "target names 'f1'.*lr, units, accuracy"),
         (TRIALS, {"features": ["depth"]}, "features names 'depth'"),
         (TRIALS, {"features": ["lr,units"]}, "with no commas"),

@@ -1,28 +1,19 @@
-"""An Optuna study, or its ``trials_dataframe()``, as a trial log."""
+"""A table from Optuna's ``trials_dataframe()`` as a trial log."""
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from nas_surrogate.logs.columns import STEP_NAMES, names_table
-from nas_surrogate.logs.optuna_study import read_study as read_study  # MOVED
-from nas_surrogate.logs.record import (
-    DECISION_KEY,
-    GAVE_UP_KEY,
-    PRUNER_KEY,
-    RECORD_KEY,
-    Record,
-    breaks_a_constraint,
-)
-from nas_surrogate.logs.trial import LoggedTrial, State, TrialLog, state_of
-from nas_surrogate.tables import find_column, numeric_column
+from nas_surrogate.logs.optuna_study import OWN_KEYS, users_attrs
+from nas_surrogate.logs.record import DECISION_KEY, Record, breaks_a_constraint
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.names import STEP_NAMES, find_name, state_of
+from nas_surrogate.tables.columns import holds_lists, numeric_column
 
-_OWN_KEYS = (DECISION_KEY, RECORD_KEY, PRUNER_KEY, GAVE_UP_KEY)
 _GROUP = re.compile(
     r"(params|user.attrs|system.attrs|intermediate.values|distributions|values?)[_. ](.+)",
     re.IGNORECASE | re.DOTALL,
@@ -36,36 +27,41 @@ _NO_STATES = (
 )
 
 
-def is_trials_dataframe(table: pd.DataFrame) -> bool:
+def is_trials_dataframe(table: pd.DataFrame, *, with_curves: bool = False) -> bool:
     """Whether a table has the columns of ``trials_dataframe()``, and a row per trial."""
     groups = _groups(table)
-    has_values = bool(find_column(table, "value")) or bool(groups.keys() & {"value", "values"})
+    value = find_name(table, "value")
+    if (with_curves and "intermediate_values" not in groups) or (
+        value and holds_lists(table[value])
+    ):
+        return False
+    has_values = bool(value) or bool(groups.keys() & {"value", "values"})
     # With Optuna's own timestamps it is one even if its value was renamed.
-    is_stamped = all(find_column(table, name) for name in ("state", "datetime_start"))
-    if not (has_values or is_stamped) or find_column(table, *STEP_NAMES):
+    is_stamped = all(find_name(table, name) for name in ("state", "datetime_start"))
+    if not (has_values or is_stamped) or find_name(table, *STEP_NAMES):
         return False
     is_count = len(keys := groups.get("params", {})) == 1 and min(keys).lower() in _COUNT_SUFFIXES
     if is_count and _added(table) and not is_stamped:
         return False
-    if find_column(table, "number") and find_column(table, "state"):
+    if find_name(table, "number") and find_name(table, "state"):
         return bool(groups.keys() & {"params", "user_attrs"})
     # With fewer attrs than usual, it must not be a plain table with a column such as params_m.
     params = groups.get("params", {}).values()
     is_flat = bool(params) and all(column[len("params")] != "." for column in params)
-    is_bare = not _added(table) or find_column(table, "number", "state") is not None
+    is_bare = not _added(table) or find_name(table, "number", "state") is not None
     return (is_flat and is_bare) or (bool(params) and "user_attrs" in groups)
 
 
 def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
     """The trials of an export. Columns that the user added become attributes."""
     groups = _groups(table)
-    own = {role: find_column(table, role) for role in _BOOKKEEPING}
+    own = {role: find_name(table, role) for role in _BOOKKEEPING}
     values = {"value": own["value"]} if own["value"] else {}
     for key, column in {**groups.get("value", {}), **groups.get("values", {})}.items():
         values[f"values_{key}" if key.isdigit() else key] = column
     attrs = {**{column: column for column in _added(table)}, **groups.get("user_attrs", {})}
     # A spreadsheet may have respelled the names of our own attributes too.
-    spelled = {find_column(names_table(list(attrs)), key): key for key in _OWN_KEYS}
+    spelled = {find_name(attrs, key): key for key in OWN_KEYS}
     attrs = {spelled.get(key, key): column for key, column in attrs.items()}
     steps = {k: c for k, c in groups.get("intermediate_values", {}).items() if k.isdigit()}
     for column in (*values.values(), *steps.values()):
@@ -83,23 +79,32 @@ def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
                 f"Row {position + 1} has the state {row[own['state']]!r}. Write COMPLETE, PRUNED, "
                 "FAIL, RUNNING or WAITING there."
             )
-        trial = _trial(
-            str(row[own["number"]] if own["number"] else position),
-            state,
-            cells(groups.get("params", {})),
-            cells(values),
-            cells(attrs),
-            cells(groups.get("system_attrs", {})),
+        user_attrs = cells(attrs)
+        record = Record.from_attrs(user_attrs)
+        is_refused = breaks_a_constraint(cells(groups.get("system_attrs", {})))
+        trials.append(
+            LoggedTrial(
+                name=str(row[own["number"]] if own["number"] else position),
+                number=position,
+                state=state,
+                params=cells(groups.get("params", {})),
+                features=record.features,
+                curve={int(step): value for step, value in cells(steps).items()},
+                # A pruned trial's value is only its last report.
+                results=cells(values) if state == "complete" else {},
+                attrs=users_attrs(user_attrs),
+                is_feasible=not record.is_infeasible and not is_refused,
+                record=record,
+                decision=str(user_attrs.get(DECISION_KEY, "")),
+            )
         )
-        curve = {int(step): value for step, value in cells(steps).items()}
-        trials.append(dataclasses.replace(trial, curve=curve))
     warnings = [] if own["state"] else [_NO_STATES]
     return TrialLog(name=name, objectives=dict.fromkeys(values), trials=trials, warnings=warnings)
 
 
 def _added(table: pd.DataFrame) -> list[str]:
     """The columns that are neither Optuna's nor a saved index."""
-    own = {find_column(table, name) for name in (*_BOOKKEEPING, "Unnamed: 0")}
+    own = {find_name(table, name) for name in (*_BOOKKEEPING, "Unnamed: 0")}
     return [name for name in map(str, table) if name not in own and not _GROUP.fullmatch(name)]
 
 
@@ -110,32 +115,3 @@ def _groups(table: pd.DataFrame) -> dict[str, dict[str, str]]:
         if match := _GROUP.fullmatch(column):
             groups.setdefault(re.sub(r"\W", "_", match[1].lower()), {})[match[2]] = column
     return groups
-
-
-def _trial(
-    name: str,
-    state: State,
-    params: Mapping[str, Any],
-    values: Mapping[str, float],
-    user_attrs: Mapping[str, Any],
-    system_attrs: Mapping[str, Any],
-) -> LoggedTrial:
-    record = Record.from_attrs(user_attrs)
-    return LoggedTrial(
-        name=name,
-        state=state,
-        params=params,
-        features=record.features,
-        # A pruned trial's value is only its last report.
-        results=values if state == "complete" else {},
-        attrs=_flat({key: value for key, value in user_attrs.items() if key not in _OWN_KEYS}),
-        is_feasible=not record.is_infeasible and not breaks_a_constraint(system_attrs),
-    )
-
-
-def _flat(attrs: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in attrs.items():
-        is_nested = isinstance(value, Mapping)
-        flat |= _flat(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
-    return flat

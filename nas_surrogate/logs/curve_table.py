@@ -1,0 +1,458 @@
+"""The one reader of plain tables of runs, for refit, replay and a search's history."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from nas_surrogate._internal.columns import Floats
+from nas_surrogate.logs.columns import (
+    Diagnostics,
+    default_settings,
+    find_feature_columns,
+    is_copy,
+    is_identifier,
+    sample_rows,
+    spelled,
+)
+from nas_surrogate.logs.layouts import ColumnChoice, LongTable, to_long
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.names import (
+    COUNT_NAMES,
+    DEVICE_NAMES,
+    EPOCH_NAMES,
+    MODEL_NAMES,
+    STATE_NAMES,
+    TASK_NAMES,
+    State,
+    find_name,
+    is_latency_name,
+    listing,
+    state_of,
+    words_of,
+)
+from nas_surrogate.tables.columns import as_numbers, number_rows, numeric_column
+
+Rows: TypeAlias = NDArray[np.intp]
+Flags: TypeAlias = NDArray[np.bool_]
+
+MAX_LEVELS = 12
+_REPEAT_NAMES = ["seed", "fold", "repeat"]
+_MIN_CANDIDATES = 8
+# Each flag with the state that it shows, and the value that shows it.
+_FLAGS: dict[str, tuple[State, bool]] = {
+    "complete": ("pruned", False),
+    "completed": ("pruned", False),
+    "pruned": ("pruned", True),
+    "failed": ("failed", True),
+    "crashed": ("failed", True),
+    "success": ("failed", False),
+    "succeeded": ("failed", False),
+}
+_ANSWERS = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CurveTable:
+    """A plain table's trials as columns, in which half a million reports are quick to work on.
+
+    Attributes:
+        long: The rows, and the column for each part of a curve.
+        values: Each row's value.
+        trial: The number of each row's trial, from 0.
+        ids: A number that the rows of one name share. It may join a run's repeats.
+        has_curves: Whether some trial has several steps.
+        steps: Each row's step as the table has it, or NaN.
+        epoch: Each row's place in its curve from 1, or NaN.
+        is_report: False for an empty row that stands for no report, such as a training step's.
+        states: Each trial's state, if the table gives them.
+        settings: The columns that are known before training, without the model's name.
+        model: The column that names the architecture.
+    """
+
+    long: LongTable
+    values: Floats
+    trial: Rows
+    ids: Rows | None
+    has_curves: bool
+    steps: Floats
+    epoch: Floats
+    is_report: Flags
+    states: NDArray[np.str_] | None
+    settings: Sequence[str]
+    model: str | None
+
+    @cached_property
+    def constants(self) -> pd.DataFrame:
+        """A row per trial, of the columns that no trial changes and that are no part of a curve."""
+        long = self.long
+        parts = {long.value, long.run, long.seconds, long.step if self.has_curves else None}
+        groups = long.rows[[name for name in long.rows if name not in parts]].groupby(self.trial)
+        return groups.first().loc[:, groups.nunique().max() <= 1]
+
+    def parameters(self) -> list[str]:
+        """The settings that trials keep throughout, and the model's name, without its features."""
+        table, model = self.constants, self.model
+        is_choice = model in table and not (self.long.declared or is_identifier(table[model]))
+        names = [*self.settings, *([model] if is_choice or model in self.long.declared else [])]
+        features = find_feature_columns(table).values()
+        return [str(name) for name in names if name in table and name not in features]
+
+    def running_seconds(self, rows: Rows) -> tuple[Floats, str]:
+        """The time since its trial's start at these rows, which are in order, and a note on it."""
+        column = self.long.seconds
+        if column is None:
+            return np.full(len(rows), np.nan), ""
+        trials = pd.Series(self.trial[rows])
+        times = pd.Series(_numbers(self.long.rows, column, "--seconds")[rows])
+        times = times.where(times.between(0, math.inf, inclusive="left"))
+        changes = times.groupby(trials).diff()
+        n_rises, n_falls = int((changes > 0).sum()), int((changes < 0).sum())
+        # Times per step fall about as often as they rise. A clock falls only when a run is resumed.
+        if words_of(column) & {"epoch", "step", "iter"} or n_falls > n_rises / 10:
+            times, how = times.groupby(trials).cumsum(), "the time of each step"
+        elif n_rises == 0:
+            times = (
+                times * (times.groupby(trials).cumcount() + 1) / trials.map(trials.value_counts())
+            )
+            how = "each run's total, spread evenly over its steps"
+        else:
+            times = times + times.shift().where(changes < 0, 0.0).groupby(trials).cumsum()
+            how = "the time since the run's start"
+        return np.asarray(times, np.float64), f"Took {column} as {how}."
+
+    def ordered_reports(self) -> Rows:
+        """The rows that are reports, by trial and then by step."""
+        rows = np.flatnonzero(self.is_report)
+        return rows[np.lexsort((np.nan_to_num(self.steps[rows], nan=-1), self.trial[rows]))]
+
+    def names(self) -> list[str]:
+        """Each trial's name, or else its number."""
+        firsts = np.unique(self.trial, return_index=True)[1]
+        if self.long.run is None:
+            return list(map(str, range(len(firsts))))
+        return list(map(str, self.long.rows[self.long.run].take(firsts)))
+
+
+def read_curve_table(table: pd.DataFrame, name: str, choice: ColumnChoice) -> TrialLog:
+    """Read a table with a row per trial, per report, or per trial with its curve as a list.
+
+    Raises:
+        ValueError: If it is not clear which column has the results, or one that ``choice`` names
+            is missing or unusable.
+    """
+    diagnostics = Diagnostics()
+    long = to_long(table, choice, diagnostics)
+    values = _numbers(long.rows, long.value, choice.value_option)
+    table, step = long.rows.drop(columns=long.value), long.step
+    model = find_name(table, *MODEL_NAMES)
+    # Names start again for each dataset, device or model.
+    places = _found(table, *TASK_NAMES, *DEVICE_NAMES, *choice.group, *MODEL_NAMES, "family")
+    ids = None if long.run is None else _ids(table, [long.run, *places])
+    # Where the user names the settings nothing is left out, so remarks on that would mislead.
+    chosen = diagnostics if choice.params is None else Diagnostics()
+    parts = (step, model, long.run, long.seconds) if choice.needs_curves else (step, model)
+    roles = [column for column in parts if column is not None]
+    settings = default_settings(table, values, long.value, roles, long.declared, chosen)
+
+    trial = np.arange(len(table)) if long.owners is None else long.owners
+    steps = epoch = np.full(len(table), np.nan)
+    has_curves, is_report = False, np.ones(len(table), bool)
+    # A latency has no epoch.
+    if step is not None and (choice.needs_curves or not is_latency_name(long.value)):
+        steps = _numbers(table, step, "--step" if choice.needs_curves else None)
+        named = [column for column in _found(table, *choice.params or ()) if column != step]
+        alike = [c for c in named or settings if c not in places and _is_setting(table[c])]
+        found = long.owners
+        if found is None:
+            found = _find_curves(long, alike, places, steps, ~np.isnan(values), choice)
+        if has_curves := bool((pd.Series(steps).groupby(found).nunique() > 1).any()):
+            trial, is_report = found, _are_reports(found, steps, values)
+            epoch = _ordinals(np.where(is_report, steps, np.nan), trial, step)
+            changing = [] if named else _changing_columns(table[alike], trial)
+            chosen.left_out("for changing within a run", changing)
+            settings = [column for column in settings if column not in changing]
+            settings = _without_results(table[settings], trial, values, epoch, chosen)
+    states = _trial_states(table, trial, steps, diagnostics)
+    if step is not None and not has_curves and not is_latency_name(long.value):
+        if find_name([step], *EPOCH_NAMES) or (states is not None and (states == "pruned").any()):
+            epoch = _ordinals(steps, trial, step)
+        else:  # A "step" without curves may be that of a schedule.
+            settings += default_settings(table[[step]], values, long.value, (), (), chosen)
+
+    curves = CurveTable(
+        long=long,
+        values=values,
+        trial=trial,
+        ids=ids,
+        has_curves=has_curves,
+        steps=steps,
+        epoch=epoch,
+        is_report=is_report,
+        states=states,
+        settings=settings,
+        model=model,
+    )
+    return TrialLog(
+        name=name,
+        objectives={long.value: None},
+        trials=_TableTrials(curves),
+        table=curves,
+        notes=diagnostics.notes,
+        warnings=diagnostics.warnings,
+    )
+
+
+def _numbers(table: pd.DataFrame, column: str, option: str | None) -> Floats:
+    try:
+        return numeric_column(table, column)
+    except ValueError as error:
+        cure = f" If it is the wrong column, use {spelled(option)}." if option else ""
+        raise ValueError(f"{error}{cure}") from error
+
+
+def _found(table: pd.DataFrame, *names: str) -> list[str]:
+    columns = (find_name(table, name) for name in names)
+    return list(dict.fromkeys(column for column in columns if column is not None))
+
+
+def _is_setting(cells: pd.Series[Any]) -> bool:
+    """Text with many values may be a time or a file's name, which differs from row to row."""
+    return as_numbers(cells) is not None or cells.nunique() <= min(MAX_LEVELS, len(cells) // 2)
+
+
+# Which rows make up a curve, and each one's place in it
+
+
+def _ids(table: pd.DataFrame, columns: Sequence[str]) -> Rows:
+    """A row that lacks the first of the columns is on its own."""
+    ids = number_rows(table[list(dict.fromkeys(columns))])
+    return np.where(table[columns[0]].isna(), len(table) + np.arange(len(table)), ids)
+
+
+def _find_curves(
+    long: LongTable,
+    settings: Sequence[str],
+    places: Sequence[str],
+    steps: Floats,
+    is_filled: Flags,
+    choice: ColumnChoice,
+) -> Rows:
+    """A number for each curve, by its name if that has each step once, or else by its settings."""
+    table = long.rows
+    keys = [*_found(table, *_REPEAT_NAMES), *places]
+
+    def share_repeated(ids: Rows) -> float:
+        repeats = pd.DataFrame({"id": ids, "step": steps})[is_filled].duplicated()
+        return float(repeats.sum() / max(len(repeats), 1))
+
+    if long.run is not None and table[long.run].dropna().duplicated().any():
+        # Where there must be curves, a name that has each step once needs no more to go by.
+        if choice.needs_curves and share_repeated(ids := _ids(table, [long.run])) == 0:
+            return pd.factorize(ids)[0]
+        if share_repeated(ids := _ids(table, [long.run, *keys])) < 0.1 or choice.run:
+            return pd.factorize(ids)[0]
+    # Where curves are written one after another, what was measured along them shows.
+    starts = np.flatnonzero(np.diff(steps, prepend=np.inf) <= 0)
+    if len(starts) and (steps[starts] == steps[0]).all():
+        blocks = np.searchsorted(starts, np.arange(len(steps)), side="right")
+        changing = _changing_columns(table[list(settings)], blocks)
+        settings = [name for name in settings if name not in changing]
+    return number_rows(table[list(dict.fromkeys([*keys, *settings]))])
+
+
+def _changing_columns(settings: pd.DataFrame, curve: Rows) -> list[str]:
+    """The columns that change along curves, provided that the others tell those curves apart.
+
+    If they do not, these are not curves of one candidate each, or a schedule is all there is.
+    """
+    groups = settings.groupby(curve)
+    is_changing = (groups.max(numeric_only=True) > groups.min(numeric_only=True)).astype(float)
+    changing = [str(name) for name in is_changing if is_changing[name].mean() > 0.1]
+    if not changing:
+        return []
+    n_candidates = number_rows(settings.drop(columns=changing)).max() + 1
+    return changing if n_candidates >= max(2, min(_MIN_CANDIDATES, groups.ngroups / 2)) else []
+
+
+def _are_reports(curve: Rows, steps: Floats, values: Floats) -> Flags:
+    """Loggers write training and validation on rows of their own, or validate every few steps."""
+    keys, is_filled = pd.DataFrame({"curve": curve, "step": steps}), pd.Series(~np.isnan(values))
+    if is_filled.all() or not is_filled.any():
+        return np.ones(len(curve), bool)
+    is_spare = is_filled.groupby([keys["curve"], keys["step"]]).transform("any").eq(True)
+    is_spare |= ~keys["step"].isin(keys["step"][is_filled]) | keys.duplicated()
+    return np.asarray(is_filled | ~is_spare)
+
+
+def _ordinals(steps: Floats, curve: Rows, column: str) -> Floats:
+    """Places from 1. An epoch keeps its number, since a table may hold only a few of them."""
+    steps = np.where(np.isfinite(steps), steps, np.nan)
+    if (steps < 0).any():
+        raise ValueError(
+            f"The column {column!r} has {np.nanmin(steps):g}, but epochs and steps start at 0 or "
+            "1. Correct it, or rename the column if it is something else."
+        )
+    is_lone = len(np.unique(curve)) == len(curve)
+    # Trainers that report several times in an epoch write fractions of one.
+    if is_lone or (find_name([column], *EPOCH_NAMES) and not (steps % 1 > 0).any()):
+        return np.asarray(np.ceil(steps) + (steps == 0).any(), np.float64)
+    return np.asarray(pd.Series(steps).groupby(curve).rank(method="dense"), np.float64)
+
+
+def _without_results(
+    settings: pd.DataFrame, curve: Rows, values: Floats, epoch: Floats, diagnostics: Diagnostics
+) -> list[str]:
+    """Without the columns that repeat the way that a curve ended."""
+    order = np.lexsort((epoch, curve))
+    ends = pd.Series(values[order]).groupby(curve[order]).agg(["last", "max", "min"])
+    sample = sample_rows(len(settings))
+    results = ends.loc[curve[sample]]
+    copies = [str(name) for name, cells in settings.items() if is_copy(cells.iloc[sample], results)]
+    diagnostics.left_out("for repeating a run's result", copies)
+    return [name for name in map(str, settings) if name not in copies]
+
+
+# How trials ended
+
+
+def _trial_states(
+    table: pd.DataFrame, trial: Rows, steps: Floats, diagnostics: Diagnostics
+) -> NDArray[np.str_] | None:
+    """The state of each trial, if a column of words or of flags gives it."""
+    order = np.lexsort((steps, trial))
+
+    def last(*names: str) -> pd.Series[Any] | None:
+        # A log that grows says "running" until a trial's last row.
+        column = find_name(table, *names)
+        return None if column is None else table[column].take(order).groupby(trial[order]).last()
+
+    states, cells = None, last(*STATE_NAMES)
+    # Under a less telling name, only if it holds nothing but states.
+    if cells is None and (cells := last("outcome", "result")) is not None:
+        words = cells.dropna().unique()
+        cells = cells if len(words) and all(map(state_of, words)) else None
+    if cells is not None:
+        codes, levels = pd.factorize(cells, use_na_sentinel=False)
+        known = [state_of(word) for word in levels]
+        unknown = listing([repr(w) for w, state in zip(levels, known, strict=True) if not state], 5)
+        if not any(known):
+            diagnostics.warnings.append(
+                f"The column {cells.name} has {unknown}, which are not known states, so every "
+                "trial counts as complete. Write complete, pruned, failed or running there."
+            )
+        else:
+            states = np.array([state or "failed" for state in known], "U8")[codes]
+            if unknown:
+                diagnostics.warnings.append(
+                    f"Trials whose {cells.name} is {unknown} count as failed."
+                )
+    for name, (state, shown_by) in _FLAGS.items():
+        if (flags := _flags(last(name, f"is_{name}"))) is not None:
+            before = np.full(len(flags), "complete") if states is None else states
+            states = np.where((flags == shown_by) & (before == "complete"), state, before)
+    # That may mean pruned, or that the training had converged.
+    names = ["early_stopped", "stopped_early", "stopped"]
+    flags = _flags(last(*names, *(f"is_{name}" for name in names)))
+    if states is None and flags is not None and (flags == 1).any():
+        diagnostics.warnings.append(
+            "Rows that are marked as stopped count as complete. If those trials were cut short, "
+            "rename that column to pruned."
+        )
+    return states
+
+
+def _flags(cells: pd.Series[Any] | None) -> Floats | None:
+    """A column as 0, 1 and NaN, if it holds flags or the words yes and no."""
+    if cells is None:
+        return None
+    flags = as_numbers(cells)
+    if flags is None:
+        codes, words = pd.factorize(cells)
+        flags = np.array([*(_ANSWERS.get(str(word).lower(), -1) for word in words), np.nan])[codes]
+    return flags if np.isin(flags[~np.isnan(flags)], [0, 1]).all() else None
+
+
+# One record per trial
+
+
+class _TableTrials(Sequence[LoggedTrial]):
+    """Built on first use, since refit and replay work on the columns."""
+
+    def __init__(self, table: CurveTable) -> None:
+        self._table = table
+
+    def __len__(self) -> int:
+        return int(self._table.trial.max()) + 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._trials[index]
+
+    @cached_property
+    def _trials(self) -> list[LoggedTrial]:
+        table, long = self._table, self._table.long
+        rows = table.ordered_reports()
+        is_whole = not (table.steps % 1 > 0).any()
+        steps = np.where(np.isnan(table.epoch), np.nan, table.steps if is_whole else table.epoch)
+        curves: list[dict[int, float]] = [{} for _ in range(len(self))]
+        owners, values = table.trial[rows].tolist(), table.values[rows].tolist()
+        for owner, step, value in zip(owners, steps[rows].tolist(), values, strict=True):
+            if not math.isnan(step):
+                curves[owner][int(step)] = value
+        ends, seconds = dict(zip(owners, values, strict=True)), {}
+        if long.seconds is not None and as_numbers(long.rows[long.seconds]) is not None:
+            seconds = dict(zip(owners, table.running_seconds(rows)[0].tolist(), strict=True))
+
+        constants, names = table.constants, table.parameters()
+        columns = find_feature_columns(constants)
+        others = [name for name in map(str, constants) if name not in {*names, *columns.values()}]
+        params, attrs = plain_records(constants[names]), plain_records(constants[others])
+        features = feature_records(constants, columns)
+        states = ["complete"] * len(self) if table.states is None else table.states.tolist()
+        trials = []
+        for i, name in enumerate(table.names()):
+            is_complete = states[i] == "complete" and not math.isnan(ends.get(i, math.nan))
+            state: Any = "failed" if states[i] == "complete" and not is_complete else states[i]
+            trials.append(
+                LoggedTrial(
+                    name=name,
+                    number=i,
+                    state=state,
+                    params=params[i],
+                    features=features[i],
+                    curve=curves[i],
+                    results={long.value: ends[i]} if is_complete else {},
+                    attrs=attrs[i],
+                    seconds=seconds[i] if seconds.get(i, 0) > 0 else None,
+                )
+            )
+        return trials
+
+
+def plain_records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """Each row's filled cells as numbers, flags and text."""
+    rows: list[dict[str, Any]] = [{} for _ in table.index]
+    for name, cells in table.items():
+        for row, cell, is_missing in zip(rows, cells.tolist(), cells.isna(), strict=True):
+            if not is_missing:
+                cell = cell.item() if isinstance(cell, np.generic) else cell
+                # No range of numbers holds an infinity, but a set of choices holds its text.
+                is_number = isinstance(cell, int | float) and math.isfinite(cell)
+                row[str(name)] = cell if is_number else str(cell)
+    return rows
+
+
+def feature_records(table: pd.DataFrame, columns: Mapping[str, str]) -> list[dict[str, float]]:
+    """Each row's model features from their columns. A row without both counts has none."""
+    if not columns.keys() >= COUNT_NAMES.keys():
+        return [{} for _ in table.index]
+    rows = np.column_stack([numeric_column(table, c) for c in columns.values()]).tolist()
+    known = [{n: x for n, x in zip(columns, row, strict=True) if math.isfinite(x)} for row in rows]
+    return [row if row.keys() >= COUNT_NAMES.keys() else {} for row in known]
