@@ -37,7 +37,8 @@ class Command(Protocol):
     def run(self, args: argparse.Namespace) -> Mapping[str, Any]:
         """Do the work and return what ``--json`` prints.
 
-        Bad input is a ``ValueError`` or ``OSError``, and a missing extra an ``ImportError``.
+        Bad input is a ``ValueError`` or ``OSError``, and a missing extra an ``ImportError``. A
+        failure that leaves a result worth printing goes in that result, as the text of ``error``.
         """
 
     def render(self, result: Mapping[str, Any]) -> str:
@@ -81,6 +82,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A reader such as `head` has left. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _EXIT_BROKEN_PIPE
+    if error_text := result.get("error"):
+        _complain(f"{_PROGRAM} {args.command}", error_text)
+        return _EXIT_BAD_INPUT
     return 0
 
 

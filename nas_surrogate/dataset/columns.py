@@ -15,8 +15,8 @@ from nas_surrogate.names import (
     EPOCH_NAMES,
     count_of,
     find_name,
+    name_for,
     role_of,
-    words_in_order,
 )
 
 SETTINGS = ("lr", "batch", "momentum", "dropout", "adaptive")
@@ -60,21 +60,20 @@ def _source(table: Table, name: str, aliases: Mapping[str, str]) -> str | None:
         if known and has_column(table, known):
             return known
     like = _similar_names(tuple(table.keys()), name)
-    return next((key for key in like if name == "optimizer" or not _is_choice(table[key])), None)
+    usable = [key for key in like if name == "optimizer" or not _is_choice(table[key])]
+    return name_for(name, usable) or next(iter(usable), None)
 
 
 @lru_cache(maxsize=1024)
 def _similar_names(keys: tuple[Any, ...], name: str) -> tuple[str, ...]:
-    """Those that may stand for an input, the likeliest first. A search asks for every trial."""
+    """Those that may stand for an input. A search asks for every trial."""
     names = [key for key in keys if isinstance(key, str) and "=" not in key]
     if spelled := find_name(names, *(EPOCH_NAMES if name == "epoch" else [name])):
         return (spelled,)
     if name in COUNT_NAMES:
         return tuple(key for key in names if (count := count_of(key)) and count[0] == name)
     role = "epochs" if name == "epoch" else name
-    like = [key for key in names if role_of(key) == role and not key.endswith("_count")]
-    # learning_rate comes before backbone_lr, which keeps its role without its first word.
-    return tuple(sorted(like, key=lambda key: role_of("_".join(words_in_order(key)[1:])) == role))
+    return tuple(key for key in names if role_of(key) == role)
 
 
 def _is_choice(values: Any) -> bool:

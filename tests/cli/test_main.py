@@ -54,6 +54,14 @@ def test_renders_the_result(command, capsys):
     assert capsys.readouterr().out == "n is 3\n"
 
 
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_result_with_an_error_is_printed_and_exits_with_2(command, capsys, flags):
+    command.run = lambda args: {"n": 7, "error": "Cannot write p.png."}
+    assert main(["toy", *flags]) == 2
+    out, err = capsys.readouterr()
+    assert "7" in out and err == "nas-surrogate toy: error: Cannot write p.png.\n"
+
+
 def test_what_the_terminal_cannot_encode_is_escaped(command, monkeypatch):
     stdout = io.TextIOWrapper(io.BytesIO(), "ascii")
     monkeypatch.setattr(sys, "stdout", stdout)
