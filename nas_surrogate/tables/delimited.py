@@ -78,7 +78,7 @@ def parse_delimited(text: str, notes: list[str]) -> pd.DataFrame:
 
 
 def _rows(text: str, delimiter: str, start: int = 0) -> Iterator[_Row]:
-    """The rows from a place in the text on, without the blank ones."""
+    """The rows from a place in the text on, without those of only blanks and dashes."""
     end = start
 
     def lines() -> Iterator[str]:
@@ -91,7 +91,7 @@ def _rows(text: str, delimiter: str, start: int = 0) -> Iterator[_Row]:
 
     try:
         for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True):
-            if "".join(cells).strip():
+            if "".join(cells).replace("-", "").strip():
                 yield _Row(start, end, cells)
             start = end
     except csv.Error as error:
@@ -220,7 +220,7 @@ def _checked_body(layout: _Layout, notes: list[str]) -> str:
     width = max(i for i, name in enumerate(names, 1) if name)
     headers = [row.cells for row in layout.headers]
     parts, first = re.escape(delimiter), "|".join(re.escape(cells[0]) for cells in headers)
-    unusual = rf'[\s"{parts}]*?\n| *"?(?:#|(?:{first})"?[{parts}\n])'
+    unusual = rf'[-\s"{parts}]*?\n| *"?(?:#|(?:{first})"?[{parts}\n])'
     body = text[layout.headers[-1].end :]
     # Without its cells, a file that a program wrote is one line of delimiters over and over.
     skeleton = body.encode().translate(None, bytes({*range(256)} - {*f'{delimiter}"\n'.encode()}))

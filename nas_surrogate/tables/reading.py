@@ -26,7 +26,7 @@ TableSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 MAX_BYTES = 200_000_000
 # Parquet compresses so well that its size says little about the memory that it needs.
 MAX_PARQUET_CELLS = 200_000_000
-# A table has too few words to tell other code pages from this one.
+# The first that fits counts. A table has too few words to tell other code pages from the last.
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
 
 
@@ -135,7 +135,10 @@ def _first_sheet(data: bytes, notes: list[str]) -> str:
 
 def _decode(data: bytes, notes: list[str]) -> str:
     # Numbers and punctuation are nothing like prose, so no threshold of plausibility applies.
-    match = from_bytes(data, threshold=math.inf, cp_isolation=_ENCODINGS).best()
+    matches = from_bytes(
+        data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if match is None or "\0" in (text := str(match)):
         raise ValueError(
             "The file is binary data, or text in another encoding than UTF-8, UTF-16 and "

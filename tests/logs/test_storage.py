@@ -30,8 +30,16 @@ def test_an_old_optunas_file_is_read_and_stays_as_it_was(tmp_path, monkeypatch):
     assert (path.read_bytes(), logging.getLogger().handlers) == (before, [])
 
 
-def test_a_file_that_cannot_be_upgraded_says_to_export_a_table(tmp_path):
-    path = database(tmp_path / "old.db", OLD_STUDY + "DROP TABLE trial_intermediate_values;")
+@pytest.mark.parametrize(
+    "change",
+    [
+        "DROP TABLE trial_intermediate_values;",
+        "DROP TABLE alembic_version; UPDATE version_info SET schema_version = 10;",
+    ],
+    ids=["damaged", "from before upgrades"],
+)
+def test_a_file_that_cannot_be_upgraded_says_to_export_a_table(tmp_path, change):
+    path = database(tmp_path / "old.db", OLD_STUDY + change)
     with pytest.raises(ValueError, match=r"old Optuna.*trials_dataframe\(\).to_csv"):
         read_logs(path)
 

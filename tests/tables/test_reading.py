@@ -60,6 +60,7 @@ SAVED = {
     "padded comment": CSV + "# done,,,,\n",
     "trailing delimiters in rows": CSV.replace("e\n", "e,,\n"),
     "trailing delimiters in the header": CSV.replace("norm", "norm,,"),
+    "a row of dashes": CSV.replace("norm\n", "norm\n,-,-,---,\n"),
     "gzip": gzip.compress(CSV.encode()),
     "workbook": workbook(EXPECTED, startrow=2, startcol=1),
     "json lines": "\n\n".join(map(json.dumps, RECORDS)),
@@ -150,6 +151,7 @@ def test_a_short_row_far_down_is_refused(read):
         ("a,b\n1.234,1\n", [1.234]),
         ("a\n0,5\n1,25\n", [0.5, 1.25]),
         ("a,b\n-inf,1\n\N{MINUS SIGN}2,1\n", [-np.inf, -2]),
+        ("a,b\n÷×°§,1\n€€¤,2\n", ["÷×°§", "€€¤"]),  # noqa: RUF001
         ("a,b\n9007199254740993,1\n", [2**53 + 1]),
         ('a,b\n"two\nlines",1\n', ["two\nlines"]),
         ("a,b\nx;y;z,1\nu;v;w,2\n", ["x;y;z", "u;v;w"]),
