@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nas_surrogate._internal.extras import import_extra
+from nas_surrogate._internal.files import write_atomically
 from nas_surrogate.cli.output import format_table
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "source",
         help="an Optuna database URL, SQLite file or journal file; an NNI experiment's folder, "
-        "database or export; or a table of curves as CSV, Parquet, JSON or JSON Lines",
+        "database or export; or a table of curves as CSV, .xlsx, Parquet, JSON or JSON Lines",
     )
     add("--study", help="the study's name, if the storage holds several")
     add("--seeds", type=int, default=100, help="searches per pruner (default: %(default)s)")
@@ -69,14 +70,14 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"--seeds must be at least 2, but got {args.seeds}.")
     if not 0 < args.top < 1:
         raise ValueError(f"--top must be a share between 0 and 1, but got {args.top:g}.")
-    figure = None if args.plot is None else _new_figure(args.plot)
+    if args.plot is not None:
+        _check_plot(args.plot)
 
     import optuna
     from tqdm import tqdm
 
     from nas_surrogate.optuna import SurrogatePruner
     from nas_surrogate.replay.peers import PEERS, make_peer
-    from nas_surrogate.replay.plot import plot_best_against_cost
     from nas_surrogate.replay.search import search
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -95,11 +96,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             pruner = ours if name == _OURS else make_peer(name, pool.n_steps)
             options = {"top": args.top, "min_steps": budget, "use_gate": not args.no_gate}
             results.append(search(pool, pruner, seed, **options))
-    if figure is not None:
-        plot_best_against_cost(figure.subplots(), pool, searches, max_steps=budget, top=args.top)
-        figure.savefig(args.plot, dpi=150)
     units: list[Unit] = ["steps", "seconds"] if pool.has_seconds else ["steps"]
-    return {
+    result = {
         "source": pool.name,
         "n_runs": len(pool.runs),
         "n_steps": pool.n_steps,
@@ -113,6 +111,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "saving": {unit: _saving(searches, unit) for unit in units},
         "plot": args.plot,
     }
+    if args.plot is not None:
+        try:
+            _save_plot(args.plot, pool, searches, budget, args.top)
+        except (OSError, ValueError) as error:
+            # The result took minutes, and is printed all the same.
+            result |= {"plot": None, "error": f"The plot was not saved: {error}"}
+    return result
 
 
 def render(result: Mapping[str, Any]) -> str:
@@ -141,10 +146,11 @@ def render(result: Mapping[str, Any]) -> str:
         f"({result['winning_value']:.4g} or better). Geometric mean of {result['seeds']} searches:",
         format_table([header, *rows], right=range(1, len(header))),
         "\n".join(savings),
-        f"Saved the plot as {result['plot']}."
-        if result["plot"]
-        else "For a plot of best value against cost, add --plot replay.png.",
     ]
+    if result["plot"]:
+        sections.append(f"Saved the plot as {result['plot']}.")
+    elif "error" not in result:
+        sections.append("For a plot of best value against cost, add --plot replay.png.")
     return "\n\n".join(sections)
 
 
@@ -155,14 +161,25 @@ def _condition(text: str) -> tuple[str, str]:
     return column.strip(), value.strip()
 
 
-def _new_figure(path: Path) -> Any:
-    """Made first, so that a plot that cannot be saved is known before the wait."""
+def _check_plot(path: Path) -> None:
+    """Done first, so that a plot that cannot be saved is known before the wait."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot must end in .png, .svg or .pdf, but got {str(path)!r}.")
     if not path.parent.is_dir():
         raise ValueError(f"--plot names the folder {str(path.parent)!r}, which does not exist.")
-    figures = import_extra("matplotlib.figure", extra="plot")
-    return figures.Figure(figsize=(7, 4.2), layout="constrained")
+
+
+def _save_plot(
+    path: Path, pool: Pool, searches: Mapping[str, Sequence[Search]], budget: int, top: float
+) -> None:
+    from matplotlib.figure import Figure
+
+    from nas_surrogate.replay.plot import plot_best_against_cost
+
+    figure, image = Figure(figsize=(7, 4.2), layout="constrained"), io.BytesIO()
+    plot_best_against_cost(figure.subplots(), pool, searches, max_steps=budget, top=top)
+    figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)
+    write_atomically(path, image.getvalue())
 
 
 def _read_pool(args: argparse.Namespace) -> Pool:

@@ -35,5 +35,6 @@ def plot_best_against_cost(
     worst, best = pool.winning_score(0.4), pool.scores.max()
     if worst < best:
         ax.set_ylim(*sorted([pool.sign * worst, pool.sign * (best + 0.05 * (best - worst))]))
-    ax.set(xlabel="Epochs spent", ylabel="Best finished value, median search", title=pool.name)
+    ax.set(xlabel="Epochs spent", ylabel="Best finished value, median search")
+    ax.set_title(pool.name, parse_math=False)
     ax.legend(fontsize="small")

@@ -1,5 +1,7 @@
 import json
+import shutil
 
+import matplotlib
 import optuna
 import pandas as pd
 import pytest
@@ -41,6 +43,29 @@ def test_compares_pruners_on_a_table_and_plots_them(folder, capsys):
     assert "Seconds" not in out
     assert "Caution: only 1 of these runs" in out
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["run_$MODEL_$SEED", "cost $5 to $10"])
+def test_the_plots_title_is_the_name_as_written(folder, tmp_path, name):
+    source = shutil.copy(folder / "curves.csv", tmp_path / name)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        assert main(["replay", str(source), "--seeds", "2", "--plot", f"{tmp_path}/p.svg"]) == 0
+    assert f">{name}</text>" in (tmp_path / "p.svg").read_text()
+
+
+def test_a_full_disk_costs_neither_the_old_plot_nor_the_result(folder, tmp_path, capsys):
+    resource = pytest.importorskip("resource")
+    (plot := tmp_path / "p.png").write_bytes(b"old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
+    try:
+        code = main(["replay", str(folder / "curves.csv"), "--seeds", "2", "--plot", str(plot)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    out, err = capsys.readouterr()
+    assert ([*tmp_path.iterdir()], plot.read_bytes()) == ([plot], b"old")
+    assert "Winners stopped" in out and "Saved the plot" not in out
+    assert code == 2 and str(plot) in err
 
 
 def test_reads_a_stored_study_without_changing_it(folder, capsys):
@@ -109,6 +134,7 @@ def test_a_study_is_judged_by_its_values_and_may_have_lists_as_choices():
         (["missing.csv"], "missing.csv"),
         (["other.db"], "Cannot read an Optuna study"),
         (["nosuch://user:secret@/x"], "nosuch://user:***@"),
+        (["nosuch:/user:secret@/x", "--study", "x"], "nosuch... is no file, and looks like a mis"),
         (["study.log"], "Choose a study. --study (study= in Python) may be"),
         (["study.log", "--study", "third"], "no study 'third'"),
         (["study.log", "--study", "second"], "one objective"),
