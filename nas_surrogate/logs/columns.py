@@ -15,11 +15,13 @@ from nas_surrogate._internal.columns import Floats
 from nas_surrogate.features.record import Features
 from nas_surrogate.names import (
     COUNT_NAMES,
+    FALLING,
     MS_NAMES,
     RISING,
     SHAPE_NAMES,
     STEP_NAMES,
     VALUE_NAMES,
+    direction_of,
     find_name,
     is_identifier_name,
     is_input_name,
@@ -88,6 +90,19 @@ def unclear_value(names: Sequence[str], option: str | None, hint: str = "") -> V
     return ValueError(
         f"It is not clear which value is the result. {cure}, out of: {listing(ranked, 60)}.{hint}"
     )
+
+
+def doubts_on_direction(name: str, values: Floats) -> list[str]:
+    """A warning if a loss has another sign than its name, which gave the direction, implies."""
+    direction, known = direction_of(name), values[np.isfinite(values)]
+    signs = known if direction == "maximize" else -known
+    if direction is None or not words_of(name) & {*FALLING} or not len(known) or signs.min() <= 0:
+        return []
+    side, other = ("above", "minimize") if direction == "maximize" else ("below", "maximize")
+    return [
+        f"{name} is {direction}d, going by its name, but is always {side} 0. If that is the "
+        f"wrong way, add --direction {other}."
+    ]
 
 
 def spelled(option: str) -> str:

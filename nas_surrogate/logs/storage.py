@@ -121,8 +121,9 @@ def _upgrade(copy: URL, shown: str) -> None:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
                 storage.upgrade()
     except Exception as error:  # Each step of an upgrade fails in its own way.
+        cause = getattr(error, "orig", error)
         raise ValueError(
-            f"{shown} is from an old Optuna, and a copy could not be upgraded: {error!s:.200}. "
+            f"{shown} is from an old Optuna, and a copy could not be upgraded: {cause}. "
             "With that Optuna, export a table: study.trials_dataframe().to_csv('trials.csv')."
         ) from error
     finally:

@@ -27,7 +27,9 @@ def pool_from_log(log: TrialLog, direction: Direction | None = None) -> Pool:
     trials = [t for t in log.trials if t.state == "complete" and t.curve and t.is_feasible]
     runs = [_run(trial, objective) for trial in trials]
     notes = [f"{len(runs)} of {len(log.trials)} trials completed with a curve, and are replayed."]
-    notes += log.notes
+    notes += [*log.notes, *(f"Caution: {warning}" for warning in log.warnings)]
+    if log.is_direction_recorded and recorded not in (None, direction):
+        notes.append(f"Caution: the direction is {direction}, as given, but the log {recorded}s.")
     if n_pruned := sum(trial.state == "pruned" and bool(trial.curve) for trial in log.trials):
         notes.append(
             f"{n_pruned} pruned trials are left out, as their ends are unknown. The rest survived "

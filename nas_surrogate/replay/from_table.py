@@ -12,7 +12,12 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from nas_surrogate.logs.columns import Diagnostics, find_feature_columns, is_copy
+from nas_surrogate.logs.columns import (
+    Diagnostics,
+    doubts_on_direction,
+    find_feature_columns,
+    is_copy,
+)
 from nas_surrogate.logs.curve_table import CurveTable, feature_records, plain_records
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.reading import read_logs
@@ -97,6 +102,7 @@ def read_pool(
             raise ValueError(f"--{given[0]} is for tables of curves, but {log.origin} is a log.")
         return pool_from_log(log, direction)
     [(value, by_name)] = log.objectives.items()
+    doubts = [] if direction else doubts_on_direction(value, log.table.values)
     if (direction := direction or by_name) is None:
         raise ValueError(
             f"The name {value!r} does not tell whether more is better. "
@@ -107,7 +113,10 @@ def read_pool(
     named = ", ".join(f"{column} as {role}" for role, column in roles.items() if column)
     diagnostics = Diagnostics([f"Read {named}, to {direction}."])
     reports = _full_runs(log.table, diagnostics)
-    diagnostics.notes += [*log.notes, *(f"Caution: {warning}" for warning in log.warnings)]
+    diagnostics.notes += [
+        *log.notes,
+        *(f"Caution: {warning}" for warning in (*log.warnings, *doubts)),
+    ]
     runs = _runs(log.table, reports, choice.params, diagnostics)
     name = "the table" if isinstance(source, pd.DataFrame) else log.name
     return Pool(

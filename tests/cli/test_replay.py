@@ -85,6 +85,8 @@ def test_a_journal_and_a_database_give_the_same_runs(folder):
         str(folder / "study.log"), study=optuna.get_all_study_names(journal)[0]
     )
     assert from_journal.runs == from_database.runs
+    reversed_pool = read_pool(folder / "study.db", direction="minimize")
+    assert "as given, but the log maximizes" in " ".join(reversed_pool.notes)
     assert from_journal.runs[0].features["true_macs"] == 1000
 
 

@@ -126,3 +126,20 @@ def test_the_notes_on_a_file_reach_the_user(tmp_path):
     LONG.assign(note="café").to_csv(path := tmp_path / "runs.csv", encoding="cp1252")
     for notes in (gather(path).notes, read_pool(path).notes):
         assert "runs.csv: It is not UTF-8, and is read as Windows-1252." in notes
+
+
+@pytest.mark.parametrize(
+    ("name", "sign", "direction", "is_doubted"),
+    [
+        ("neg_log_loss", -1, "maximize", False),
+        ("neg_loss", 1, "maximize", True),
+        ("loss", -1, "minimize", True),
+        ("loss", 1, "minimize", False),
+    ],
+)
+def test_a_loss_whose_sign_belies_its_name_is_pointed_out(name, sign, direction, is_doubted):
+    table = LONG.drop(columns="val_acc").assign(**{name: sign * LONG.val_acc})
+    rows, pool = gather(table), pool_from_table(table)
+    assert rows.direction == pool.direction == direction
+    assert ["--direction" in " ".join(x) for x in (rows.warnings, pool.notes)] == [is_doubted] * 2
+    assert not gather(table, direction=direction).warnings

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.logs.columns import doubts_on_direction
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.names import MODEL_NAMES, TASK_NAMES, Direction, direction_of, find_name, listing
 from nas_surrogate.refitting.observations import Rows
@@ -40,6 +41,9 @@ def choose_direction(
             f"The sources have different directions: {sides}. Refit them apart, or name a "
             "quantity that they share with target= (--target)."
         )
+    for data in parts:
+        if data.direction is None:
+            diagnostics.warnings += doubts_on_direction(data.target.name, data.values)
     if not implied:
         diagnostics.notes.append(
             f"Nothing tells whether more {parts[0].target.name} is better, so it is maximized. "
