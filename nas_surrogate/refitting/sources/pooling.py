@@ -55,7 +55,7 @@ def choose_direction(
 def pool(
     parts: Sequence[TrialTable], choice: ColumnChoice, diagnostics: RowDiagnostics
 ) -> TrialTable:
-    """The rows of all parts, with a column ``source``, and each trial once."""
+    """The rows of all sources, with a column ``source``, and each trial once."""
     if len({data.target.is_latency for data in parts}) > 1:
         targets = listing([f"{data.target.name} in {data.name}" for data in parts])
         raise ValueError(
