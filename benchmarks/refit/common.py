@@ -8,8 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from threadpoolctl import threadpool_limits
 
+from benchmarks.lemur import read_three_epochs
 from nas_surrogate.refitting.analysis import analyse
 from nas_surrogate.refitting.observations import Observations
 from nas_surrogate.refitting.result import Comparison, Findings
@@ -30,11 +32,17 @@ def findings_for(
         core_seconds=core_seconds,
         max_nodes=30,
         seed=seed,
+        choose_by_rank=False,  # These benchmarks compare R², as the article does.
     )
     with threadpool_limits(1):
         return analyse(
             rows, settings, JobRunner(n_jobs=1, use_threads=True, progress=None)
         ).findings
+
+
+def read_lemur(data: Path) -> pd.DataFrame:
+    """LEMUR's three epochs, less the few runs that did not record their momentum."""
+    return read_three_epochs(data).dropna(subset="momentum")
 
 
 def by_row(rows: Observations) -> Observations:

@@ -14,8 +14,8 @@ import pandas as pd
 from sklearn.metrics import r2_score
 
 import nas_surrogate as ns
-from benchmarks.lemur import ELEVEN, read_three_epochs
-from benchmarks.refit.common import by_row, comparison, findings_for, kept, score
+from benchmarks.lemur import ELEVEN
+from benchmarks.refit.common import by_row, comparison, findings_for, kept, read_lemur, score
 from benchmarks.search.replay import print_table
 from nas_surrogate.refitting.result import FORMULA, Findings
 from nas_surrogate.refitting.sources.gather import gather
@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     data = parser.parse_args().data
-    lemur = read_three_epochs(data)
+    lemur = read_lemur(data)
     per_dataset(lemur)
     across_datasets(lemur)
     latency(data)

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 import optuna
 
-from benchmarks.lemur import ELEVEN, TRUE_COUNTS, read_three_epochs
-from benchmarks.refit.common import by_row, comparison, findings_for, kept, score
+from benchmarks.lemur import ELEVEN, TRUE_COUNTS
+from benchmarks.refit.common import by_row, comparison, findings_for, kept, read_lemur, score
 from benchmarks.search import pools
 from benchmarks.search.replay import load_pool, print_table
 from benchmarks.search.variants import make_ours
@@ -112,9 +112,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=50)
     args = parser.parse_args()
     features = [*ELEVEN, *TRUE_COUNTS, "epoch"]
-    rows = gather(
-        read_three_epochs(args.data), target="accuracy", features=features, group="dataset"
-    )
+    rows = gather(read_lemur(args.data), target="accuracy", features=features, group="dataset")
     findings = kept("universal", lambda: findings_for(by_row(rows), 240))
 
     unseen = comparison(findings, UNSEEN)

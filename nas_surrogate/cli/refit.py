@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
+import math
 import os
 import re
+import sys
 import textwrap
 import warnings
 from collections.abc import Mapping
@@ -52,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    """Refit, then save the surrogate and the report."""
+    """Refit, then save the surrogate and the report. After Ctrl-C, they get other names."""
     from nas_surrogate.refitting.result import Refit
     from nas_surrogate.refitting.run import refit
 
@@ -62,27 +65,31 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         result = refit(args.sources, **{name: getattr(args, name) for name in options})
-    files = _save(result.surrogate, Path(args.out))
-    if args.report:
-        result.report(args.report)
-    output = {
-        "files": files,
-        "report": args.report,
+    evidence = result._evidence if isinstance(result, Refit) else None
+    is_partial = evidence is not None and evidence.is_interrupted
+    out, report = (_partial(p) if p and is_partial else p for p in (args.out, args.report))
+    output: dict[str, Any] = {
+        "files": _save(result.surrogate, Path(out)),
+        "report": report,
         "warnings": list(dict.fromkeys(str(warning.message) for warning in caught)),
     }
-    if not isinstance(result, Refit):
+    if report:
+        result.report(report)
+    if evidence is None:
         return {**output, "summary": str(result)}
-    evidence = result._evidence
-    return {
-        **output,
+    output |= {
         "formulas": [_describe(findings) for findings in evidence.findings],
         "comparisons": [_scores(comparison) for comparison in evidence.comparisons],
         **{name: getattr(evidence, name) for name in ("sources", "counts", "notes", "settings")},
     }
+    if is_partial:
+        print(f"{render(output)} {args.out} was left as it was.", file=sys.stderr)
+        raise KeyboardInterrupt
+    return output
 
 
 def render(result: Mapping[str, Any]) -> str:
-    """Each formula with its verdict and its R² beside the baselines, then what was written."""
+    """Each formula with its verdict, advice and scores beside the baselines, then the files."""
     from nas_surrogate.refitting.observations import describe_counts
 
     blocks = [result.get("summary", "")]
@@ -91,6 +98,7 @@ def render(result: Mapping[str, Any]) -> str:
     for one in result.get("formulas", ()):
         where = f" on {one['label']}" if one["label"] else ""
         blocks += [f"{one['target']}{where} = {one['formula']}", _wrap(" ".join(one["summary"]))]
+        blocks.append("\n".join(map(_wrap, one["advice"])))
         blocks += [_table(one["comparisons"])] if len(result["formulas"]) == 1 else []
     said = [text for one in result.get("formulas", ()) for text in one["summary"]]
     new = [text for text in result["warnings"] if not text.endswith(tuple(said))]
@@ -110,6 +118,14 @@ def _check_outputs(outputs: list[str], sources: list[str]) -> None:
             raise ValueError(f"{output!r} is one of the sources. Write to another file.")
         if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"Cannot write {output!r}. Name a file in a folder that exists.")
+
+
+def _partial(output: str) -> str:
+    """A new name beside the output, since an unfinished result must replace nothing."""
+    path = Path(output).expanduser()
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    names = (path.with_stem(f"{path.stem}.partial{ending}") for ending in endings)
+    return str(next(name for name in names if not os.path.lexists(name)))
 
 
 def _save(surrogate: Surrogate, path: Path) -> list[str]:
@@ -134,6 +150,7 @@ def _describe(findings: Findings) -> dict[str, Any]:
         "formula": str(findings.formula),
         "verdict": findings.verdict,
         "summary": findings.summary,
+        "advice": findings.advice,
         "comparisons": [_scores(comparison) for comparison in findings.comparisons],
         "notes": [*findings.screening.notes, *findings.notes],
     }
@@ -148,13 +165,18 @@ def _scores(comparison: Comparison) -> dict[str, Any]:
 
 
 def _table(comparisons: list[dict[str, Any]]) -> str:
-    names = dict.fromkeys(name for comparison in comparisons for name in comparison["scores"])
-    rows = [["R²", *(comparison["title"] for comparison in comparisons)]]
-    for name in names:
-        found = (comparison["scores"].get(name) for comparison in comparisons)
-        cells = [f"{own['R²']['value']:.3f}" if own else "" for own in found]
+    """The rank correlation among the good trials, if there is one, then each comparison's R²."""
+    from nas_surrogate.refitting.scoring import R2, SPEARMAN_OF_GOOD
+
+    columns = [(f"R², {one['title']}", one["scores"], R2) for one in comparisons]
+    if columns and SPEARMAN_OF_GOOD in columns[0][1]["formula"]:
+        columns.insert(0, (SPEARMAN_OF_GOOD, columns[0][1], SPEARMAN_OF_GOOD))
+    rows = [["", *(title for title, _, _ in columns)]]
+    for name in dict.fromkeys(name for _, scores, _ in columns for name in scores):
+        values = (own[name][m]["value"] if name in own else math.nan for _, own, m in columns)
+        cells = ["" if math.isnan(value) else f"{value:.3f}" for value in values]
         rows.append([name[0].upper() + name[1:], *cells])
-    return format_table(rows, right=range(1, len(rows[0]))) if names else ""
+    return format_table(rows, right=range(1, len(rows[0]))) if columns else ""
 
 
 def _wrap(text: str) -> str:

@@ -12,15 +12,21 @@ from typing import NamedTuple
 import numpy as np
 
 from nas_surrogate.formula.expression import Expression
+from nas_surrogate.refitting.advice import advise
 from nas_surrogate.refitting.baselines import SHIPPED
 from nas_surrogate.refitting.observations import EPOCH, Observations
 from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, Problem, from_scale, to_scale
 from nas_surrogate.refitting.result import FORMULA, Findings, FrontPoint
-from nas_surrogate.refitting.scoring import R2, SPEARMAN
+from nas_surrogate.refitting.scoring import R2, SPEARMAN, SPEARMAN_OF_GOOD
 from nas_surrogate.refitting.searches import MIN_FOLDS, SearchResults, SearchSettings, run_searches
 from nas_surrogate.refitting.splits import MAX_TRAINING_ROWS
 from nas_surrogate.refitting.validation import HeldOut, Validation, finished, shrunk
-from nas_surrogate.refitting.verdict import describe_input_size, judge, variance_inflation
+from nas_surrogate.refitting.verdict import (
+    describe_input_size,
+    judge,
+    ranks_the_good,
+    variance_inflation,
+)
 from nas_surrogate.refitting.workers import JobRunner
 from nas_surrogate.surrogates import base
 from nas_surrogate.surrogates.base import DIRECTION, EPOCH_COLUMN, GUESSED, Card, Surrogate
@@ -28,6 +34,8 @@ from nas_surrogate.surrogates.formula import Formula, GroupedFormula
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.fitting import tune
 
+# On the card, beside the scores that surrogates.base names.
+_OF_GOOD = "spearman_good_held_out"
 _N_PLOTTED = 2000
 
 _DIGITS = (4, 6, 9)
@@ -51,7 +59,7 @@ def analyse(
     searches = run_searches(problem, settings, runner, f" {label}".rstrip())
     front, validation = searches.final.front, None
     if len(finished(searches.schemes[0], searches)) >= MIN_FOLDS:
-        validation = Validation(problem, searches, settings.max_nodes, settings.seed)
+        validation = Validation(problem, searches, settings)
     index = validation.choice.chosen if validation else len(front) - 1
     chosen = _refined(front[index].expression, problem, searches, settings.seed)
     if validation:
@@ -67,7 +75,7 @@ def analyse(
         index, chosen = 0, Expression((_mean(problem),))
     scores = {"n_rows": len(problem), **(_card_scores(folds) if folds else {})}
     if not chosen.inputs:
-        scores.pop(base.SPEARMAN, None)
+        scores = {k: v for k, v in scores.items() if k != base.SPEARMAN and _OF_GOOD not in k}
     how = f"{settings.engine.describe()}, seed {settings.seed}"
     card = _card(problem, label, scores=scores, limits=verdict.warnings, how=how)
     builder = _FormulaBuilder(problem, searches.domain, card)
@@ -92,7 +100,13 @@ def analyse(
     scale_notes = [] if is_own_scale else [f"R² is that of {problem.scale}."]
     plotted = folds.rows.thin(np.arange(len(folds.rows)), _N_PLOTTED, 0) if folds else np.arange(0)
     shown = (folds.rows if folds else problem).take(plotted)
+    advice = []
+    if folds and verdict.name in ("useful", "only tells bad from good", "no better than shipped"):
+        advice = advise(
+            problem, folds, chosen, searches.domain, ranks_the_good=ranks_the_good(folds)
+        )
     findings = Findings(
+        advice=advice,
         label=label,
         formula=points[index].formula,
         verdict=verdict.name,
@@ -137,13 +151,20 @@ def _refined(
 
 def _card_scores(folds: HeldOut) -> dict[str, float]:
     own, rows = folds.comparison.scores[FORMULA], folds.rows
-    r2 = dict(zip((base.R2 + end for end in ("", "_low", "_high")), own[R2], strict=True))
+    scores = {
+        key + end: value
+        for key, measure in ((_OF_GOOD, SPEARMAN_OF_GOOD), (base.R2, R2))
+        for end, value in zip(("", "_low", "_high"), own.get(measure, ()), strict=False)
+    }
     if not rows.rows.is_latency:
         prior = folds.comparison.scores.get(f"{SHIPPED}lemur-prior")
         of_prior = {base.PRIOR_SPEARMAN: prior[SPEARMAN].value} if prior else {}
-        return {**r2, base.SPEARMAN: own[SPEARMAN].value, **of_prior}
+        return {**scores, base.SPEARMAN: own[SPEARMAN].value, **of_prior}
     ratios = from_scale(folds.predicted[FORMULA], rows.link) / rows.rows.target
-    return {**r2, "log_error_sd": math.sqrt(np.mean(np.square(np.log(np.maximum(ratios, 0.01)))))}
+    return {
+        **scores,
+        "log_error_sd": math.sqrt(np.mean(np.square(np.log(np.maximum(ratios, 0.01))))),
+    }
 
 
 def _cautions(problem: Problem) -> list[str]:
@@ -152,6 +173,12 @@ def _cautions(problem: Problem) -> list[str]:
     if problem.ceiling is not None:
         worst = from_scale(np.array(problem.ceiling), problem.link)
         cautions.append(f"Values above {worst:.4g} are taken as diverged, and count as that value.")
+    if problem.is_time and not problem.rows.is_latency:
+        name = problem.rows.target_name
+        cautions.append(
+            f"{name} is taken as a time in unknown units, so no latency limit can use its formula. "
+            "To give the unit, name the column latency_ms, latency_us or latency_s."
+        )
     if problem.unused:
         cautions.append(
             f"Nothing was learned from {', '.join(problem.unused)[:300]}: a group "
@@ -164,6 +191,8 @@ def _notes(problem: Problem) -> list[str]:
     rows, notes = problem.rows, []
     if problem.link == "log":
         cause = "many are under 1 ms" if rows.is_latency else "a few are far above the rest"
+        if problem.is_time and not rows.is_latency:
+            cause = "they are times"
         notes.append(f"The values are fitted on a log scale, because {cause}.")
     if np.ptp(problem.share):
         notes.append("Each trial counts equally in the fit and the scores, however long its curve.")

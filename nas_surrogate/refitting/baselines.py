@@ -6,22 +6,28 @@ import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+import pandas as pd
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 from sklearn.linear_model import LinearRegression, RidgeCV
+from sklearn.neighbors import KNeighborsRegressor
 
 from nas_surrogate import catalog
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.latency.profile import as_profile
+from nas_surrogate.names import RUN_NAMES, find_name
+from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.problem import Problem, to_scale
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.shapes import spans_decades
 
 MEAN = "Mean"
 MEAN_BY_EPOCH = "Mean at each epoch"
+TRIAL_ORDER = "Trial order"
 SHIPPED = "Shipped: "
 
 _MAX_ROWS_PER_TREE = 4000
+_SORTED = 0.99
 
 Columns = Mapping[str, Floats]
 
@@ -85,6 +91,35 @@ def rescaled(known: Floats, train: Problem, unknown: Floats) -> Floats:
     """Predictions from the least-squares line through one or more columns."""
     line = LinearRegression().fit(known.reshape(len(train), -1), train.y, train.weights)
     return np.asarray(line.predict(unknown.reshape(len(unknown), -1)))
+
+
+def trial_order(problem: Problem) -> Floats | None:
+    """Each row's place in time, by the log's own numbers or else by where its trial stands.
+
+    None if the log was sorted by its results, which then say nothing of time.
+    """
+    rows = problem.rows
+    name = find_name(rows.context, "number", *RUN_NAMES)
+    is_numbered = name is not None and np.isfinite(rows.context[name]).all()
+    order = rows.context[str(name)] if is_numbered else rows.run.astype(float)
+    table = pd.DataFrame({"order": order, "y": problem.y})
+    for _, trials in table.groupby([problem.group, rows.run]).last().groupby(level=0):
+        # Only neighbours with different results are in or out of order.
+        steps = np.sign(np.diff(trials.sort_values("order")["y"]))
+        if abs(steps.sum()) < _SORTED * np.abs(steps).sum():
+            return order
+    return None
+
+
+def predict_by_order(problem: Problem, order: Floats, train: Rows, test: Rows) -> Floats:
+    """The mean at each epoch, plus by how much the trials just before and after were above it."""
+    known = problem.take(train)
+    if (usual := _mean_by_epoch(known, problem)) is None:
+        usual = np.zeros(len(problem))
+    residuals = pd.Series((problem.y - usual)[train]).groupby(order[train]).mean()
+    neighbours = KNeighborsRegressor(int(np.sqrt(len(residuals) / 2)) or 1)
+    neighbours.fit(residuals.index.to_numpy()[:, None], residuals.to_numpy())
+    return np.asarray(usual[test] + neighbours.predict(order[test, None]))
 
 
 def _mean_by_epoch(train: Problem, test: Problem) -> Floats | None:

@@ -16,6 +16,7 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
+from nas_surrogate.names import FALLING, words_of
 from nas_surrogate.refitting.observations import Observations, Rows
 from nas_surrogate.symbolic.algebra import simplify
 from nas_surrogate.symbolic.fitting import WeightedSample
@@ -35,6 +36,7 @@ _HEAVY_TAIL = 20.0
 _FAR_OUT = 4.0
 _MAX_ROWS_TO_EXPLAIN = 2000
 _EXPLAINED = 0.5
+_TIME_WORDS = {"time", "runtime", "walltime", "duration", "elapsed", "seconds", "secs", "sec"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +92,16 @@ class Problem:
         name = "ms" if self.rows.is_latency else self.rows.target_name
         text = {"identity": name, "log1p": f"log(1 + {name})", "log": f"log({name})"}[self.link]
         return f"{text}, standardised within each {self.rows.group_name}" if self.levels else text
+
+    @property
+    def sign(self) -> int:
+        """1 if higher is better, and -1 if lower is."""
+        return 1 if self.rows.direction == "maximize" else -1
+
+    @property
+    def is_time(self) -> bool:
+        """Whether the target is a latency, or a time in unknown units."""
+        return self.rows.is_latency or (self.link == "log" and _is_named_as_time(self.rows))
 
     @property
     def splits_architectures(self) -> bool:
@@ -193,6 +205,8 @@ def choose_scale(rows: Observations) -> tuple[Link, float | None]:
     if rows.is_latency:
         # Below 1 ms, log(1 + ms) is nearly ms, and the quickest models would count for nothing.
         return "log1p" if tenth >= 1 else "log", None
+    if low > 0 and _is_named_as_time(rows):
+        return "log", None
     has_tail = low > 0 and high - median > _HEAVY_TAIL * (median - low)
     link: Link = "log" if has_tail else "identity"
     ceiling = None if rows.group is not None else _ceiling(to_scale(rows.target, link))
@@ -223,6 +237,11 @@ def group_levels(y: Floats, group: Rows, run: Rows) -> tuple[Floats, Floats, NDA
     spreads[spreads <= 1e-12 * np.abs(means)] = 0.0
     n_trials = np.bincount(np.unique(group * (run.max() + 1) + run) // (run.max() + 1))
     return means, spreads, (n_trials >= MIN_TRIALS_IN_GROUP) & (spreads > 0)
+
+
+def _is_named_as_time(rows: Observations) -> bool:
+    words = words_of(rows.target_name)
+    return rows.direction == "minimize" and bool(words & _TIME_WORDS) and words.isdisjoint(FALLING)
 
 
 def _ceiling(y: Floats) -> float | None:

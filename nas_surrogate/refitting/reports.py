@@ -202,7 +202,8 @@ def _front_chart(front: Sequence[FrontPoint]) -> Chart | None:
         legend["best held out"] = "dashes"
         caption += (
             " A bar is one standard error of the gap to the best, or 2% of the best's gain if that "
-            "is less. The choice is the smallest formula whose bar reaches the line."
+            "is less. The choice is the smallest formula whose bar reaches the line, unless "
+            "a larger one clearly ranks the good trials better."
         )
     if (errors > _WORST_SHOWN).any():
         caption += f" Errors above {_WORST_SHOWN} are drawn at that height."
@@ -223,7 +224,7 @@ def _convergence_chart(steps: Sequence[Convergence]) -> Chart:
 def _draw_scores(axes: Axes, counts: Floats, scores: Floats, is_chosen: list[bool]) -> None:
     """Training and held-out scores against a count, with a ring around the choice."""
     training, held_out = scores
-    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10], integer=True))
     axes.plot(counts, training, "o-", color=COLOURS[1], markersize=4)
     axes.plot(counts, held_out, "o-", color=COLOURS[0], markersize=4)
     _draw_rings(axes, counts[is_chosen], held_out[is_chosen], size=12)

@@ -21,7 +21,9 @@ FORMULA = "formula"
 VerdictName = Literal[
     "useful",
     "uncertain",
+    "only tells bad from good",
     "no better than shipped",
+    "no better than trial order",
     "no better than the epoch",
     "no better than the mean",
     "not validated",
@@ -53,7 +55,7 @@ class Refit:
         for findings in evidence.findings:
             where = f" on {findings.label}" if findings.label else ""
             headline = f"{findings.formula.card.target}{where} = {findings.formula}"
-            blocks.append([headline, *findings.summary])
+            blocks.append([headline, *findings.summary, *findings.advice])
         return "\n\n".join(map("\n".join, blocks))
 
     def __repr__(self) -> str:
@@ -118,6 +120,7 @@ class Findings:
         formula: The choice. Its card has the target, the ranges and the provenance.
         verdict: Whether it beats the mean, and then the shipped surrogate where one applies.
         summary: The verdict and its figures in plain sentences.
+        advice: What to change in the next search, a sentence each.
         scale: What ``actual`` and ``predicted`` are in, such as ``"log(1 + ms)"``.
         actual: A sample of the observed values.
         predicted: For the same rows, what a formula that had not seen them predicted.
@@ -144,6 +147,7 @@ class Findings:
     n_refused: int
     inflation: Mapping[str, float] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    advice: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -154,6 +158,7 @@ class Evidence:
         counts: Rows used, trials by state and dropped rows by cause.
         settings: The engine, the seed, the time taken and the like, as text by name.
         comparisons: Those that span the findings, such as one formula for all devices.
+        is_interrupted: Whether Ctrl-C ended it.
     """
 
     findings: Sequence[Findings]
@@ -163,3 +168,4 @@ class Evidence:
     warnings: Sequence[str]
     notes: Sequence[str]
     comparisons: Sequence[Comparison] = ()
+    is_interrupted: bool = False

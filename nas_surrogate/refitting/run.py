@@ -215,6 +215,7 @@ def run_refit(
         warnings=cautions,
         notes=rows.notes,
         comparisons=_as_pooled(pooled),
+        is_interrupted=runner.is_interrupted,
     )
     return Refit(_surrogate(analyses, rows), evidence)
 

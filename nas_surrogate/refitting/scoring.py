@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.problem import Problem, from_scale
 from nas_surrogate.refitting.result import Score
 
 R2 = "R²"
 SPEARMAN = "Spearman"
+SPEARMAN_OF_GOOD = "Spearman among the good"
 
 N_RESAMPLES = 1000
 # Beyond this, units are resampled in random bundles, which gives the same spread.
@@ -20,11 +22,42 @@ _MAX_BUNDLES = 2000
 _MIN_ROWS_TO_RANK = 10
 
 
-class Scorer:
-    """Scores predictions for one set of rows. Whole trials or architectures are resampled."""
+class GoodRanks:
+    """Ranks among the good rows: the better half of each epoch of each group, by what was observed.
 
-    def __init__(self, problem: Problem, seed: int) -> None:
+    Rows are ranked only within their part, such as a fold, since one formula predicted those.
+
+    Attributes:
+        observed: The target's ranks.
+        are_enough: Whether the target is one to rank by, and enough good trials differ in it.
+    """
+
+    def __init__(self, problem: Problem, part: Rows) -> None:
+        cell = pd.Series(problem.sign * problem.y).groupby([problem.group, _epochs(problem)])
+        self._is_good = (cell.rank() >= (cell.transform("size") + 1) / 2).to_numpy()
+        self._cells = (cell.ngroup().to_numpy() * (part.max() + 1) + part)[self._is_good]
+        self.observed = self.of(problem.y)
+        n_trials = len(np.unique(problem.rows.run[self.observed != 0]))
+        self.are_enough = n_trials >= _MIN_ROWS_TO_RANK and not problem.is_time
+
+    def of(self, values: Floats) -> Floats:
+        """Ranks from -0.5 to 0.5, and 0 for rows that are not good."""
+        cell = pd.Series(np.nan_to_num(values[self._is_good])).groupby(self._cells)
+        ranks = np.zeros(len(values))
+        ranks[self._is_good] = (cell.rank() - 0.5) / cell.transform("size") - 0.5
+        return ranks
+
+
+class Scorer:
+    """Scores predictions for one set of rows. Whole trials or architectures are resampled.
+
+    Args:
+        part: For each row, the number of the split that it was held out from.
+    """
+
+    def __init__(self, problem: Problem, seed: int, part: Rows | None = None) -> None:
         self._problem = problem
+        self._good = GoodRanks(problem, np.zeros(len(problem), np.intp) if part is None else part)
         self._weights = problem.weights
         rng = np.random.default_rng(seed)
         units, codes = np.unique(problem.unit, return_inverse=True)
@@ -39,6 +72,8 @@ class Scorer:
         """R² on the fitted scale, and the other measures that suit the target."""
         problem = self._problem
         scores = {R2: _score(self._r2(problem.y, predicted))}
+        if self._good.are_enough:
+            scores[SPEARMAN_OF_GOOD] = _score(self._correlation_among_good(predicted))
         if not problem.rows.is_latency:
             scores["RMSE"] = _score(np.sqrt(self._means(np.square(predicted - problem.y))))
             return {**scores, SPEARMAN: Score(self._rank_correlation(predicted))}
@@ -68,12 +103,15 @@ class Scorer:
         with np.errstate(all="ignore"):
             return 1 - self._means(np.square(predicted - actual)) / variance
 
+    def _correlation_among_good(self, predicted: Floats) -> Floats:
+        a, b = self._good.observed, self._good.of(predicted)
+        return self._means(a * b) / np.sqrt(self._means(a * a) * self._means(b * b) + 1e-18)
+
     def _rank_correlation(self, predicted: Floats) -> float:
         """Within each epoch of each group, as a pruner ranks. Groups count equally."""
         problem = self._problem
-        epoch = 0.0 if problem.rows.epoch is None else np.nan_to_num(problem.rows.epoch)
         table = pd.DataFrame(
-            {"group": problem.group, "epoch": epoch, "a": problem.y, "b": predicted}
+            {"group": problem.group, "epoch": _epochs(problem), "a": problem.y, "b": predicted}
         )
         ranks = table.groupby(["group", "epoch"]).rank(pct=True)
         cells = [table["group"], table["epoch"]]
@@ -93,6 +131,11 @@ def r_squared(problem: Problem, predicted: Floats) -> float:
     return (
         1 - float(weights @ np.square(predicted - problem.y)) / variance if variance else math.nan
     )
+
+
+def _epochs(problem: Problem) -> Floats:
+    epoch = problem.rows.epoch
+    return np.zeros(len(problem)) if epoch is None else np.nan_to_num(epoch)
 
 
 def _score(values: Floats) -> Score:

@@ -109,6 +109,8 @@ class SearchSettings:
     Attributes:
         core_seconds: The work that the analysis is planned to take.
         use_holdouts: Whether to go beyond cross-validation.
+        choose_by_rank: Whether ranking the good trials has a say in the formula's size, beside
+            the squared error that the published analysis goes by.
     """
 
     engine: Engine
@@ -117,6 +119,7 @@ class SearchSettings:
     max_nodes: int
     seed: int
     use_holdouts: bool = True
+    choose_by_rank: bool = True
     dcor_method: DcorMethod = "built-in"
 
 
@@ -310,7 +313,7 @@ def _search(
         max_nodes=settings.max_nodes,
         n_iterations=n_iterations,
         n_rounds=budget.n_rounds,
-        is_cost=rows.is_latency,
+        is_cost=train.is_time and not train.levels,
     )
     sample = train.sample(budget.n_fitted_rows, seed)
     search = StagedSearch(sample, domain, plan, settings.engine, deadline, (seed, restart))

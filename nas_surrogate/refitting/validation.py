@@ -12,11 +12,19 @@ from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
-from nas_surrogate.refitting.baselines import MEAN, MEAN_BY_EPOCH, rescaled
+from nas_surrogate.refitting.baselines import (
+    MEAN,
+    MEAN_BY_EPOCH,
+    TRIAL_ORDER,
+    predict_by_order,
+    rescaled,
+    trial_order,
+)
+from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.result import FORMULA, Comparison, Score
-from nas_surrogate.refitting.scoring import SPEARMAN, Scorer, r_squared
-from nas_surrogate.refitting.searches import SearchResults
+from nas_surrogate.refitting.scoring import SPEARMAN, SPEARMAN_OF_GOOD, GoodRanks, Scorer, r_squared
+from nas_surrogate.refitting.searches import SearchResults, SearchSettings
 from nas_surrogate.refitting.splits import CVSplit, CVSplits
 from nas_surrogate.symbolic.algebra import Sum, as_sum
 from nas_surrogate.symbolic.front import ParetoPoint
@@ -27,15 +35,23 @@ _MAX_SHARE_GIVEN_UP = 0.02
 # Formulas stop being alike at this gap in size, or in log training error times the root of n.
 _UNLIKE_NODES = 8
 _UNLIKE_ERROR = 4.0
+# In standard errors. The best of twenty sizes gains one by luck.
+_CLEAR_GAIN_IN_RANK = 1.5
 
 
 class HeldOut(NamedTuple):
-    """A scheme's test rows, each predictor's values for them, and the scores."""
+    """A scheme's test rows, each predictor's values for them, and the scores.
+
+    Attributes:
+        part: For each row, the place in ``formulas`` of the one that predicted it.
+    """
 
     rows: Problem
     predicted: Mapping[str, Floats]
     scorer: Scorer
     comparison: Comparison
+    part: Rows
+    formulas: Sequence[Expression]
 
 
 class Validation:
@@ -45,15 +61,16 @@ class Validation:
         choice: The formula of the final front to keep, and how far to shrink it.
     """
 
-    def __init__(
-        self, problem: Problem, searches: SearchResults, max_nodes: int, seed: int
-    ) -> None:
-        self._problem, self._searches, self._seed = problem, searches, seed
-        self._limits = size_limits(searches.final.front, max_nodes)
+    def __init__(self, problem: Problem, searches: SearchResults, settings: SearchSettings) -> None:
+        self._problem, self._searches, self._seed = problem, searches, settings.seed
+        self._limits = size_limits(searches.final.front, settings.max_nodes)
         folds = finished(searches.schemes[0], searches)
         self._rows = np.concatenate([fold.test for fold in folds])
         self._tested = problem.take(self._rows)
         self._by_size = np.hstack([self._predict_by_size(fold) for fold in folds])
+        self._agreement = None
+        if settings.choose_by_rank and (good := GoodRanks(self._tested, _parts(folds))).are_enough:
+            self._agreement = np.array([good.observed * good.of(own) for own in self._by_size])
         self.choice = self._choose(np.ones(len(self._rows), bool))
 
     def held_out(self, scheme: CVSplits, chosen: Expression) -> HeldOut | None:
@@ -63,10 +80,16 @@ class Validation:
         fresh = {split: self._formula(split, scheme.is_by_group) for split in splits}
         fixed = chosen if scheme.is_by_group else None
         each = [self._predictors(split, formula, fixed) for split, formula in fresh.items()]
+        if (
+            scheme is self._searches.schemes[0]
+            and (order := trial_order(self._problem)) is not None
+        ):
+            for split, own in zip(splits, each, strict=True):
+                own[TRIAL_ORDER] = predict_by_order(self._problem, order, split.train, split.test)
         names = [name for name in each[0] if all(name in own for own in each)]
         predicted = {name: np.concatenate([own[name] for own in each]) for name in names}
         rows = self._problem.take(np.concatenate([split.test for split in splits]))
-        scorer = Scorer(rows, self._seed)
+        scorer = Scorer(rows, self._seed, _parts(splits))
         parts = {}
         for split, own in zip(splits, each, strict=True) if len(splits) > 1 else ():
             test = self._problem.take(split.test)
@@ -76,8 +99,9 @@ class Validation:
             method += f" Only {len(splits)} of its {len(scheme.splits)} searches ended in time."
         scores = {name: scorer.scores(values) for name, values in predicted.items()}
         for name in scores.keys() & {MEAN, MEAN_BY_EPOCH}:
-            if SPEARMAN in scores[name]:  # They rank nothing, but differ a little between folds.
-                scores[name][SPEARMAN] = Score(math.nan)
+            # They rank nothing, but differ a little between folds.
+            for measure in scores[name].keys() & {SPEARMAN, SPEARMAN_OF_GOOD}:
+                scores[name][measure] = Score(math.nan)
         comparison = Comparison(
             title=scheme.title,
             method=method,
@@ -85,7 +109,7 @@ class Validation:
             parts=parts,
             formulas={split.name: str(formula) for split, formula in fresh.items()},
         )
-        return HeldOut(rows, predicted, scorer, comparison)
+        return HeldOut(rows, predicted, scorer, comparison, _parts(splits), list(fresh.values()))
 
     def _formula(self, split: CVSplit, is_by_group: bool) -> Expression:
         """The split's own formula. The rows that it is scored on have no say in its size."""
@@ -101,7 +125,12 @@ class Validation:
         return shrunk(within(front, self._limits[index]).expression, factors[index], mean)
 
     def _choose(self, is_used: NDArray[np.bool_]) -> SizeChoice:
-        return choose_size(self._searches.final.front, self._by_size, self._tested, is_used)
+        front = self._searches.final.front
+        choice = choose_size(front, self._by_size, self._tested, is_used)
+        if self._agreement is None or choice.chosen == 0:
+            return choice
+        chosen = choose_by_rank(front, self._agreement * is_used, self._tested, choice.chosen)
+        return choice._replace(chosen=chosen)
 
     def _predictors(
         self, split: CVSplit, fresh: Expression, fixed: Expression | None
@@ -121,6 +150,10 @@ class Validation:
 def finished(scheme: CVSplits, searches: SearchResults) -> list[CVSplit]:
     """The splits that there was time to search."""
     return [split for split in scheme.splits if split in searches.found]
+
+
+def _parts(splits: Sequence[CVSplit]) -> Rows:
+    return np.repeat(np.arange(len(splits)), [len(split.test) for split in splits])
 
 
 class SizeChoice(NamedTuple):
@@ -181,6 +214,23 @@ def choose_size(
     standard = np.array([np.linalg.norm(np.bincount(tested.unit, row * weights)) for row in excess])
     margins = np.minimum(standard, _MAX_SHARE_GIVEN_UP * (errors[0] - errors.min()))
     return SizeChoice(errors, margins, factors, int(np.argmax(errors <= errors.min() + margins)))
+
+
+def choose_by_rank(
+    front: Sequence[ParetoPoint], agreement: Floats, tested: Problem, by_error: int
+) -> int:
+    """The size ``by_error``, or a larger one that clearly ranks good held-out trials better.
+
+    Squared error is mostly a matter of the bad trials, and drops the small terms that tell the
+    good ones apart.
+
+    Args:
+        agreement: For each size and row, the product of its observed and predicted ranks.
+    """
+    pooled = _pooling(front, len(np.unique(tested.unit))) @ agreement * tested.weights
+    by_unit = np.array([np.bincount(tested.unit, row) for row in pooled - pooled[by_error]])
+    gains = by_unit.sum(axis=1) - _CLEAR_GAIN_IN_RANK * np.linalg.norm(by_unit, axis=1)
+    return by_error + int(gains[by_error:].argmax())
 
 
 def shrunk(expression: Expression, factor: float, mean: float) -> Expression:

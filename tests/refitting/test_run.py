@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -216,7 +217,7 @@ def test_a_spent_budget_still_gives_a_validated_formula_and_says_so(monkeypatch)
     assert result.surrogate.card.scores["r2_held_out"] > 0.9
 
 
-def test_ctrl_c_after_the_searches_loses_nothing(monkeypatch):
+def test_ctrl_c_loses_nothing_and_the_command_replaces_no_file(monkeypatch, tmp_path, capsys):
     refined = analysis._refined
 
     def interrupted(*args):
@@ -227,6 +228,16 @@ def test_ctrl_c_after_the_searches_loses_nothing(monkeypatch):
     with pytest.warns(UserWarning, match="was interrupted"):
         assert ns.refit(table_of(60), n_jobs=1).surrogate.card.scores["r2_held_out"] > 0.9
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    monkeypatch.chdir(tmp_path)
+    table_of(60).to_csv("log.csv", index=False)
+    old = [tmp_path / name for name in ("f.json", "f.partial.json", "r.html")]
+    for path in old:
+        path.write_text("old")
+    assert main(["refit", "log.csv", "-o", "f.json", "--report", "r.html", "--n-jobs", "1"]) == 130
+    assert [path.read_text() for path in old] == ["old"] * 3
+    assert "Wrote f.partial-2.json, r.partial.html." in capsys.readouterr().err
+    assert "lr" in ns.load("f.partial-2.json").inputs
 
 
 def test_an_export_of_a_minimised_study_predicts_itself_and_does_not_turn_the_gate_round():
@@ -291,6 +302,67 @@ def test_the_environment_chooses_what_computes_dcor(monkeypatch):
     monkeypatch.setenv(run.DCOR_VARIABLE, "avl")
     with pytest.raises(ValueError, match=r"NAS_SURROGATE_DCOR.*avl"):
         ns.refit(table_of(60), n_jobs=1)
+
+
+def tpe_study(score, n_trials):
+    sampler, rng = optuna.samplers.TPESampler(seed=0), np.random.default_rng(0)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    study.optimize(lambda trial: score(trial) + rng.normal(0, 0.005), n_trials=n_trials)
+    return study
+
+
+def test_a_formula_for_a_plateau_only_tells_bad_from_good():
+    def score(trial):
+        lr = trial.suggest_float("lr", 1e-5, 1, log=True)
+        return 0.1 if lr > 0.03 else 0.9 + 0.3 * min(np.log10(lr) + 3, 0)
+
+    with pytest.warns(UserWarning, match="only tells bad trials from good"):
+        result = ns.refit(tpe_study(score, 100), n_jobs=1)
+    [findings], card = result._evidence.findings, result.surrogate.card
+    assert findings.verdict == "only tells bad from good"
+    assert card.scores["spearman_good_held_out"] < 0.3 < 0.7 < card.scores["r2_held_out"]
+    assert any("only tells bad" in limit for limit in card.limits)
+    assert "rank correlation" in findings.summary[0] and "R²" in findings.summary[1]
+    assert "Narrow lr" in str(result) and "Widen" not in str(result)
+
+
+def test_drift_under_tpe_is_not_called_an_effect():
+    def score(trial):
+        for name in "abcd":
+            trial.suggest_float(name, 0, 1)
+        return 0.7 + 0.1 * min(trial.number / 40, 1)
+
+    with pytest.warns(UserWarning, match="Trial order alone.*moved the settings together"):
+        [findings] = ns.refit(tpe_study(score, 150), n_jobs=1)._evidence.findings
+    assert (findings.verdict, findings.advice) == ("no better than trial order", [])
+
+
+@pytest.mark.parametrize(("target", "sign"), [("accuracy", 1), ("loss", -1)])
+def test_advice_names_what_mattered_and_the_ranges_to_change(target, sign, tmp_path):
+    rng = np.random.default_rng(1)
+    table = table_of(120).assign(width=rng.uniform(8, 256, 120), dropout=rng.uniform(0, 0.5, 120))
+    table[target] = sign * (table.pop("accuracy") + table["width"] / 300 - table["dropout"])
+    result = ns.refit(table, n_jobs=1)
+    [findings] = result._evidence.findings
+    assert findings.verdict == "useful"
+    mattered, idle, *ranges = findings.advice
+    assert re.findall(r"(\w+) \(", mattered) == ["width", "dropout", "lr"]
+    assert idle == "No effect was shown for idle."
+    # A dropout cannot go below 0, and the best lr is inside its range.
+    assert [text.split()[:3] for text in ranges if "Widen" in text] == [["Widen", "width", "above"]]
+    assert any(re.match("Narrow width.* below", text) for text in ranges)
+    result.report(tmp_path / "report.html")
+    assert idle in (tmp_path / "report.html").read_text()
+
+
+def test_a_time_in_unknown_units_is_fitted_on_a_log_scale():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"layers": rng.integers(5, 100, 80), "macs": 10 ** rng.uniform(6, 10, 80)})
+    truth = 0.02 * table["layers"] + 5e-8 * table["macs"]
+    with pytest.warns(UserWarning, match="unknown units.*latency_ms"):
+        log = table.assign(step_time=truth * rng.normal(1, 0.1, 80))
+        surrogate = ns.refit(log, target="step_time", n_jobs=1).surrogate
+    np.testing.assert_allclose(surrogate.predict(table), truth, rtol=0.1)
 
 
 def test_there_is_a_progress_bar(capsys):

@@ -1,16 +1,18 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import spearmanr
 from sklearn.metrics import r2_score
 
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.refitting import splits
+from nas_surrogate.refitting.baselines import trial_order
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.result import Comparison, Convergence
-from nas_surrogate.refitting.scoring import Scorer
+from nas_surrogate.refitting.scoring import SPEARMAN_OF_GOOD, GoodRanks, Scorer
 from nas_surrogate.refitting.searches import LENGTHS, SearchBudget, choose_length
 from nas_surrogate.refitting.sources.gather import gather
-from nas_surrogate.refitting.validation import HeldOut, choose_size, shrunk
+from nas_surrogate.refitting.validation import HeldOut, choose_by_rank, choose_size, shrunk
 from nas_surrogate.refitting.verdict import describe_input_size, judge, variance_inflation
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.front import ParetoPoint
@@ -100,6 +102,51 @@ def test_rank_correlation_gives_no_credit_for_the_epoch():
     assert scorer.scores(inputs["x"] - inputs["epoch"])["Spearman"].value == pytest.approx(1)
 
 
+@pytest.mark.parametrize(("target", "sign"), [("accuracy", 1), ("loss", -1)])
+def test_the_good_trials_are_the_better_half_and_are_ranked_within_their_fold(target, sign):
+    x, noise = np.random.default_rng(0).random((2, 200))
+    problem = Problem.of(gather({"x": x, target: sign * x}))
+    is_good, fold = x > np.median(x), np.arange(200) % 2
+    guess = sign * np.where(is_good, x + noise, -noise)
+    score = Scorer(problem, 0).scores(guess)[SPEARMAN_OF_GOOD]
+    assert score.value == pytest.approx(spearmanr(x[is_good], (x + noise)[is_good]).statistic)
+    assert score.low < score.value < score.high
+    scorer = Scorer(problem, 0, fold)
+    assert scorer.scores(sign * x + fold)[SPEARMAN_OF_GOOD].value == pytest.approx(1)
+    assert scorer.scores(1.0 * sign * is_good)[SPEARMAN_OF_GOOD].value == 0
+
+
+def test_a_larger_size_is_chosen_only_if_it_clearly_ranks_the_good_trials_better():
+    problem = curves()
+    good = GoodRanks(problem, np.zeros(len(problem), int))
+    front = [ParetoPoint(size, 1 / size, 1 / size, parse("0")) for size in (1, 9, 25)]
+    blurred = problem.y + np.random.default_rng(0).normal(0, 0.2, len(problem))
+
+    def chosen(largest):
+        agreement = [good.observed * good.of(y) for y in (0 * blurred, blurred, largest)]
+        return choose_by_rank(front, np.array(agreement), problem, 1)
+
+    assert [chosen(y) for y in (problem.y, blurred + 1, -problem.y)] == [2, 1, 1]
+
+
+def test_a_log_that_is_sorted_by_its_target_has_an_order_only_by_its_numbers():
+    table = pd.DataFrame(np.random.default_rng(0).random((40, 2)), columns=["x", "accuracy"])
+    ranked = table.sort_values("accuracy")
+    assert trial_order(Problem.of(gather(table))).tolist() == list(range(40))
+    assert trial_order(Problem.of(gather(ranked))) is None
+    numbered = Problem.of(gather(ranked.assign(trial=ranked.index)))
+    assert trial_order(numbered).tolist() == ranked.index.tolist()
+
+
+@pytest.mark.parametrize(
+    ("target", "link"),
+    [("step_time", "log"), ("trainSeconds", "log"), ("time_series_loss", "identity")],
+)
+def test_a_time_is_known_by_its_name(target, link):
+    x = np.linspace(1, 2, 40)
+    assert Problem.of(gather({"x": x, target: x}, target=target, direction="minimize")).link == link
+
+
 def choose(problem, sizes, training_errors, residuals):
     """The choice among the mean and formulas that miss held-out rows by these residuals."""
     points = zip((1, *sizes), (1.0, *training_errors), strict=True)
@@ -181,5 +228,12 @@ def test_a_likely_gain_is_kept_only_if_screening_agrees(has_dependence, expected
     predicted = {"formula": problem.y + 0.63 * (problem.unit == 0), "Mean": mean}
     scorer = Scorer(problem, 0)
     scores = {name: scorer.scores(values) for name, values in predicted.items()}
-    held_out = HeldOut(problem, predicted, scorer, Comparison(title="", method="", scores=scores))
+    held_out = HeldOut(
+        problem,
+        predicted,
+        scorer,
+        Comparison(title="", method="", scores=scores),
+        0 * problem.unit,
+        [],
+    )
     assert judge(held_out, is_constant=False, has_dependence=has_dependence).name == expected
