@@ -14,13 +14,15 @@ if TYPE_CHECKING:
     from nas_surrogate.features import Features, extract_features
     from nas_surrogate.latency.calibrate import calibrate_device
     from nas_surrogate.latency.measure import measure_latency
-    from nas_surrogate.limits.constraints import SizeConstraint
+    from nas_surrogate.limits.constraints import CustomConstraint, MemoryConstraint, SizeConstraint
     from nas_surrogate.limits.latency import LatencyConstraint
     from nas_surrogate.refitting.run import refit
 
 __all__ = [
+    "CustomConstraint",
     "Features",
     "LatencyConstraint",
+    "MemoryConstraint",
     "SizeConstraint",
     "calibrate_device",
     "dataset_surrogate",
@@ -33,8 +35,10 @@ __all__ = [
 
 # Each name is imported on first use, so that importing the package stays quick.
 _MODULES = {
+    "CustomConstraint": "limits.constraints",
     "Features": "features",
     "LatencyConstraint": "limits.latency",
+    "MemoryConstraint": "limits.constraints",
     "SizeConstraint": "limits.constraints",
     "calibrate_device": "latency.calibrate",
     "dataset_surrogate": "dataset.surrogate",

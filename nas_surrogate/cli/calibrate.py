@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="FORMULA",
         help="a column of the table, or a formula of columns, to put a price on; may be repeated "
-        "(default: every numeric column)",
+        "(default: every numeric column that is no outcome or identifier)",
     )
 
 
@@ -93,12 +93,13 @@ def render(result: Mapping[str, Any]) -> str:
         lines[_N_TERMS_SHOWN:] = ["+ smaller terms, which --json lists"]
     scores = [(label, f"{result['scores'][name]:.1%}") for name, label in _SCORES.items()]
     settings = [(k, str(v)) for k, v in result["settings"].items() if v is not None]
+    use = result["caution"] or f"Use it as LatencyConstraint(max_ms, {result['path']!r})."
     return "\n\n".join(
         [
             format_table([("timings", str(result["n_timings"])), *settings]),
             "Latency in ms\n" + textwrap.indent("  " + "\n".join(lines), "  "),
             "On each timed model, when left out of the fit\n" + format_table(scores, right=[1]),
-            f"Saved {result['path']}. Use it as LatencyConstraint(max_ms, {result['path']!r}).",
+            f"Saved {result['path']}. {use}",
         ]
     )
 
@@ -151,6 +152,7 @@ def _calibrate(args: argparse.Namespace) -> dict[str, Any]:
         "settings": asdict(profile.settings),
         "scores": profile.card.scores,
         "formula": str(profile),
+        "caution": profile._why_no_limit() or None,
     }
 
 

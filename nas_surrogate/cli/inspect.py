@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from nas_surrogate.latency.profile import DeviceProfile
     from nas_surrogate.surrogates.base import Surrogate
 
+_DEFAULT_PRIOR = "lemur-prior"
 _COUNTS = {
     "params": "Parameters",
     "macs": "MACs per sample",
     "flops": "FLOPs per sample",
     "layers": "Layers",
     "depth": "Depth",
+    "peak_activation_elements": "Peak activations",
 }
 
 
@@ -72,19 +74,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--surrogate",
         action="append",
         metavar="NAME_OR_FILE",
-        help="predict with this one; may be repeated (default: every built-in one for accuracy)",
+        help="predict with this one; may be repeated (default: the default prior)",
+    )
+    parser.add_argument(
+        "--all", action="store_true", help="predict with every built-in surrogate of accuracy too"
     )
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Count the model and ask each surrogate."""
+    from nas_surrogate.features.counting import count_operators
+    from nas_surrogate.features.inputs import Inputs
     from nas_surrogate.latency.profile import DeviceProfile
+    from nas_surrogate.latency.settings import PRECISIONS
+    from nas_surrogate.limits.constraints import file_bytes, ram_bytes
 
-    surrogates = _load_surrogates(args.surrogate)
+    surrogates = _load_surrogates(args.surrogate, args.all)
     with importable(os.getcwd()):
         model = _build_model(args.model)
         with users_code(f"Counting {args.model}"):
             features = extract_features(model, args.input_shape, counter=args.counter)
+            inputs = Inputs.checked(args.input_shape, None, None, None)
+            peak_layer = count_operators(model, inputs, locate=True).peak_layer
     settings = {"lr": args.lr, "batch": args.batch, "epoch": args.epoch, **dict(args.set)}
     row = {**features.columns(), **settings}
     return {
@@ -98,6 +109,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             "uncounted": features.uncounted,
             "lemur": features.lemur,
             "work": {kind: work._asdict() for kind, work in features.work.items()},
+        },
+        "memory": {
+            "file_bytes": {one: file_bytes(features, one) for one in PRECISIONS},
+            "ram_bytes": {one: ram_bytes(features, one) for one in PRECISIONS},
+            "peak_layer": peak_layer,
         },
         "predictions": {
             name: _predict_latency(one, features, row)
@@ -119,11 +135,18 @@ def render(result: Mapping[str, Any]) -> str:
         (name, _value_text(entry["value"]), _target_text(entry), "; ".join(entry["notes"]))
         for name, entry in result["predictions"].items()
     ]
+    memory = result["memory"]
+    sizes = [
+        ("Bytes", *memory["file_bytes"]),
+        ("File", *(f"{n:,}" for n in memory["file_bytes"].values())),
+        ("Activations in RAM", *(f"{n:,}" for n in memory["ram_bytes"].values())),
+    ]
     uncounted = ", ".join(features["uncounted"])
     sections = [
         f"{result['model']} at {'x'.join(map(str, result['input_shape']))}",
         format_table(counts, right=[1]),
         uncounted and f"MACs may be too low. These operators have no rule: {uncounted}",
+        format_table(sizes, right=[1, 2]) + f"\nThe activations peak in {memory['peak_layer']}.",
         format_table([("Operators", "Calls", "MACs"), *work], right=[1, 2]) if work else "",
         "Formula inputs (LEMUR's conventions, not true counts)\n" + format_table(lemur, right=[1]),
         f"Predictions for {settings}\n" + format_table(predictions, right=[1]),
@@ -145,13 +168,13 @@ def _target_text(entry: Mapping[str, Any]) -> str:
     return f"{entry['target']}{when} ({entry['units']})"
 
 
-def _load_surrogates(names: list[str] | None) -> dict[str, Surrogate]:
+def _load_surrogates(names: list[str] | None, every: bool) -> dict[str, Surrogate]:
     from nas_surrogate import catalog
 
-    if names:
-        return {name: catalog.load(name) for name in names}
-    built_in = {name: catalog.load(name) for name in catalog.BUILT_IN}
-    return {name: s for name, s in built_in.items() if s.card.direction == "maximize"}
+    built_in = {name: catalog.load(name) for name in catalog.BUILT_IN} if every else {}
+    chosen = {name: s for name, s in built_in.items() if s.card.direction == "maximize"}
+    names = names or ([] if every else [_DEFAULT_PRIOR])
+    return chosen | {name: catalog.load(name) for name in names}
 
 
 def _predict(surrogate: Surrogate, row: Mapping[str, float]) -> dict[str, Any]:

@@ -34,8 +34,7 @@ def extract_features(
         args: Example positional inputs, with their batch dimension, instead of ``input_shape``.
         kwargs: Example keyword inputs.
         batch_size: Number of samples in the example inputs. By default it is the first dimension
-            of the first tensor that has several, or its second if that tensor is read as
-            (sequence, batch, ...) by a recurrent or attention layer.
+            of the first tensor that has several, unless the model's layers read it otherwise.
         counter: ``"thop"`` takes ``macs`` from thop, to compare with figures made by it. It
             misses functional code and attention, and needs the ``thop`` extra.
 
@@ -61,4 +60,4 @@ def extract_features(
     with restore_global_generators():
         if counter == "thop":
             return count_with_thop(model, inputs)
-        return count_operators(model, inputs)[0]
+        return count_operators(model, inputs).features

@@ -6,6 +6,7 @@ import, and a name that has moved costs one warning.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import sys
@@ -136,11 +137,24 @@ def add_hook(module: nn.Module, hook: Callable[..., None], *, before: bool = Fal
     """Add a forward hook for good, to a script module too: Python callers do run those."""
     name = "_forward_pre_hooks" if before else "_forward_hooks"
     hooks = _private(name, module)
-    if hooks is not None:
+    if isinstance(module, torch.jit.ScriptModule):
         # A new table, since the copy of a script module may share the original's.
-        vars(module)[name] = type(hooks)({**hooks, _HOOK_ID: hook})
-    elif not isinstance(module, torch.jit.ScriptModule):
+        vars(module)[name] = collections.OrderedDict({_HOOK_ID: hook})
+    elif hooks is not None:
+        hooks[_HOOK_ID] = hook
+    else:
         (module.register_forward_pre_hook if before else module.register_forward_hook)(hook)
+
+
+def members(module: nn.Module) -> tuple[list[nn.Module], list[nn.Parameter]]:
+    """A module's children and its own parameters, several times quicker than by its methods."""
+    children, parameters = _private("_modules", module), _private("_parameters", module)
+    if children is None or parameters is None:
+        return list(module.children()), list(module.parameters(recurse=False))
+    return (
+        [child for _, child in children.items() if child is not None],
+        [tensor for _, tensor in parameters.items() if tensor is not None],
+    )
 
 
 def batch_and_instance_norms() -> tuple[type, ...]:
@@ -168,3 +182,9 @@ def compiles_under_modes() -> bool:
     """
     # Nothing is compiled before this import, which takes seconds.
     return "torch._dynamo" in sys.modules and torch.__version__ < "2.14"
+
+
+def silence_tracing_exporter() -> None:
+    """Stop the ONNX export in progress from printing its graph on failure, as it does from C++."""
+    if (switch := _private("_C._jit_set_onnx_log_enabled")) is not None:
+        switch(False)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from nas_surrogate._internal.extras import import_extra
 from nas_surrogate.features.inputs import Inputs, tensors_in
-from nas_surrogate.features.isolation import ModelCopier
+from nas_surrogate.features.isolation import ModelCopier, compiler_held_back
 from nas_surrogate.features.modules import ModuleCounter
 from nas_surrogate.features.record import Features
 from nas_surrogate.features.shapes import ShapeError
-from nas_surrogate.features.tracer import Tracer
+from nas_surrogate.features.tracer import Tracer, storage_id
 
 
 class _ForwardError(Exception):
@@ -28,23 +30,32 @@ class _ForwardError(Exception):
         self.layer = layer
 
 
-def count_operators(model: nn.Module, inputs: Inputs) -> tuple[Features, Inputs]:
-    """Return the model's features, and the inputs that it accepted, with their batch size.
+class Count(NamedTuple):
+    """A model's features, the inputs that it accepted, and the layer at its peak of memory."""
+
+    features: Features
+    inputs: Inputs
+    peak_layer: str
+
+
+def count_operators(model: nn.Module, inputs: Inputs, *, locate: bool = False) -> Count:
+    """Count a model. ``peak_layer`` is known only with ``locate``, which is slower.
 
     Shapes alone come first. Code that reads values, and operators with no meta kernel, need a
     real run, whose error is then the one to report.
     """
     failures: list[_ForwardError] = []
-    for real in (False, True):
-        failures.clear()
-        for attempt in _variants(inputs, failures):
-            try:
-                doubled = attempt.batch_size != inputs.batch_size
-                return _count(model, attempt, real=real, check_batch=doubled)
-            except _ForwardError as failure:
-                failures.append(failure)
-        if all(isinstance(f.error, ShapeError) or _wants_tokens(f.error) for f in failures):
-            break
+    with contextlib.ExitStack() as switches:
+        for real in (False, True):
+            failures.clear()
+            for attempt in _variants(inputs, failures, switches):
+                try:
+                    doubled = attempt.batch_size != inputs.batch_size
+                    return _count(model, attempt, real=real, check_batch=doubled, locate=locate)
+                except _ForwardError as failure:
+                    failures.append(failure)
+            if all(isinstance(f.error, ShapeError) or _wants_tokens(f.error) for f in failures):
+                break
 
     first = next((f for f in failures if not _wants_tokens(f.error)), failures[0])
     advice = (
@@ -58,17 +69,28 @@ def count_operators(model: nn.Module, inputs: Inputs) -> tuple[Features, Inputs]
     ) from first.error
 
 
-def _variants(inputs: Inputs, failures: list[_ForwardError]) -> Iterator[Inputs]:
-    """Yield the inputs, then what the ``failures`` so far suggest for a made-up one."""
-    yield inputs
+def _variants(
+    inputs: Inputs, failures: list[_ForwardError], switches: contextlib.ExitStack
+) -> Iterator[Inputs]:
+    """Yield the inputs, then what the ``failures`` so far suggest."""
+
+    def tries(inputs: Inputs) -> Iterator[Inputs]:
+        yield inputs
+        if "fullgraph" in str(failures[-1].error):
+            # Such code refuses to run uncompiled, short of a switch that other threads feel too.
+            switches.enter_context(compiler_held_back())
+            failures.pop()
+            yield inputs
+
+    yield from tries(inputs)
     if inputs.shape is None:
         return
     if _wants_tokens(failures[-1].error):
         inputs = dataclasses.replace(inputs, tokens=True)
-        yield inputs
+        yield from tries(inputs)
     if inputs.batch_size == 1:
         # Batch statistics and a bare `squeeze()` need more than one sample.
-        yield dataclasses.replace(inputs, batch_size=2)
+        yield from tries(dataclasses.replace(inputs, batch_size=2))
 
 
 def _wants_tokens(error: Exception) -> bool:
@@ -78,8 +100,8 @@ def _wants_tokens(error: Exception) -> bool:
 
 
 def _count(
-    model: nn.Module, inputs: Inputs, *, real: bool, check_batch: bool
-) -> tuple[Features, Inputs]:
+    model: nn.Module, inputs: Inputs, *, real: bool, check_batch: bool, locate: bool
+) -> Count:
     copier = ModelCopier(real=real)
     clone = model
     try:
@@ -91,37 +113,47 @@ def _count(
                 clone(*args, **kwargs)
             args, kwargs = inputs.build(clone, ModelCopier(real=real))
         modules = ModuleCounter(clone)
-        tracer = Tracer(tensors_in((args, kwargs)), modules.on_operator)
+        names = _layer_names(clone) if locate else {}
+        where = (lambda: _innermost(names, traceback.walk_stack(None))) if locate else None
+        tracer = Tracer(tensors_in((args, kwargs)), modules.on_operator, where)
         with tracer.recording(real=real):
             output = clone(*args, **kwargs)
         # `view(-1, n)` can turn two samples of the wrong size into one of the right size.
         if check_batch and any(t.shape[:1] == (1,) for t in tensors_in(output)):
             raise ShapeError("the model merged two samples into one")
     except Exception as error:
-        raise _ForwardError(error, _failed_layer(clone, error)) from error
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        raise _ForwardError(error, _innermost(_layer_names(clone), frames)) from error
 
-    batch_size, input_shape = inputs.split_batch(modules.sequence_first)
-    calls = tracer.calls(batch_size)
+    batch_size, input_shape = inputs.split_batch(modules.sequence_first, tracer.first_conv_input)
+    calls, weights = tracer.calls(batch_size), tracer.weights.total()
+    peak, peak_layer = tracer.liveness.peak([storage_id(t) for t in tensors_in(output)])
     features = Features(
         macs=sum(call.macs for call in calls),
         depth=tracer.depth,
-        uncounted=tuple(sorted(tracer.uncounted)),
+        uncounted=tracer.uncounted,
         input_shape=input_shape,
         calls=tuple(calls),
-        **modules.fields(batch_size),
+        peak_activation_elements=peak // batch_size,
+        **modules.fields(batch_size, weights),
     )
-    return features, dataclasses.replace(inputs, batch_size=batch_size)
+    object.__setattr__(features, "_weights", weights)
+    return Count(features, dataclasses.replace(inputs, batch_size=batch_size), peak_layer)
 
 
-def _failed_layer(model: nn.Module, error: Exception) -> str:
-    """Name the innermost module on the traceback."""
-    names = {id(module): name for name, module in model.named_modules() if name}
-    layer = f"the forward of {type(model).__name__}"
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        module = frame.f_locals.get("self")
-        if id(module) in names:
-            layer = f"layer {names[id(module)]!r} ({type(module).__name__})"
-    return layer
+def _layer_names(model: nn.Module) -> dict[int, str]:
+    """What messages call each module, by its id. The root comes first."""
+    return {
+        id(module): f"layer {name!r} ({kind})" if name else f"the forward of {kind}"
+        for name, module in model.named_modules()
+        for kind in [type(module).__name__]
+    }
+
+
+def _innermost(names: dict[int, str], frames: Iterable[tuple[FrameType, int]]) -> str:
+    """Name the first module whose method is among the frames, or else the root."""
+    running = (id(frame.f_locals.get("self")) for frame, _ in frames)
+    return names[next((one for one in running if one in names), next(iter(names)))]
 
 
 class _WithKeywords(nn.Module):
@@ -144,7 +176,7 @@ def count_with_thop(model: nn.Module, inputs: Inputs) -> Features:
             "counter='thop' needs module hooks, which TorchScript does not run. "
             "Pass the original model, or use the default counter."
         )
-    features, inputs = count_operators(model, inputs)
+    features, inputs, _ = count_operators(model, inputs)
     copier = ModelCopier(real=True)
     clone = copier.model(model)
     args, kwargs = inputs.build(clone, copier)
@@ -153,6 +185,7 @@ def count_with_thop(model: nn.Module, inputs: Inputs) -> Features:
         if copier.has_lazy:
             clone(*args, **kwargs)
         total, _ = thop.profile(_WithKeywords(clone, kwargs), args, verbose=False)
-    return dataclasses.replace(
-        features, macs=int(total) // (inputs.batch_size or 1), counter="thop"
-    )
+    macs = int(total) // (inputs.batch_size or 1)
+    by_thop = dataclasses.replace(features, macs=macs, counter="thop")
+    object.__setattr__(by_thop, "_weights", features._weights)
+    return by_thop

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from nas_surrogate.features.isolation import ModelCopier
 
@@ -86,19 +87,34 @@ class Inputs:
         return (x.to(device=None if like is None else like.device, dtype=dtype),), kwargs
 
     def split_batch(
-        self, sequence_first: Collection[tuple[int, ...]]
+        self,
+        sequence_first: Collection[tuple[int, ...]],
+        first_conv_input: tuple[int, tuple[int, ...]] | None,
     ) -> tuple[int, tuple[int, ...] | None]:
         """Return the batch size and one sample's shape.
 
         Args:
             sequence_first: Leading dimensions that some layer read as (sequence, batch).
+            first_conv_input: The batch size and the sample's shape that a convolution first saw.
         """
         if self.shape is not None:
             return self.batch_size or 1, self.shape
-        shapes = [tuple(tensor.shape) for tensor in tensors_in((self.args, self.kwargs))]
+        examples = [*self.args, *self.kwargs.values()]
+        first = next((one for one in examples if any(t.dim() > 1 for t in tensors_in(one))), None)
+        if packed := next((one for one in examples if isinstance(one, PackedSequence)), None):
+            n_sequences, length = int(packed.batch_sizes[0]), len(packed.batch_sizes)
+            return self.batch_size or n_sequences, (length, *packed.data.shape[1:])
+        shapes = [tuple(tensor.shape) for tensor in tensors_in(examples)]
         shape = next((shape for shape in shapes if len(shape) > 1), None)
         if shape is None:
             return self.batch_size or 1, shapes[0] if shapes else None
+        if first_conv_input is not None and len(first_conv_input[1]) == len(shape):
+            # The tensor may be one sample: alone, or in a list that the model stacks.
+            n_samples, sample = first_conv_input
+            is_listed = isinstance(first, list | tuple) and len(first) == n_samples
+            is_sample = is_listed or (sample == shape and shape[0] > 1)
+            if is_sample and self.batch_size in (None, n_samples):
+                return n_samples, shape
         axis = int(shape[:2] in sequence_first and len(shape) > 2)
         if self.batch_size not in (None, shape[axis]):
             axis = 1 - axis

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.hooks import RemovableHandle
 
 from nas_surrogate.features import _compat
@@ -89,6 +90,9 @@ class ModelCopier:
             return self._module(value)
         if isinstance(value, dict | list | set | collections.deque):
             return self._container(value)
+        if type(value) is PackedSequence:
+            # Its batch sizes are read, so they keep their values and stay on the CPU.
+            return value._replace(data=self.copy(value.data))
         if isinstance(value, tuple):
             items = [self.copy(item) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
@@ -127,7 +131,7 @@ class ModelCopier:
         if not self.real:
             if tensor.layout != torch.strided or tensor.is_quantized:
                 raise NotImplementedError("sparse and quantised tensors need their values")
-            clone = torch.empty(tensor.shape, dtype=tensor.dtype, device=META)
+            clone = torch.empty(size=tensor.shape, dtype=tensor.dtype, device=META)
         elif tensor.is_meta:
             # There are no values to copy. These are valid as variances, masks and indices.
             value = 0.01 if tensor.is_floating_point() else 0
@@ -156,14 +160,14 @@ class ModelCopier:
         clone = self._remember(module, object.__new__(cls))
         state = vars(clone)
         nesting, self._object_nesting = self._object_nesting, 0
-        for name, value in vars(module).copy().items():
+        state.update(vars(module))
+        state.pop(_compat.COMPILED_CALL, None)
+        for name, value in tuple(state.items()):
             kind = type(value)
-            # Shortcuts for what nearly every attribute is: a number, a size or an empty table.
-            if kind in _ATOMS or (kind is tuple and _ATOMS.issuperset(map(type, value))):
-                state[name] = value
-            elif name in _TABLES and kind in _CONTAINERS and not value:
+            # Shortcuts for what nearly every attribute is: an empty table, a number or a size.
+            if kind in _CONTAINERS and not value and name in _TABLES:
                 state[name] = kind()
-            elif name != _compat.COMPILED_CALL:
+            elif not (kind in _ATOMS or (kind is tuple and _ATOMS.issuperset(map(type, value)))):
                 state[name] = self.copy(value)
         self._object_nesting = nesting
         state["training"] = False
@@ -305,7 +309,10 @@ def restore_global_generators() -> Iterator[None]:
         yield
         return
     python_state, torch_state = random.getstate(), torch.get_rng_state()
-    numpy_state = np.random.get_state(legacy=False)
+    numpy_state: Any = np.random.get_state(legacy=False)
+    if numpy_state["bit_generator"] == "MT19937":
+        # Numpy reads the key item by item, which is twenty times quicker from a list.
+        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
     # Asking any sooner would start CUDA, which takes seconds and rules out a later fork.
     cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:

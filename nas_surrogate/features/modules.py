@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import inspect
 import math
 import re
 import sys
@@ -15,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from nas_surrogate.features import _compat
 from nas_surrogate.features.inputs import tensors_in
 from nas_surrogate.features.operators import Args, describe_convolution
+from nas_surrogate.features.record import StoredWeights
 from nas_surrogate.features.tracer import storage_id
 
 _RESIDUAL_NAME = re.compile("residual|resnet|skip|shortcut", re.IGNORECASE)
@@ -39,6 +42,7 @@ class ModuleCounter:
         self._nesting: dict[nn.Module, int] = {}
         self._scripted: dict[nn.Module, type] = {}
         self._depthwise: set[nn.Module] = set()
+        self._sizes: dict[int, int] = {}
         self._flops = 0
         self._elements = 0
         self.sequence_first: set[tuple[int, ...]] = set()
@@ -52,7 +56,9 @@ class ModuleCounter:
             return self._nesting.get(module, 0)
         is_scripted = isinstance(module, torch.jit.ScriptModule)
         self._classes[module] = original_class(module) if is_scripted else type(module)
-        below = [self._visit(child) for child in module.children()]
+        children, parameters = _compat.members(module)
+        self._sizes.update({id(one): one.numel() for one in parameters if not is_lazy(one)})
+        below = [self._visit(child) for child in children]
         nesting = self._nesting[module] = 1 + max(below, default=-1)
         if is_scripted:
             self._scripted[module] = self._classes[module]
@@ -67,7 +73,8 @@ class ModuleCounter:
         if isinstance(module, _SEQUENCES) and not module.batch_first and isinstance(x, Tensor):
             self.sequence_first.add(tuple(x.shape[:2]))
         if self._nesting[module] == 0:
-            self._elements += sum(tensor.numel() for tensor in tensors_in(output))
+            tensors = [output] if isinstance(output, Tensor) else tensors_in(output)
+            self._elements += sum(map(Tensor.numel, tensors))
         if not isinstance(output, Tensor):
             return
         if isinstance(module, nn.Conv2d):
@@ -91,13 +98,17 @@ class ModuleCounter:
         elif issubclass(cls, nn.BatchNorm2d):
             self._flops += 2 * output.numel()
 
-    def fields(self, batch_size: int) -> dict[str, Any]:
+    def fields(self, batch_size: int, weights: StoredWeights) -> dict[str, Any]:
         """Return the fields of ``Features`` that modules determine, once the model has run."""
         classes = list(self._classes.values())
-        params = sum(one.numel() for one in self._root.parameters() if not is_lazy(one))
+        n_of_class = collections.Counter(classes)
+        params = sum(self._sizes.values()) + sum(map(_n_packed_params, self._classes))
+        if self._scripted:
+            # Freezing turns parameters into constants of the graph.
+            params = max(params, weights.matrix_elements)
 
         def count(kinds: type | tuple[type, ...]) -> int:
-            return sum(issubclass(cls, kinds) for cls in classes)
+            return sum([n for cls, n in n_of_class.items() if issubclass(cls, kinds)])
 
         # LEMUR calls every root class "Net", so the root's name must not matter.
         has_residual = count(nn.Identity) or any(
@@ -124,6 +135,14 @@ class ModuleCounter:
 
 
 _OPERATOR_OF_CLASS = {"relu6": "hardtanh", "dropout2d": "featuredropout"}
+
+
+def _n_packed_params(module: nn.Module) -> int:
+    """A quantised layer keeps its weights out of its parameters, and hands them out by methods."""
+    if not type(module).__module__.startswith("torch.ao."):
+        return 0
+    getters = (getattr(module, name, None) for name in ("weight", "bias", "get_weight", "get_bias"))
+    return sum(t.numel() for get in getters if inspect.ismethod(get) for t in tensors_in(get()))
 
 
 def original_class(module: Any) -> type:

@@ -33,16 +33,18 @@ RECURRENCES = "lstm gru rnn_tanh rnn_relu"
 _ATTENTIONS = (
     "scaled_dot_product_attention _scaled_dot_product_flash_attention "
     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention "
-    "_scaled_dot_product_cudnn_attention"
+    "_scaled_dot_product_cudnn_attention flex_attention"
 )
 _PRODUCTS = "matmul mm bmm mv dot vdot _int_mm _scaled_mm"
 _PRODUCTS_WITH_BIAS = "addmm baddbmm addmv"
+_GROUPED_PRODUCTS = "_grouped_mm _scaled_grouped_mm"
+_FOLDABLE = frozenset(f"{ACTIVATIONS} prelu rrelu clamp clamp_min".split())
 
 # Operators that are not named here take their role from their schema and tags: see `describe`.
 _NAMES: dict[Role, str] = {
     "dense_conv": CONVOLUTIONS,
     "linear": "linear bilinear",
-    "matmul": f"{_PRODUCTS} {_PRODUCTS_WITH_BIAS} addbmm",
+    "matmul": f"{_PRODUCTS} {_PRODUCTS_WITH_BIAS} addbmm {_GROUPED_PRODUCTS}",
     "attention": _ATTENTIONS,
     "recurrent": RECURRENCES,
     "embedding": "embedding embedding_bag _embedding_bag _embedding_bag_forward_only",
@@ -111,6 +113,12 @@ def _recurrent_macs(name: str, args: Args, output: Tensor) -> int:
     return math.prod(args[0].shape[:-1]) * sum(w.numel() for w in weights if w.dim() == 2)
 
 
+def _grouped_macs(name: str, args: Args, output: Tensor) -> int:
+    # With two plain matrices the groups share out the inner dimension, and each has an output.
+    n_groups = len(output) if args[0].dim() == args[1].dim() == 2 else 1
+    return output.numel() // n_groups * args[0].shape[-1]
+
+
 def _is_packed(args: Args) -> bool:
     """A packed sequence adds a tensor of batch sizes, which moves the flags one place along."""
     return not isinstance(args[3], bool)
@@ -121,6 +129,7 @@ _MAC_RULES_BY_NAMES: dict[str, MacRule] = {
     CONVOLUTIONS: _convolution_macs,
     _ATTENTIONS: _attention_macs,
     RECURRENCES: _recurrent_macs,
+    _GROUPED_PRODUCTS: _grouped_macs,
     f"linear {_PRODUCTS}": lambda _, args, output: output.numel() * args[0].shape[-1],
     _PRODUCTS_WITH_BIAS: lambda _, args, output: output.numel() * args[1].shape[-1],
     "addbmm": lambda _, args, output: args[1].numel() * output.shape[-1],
@@ -141,6 +150,7 @@ class OperatorInfo:
         is_view: Whether it only reinterprets the memory of its first argument.
         is_mutating: Whether it writes to an argument.
         is_random: Whether it may draw random numbers.
+        is_foldable: Whether runtimes fold it into the operator before it.
         is_higher_order: Whether it takes functions, and so has no schema.
     """
 
@@ -151,6 +161,7 @@ class OperatorInfo:
     is_view: bool = False
     is_mutating: bool = False
     is_random: bool = False
+    is_foldable: bool = False
     is_higher_order: bool = False
 
 
@@ -158,7 +169,9 @@ class OperatorInfo:
 def describe(func: Any) -> OperatorInfo:
     """Look up an operator overload."""
     if not hasattr(func, "overloadpacket"):
-        return OperatorInfo(func.name(), "other", is_higher_order=True)
+        name = func.name()
+        macs = _MAC_RULES.get(name)
+        return OperatorInfo(name, _ROLES.get(name, "other"), macs=macs, is_higher_order=True)
     schema = _compat.signature(func)
     name = func.name().partition(".")[0].removeprefix("aten::")
     if not name.endswith("__"):
@@ -189,6 +202,7 @@ def describe(func: Any) -> OperatorInfo:
         is_view=is_view,
         is_mutating=schema.is_mutating,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        is_foldable=name in _FOLDABLE or "batch_norm" in name,
     )
 
 

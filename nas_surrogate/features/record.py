@@ -66,6 +66,20 @@ class Work(NamedTuple):
     weight_elements: int = 0
 
 
+class StoredWeights(NamedTuple):
+    """The constants in an exported model, with batch normalisation folded into convolutions.
+
+    Attributes:
+        matrix_elements: The weights of convolutions, linear layers and embeddings.
+        channels: Those layers' output channels, each of which has a scale once quantised.
+        other_elements: Biases and all other constants, which quantising leaves at 32 bits.
+    """
+
+    matrix_elements: int
+    channels: int
+    other_elements: int
+
+
 class _FrozenMapping(Mapping[str, _Value]):
     """A read-only dict that, unlike ``MappingProxyType``, can be pickled and hashed."""
 
@@ -106,6 +120,8 @@ class Features:
         linear_count: Number of ``Linear`` modules.
         norm_count: Number of batch, instance, group and layer normalisation modules.
         activation_elements: Elements returned by modules with no children, summed over calls.
+        peak_activation_elements: Most elements that are live at once, input and output included,
+            with element-wise activations and batch normalisation folded into their producer.
         counter: What counted ``macs``. Every other field is the same for both counters.
         work: Totals for each kind of operator that ran. Added up from ``calls`` if omitted.
         calls: Every operator call, in order. Reshapes and the like are left out.
@@ -130,6 +146,9 @@ class Features:
     counter: Literal["operators", "thop"] = "operators"
     work: Mapping[str, Work] = field(default_factory=dict, repr=False)
     calls: tuple[Call, ...] = field(default=(), repr=False)
+    peak_activation_elements: int = 0
+    # Set by a count alone. `dataclasses.replace` drops it, since it may no longer fit `params`.
+    _weights: StoredWeights | None = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # Copies, so that the caller's lists and dicts cannot change a frozen value later.
@@ -193,9 +212,10 @@ def feature_columns(features: Features) -> dict[str, float]:
 
 
 def to_record(features: Features) -> dict[str, Any]:
-    """Every field but ``work``, which is the sum of the calls."""
+    """The fields that stored probes hold. Calibrations in progress name a model by their hash."""
     record = {field.name: getattr(features, field.name) for field in dataclasses.fields(features)}
-    del record["work"]
+    for name in ("work", "peak_activation_elements", "_weights"):
+        del record[name]
     return {**record, "lemur": dict(features.lemur)}
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from nas_surrogate.features import _compat, operators
 from nas_surrogate.features.isolation import PrivateGenerators, compiler_held_back
+from nas_surrogate.features.memory import Liveness, Located, WeightCounter
 from nas_surrogate.features.operators import Args, OperatorInfo
 from nas_surrogate.features.record import Call, Kind
 from nas_surrogate.features.shapes import run_on_meta
@@ -20,7 +22,7 @@ from nas_surrogate.features.shapes import run_on_meta
 _DROPOUTS = frozenset(operators.DROPOUTS.split())
 _VIEW = torch.ops.aten.view.default
 _STORAGE_IDS = itertools.count()
-_WEIGHTED = frozenset({"dense_conv", "linear", "embedding"})
+_WEIGHTED = frozenset({"dense_conv", "linear", "embedding", "recurrent"})
 
 
 class Tracer:
@@ -32,25 +34,35 @@ class Tracer:
     Args:
         inputs: The tensors given to the model.
         on_call: Called with the name, arguments and first output of each operator.
+        locate: Names the layer that is running.
 
     Attributes:
         depth: Most weighted layers between an input and any tensor.
-        uncounted: Names of the operators that have no rule.
+        liveness: When each activation is needed.
+        weights: The constants that the work on the inputs has read.
+        first_conv_input: The batch size and the sample's shape that the first convolution saw.
     """
 
     def __init__(
         self,
         inputs: Iterable[Tensor],
         on_call: Callable[[str, Args, Tensor], None] | None = None,
+        locate: Callable[[], str] | None = None,
     ) -> None:
         self._mode = _compat.dispatch_mode(self._dispatch)
         self.depth = 0
-        self.uncounted: set[str] = set()
+        located = _located(inputs)
+        self.liveness = Liveness(located, locate)
+        self.weights = WeightCounter()
+        self.first_conv_input: tuple[int, tuple[int, ...]] | None = None
         self._on_call = on_call
         self._calls: list[tuple[Call, torch.Size]] = []
         self._generators = PrivateGenerators()
         # By storage, so that writing to a view reaches its base. Constants have no entry.
-        self._depths = {storage_id(tensor): 0 for tensor in inputs}
+        self._depths = {storage: 0 for storage, _ in located}
+        # By a constant's storage, the places in `_calls` of the costly calls that went into it.
+        self._origins: dict[int, set[int]] = {}
+        self._uncounted: dict[int, str] = {}
         # Real tensors whose values are wrong, because a meta tensor was written into them.
         self._stale: set[int] = set()
         self._error: Exception | None = None
@@ -73,6 +85,11 @@ class Tracer:
                 if self._error is not None and "TorchScript" in str(error):
                     raise self._error from error
                 raise
+
+    @property
+    def uncounted(self) -> tuple[str, ...]:
+        """Names of the operators that have no rule."""
+        return tuple(sorted(set(self._uncounted.values())))
 
     def calls(self, batch_size: int) -> list[Call]:
         """Return the recorded calls, per sample."""
@@ -107,7 +124,7 @@ class Tracer:
             raise
         outputs = [output] if isinstance(output, Tensor) else _tensors([output])
         if outputs or operator.role == "other":
-            self._record(operator, args, inputs, outputs)
+            self._record(operator, args, _located(inputs), _located(outputs))
         return output
 
     def _run(
@@ -143,55 +160,82 @@ class Tracer:
         return self._generators.run(func, args, kwargs)
 
     def _record(
-        self, operator: OperatorInfo, args: Args, inputs: list[Tensor], outputs: list[Tensor]
+        self, operator: OperatorInfo, args: Args, inputs: list[Located], outputs: list[Located]
     ) -> None:
-        depth = -1
-        input_elements = weight_elements = 0
-        for tensor in inputs:
-            known = self._depths.get(storage_id(tensor))
-            if known is None:
-                weight_elements += tensor.numel()
-            else:
-                input_elements += tensor.numel()
-                depth = max(depth, known)
         if outputs and self._on_call is not None:
-            self._on_call(operator.name, args, outputs[0])
-
-        role = operator.role
-        if role == "factory":
-            self._mark(outputs, self._depth_of_new(operator, outputs[0]))
-            return
-        output_elements = sum(map(Tensor.numel, outputs))
-        if role == "free" or (operator.is_view and _changes_nothing(operator, inputs, outputs)):
+            self._on_call(operator.name, args, outputs[0][1])
+        if operator.role == "factory":
+            depth = self._depth_of_new(operator, outputs[0][1])
             self._mark(outputs, depth)
+            if depth >= 0:
+                self.liveness.add(operator, [], outputs)
             return
-
-        kind: Kind = role
-        conv = None
-        macs = 0
-        if role == "other" or (role == "matmul" and any(t.layout != torch.strided for t in inputs)):
-            kind = "other"
-            self.uncounted.add(operator.name)
-        elif operator.macs is not None:
-            macs = operator.macs(operator.name, args, outputs[0])
-        if role == "dense_conv":
-            kind, conv = operators.describe_convolution(operator.name, args, outputs[0])
-        elif kind == "matmul" and any(storage_id(t) not in self._depths for t in inputs[-2:]):
-            kind = role = "linear"
-        elif operator.is_view:
-            input_elements = min(input_elements, output_elements)
-
-        if depth < 0:
-            kind = "constant"
-        elif role in _WEIGHTED:
-            depth += 1
-        elif role == "recurrent":
-            depth += operators.n_recurrent_layers(args)
+        data: list[Located] = []
+        constants: list[Located] = []
+        origins: set[int] = set()
+        depth = -1
+        for one in inputs:
+            if one[0] in self._depths:
+                data.append(one)
+                depth = max(depth, self._depths[one[0]])
+            else:
+                constants.append(one)
+                if self._origins:
+                    origins.update(self._origins.get(one[0], ()))
+        if data:
+            self.liveness.add(operator, data, outputs)
+        if operator.role != "free" and not _changes_nothing(operator, inputs, outputs):
+            call = self._describe(operator, args, inputs, data, outputs)
+            if call.kind == "other":
+                self._uncounted[len(self._calls)] = operator.name
+            if not data:
+                if call.macs or call.kind == "other":
+                    origins.add(len(self._calls))
+                call = call._replace(kind="constant")
+            elif call.kind == "linear" or operator.role in _WEIGHTED:
+                depth += operators.n_recurrent_layers(args) if call.kind == "recurrent" else 1
+                if operator.role in _WEIGHTED:
+                    self._forget_work(origins)
+            if data and constants and outputs:
+                self.weights.add(operator.name, call.kind, data[0][0], constants, outputs[0])
+            self._calls.append((call, outputs[0][1].shape if outputs else torch.Size()))
+        if origins and not data:
+            self._origins.update((storage, origins) for storage, _ in outputs)
         self._mark(outputs, depth)
-        call = Call(
-            kind, operator.name, macs, input_elements, output_elements, weight_elements, conv
-        )
-        self._calls.append((call, outputs[0].shape if outputs else torch.Size()))
+
+    def _describe(
+        self,
+        operator: OperatorInfo,
+        args: Args,
+        inputs: list[Located],
+        data: list[Located],
+        outputs: list[Located],
+    ) -> Call:
+        """The call's kind and counts. ``data`` are the inputs that depend on the model's."""
+        n_in, n_out = _n_elements(data), _n_elements(outputs)
+        n_weights = _n_elements(inputs) - n_in
+        kind = cast(Kind, operator.role)
+        if kind == "matmul" and any(tensor.layout != torch.strided for _, tensor in inputs):
+            return Call("other", operator.name, 0, n_in, n_out, n_weights)
+        macs = operator.macs(operator.name, args, outputs[0][1]) if operator.macs else 0
+        conv = None
+        if kind == "dense_conv":
+            kind, conv = operators.describe_convolution(operator.name, args, outputs[0][1])
+            if data and self.first_conv_input is None:
+                shape, n_dims = tuple(args[0].shape), len(conv.kernel) + 1
+                self.first_conv_input = math.prod(shape[:-n_dims]), shape[-n_dims:]
+        elif kind == "matmul" and any(storage not in self._depths for storage, _ in inputs[-2:]):
+            kind = "linear"
+        elif operator.is_view:
+            n_in = min(n_in, n_out)
+        return Call(kind, operator.name, macs, n_in, n_out, n_weights, conv)
+
+    def _forget_work(self, origins: set[int]) -> None:
+        """These calls only made a layer's weight, as a spectral norm does. An export stores it."""
+        for index in origins:
+            call, shape = self._calls[index]
+            self._calls[index] = call._replace(macs=0), shape
+            self._uncounted.pop(index, None)
 
     def _depth_of_new(self, operator: OperatorInfo, tensor: Tensor) -> int:
         if operator.is_random:
@@ -200,13 +244,13 @@ class Tracer:
         is_data = operator.name == "lift_fresh" and tensor.dim() > 1 and tensor.is_floating_point()
         return self.depth if is_data else -1
 
-    def _mark(self, outputs: list[Tensor], depth: int) -> None:
+    def _mark(self, outputs: list[Located], depth: int) -> None:
         self.depth = max(self.depth, depth)
-        for tensor in outputs:
+        for storage, _ in outputs:
             if depth < 0:
-                self._depths.pop(storage_id(tensor), None)
+                self._depths.pop(storage, None)
             else:
-                self._depths[storage_id(tensor)] = depth
+                self._depths[storage] = depth
 
 
 class _NoFusedTransformers(TorchFunctionMode):
@@ -237,5 +281,16 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def _changes_nothing(operator: OperatorInfo, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
-    return operator.name == "slice" and inputs[0].shape == outputs[0].shape
+def _located(tensors: Iterable[Tensor]) -> list[Located]:
+    return [(storage_id(tensor), tensor) for tensor in tensors]
+
+
+def _changes_nothing(operator: OperatorInfo, inputs: list[Located], outputs: list[Located]) -> bool:
+    return operator.name == "slice" and inputs[0][1].shape == outputs[0][1].shape
+
+
+def _n_elements(tensors: list[Located]) -> int:
+    total = 0
+    for _, tensor in tensors:
+        total += tensor.numel()
+    return total

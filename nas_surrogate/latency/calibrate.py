@@ -14,9 +14,16 @@ import pandas as pd
 from nas_surrogate._internal.columns import Floats, read_columns
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.latency import fitting, remote
-from nas_surrogate.latency.profile import Device, DeviceProfile, Precision, as_profile
+from nas_surrogate.latency.profile import (
+    USABLE,
+    Device,
+    DeviceProfile,
+    Precision,
+    as_profile,
+    model_column,
+)
 from nas_surrogate.latency.remote import TimingsTable, check_ms
-from nas_surrogate.latency.settings import TimingSettings
+from nas_surrogate.latency.settings import TIMER, Timer, TimingSettings, check_timer
 from nas_surrogate.latency.timing import Measurement
 from nas_surrogate.tables import TableSource
 
@@ -40,8 +47,9 @@ def calibrate_device(
     resume: str | os.PathLike[str] | None = None,
     time_budget: float | None = None,
     progress: bool = True,
+    timer: Timer | None = None,
 ) -> DeviceProfile:
-    """Fit a device profile, to timings made here with ONNX Runtime or to ones made elsewhere.
+    """Fit a device profile, to timings made now or to ones made elsewhere.
 
     Args:
         models: Samples of the search space, each a module or a ``(module, input_shape)`` pair;
@@ -63,6 +71,9 @@ def calibrate_device(
         resume: A file that keeps the timings as they are made. A later call skips those models.
         time_budget: Seconds after which no more models are timed.
         progress: Whether to show a progress bar.
+        timer: Times each model in place of ONNX Runtime. It is called with a copy of the model, in
+            eval mode on the CPU, and one batch of input, and returns ms. ``threads`` and
+            ``precision`` then only describe what it does.
 
     Returns:
         A profile with ``predict_ms``, ``interval_ms`` and ``save``. ``str()`` shows its formula,
@@ -80,14 +91,20 @@ def calibrate_device(
     start = None if base is None else as_profile(base)
     is_table = timings is not None and models is None
     _check_options(is_table, timings, probes, terms, start, time_budget)
+    check_timer(timer)
+    if timer is not None and (timings is not None or provider != "cpu"):
+        raise ValueError("timer makes the timings, so timings and provider do not apply. Drop one.")
     stated = TimingSettings(threads=threads, batch_size=batch_size, precision=precision)
     if timings is None:
         from nas_surrogate.latency import measure
 
-        settings = TimingSettings.here(
-            provider=provider, threads=threads, batch_size=batch_size, precision=precision
-        )
-        measure.warn_of_too_few_cores(settings)
+        if timer is None:
+            settings = TimingSettings.here(
+                provider=provider, threads=threads, batch_size=batch_size, precision=precision
+            )
+            measure.warn_of_too_few_cores(settings)
+        else:
+            settings = dataclasses.replace(stated, provider=TIMER)
         subjects, total = measure.as_subjects(models, input_shape, batch_size)
         features, ms = measure.time_models(
             subjects,
@@ -96,6 +113,7 @@ def calibrate_device(
             resume=None if resume is None else Path(resume).expanduser(),
             time_budget=time_budget or (_PROBE_SECONDS if models is None else None),
             progress=progress,
+            timer=timer,
         )
         return _fit_models(features, np.array(ms), settings, start, name)
     # Defaults say nothing about timings made elsewhere.
@@ -193,5 +211,11 @@ def _fit_file(
     if "fp32" in table and np.ptp(table["fp32"]) > 0:
         settings = dataclasses.replace(settings, precision=None)
     if base is None:
-        return fitting.fit_table(table, timings.ms, terms, settings, name)
+        profile = fitting.fit_table(table, timings.ms, terms, settings, name)
+        if profile._why_no_limit():
+            # For the message of a limit that refuses it, when the table is no longer at hand.
+            usable = [column for column in timings.work_columns() if model_column(column)]
+            provenance = {**profile.card.provenance, USABLE: ", ".join(usable)}
+            profile.card = dataclasses.replace(profile.card, provenance=provenance)
+        return profile
     return fitting.update(base, table, timings.ms, settings, name)

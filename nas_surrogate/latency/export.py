@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import importlib.util
+import io
 import itertools
 import logging
+import subprocess
+import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from nas_surrogate._internal.extras import import_extra
-from nas_surrogate.features import Features
+from nas_surrogate.features import Features, _compat
 from nas_surrogate.features.counting import count_operators
 from nas_surrogate.features.inputs import Inputs, check_model, tensors_in
 from nas_surrogate.features.isolation import ModelCopier, restore_global_generators
@@ -28,10 +35,12 @@ Feeds = dict[str, NDArray[Any]]
 _OPSET = 17
 # The exporter keeps its state in globals.
 _EXPORTING = threading.Lock()
+_CPU = torch.device("cpu")
+_thread = threading.local()
 
 
 class MeasurementError(ValueError):
-    """A model works in torch, but could not be exported, quantised or run by ONNX Runtime."""
+    """A model works in torch, but could not be exported, quantised, run or timed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,35 +65,43 @@ class CountedModel:
         check_model(model)
         asked = Inputs.checked(input_shape, args, kwargs, batch_size)
         with restore_global_generators():
-            features, inputs = count_operators(model, asked)
+            features, inputs, _ = count_operators(model, asked)
         if asked.shape is not None:
             # Counting may have doubled the batch, which must not double the latency.
             inputs = dataclasses.replace(inputs, batch_size=asked.batch_size)
         return cls(model, inputs, features)
 
 
-def export(subject: CountedModel, path: Path, precision: str) -> Feeds:
+def export(subject: CountedModel, path: Path, precision: str, *, trace: bool = True) -> Feeds:
     """Write a copy of the model, in eval mode, to ``path``, and return inputs to run it on.
 
-    Weights over 2 GB go to files beside ``path``.
+    Torch's tracing exporter goes first, unless ``trace`` is false: it is 7 to 55 times quicker
+    than the newer one, but knows fewer operators. Weights over 2 GB go to files beside ``path``.
     """
     import_extra("onnx", extra="latency")
-    with _EXPORTING, restore_global_generators(), warnings.catch_warnings():
-        # They are about other input shapes and about the exporter's future: neither applies.
-        warnings.simplefilter("ignore")
-        step = "exported to ONNX"
-        try:
-            feeds = _trace_on_some_device(subject, path)
-            if precision == "int8":
-                step = "quantised to INT8"
-                with _root_logger_left_alone():
+    # The CPU spares an accelerator's memory, but the model's code may be tied to its own device.
+    state = itertools.chain(subject.model.parameters(), subject.model.buffers())
+    own = [t.device for t in state if t.device.type not in ("cpu", "meta")][:1]
+    failures = []
+    with _EXPORTING, restore_global_generators(), _this_thread_silenced():
+        for dynamo, device in itertools.product((False, True) if trace else (True,), (_CPU, *own)):
+            step = "exported to ONNX"
+            try:
+                with _own_modes(device):
+                    feeds = _export_copy(subject, path, device, dynamo)
+                if precision == "int8":
+                    step = "quantised to INT8"
                     _quantize(path, feeds)
-        except Exception as error:
-            raise MeasurementError(
-                f"{type(subject.model).__name__} could not be {step}: {first_line(error)}. "
-                "Replace that operator with one that ONNX supports."
-            ) from error
-    return feeds
+                return feeds
+            except Exception as error:
+                failures.append((step, error))
+    # The first exporter's, on the model's own device. It names the operator in its first line.
+    step, cause = failures[len(own)]
+    cure = "Replace that operator with one that ONNX supports."
+    if importlib.util.find_spec("onnxscript") is None:
+        cure = "Install onnxscript, so that torch's newer exporter can try."
+    name = type(subject.model).__name__
+    raise MeasurementError(f"{name} could not be {step}: {first_line(cause)}. {cure}") from cause
 
 
 def first_line(error: Exception) -> str:
@@ -106,6 +123,7 @@ class _Flat(nn.Module):
         return list({id(tensor): tensor for tensor in tensors_in(self.example)}.values())
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        _compat.silence_tracing_exporter()
         copier = ModelCopier(real=True)
         for old, new in zip(self.example_tensors(), tensors, strict=True):
             copier.substitute(old, new)
@@ -113,19 +131,8 @@ class _Flat(nn.Module):
         return tuple(tensors_in(self.model(*args, **kwargs)))
 
 
-def _trace_on_some_device(subject: CountedModel, path: Path) -> Feeds:
-    """On the CPU, which spares an accelerator's memory, unless the model's code is tied to one."""
-    try:
-        return _trace(subject, path, torch.device("cpu"))
-    except RuntimeError:
-        state = itertools.chain(subject.model.parameters(), subject.model.buffers())
-        own = next((t.device for t in state if t.device.type not in ("cpu", "meta")), None)
-        if own is None:
-            raise
-    return _trace(subject, path, own)
-
-
-def _trace(subject: CountedModel, path: Path, device: torch.device) -> Feeds:
+@contextlib.contextmanager
+def _own_modes(device: torch.device) -> Iterator[None]:
     # The caller's modes must not shape the graph. Leaving `autocast` also switches its cache back
     # on, which a failed export would leave off.
     with (
@@ -134,10 +141,19 @@ def _trace(subject: CountedModel, path: Path, device: torch.device) -> Feeds:
         torch.autocast(device.type, enabled=False),
         device if torch.get_default_device() != device else contextlib.nullcontext(),
     ):
-        return _trace_copy(subject, path, device)
+        yield
 
 
-def _trace_copy(subject: CountedModel, path: Path, device: torch.device) -> Feeds:
+def runnable_copy(
+    subject: CountedModel, device: torch.device = _CPU
+) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    """A copy with values, in FP32 and eval mode, and the tensors of a batch to call it with."""
+    with _own_modes(device):
+        flat, tensors = _flat_copy(subject, device)
+    return flat.model, tensors
+
+
+def _flat_copy(subject: CountedModel, device: torch.device) -> tuple[_Flat, tuple[Tensor, ...]]:
     copier = ModelCopier(real=True, device=device)
     clone = copier.model(subject.model).to(device, torch.float32)
     if any(parameter.is_meta for parameter in subject.model.parameters()):
@@ -149,18 +165,48 @@ def _trace_copy(subject: CountedModel, path: Path, device: torch.device) -> Feed
     )
     if copier.has_lazy:
         flat(*tensors)
-    for module in clone.modules():
+    return flat, tensors
+
+
+def _export_copy(subject: CountedModel, path: Path, device: torch.device, dynamo: bool) -> Feeds:
+    flat, tensors = _flat_copy(subject, device)
+    for module in flat.modules():
         if isinstance(module, nn.MultiheadAttention):
             # Without gradients it takes a fused path that has no ONNX form.
             module.requires_grad_(True)
     names = [f"input_{index}" for index in range(len(tensors))]
     # Scripted modules cannot be traced from inside a plain one.
-    root = clone if isinstance(clone, torch.jit.ScriptModule) else flat
-    # The tracing exporter is 7 to 55 times quicker than the default one.
-    torch.onnx.export(
-        root, tensors, str(path), input_names=names, opset_version=_OPSET, dynamo=False
-    )
+    root = flat.model if isinstance(flat.model, torch.jit.ScriptModule) else flat
+    if not dynamo:
+        torch.onnx.export(
+            root, tensors, str(path), input_names=names, opset_version=_OPSET, dynamo=False
+        )
+    else:
+        options: dict[str, Any] = {"input_names": names, "external_data": False, "verbose": False}
+        job = functools.partial(torch.onnx.export, root, tensors, path, dynamo=True, **options)
+        # This exporter patches `nn.Module` for the whole process, which breaks others' training.
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        if all(thread.daemon for thread in others):
+            job()
+        else:
+            _run_in_child_process(job)
     return {name: tensor.numpy(force=True) for name, tensor in zip(names, tensors, strict=True)}
+
+
+class _ModelPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, nn.Module) and is_parametrized(value):  # Its own method refuses.
+            return object.__new__, (type(value),), vars(value)
+        return super().reducer_override(value)
+
+
+def _run_in_child_process(job: Callable[[], object]) -> None:
+    data = io.BytesIO()
+    for part in (sys.path, job):
+        _ModelPickler(data).dump(part)
+    code = "import pickle, sys; sys.path = pickle.load(f := sys.stdin.buffer); pickle.load(f)()"
+    command = [sys.executable, "-c", code]
+    subprocess.run(command, input=data.getvalue(), capture_output=True, check=True)
 
 
 def _randomize(clone: nn.Module) -> None:
@@ -192,12 +238,56 @@ def _quantize(path: Path, feeds: Feeds) -> None:
     )
 
 
+class _RaisedHere(type):
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return _is_silenced()
+
+
+class _WhileExporting(Warning, metaclass=_RaisedHere):
+    """As a filter's category, matches any warning of a thread that is exporting, and no other."""
+
+
+class _OthersOnly:
+    """A stream that drops what an exporting thread writes to it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        return len(text) if _is_silenced() else self.stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def _is_silenced() -> bool:
+    return getattr(_thread, "is_silenced", False)
+
+
 @contextlib.contextmanager
-def _root_logger_left_alone() -> Iterator[None]:
-    """The quantiser's ``logging.warning`` would configure logging for the user's whole program."""
-    handler = logging.NullHandler()
-    logging.root.addHandler(handler)
-    try:
+def _this_thread_silenced() -> Iterator[None]:
+    """Drop the exporters' warnings, logs and graph dumps, while other threads are still heard.
+
+    They are about other input shapes, the exporter's future, or a failure that we report.
+    ``catch_warnings`` would swap the filters of the whole process.
+    """
+
+    def is_heard(record: logging.LogRecord) -> bool:
+        return not _is_silenced()
+
+    with contextlib.ExitStack() as undo:
+        warnings.simplefilter("ignore", _WhileExporting)
+        # From this very list, which another thread's `catch_warnings` may put back afterwards.
+        filters, ours = warnings.filters, warnings.filters[0]
+        undo.callback(lambda: ours in filters and filters.remove(ours))  # type: ignore[attr-defined]
+        # The quantiser's `logging.warning` would configure logging for the user's whole program.
+        logging.root.addHandler(placeholder := logging.NullHandler())
+        undo.callback(logging.root.removeHandler, placeholder)
+        for logger in (logging.root, *logging.root.manager.loggerDict.copy().values()):
+            for handler in getattr(logger, "handlers", ()):
+                handler.addFilter(is_heard)
+                undo.callback(handler.removeFilter, is_heard)
+        undo.enter_context(contextlib.redirect_stderr(_OthersOnly(sys.stderr)))  # type: ignore[type-var]
+        _thread.is_silenced = True
+        undo.callback(setattr, _thread, "is_silenced", False)
         yield
-    finally:
-        logging.root.removeHandler(handler)

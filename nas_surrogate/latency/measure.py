@@ -7,13 +7,14 @@ import hashlib
 import itertools
 import json
 import math
+import numbers
 import sys
 import tempfile
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,14 +25,21 @@ from tqdm.auto import tqdm
 from nas_surrogate._internal.checks import check_mapping, check_number, wrong_field
 from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.features import Features
+from nas_surrogate.features.isolation import restore_global_generators
 from nas_surrogate.features.record import to_record
-from nas_surrogate.latency.export import CountedModel, MeasurementError, export, first_line
+from nas_surrogate.latency.export import (
+    CountedModel,
+    MeasurementError,
+    export,
+    first_line,
+    runnable_copy,
+)
 from nas_surrogate.latency.probes import N_PROBES, built_in_probes
-from nas_surrogate.latency.settings import CPU, TimingSettings, n_usable_cores
+from nas_surrogate.latency.settings import CPU, Timer, TimingSettings, n_usable_cores
 from nas_surrogate.latency.timing import Measurement, is_doubtful, time_interleaved
 
-# Two measurements at once would slow each other down.
-_MEASURING = threading.Lock()
+# Two measurements at once would slow each other down. A user's timer may itself measure.
+_MEASURING = threading.RLock()
 
 
 def measure_latency(
@@ -91,16 +99,18 @@ def warn_of_too_few_cores(settings: TimingSettings) -> None:
         )
 
 
-def measure(subject: CountedModel, settings: TimingSettings) -> Measurement:
+def measure(
+    subject: CountedModel, settings: TimingSettings, timer: Timer | None = None
+) -> Measurement:
     """Time one model. Raises ``MeasurementError`` if it cannot be exported or run."""
-    [result] = measure_together([subject], settings)
+    [result] = measure_together([subject], settings, timer)
     if isinstance(result, MeasurementError):
         raise result
     return result
 
 
 def measure_together(
-    subjects: Sequence[CountedModel], settings: TimingSettings
+    subjects: Sequence[CountedModel], settings: TimingSettings, timer: Timer | None = None
 ) -> list[Measurement | MeasurementError]:
     """Time some models in turns. One that fails gets its error in place of a measurement."""
     results: dict[int, Measurement | MeasurementError] = {}
@@ -108,7 +118,10 @@ def measure_together(
     with _MEASURING:
         for index, subject in enumerate(subjects):
             try:
-                runs[index] = _load(subject, settings)
+                if timer is None:
+                    runs[index] = _load(subject, settings)
+                else:
+                    results[index] = _ask(timer, subject, settings)
             except MeasurementError as error:
                 results[index] = error
         with _denormals_flushed():
@@ -116,20 +129,46 @@ def measure_together(
     return [results[index] for index in range(len(subjects))]
 
 
-def _load(subject: CountedModel, settings: TimingSettings) -> Callable[[], object]:
+def _ask(timer: Timer, subject: CountedModel, settings: TimingSettings) -> Measurement:
+    """Have the user's timer time a copy of the model."""
+    name = type(subject.model).__name__
+    with restore_global_generators():
+        model, [example] = runnable_copy(subject)
+        try:
+            ms = timer(model, example)
+        except Exception as error:
+            raise MeasurementError(
+                f"The timer failed on {name}: {first_line(error)}. Check the timer and its device."
+            ) from error
+    if isinstance(ms, bool) or not isinstance(ms, numbers.Real):
+        raise TypeError(f"The timer must return a number of ms, but returned {ms!r:.80}.")
+    if not 0 < (ms := float(ms)) < math.inf:
+        raise MeasurementError(
+            f"The timer gave {ms} ms for {name}. It must be positive and finite."
+        )
+    return Measurement._of_one(ms, settings)
+
+
+def _load(
+    subject: CountedModel, settings: TimingSettings, trace: bool = True
+) -> Callable[[], object]:
     """Return a function that runs the model once."""
     # Imported late, as it needs the runtime, whose absence `TimingSettings.here` explains.
     from nas_surrogate.latency.time_probes import IdleProviderError, load_model
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
-        feeds = export(subject, path, settings.precision or "fp32")
+        feeds = export(subject, path, settings.precision or "fp32", trace=trace)
         try:
             with _denormals_flushed():
                 return load_model(path, settings.provider or CPU, settings.threads or 1, feeds)
         except IdleProviderError as error:
             raise MeasurementError(str(error)) from None
         except Exception as error:
+            if trace:
+                # The tracing exporter writes some graphs that the runtime then refuses.
+                with suppress(MeasurementError):
+                    return _load(subject, settings, trace=False)
             raise MeasurementError(
                 f"ONNX Runtime could not run {type(subject.model).__name__} with "
                 f"{settings.provider}: {first_line(error)}. Replace that operator, or choose "
@@ -199,10 +238,11 @@ def time_models(
     resume: Path | None,
     time_budget: float | None,
     progress: bool,
+    timer: Timer | None,
 ) -> tuple[list[Features], list[float]]:
     """The features and the ms of each model that could be timed."""
     deadline = time.monotonic() + (time_budget or math.inf)
-    log = _Progress(resume, settings)
+    log = _Progress(resume, settings, timer)
     features: dict[str, Features] = {}
     doubtful: list[tuple[str, CountedModel, Measurement]] = []
     longest = 0.0
@@ -234,9 +274,10 @@ def time_models(
 class _Progress:
     """The timings so far, kept in a file if there is one."""
 
-    def __init__(self, path: Path | None, settings: TimingSettings) -> None:
+    def __init__(self, path: Path | None, settings: TimingSettings, timer: Timer | None) -> None:
         self.path = path
         self.settings = settings
+        self.timer = timer
         self.ms: dict[str, float] = {}
         self.busy: set[str] = set()
         if path is not None and path.exists():
@@ -248,7 +289,7 @@ class _Progress:
         self, group: list[tuple[str, CountedModel]]
     ) -> list[tuple[str, CountedModel, Measurement]]:
         done = []
-        results = measure_together([subject for _, subject in group], self.settings)
+        results = measure_together([subject for _, subject in group], self.settings, self.timer)
         for (key, subject), result in zip(group, results, strict=True):
             if isinstance(result, MeasurementError):
                 warnings.warn(f"A model is left out of the calibration. {result}", stacklevel=2)

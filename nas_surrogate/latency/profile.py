@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
+import shlex
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +26,7 @@ from nas_surrogate.latency.cost_model import (
 )
 from nas_surrogate.latency.settings import PRECISIONS, TimingSettings
 from nas_surrogate.latency.terms import CHANNEL_BLOCKS, DEFAULT_MS, Int8TermCounter, TermCounter
+from nas_surrogate.names import count_of, find_name
 from nas_surrogate.surrogates.base import Card, Surrogate, read_surrogate
 from nas_surrogate.surrogates.formula import Formula, GroupedFormula
 
@@ -35,6 +38,8 @@ _MAX_NOVEL_SHARE = 0.15
 _RANGE_MARGIN = 2.0
 # In the provenance of a profile made from a searched formula, which holds only within its ranges.
 SEARCHED = "formula"
+# In the provenance of a profile that no limit can use: its table's columns that one could.
+USABLE = "model_columns"
 _NOT_CALIBRATED = "it is not calibrated"
 
 
@@ -46,11 +51,14 @@ class LatencyEstimate:
         ms: The median, or NaN if the profile is undefined for the model.
         log_scale: The scale of Student's t distribution of the error in log ms.
         unreliable_reason: Why the profile cannot be trusted on this model, or an empty string.
+        is_extrapolated: Whether that is only because the model's work goes beyond what was timed.
+            The prediction is then still the best guess.
     """
 
     ms: float
     log_scale: float
     unreliable_reason: str
+    is_extrapolated: bool = False
 
     def interval(self, level: float) -> tuple[float, float]:
         """The central interval that holds the latency with this probability."""
@@ -147,7 +155,31 @@ class DeviceProfile(Surrogate):
                     f"{self.card.name!r} was timed in {self.settings.precision}, not {precision}. "
                     f"Calibrate with precision={precision!r}."
                 )
-        return model_columns(features, self._channel_block, precision or self.settings.precision)
+        row = model_columns(features, self._channel_block, precision or self.settings.precision)
+        for name in self.inputs:
+            if name not in row and (column := model_column(name)) in row:
+                row[name] = row[column]
+        return row
+
+    def _why_no_limit(self) -> str:
+        """Why a limit cannot use this profile and what to do, or an empty string."""
+        example = Features(params=0, macs=0, input_shape=(1, 1, 1))
+        known = self.columns(example)
+        missing = [name for name in self.inputs if name not in known and not model_column(name)]
+        if not missing:
+            return ""
+        usable = [name for name in self.inputs if name not in missing]
+        usable = [*filter(None, self.card.provenance.get(USABLE, "").split(", "))] or usable
+        flags = " ".join(f"--term {shlex.quote(name)}" for name in usable)
+        cure = (
+            f"Calibrate again with {flags}, or terms={usable!r}."
+            if usable
+            else "Add a column such as macs, params or layers to the table, and fit on that."
+        )
+        return (
+            f"{self.card.name!r} reads {', '.join(missing)}, which a model's features do not have, "
+            f"so no limit can use it. {cure}"
+        )
 
     def _estimate(self, features: Features, precision: str | None = None) -> LatencyEstimate:
         row = self.columns(features, precision=precision)
@@ -166,7 +198,16 @@ class DeviceProfile(Surrogate):
                 reason = reason or f"no timed model had so much of {term}"
         if not self._model.n_timings:
             reason = "; ".join(filter(None, [_NOT_CALIBRATED, reason]))
-        return LatencyEstimate(ms, log_scale, reason)
+        is_extrapolated = bool(reason) and self._extends and math.isfinite(ms)
+        if features.uncounted or any(kind in features.work for kind in self._unseen_kinds):
+            # Costs that were never timed mean nothing, unless no timed model came near this one.
+            is_extrapolated = is_extrapolated and ms > self._model.ms_range[1]
+        return LatencyEstimate(ms, log_scale, reason, is_extrapolated)
+
+    @property
+    def _extends(self) -> bool:
+        """Whether it is a calibrated sum of costs, which holds some way beyond its ranges."""
+        return self._model.n_timings > 0 and SEARCHED not in self.card.provenance
 
     def _outside(self, features: Features, row: Mapping[str, float]) -> str:
         for kind in self._unseen_kinds:
@@ -174,8 +215,7 @@ class DeviceProfile(Surrogate):
                 return f"no timed model had {kind} operators"
         if features.uncounted:
             return f"{', '.join(features.uncounted)} could not be counted"
-        extends = self._model.n_timings and SEARCHED not in self.card.provenance
-        margin = _RANGE_MARGIN if extends else 1.0
+        margin = _RANGE_MARGIN if self._extends else 1.0
         for name, (low, high) in self.card.ranges.items():
             if name in row and not low / margin <= row[name] <= high * margin:
                 return f"{name} is {row[name]:g}, outside its range of {low:g} to {high:g}"
@@ -251,6 +291,17 @@ def model_columns(
         counter = Int8TermCounter if precision == "int8" else TermCounter
         row.update(counter(channel_block).count(features.calls))
     return row
+
+
+@functools.lru_cache(maxsize=1024)
+def model_column(name: str) -> str | None:
+    """The column of ``model_columns`` that a table's column stands for, however it is spelled."""
+    if name.startswith("nn_"):
+        return name
+    known = model_columns(Features(params=0, macs=0, input_shape=(1, 1, 1)), None, None)
+    count, unit = count_of(name) or (None, None)
+    plain = {"true_macs": "macs", "nn_total_params": "params", "nn_flops": "flops"}
+    return find_name(known, name) or (plain[count] if count and unit is None else None)
 
 
 def scores(log_errors: Floats) -> dict[str, float]:

@@ -21,8 +21,16 @@ from nas_surrogate.features import Features
 from nas_surrogate.features.record import from_record, to_record
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.parser import parse
+from nas_surrogate.latency.profile import model_column
 from nas_surrogate.latency.settings import TimingSettings
-from nas_surrogate.names import MACHINE_NAMES, MS_NAMES, find_name
+from nas_surrogate.names import (
+    MACHINE_NAMES,
+    MS_NAMES,
+    find_name,
+    is_identifier_name,
+    is_outcome_name,
+    words_in_order,
+)
 from nas_surrogate.tables import TableSource, numeric_column, read_table
 from nas_surrogate.tables.columns import stray_word
 
@@ -35,10 +43,11 @@ SCRIPT = "time_probes.py"
 
 _FORMAT = FileFormat("nas-surrogate-probes", "a list of probes", ("settings", "probes"))
 
-# Outcomes and identifiers, which say nothing about a model that has not been run.
-_NOT_WORK = re.compile(
-    r"(^|[\W_])(ms|latency|lat|time|seconds|fps|acc|accuracy|id|index|seed|trial|unnamed)($|[\W_])",
-    re.IGNORECASE,
+# What a benchmark reports beside a timing: its quantiles, its spread, its rate, its repeats.
+_STATISTIC = re.compile(
+    r"[pq]\d+|percentile\d*|quantile|mean|avg|average|median|min|max|std|sd|var|variance|iqr|mad"
+    r"|ci\d*|cv|jitter|spread|us|ns|qps|ips|rate|speed|speedup|runs|iters|iterations"
+    r"|repeats|rounds|power|watts|temp|temperature|peak|memory|mem|rss|mb|dev"
 )
 _SETTING_NAMES = {
     "machine": MACHINE_NAMES,
@@ -117,20 +126,25 @@ class TimingsTable:
             )
         return columns
 
+    def work_columns(self) -> list[str]:
+        """The columns that differ between models, and are known before a model is run."""
+        settings = {find_name(self.table.columns, *names) for names in _SETTING_NAMES.values()}
+        return [
+            name
+            for name in self.table.columns
+            if name not in settings and self.table[name].nunique() > 1 and _may_be_work(name)
+        ]
+
     def terms(self, texts: Sequence[str] | None) -> list[Expression]:
         """The user's terms, or else every numeric column that could be an amount of work."""
         if texts is not None:
             texts = [texts] if isinstance(texts, str) else texts
             return [Expression((text,)) if text in self.table else parse(text) for text in texts]
-        settings = {find_name(self.table.columns, *names) for names in _SETTING_NAMES.values()}
-        counts = {find_name(self.table.columns, name): name for name in _COUNT_NAMES}
         names = []
-        for name, cells in self.table.items():
-            column = str(name)
-            if column in settings or _NOT_WORK.search(column) or cells.nunique() <= 1:
-                continue
-            if column in counts or pd.api.types.is_numeric_dtype(cells):
-                names.append(counts.get(column, column))
+        for column in self.work_columns():
+            cells = self.table[column]
+            if (count := find_name(_COUNT_NAMES, column)) or pd.api.types.is_numeric_dtype(cells):
+                names.append(count or column)
             elif word := stray_word(cells):
                 warnings.warn(
                     f"The column {column!r} is not priced, as it holds {word!r} among its numbers. "
@@ -143,6 +157,16 @@ class TimingsTable:
                 "Add some. If these are timings of exported probes, give their folder as probes."
             )
         return [Expression((name,)) for name in names]
+
+
+def _may_be_work(name: str) -> bool:
+    if model_column(name):
+        return True
+    # Every word must be one: max_pool and kernel_max are parts of a model.
+    words = words_in_order(name)
+    is_statistic = bool(words) and all(map(_STATISTIC.fullmatch, words))
+    is_rate = "per" in words and words[-1] in ("s", "second")
+    return not (is_statistic or is_rate or is_outcome_name(name) or is_identifier_name(name))
 
 
 def check_ms(ms: Floats) -> Floats:

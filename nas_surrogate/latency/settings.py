@@ -8,6 +8,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,12 @@ from nas_surrogate._internal.legacy import former_names
 
 __getattr__ = former_names(__name__)
 
+# From a model and an example input to ms.
+Timer = Callable[[Any, Any], float]
+
 CPU = "CPUExecutionProvider"
+# In place of a provider, for timings from the user's own function.
+TIMER = "timer"
 PRECISIONS = ("fp32", "int8")
 
 
@@ -34,7 +40,7 @@ class TimingSettings:
     Attributes:
         machine: The processor's name.
         runtime: The inference runtime and its version.
-        provider: ONNX Runtime's execution provider.
+        provider: ONNX Runtime's execution provider, or ``"timer"`` for the user's own timer.
         threads: Threads within one operator.
         batch_size: Samples in one run. A latency is that of the whole batch.
         precision: ``"fp32"`` or ``"int8"``.
@@ -114,6 +120,12 @@ def machine_name() -> str:
             keys = ("model name", "Model", "cpu family", "model", "CPU part")
             name = " ".join(info[key] for key in keys if key in info)
     return f"{name.strip()} ({platform.machine()})".strip()
+
+
+def check_timer(timer: object) -> None:
+    """Raise unless ``timer`` is a function or None."""
+    if timer is not None and not callable(timer):
+        raise TypeError(f"timer must be a function of a model and an input, but got {timer!r}.")
 
 
 def n_usable_cores() -> int:

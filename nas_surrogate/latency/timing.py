@@ -101,7 +101,14 @@ class Measurement:
     settings: TimingSettings
     _pace: float = field(default=0.0, repr=False, compare=False)
 
+    @classmethod
+    def _of_one(cls, ms: float, settings: TimingSettings) -> Measurement:
+        """A timing of which only the result is known."""
+        return cls(ms=ms, spread_ms=0.0, rounds_ms=(ms,), busy=False, settings=settings)
+
     def __str__(self) -> str:
+        if len(self.rounds_ms) == 1:
+            return f"{self.ms:.3g} ms"
         note = ", on a busy machine" if self.busy else ""
         return f"{self.ms:.3g} ms (spread {self.spread_ms:.2g} ms{note})"
 

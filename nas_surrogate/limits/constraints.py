@@ -3,16 +3,33 @@
 from __future__ import annotations
 
 import math
+import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from nas_surrogate._internal.checks import check_limit
-from nas_surrogate.features import Features
+from nas_surrogate._internal.checks import (
+    check_choice,
+    check_limit,
+    check_number,
+    check_text,
+    wrong_field,
+)
+from nas_surrogate.features.record import Features, StoredWeights
 
 if TYPE_CHECKING:
     from torch import nn
+
+Timing = Literal["never", "unsure", "always"]
+
+_ELEMENT_BYTES = {"fp32": 4, "int8": 1}
+# What an ONNX graph spends, mostly on names: on attention, which becomes many nodes, on another
+# product, and on any other operator. `python -m benchmarks.features.file_size` checks them.
+_GRAPH_BYTES = {"fp32": (7000, 280, 330), "int8": (20_000, 1800, 700)}
+# Samplers and storages cannot take an infinite violation.
+_MAX_EXCESS = 1e30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +43,7 @@ class ConstraintResult:
         broken: Whether the model is to be rejected.
         verified: False if the figure could not settle the question.
         reason: The finding in words, without a full stop.
+        timing_key: If ``value`` is a timing worth keeping, names the model and how it was timed.
     """
 
     name: str
@@ -34,23 +52,49 @@ class ConstraintResult:
     broken: bool
     verified: bool = True
     reason: str
+    timing_key: str | None = None
+
+    @property
+    def excess(self) -> float:
+        """How far the figure is over the limit, as a share of it, whatever the verdict."""
+        if math.isnan(self.value):
+            return 0.0
+        if self.limit > 0:
+            share = self.value / self.limit - 1
+        else:
+            share = (self.value - self.limit) / (-self.limit or 1.0)
+        return max(-_MAX_EXCESS, min(share, _MAX_EXCESS))
 
     @property
     def violation(self) -> float:
-        """The excess as a share of the limit, so that limits compare. Positive only if broken."""
-        excess = self.value / self.limit - 1 if math.isfinite(self.value) else 0.0
-        return max(excess, 1e-9) if self.broken else min(excess, 0.0)
+        """The excess as samplers take it: positive if the limit is broken, and only then."""
+        return max(self.excess, 1e-9) if self.broken else min(self.excess, 0.0)
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """How far a check may go.
+
+    Attributes:
+        timing: Whether to time a model never, when its prediction is unsure, or always.
+        measured: The ms of models that were timed earlier or elsewhere, by ``timing_key``.
+    """
+
+    timing: Timing = "unsure"
+    measured: Mapping[str, float] = field(default_factory=dict)
 
 
 class Constraint(ABC):
     """A limit on models, for any search framework."""
 
-    # Constraints that may run the model go last, and are spared a model that is already out.
-    _may_measure: ClassVar[bool] = False
+    # Dearer limits go later, and those that run the model are spared one that is already out.
+    _cost_rank: ClassVar[int] = 0
 
     @abstractmethod
-    def _check(self, features: Features, model: nn.Module | None) -> list[ConstraintResult]:
-        """One finding per limit. ``model`` is None if it is not at hand or not worth running."""
+    def _check(
+        self, features: Features, model: nn.Module | None, options: CheckOptions
+    ) -> list[ConstraintResult]:
+        """One result per limit. ``model`` is None if it is not at hand or not worth running."""
 
 
 @dataclass(frozen=True)
@@ -68,38 +112,174 @@ class SizeConstraint(Constraint):
     max_macs: float | None = None
 
     def __post_init__(self) -> None:
-        if self.max_params is None and self.max_macs is None:
-            raise ValueError("SizeConstraint limits nothing. Give max_params, max_macs or both.")
-        for name in ("max_params", "max_macs"):
-            if getattr(self, name) is not None:
-                check_limit(name, getattr(self, name))
+        _check_limits(self, "max_params", "max_macs")
 
-    def _check(self, features: Features, model: nn.Module | None) -> list[ConstraintResult]:
-        findings = []
+    def _check(
+        self, features: Features, model: nn.Module | None, options: CheckOptions
+    ) -> list[ConstraintResult]:
+        gap = _uncounted(features)
+        results = []
         if self.max_params is not None:
-            findings.append(_count("params", "parameters", features.params, self.max_params, ()))
+            # An unknown operator may hold weights of its own, as a scripted quantised one does.
+            hidden = "" if features.params else gap
+            results.append(_count("params", "parameters", features.params, self.max_params, hidden))
         if self.max_macs is not None:
-            findings.append(
-                _count("macs", "MACs", features.macs, self.max_macs, features.uncounted)
+            results.append(_count("macs", "MACs", features.macs, self.max_macs, gap))
+        return results
+
+
+@dataclass(frozen=True)
+class MemoryConstraint(Constraint):
+    """A limit on the bytes of a model's file, of its activations in RAM, or both.
+
+    Args:
+        max_file_bytes: The limit on the exported model, with its scales, biases and graph.
+        max_ram_bytes: The limit on the activations of one sample. Weights can stay in flash.
+        precision: ``"fp32"`` or ``"int8"``, for weights and activations alike.
+        ram_factor: Multiplies the activations, for a runtime that does not pack them perfectly.
+        extra_ram_bytes: Added to them, for the runtime's own state.
+
+    Example:
+        >>> MemoryConstraint(max_ram_bytes=256_000, precision="int8").max_ram_bytes
+        256000
+    """
+
+    max_file_bytes: float | None = None
+    max_ram_bytes: float | None = None
+    _: KW_ONLY
+    precision: Literal["fp32", "int8"] = "fp32"
+    ram_factor: float = 1.0
+    extra_ram_bytes: float = 0
+
+    def __post_init__(self) -> None:
+        _check_limits(self, "max_file_bytes", "max_ram_bytes")
+        check_choice("precision", self.precision, _ELEMENT_BYTES)
+        for name, least in (("ram_factor", 1), ("extra_ram_bytes", 0)):
+            if check_number(name, getattr(self, name)) < least:
+                raise wrong_field(name, f"at least {least}", getattr(self, name))
+
+    def _check(
+        self, features: Features, model: nn.Module | None, options: CheckOptions
+    ) -> list[ConstraintResult]:
+        results = []
+        if self.max_file_bytes is not None:
+            size, noun = file_bytes(features, self.precision), f"bytes of {self.precision} file"
+            gap = _uncounted(features)
+            results.append(_count("file_bytes", noun, size, self.max_file_bytes, gap))
+        if self.max_ram_bytes is not None:
+            peak = ram_bytes(features, self.precision)
+            size = math.ceil(self.ram_factor * peak + self.extra_ram_bytes)
+            noun = f"bytes of RAM in {self.precision}"
+            gap = "" if peak else "these features have no peak_activation_elements"
+            results.append(_count("ram_bytes", noun, size, self.max_ram_bytes, gap))
+        return results
+
+
+@dataclass(frozen=True)
+class CustomConstraint(Constraint):
+    """A limit on any figure that can be had from an untrained model.
+
+    Args:
+        name: What messages and the study call the figure.
+        measure: Takes the model and returns the figure, or NaN if it has none. The model then
+            passes as unverified. An error that it raises is the trial's.
+        max_value: The highest figure allowed.
+
+    Example:
+        >>> CustomConstraint("blocks", len, 12).name
+        'blocks'
+    """
+
+    name: str
+    measure: Callable[[Any], float]
+    max_value: float
+
+    _cost_rank = 1
+
+    def __post_init__(self) -> None:
+        if not check_text("name", self.name).strip():
+            raise wrong_field("name", "a word such as 'energy_mj'", self.name)
+        if not callable(self.measure):
+            raise TypeError(f"measure must be a function of the model, but got {self.measure!r}.")
+        check_number("max_value", self.max_value)
+
+    def _check(
+        self, features: Features, model: nn.Module | None, options: CheckOptions
+    ) -> list[ConstraintResult]:
+        value = math.nan if model is None else self._figure(model)
+        broken, limit = bool(value > self.max_value), f"the limit of {self.max_value:.10g}"
+        reason = f"{self.name} is {value:.10g}, {'over' if broken else 'within'} {limit}"
+        if math.isnan(value):
+            why = "the model was not run" if model is None else "its measure gave NaN"
+            reason = f"no {self.name}, kept against {limit} (unverified: {why})"
+        result = ConstraintResult(
+            name=self.name,
+            value=value,
+            limit=float(self.max_value),
+            broken=broken,
+            verified=not math.isnan(value),
+            reason=reason,
+        )
+        return [result]
+
+    def _figure(self, model: nn.Module) -> float:
+        value: Any = self.measure(model)
+        with suppress(AttributeError, RuntimeError, ValueError):
+            value = value.item()  # A tensor or an array of one element.
+        if not isinstance(value, numbers.Real):
+            raise TypeError(
+                f"The measure of {self.name!r} must return a number, but returned {value!r:.80}."
             )
-        return findings
+        return float(value)
 
 
-def _count(
-    name: str, noun: str, count: int, limit: float, uncounted: tuple[str, ...]
-) -> ConstraintResult:
+def file_bytes(features: Features, precision: str) -> int:
+    """The size of the model's ONNX file. In INT8 each output channel has a 32-bit scale."""
+    weights = features._weights or StoredWeights(features.params, 0, 0)
+    if features.uncounted:
+        # Their weights may have been out of sight, as those of a quantised layer are.
+        unseen = max(features.params - weights.matrix_elements - weights.other_elements, 0)
+        weights = weights._replace(matrix_elements=weights.matrix_elements + unseen)
+    n_floats = weights.other_elements + (weights.channels if precision == "int8" else 0)
+    attention, product, other = _GRAPH_BYTES[precision]
+    graph = sum(
+        attention if call.kind == "attention" else product if call.macs else other
+        for call in features.calls
+        if call.kind != "constant" and "batch_norm" not in call.operator
+    )
+    return _ELEMENT_BYTES[precision] * weights.matrix_elements + 4 * n_floats + graph
+
+
+def ram_bytes(features: Features, precision: str) -> int:
+    """The bytes of one sample's activations at their peak."""
+    return _ELEMENT_BYTES[precision] * features.peak_activation_elements
+
+
+def _check_limits(constraint: Constraint, *names: str) -> None:
+    given = {name: value for name in names if (value := getattr(constraint, name)) is not None}
+    if not given:
+        kind = type(constraint).__name__
+        raise ValueError(f"{kind} limits nothing. Give {', '.join(names)} or both.")
+    for name, value in given.items():
+        check_limit(name, value)
+
+
+def _uncounted(features: Features) -> str:
+    return f"{', '.join(features.uncounted)} could not be counted" if features.uncounted else ""
+
+
+def _count(name: str, noun: str, count: int, limit: float, gap: str) -> ConstraintResult:
+    """A count against its limit. ``gap`` says why the count may be too low, if it may."""
     broken = bool(count > limit)
-    verified = broken or not uncounted
+    verified = broken or not gap
     reason = f"{count:,} {noun}, {'over' if broken else 'within'} the limit of {limit:,.0f}"
-    if not verified:
-        reason += f" (unverified: {', '.join(uncounted)} could not be counted)"
     return ConstraintResult(
         name=name,
         value=float(count),
         limit=float(limit),
         broken=broken,
         verified=verified,
-        reason=reason,
+        reason=reason if verified else f"{reason} (unverified: {gap})",
     )
 
 
@@ -116,11 +296,14 @@ def as_constraints(constraints: Constraint | Iterable[Constraint]) -> list[Const
 
 
 def check_constraints(
-    constraints: Iterable[Constraint], features: Features, model: nn.Module | None
+    constraints: Iterable[Constraint],
+    features: Features,
+    model: nn.Module | None,
+    options: CheckOptions = CheckOptions(),
 ) -> list[ConstraintResult]:
-    """Every constraint's findings, in an order that is the same for every model."""
-    findings: list[ConstraintResult] = []
-    for constraint in sorted(constraints, key=lambda constraint: constraint._may_measure):
-        is_out = any(finding.broken for finding in findings)
-        findings += constraint._check(features, None if is_out else model)
-    return findings
+    """Every constraint's results, in an order that is the same for every model."""
+    results: list[ConstraintResult] = []
+    for constraint in sorted(constraints, key=lambda constraint: constraint._cost_rank):
+        is_out = any(result.broken for result in results)
+        results += constraint._check(features, None if is_out else model, options)
+    return results

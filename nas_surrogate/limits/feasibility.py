@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.features.record import feature_columns
-from nas_surrogate.limits.constraints import Constraint, ConstraintResult, check_constraints
+from nas_surrogate.limits.constraints import (
+    CheckOptions,
+    Constraint,
+    ConstraintResult,
+    Timing,
+    check_constraints,
+)
 from nas_surrogate.names import LATENCY
 
 if TYPE_CHECKING:
@@ -41,6 +47,11 @@ class FeasibilityResult:
         return next(known, None)
 
     @property
+    def measurements(self) -> dict[str, float]:
+        """The ms that were really timed, in a form that a study can store."""
+        return {f.timing_key: f.value for f in self.findings if f.timing_key}
+
+    @property
     def reasons(self) -> list[str]:
         """The limits that it breaks in words, or else all that it meets."""
         broken = [finding for finding in self.findings if finding.broken]
@@ -66,12 +77,28 @@ def examine(
     subject: nn.Module | Features,
     input_shape: Sequence[int] | None,
     constraints: Sequence[Constraint],
+    *,
+    features: Features | None = None,
+    timing: Timing = "unsure",
+    measured: Mapping[str, float] | None = None,
 ) -> FeasibilityResult:
-    """Count a model, unless it comes counted, and check it."""
+    """Count a model, unless it comes counted, and check it.
+
+    Args:
+        subject: A model, or its features. Those alone give a pure prediction, with no warnings.
+        input_shape: The shape of one sample, for a model.
+        constraints: The limits.
+        features: The model's features, if it has been counted before.
+        timing: Whether to time a model never, when its prediction is unsure, or always.
+        measured: The ``measurements`` of earlier results, whose models are not timed again.
+    """
+    model = None if isinstance(subject, Features) else subject
     if isinstance(subject, Features):
-        return FeasibilityResult(subject, check_constraints(constraints, subject, None))
-    features = extract_features(subject, input_shape)
-    return FeasibilityResult(features, check_constraints(constraints, features, subject))
+        features = subject
+    elif features is None:
+        features = extract_features(subject, input_shape)
+    options = CheckOptions(timing, measured or {})
+    return FeasibilityResult(features, check_constraints(constraints, features, model, options))
 
 
 class Miss(NamedTuple):

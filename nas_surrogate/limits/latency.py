@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
+import hashlib
 import math
 import numbers
 import re
@@ -24,9 +24,16 @@ from nas_surrogate.latency.profile import (
     Precision,
     as_profile,
 )
-from nas_surrogate.latency.settings import CPU, TimingSettings, machine_name
+from nas_surrogate.latency.settings import (
+    CPU,
+    TIMER,
+    Timer,
+    TimingSettings,
+    check_timer,
+    machine_name,
+)
 from nas_surrogate.latency.timing import Measurement, is_doubtful, pace
-from nas_surrogate.limits.constraints import Constraint, ConstraintResult
+from nas_surrogate.limits.constraints import CheckOptions, Constraint, ConstraintResult
 from nas_surrogate.names import LATENCY
 
 if TYPE_CHECKING:
@@ -38,35 +45,37 @@ _SURE_LEVEL = 0.98
 _MIN_FRESH_TIMINGS = 8
 # A disturbance can double a timing, but hardly more.
 _MAX_SLOWDOWN = 2.0
-# Dropout does nothing at inference, so models that differ only in its rate share one timing.
-_DROPOUT_RATE = re.compile(r"(?<=\(p=)[\d.e-]+(?=, inplace=)")
-
-_logger = logging.getLogger("nas_surrogate")
+# Dropout does nothing at inference, and an object's address differs from process to process.
+_IMMATERIAL = re.compile(r"(?<=\(p=)[\d.e-]+(?=, inplace=)| at 0x[\da-fA-F]+")
+_REMOTE = "the device is remote or measuring is off"
 
 
 class LatencyConstraint(Constraint):
     """A limit on a model's latency on one device.
 
     A model that is surely under the limit passes, and one that is surely over is rejected. The
-    rest are measured if the device is this machine, and each measurement improves the profile.
+    rest are measured if the device is this machine or there is a timer, and each measurement
+    improves the profile. Failing that, the prediction decides, and shows as unverified.
     It can be pickled, and shared between threads.
 
     Args:
         max_ms: The limit, for one run of the profile's batch size.
         device: A profile from ``calibrate_device``, its file, or a built-in name.
         risk: For a model in range that is too close to call and cannot be measured: the greatest
-            chance of being over the limit at which it still passes. 0.5 goes by the prediction.
-        on_unknown: What becomes of any other model that can be neither predicted nor measured.
+            chance of being over the limit at which it still passes. By default 0.5.
+        on_unknown: What becomes of a model that can be neither predicted nor measured. With
+            ``"reject"`` and no ``risk``, every model that is not surely under the limit is out.
         measure: Whether to measure on this machine. By default, if the profile was made on it.
         threads: The threads that the limit is for. By default the profile's.
         precision: The precision that the limit is for. By default the profile's, or FP32.
+        timer: Measures in place of ONNX Runtime, as for ``calibrate_device``.
 
     Example:
         >>> LatencyConstraint(20.0, "sm-f926b-gpu", risk=0.2)
         LatencyConstraint(max_ms=20.0, device='sm-f926b-gpu')
     """
 
-    _may_measure = True
+    _cost_rank = 2
 
     def __init__(
         self,
@@ -78,6 +87,7 @@ class LatencyConstraint(Constraint):
         measure: bool | None = None,
         threads: int | None = None,
         precision: Precision | None = None,
+        timer: Timer | None = None,
     ) -> None:
         check_limit("max_ms", max_ms)
         if risk is not None and not (isinstance(risk, numbers.Real) and 0 < risk < 1):
@@ -86,7 +96,13 @@ class LatencyConstraint(Constraint):
             raise TypeError(f"measure must be True, False or None, but got {measure!r}.")
         check_choice("on_unknown", on_unknown, ("keep", "reject"))
         wanted = TimingSettings(threads=threads, precision=precision)
-        for caution in self._set_up(max_ms, as_profile(device), risk, on_unknown, measure, wanted):
+        check_timer(timer)
+        if timer is not None and measure is False:
+            raise ValueError("With measure=False the timer would never be called. Drop one.")
+        profile = as_profile(device)
+        if refusal := profile._why_no_limit():
+            raise ValueError(refusal)
+        for caution in self._set_up(max_ms, profile, risk, on_unknown, timer, measure, wanted):
             warnings.warn(caution, stacklevel=2)
 
     def _set_up(
@@ -95,6 +111,7 @@ class LatencyConstraint(Constraint):
         profile: DeviceProfile,
         risk: float | None,
         on_unknown: str,
+        timer: Timer | None,
         measure: bool | None,
         wanted: TimingSettings,
     ) -> list[str]:
@@ -102,12 +119,12 @@ class LatencyConstraint(Constraint):
         self._base = self._profile = profile
         self._risk = risk
         self._on_unknown = on_unknown
+        self._timer = timer
         self._measure = measure
         self._wanted = wanted
-        self._timed: dict[tuple[Features, str], Measurement] = {}
+        self._timed: dict[str, tuple[Features, Measurement]] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
-        self._check_inputs()
         return list(self._find_device())
 
     @property
@@ -115,28 +132,25 @@ class LatencyConstraint(Constraint):
         """The profile, improved by the measurements so far. Save it to keep them."""
         return self._profile
 
-    def _check_inputs(self) -> None:
-        example = Features(params=0, macs=0, input_shape=(1, 1, 1))
-        known = self._base.columns(example)
-        if missing := [n for n in self._base.inputs if n not in known and not n.startswith("nn_")]:
-            raise ValueError(
-                f"{self._base.card.name!r} reads {', '.join(missing)}, which a model's features do "
-                "not have. Calibrate again with terms such as macs, params and layers."
-            )
-
     def _find_device(self) -> Iterator[str]:
         """Decide whether to measure here and whether the profile applies. Yield any cautions."""
         made, name = self._base.settings, self._base.card.name
         is_ours = made.machine is not None and (made.runtime or "").startswith("onnxruntime")
         self._here: TimingSettings | None = None
-        if self._measure or (self._measure is None and is_ours and made.machine == machine_name()):
+        is_local = is_ours and made.machine == machine_name()
+        how: dict[str, Any] = {
+            "threads": self._wanted.threads or made.threads or 1,
+            "batch_size": made.batch_size or 1,
+            "precision": self._wanted.precision or made.precision or "fp32",
+        }
+        if self._timer is not None:
+            self._here = TimingSettings(provider=TIMER, **how)
+            # A profile is taken to be of the timer's device, unless we made it without the timer.
+            made = made if is_local else dataclasses.replace(made, provider=None)
+        elif self._measure or (self._measure is None and is_local):
             try:
-                self._here = TimingSettings.here(
-                    provider=(made.provider if is_ours else None) or CPU,
-                    threads=self._wanted.threads or made.threads or 1,
-                    batch_size=made.batch_size or 1,
-                    precision=self._wanted.precision or made.precision or "fp32",
-                )
+                provider = (made.provider if is_ours else None) or CPU
+                self._here = TimingSettings.here(provider=provider, **how)
             except (ImportError, ValueError) as error:
                 if self._measure:
                     raise
@@ -155,28 +169,45 @@ class LatencyConstraint(Constraint):
             self._mismatch = "another device"
             yield self._base._not_calibrated()
 
-    def _check(self, features: Features, model: nn.Module | None) -> list[ConstraintResult]:
-        if self._here is not None:
+    def _check(
+        self, features: Features, model: nn.Module | None, options: CheckOptions
+    ) -> list[ConstraintResult]:
+        key = None if model is None else self._timing_key(features, model)
+        if key is not None and (known := self._recall(key, features, options)):
+            return [self._measured(key, features, known)]
+        may_time = model is not None and options.timing != "never"
+        if may_time and self._here is not None and self._timer is None:
             pace.sample()  # The more often, the better a measurement can tell a slow spell.
-        # Features leave out a few things that cost time, such as the size of a pooling window.
-        can_measure = self._here is not None and model is not None
-        key = (features, _DROPOUT_RATE.sub("", repr(model))) if can_measure else None
-        if key is not None and key in self._timed:
-            return [self._measured(self._timed[key])]
         estimate = self._estimate(features)
+        sure = None
         if not estimate.unreliable_reason:
             low, high = estimate.interval(_SURE_LEVEL)
             if high <= self.max_ms or low > self.max_ms:
-                return [self._finding(estimate.ms, low > self.max_ms, self._describe(estimate))]
-        absent = "the device is remote or measuring is off"
-        note = "the model was not at hand to measure" if self._here else absent
-        if key is not None and model is not None:
+                sure = self._finding(estimate.ms, low > self.max_ms, self._describe(estimate))
+        note = "the model was not at hand to measure" if self._here else _REMOTE
+        if may_time and key and model is not None and (not sure or options.timing == "always"):
             try:
-                return [self._measured(self._time(key, model))]
+                return [self._measured(key, features, self._time(key, features, model))]
             except ValueError as error:
                 note = f"it could not be measured: {str(error).partition('. ')[0]}"
                 self._warn_once("measure", f"{error} Such models are judged without measuring.")
-        return [self._unsure(estimate, note)]
+        if sure:
+            return [sure]
+        if estimate.unreliable_reason:
+            name = self._profile.card.name
+            why = f"{name!r} cannot be trusted here, as {estimate.unreliable_reason}; {note}"
+            if may_time and self._here is None and not self._mismatch:
+                self._warn_once("range", f"A model's latency is unverified: {why}.")
+        else:
+            why = f"a {estimate.chance_over(self.max_ms):.0%} chance of being over; {note}"
+        return [self._finding(estimate.ms, self._rejects(estimate), self._describe(estimate), why)]
+
+    def _rejects(self, estimate: LatencyEstimate) -> bool:
+        """The verdict of a prediction that is not sure."""
+        if self._risk is not None and not estimate.unreliable_reason:
+            return estimate.chance_over(self.max_ms) > self._risk
+        is_usable = estimate.is_extrapolated or not estimate.unreliable_reason
+        return self._on_unknown == "reject" or (is_usable and estimate.ms > self.max_ms)
 
     def _estimate(self, features: Features) -> LatencyEstimate:
         profile = self._profile
@@ -185,67 +216,67 @@ class LatencyConstraint(Constraint):
                 features, None if profile.settings.precision else self._wanted.precision
             )
             reason = estimate.unreliable_reason or f"it was timed with {self._mismatch}"
-            return dataclasses.replace(estimate, unreliable_reason=reason)
+            return LatencyEstimate(estimate.ms, estimate.log_scale, reason)
         return profile._estimate(features, self._wanted.precision)
 
-    def _time(self, key: tuple[Features, str], model: nn.Module) -> Measurement:
+    def _timing_key(self, features: Features, model: nn.Module) -> str | None:
+        """Names the model and how it would be timed, alike in every process."""
+        if self._here is None:
+            return None
+        # Features leave out a few things that cost time, such as the size of a pooling window.
+        layers = _IMMATERIAL.sub("", repr(model))
+        # Only their profiles tell one timer's device from another's.
+        device = None if self._timer is None else self._base._model.costs.tolist()
+        text = repr((self._here, device, features.input_shape, features.calls, layers))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def _recall(self, key: str, features: Features, options: CheckOptions) -> Measurement | None:
+        if key not in self._timed and key in options.measured and self._here is not None:
+            ms = options.measured[key]
+            self._remember(key, features, Measurement._of_one(ms, self._here))
+        known = self._timed[key][1] if key in self._timed else None
+        return None if known and known.busy and options.timing == "always" else known
+
+    def _time(self, key: str, features: Features, model: nn.Module) -> Measurement:
         from nas_surrogate.latency.export import CountedModel
         from nas_surrogate.latency.measure import measure
 
         assert self._here is not None
-        subject = CountedModel.of(model, key[0].input_shape, batch_size=self._here.batch_size)
-        result = measure(subject, self._here)
+        subject = CountedModel.of(model, features.input_shape, batch_size=self._here.batch_size)
+        result = measure(subject, self._here, self._timer)
         if is_doubtful(result) and self.max_ms < result.ms < _MAX_SLOWDOWN * self.max_ms:
-            result = min(result, measure(subject, self._here), key=lambda one: one.ms)
+            result = min(result, measure(subject, self._here, self._timer), key=lambda one: one.ms)
         # A drifting clock would otherwise give one model a verdict that its twin does not get.
         slowdown = pace.slowdown(result._pace) if self._here.provider == CPU else 1.0
         result = dataclasses.replace(result, ms=result.ms / slowdown)
         if result.busy:
             self._warn_once("busy", "The machine is busy, so measured latencies may be too high.")
-        with self._lock:
-            self._timed[key] = result
-            self._learn(self._here)
+        self._remember(key, features, result)
         return result
 
-    def _learn(self, here: TimingSettings) -> None:
+    def _remember(self, key: str, features: Features, result: Measurement) -> None:
         """Fit all measurements again from the first profile, so that their order is immaterial."""
-        calm = [(key[0], one.ms) for key, one in self._timed.items() if not is_doubtful(one)]
-        calm = [(features, ms) for features, ms in calm if features.calls]
-        features, ms = [pair[0] for pair in calm], np.array([pair[1] for pair in calm])
-        base, name = self._base, self._base.card.name
-        if base._channel_block is not None and not self._mismatch:
-            if calm:
-                table = fitting.as_table(features, base._channel_block, here.precision)
-                self._profile = fitting.update(base, table, ms, here, name, features)
-        elif len(calm) >= _MIN_FRESH_TIMINGS:
-            self._profile = fitting.fit_operators(features, ms, here, "calibrated")
+        with self._lock:
+            self._timed[key] = features, result
+            calm = [
+                (f, one.ms) for f, one in self._timed.values() if f.calls and not is_doubtful(one)
+            ]
+            timed, ms = [pair[0] for pair in calm], np.array([pair[1] for pair in calm])
+            base, here = self._base, result.settings
+            if calm and base._channel_block is not None and not self._mismatch:
+                table = fitting.as_table(timed, base._channel_block, here.precision)
+                self._profile = fitting.update(base, table, ms, here, base.card.name, timed)
+            elif len(calm) >= _MIN_FRESH_TIMINGS:
+                self._profile = fitting.fit_operators(timed, ms, here, "calibrated")
 
-    def _measured(self, result: Measurement) -> ConstraintResult:
-        broken = result.ms > self.max_ms
+    def _measured(self, key: str, features: Features, result: Measurement) -> ConstraintResult:
+        broken, unverified = result.ms > self.max_ms, ""
         if broken and result.busy and result.ms < _MAX_SLOWDOWN * self.max_ms:
-            return self._finding(
-                result.ms, self._on_unknown == "reject", f"measured {result}", "it may be less"
-            )
-        return self._finding(result.ms, broken, f"measured {result}")
-
-    def _unsure(self, estimate: LatencyEstimate, note: str) -> ConstraintResult:
-        if estimate.unreliable_reason:
-            broken = self._on_unknown == "reject"
-            name = self._profile.card.name
-            why = f"{name!r} cannot be trusted here, as {estimate.unreliable_reason}; {note}"
-            if self._here is None and not self._mismatch:
-                self._warn_once("range", f"A model's latency is unverified: {why}.")
-        else:
-            chance = estimate.chance_over(self.max_ms)
-            broken = self._on_unknown == "reject" if self._risk is None else chance > self._risk
-            why = f"a {chance:.0%} chance of being over; {note}"
-            if self._risk is None and not broken and chance > 0.5 and self._is_news("risk"):
-                _logger.warning(
-                    "A model that is probably over %.4g ms was kept, as the profile cannot be "
-                    "sure. Pass risk=0.5 to go by the prediction, or less to be stricter.",
-                    self.max_ms,
-                )
-        return self._finding(estimate.ms, broken, self._describe(estimate), why)
+            estimate = self._estimate(features)
+            broken = bool(estimate.unreliable_reason) or self._rejects(estimate)
+            unverified = "it may be less"
+        finding = self._finding(result.ms, broken, f"measured {result}", unverified)
+        return dataclasses.replace(finding, timing_key=None if result.busy else key)
 
     def _describe(self, estimate: LatencyEstimate) -> str:
         if math.isnan(estimate.ms):
@@ -274,14 +305,11 @@ class LatencyConstraint(Constraint):
             reason=f"{evidence}, {verdict}",
         )
 
-    def _is_news(self, topic: str) -> bool:
+    def _warn_once(self, topic: str, message: str) -> None:
         with self._lock:
             is_new = topic not in self._warned
             self._warned.add(topic)
-        return is_new
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if self._is_news(topic):
+        if is_new:
             warnings.warn(message, stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -291,6 +319,7 @@ class LatencyConstraint(Constraint):
             "device": self._profile,
             "risk": self._risk,
             "on_unknown": self._on_unknown,
+            "timer": self._timer,
             "measure": self._measure,
             "threads": self._wanted.threads,
             "precision": self._wanted.precision,
@@ -302,12 +331,13 @@ class LatencyConstraint(Constraint):
             state = {name.removeprefix("_"): value for name, value in state.items()}
             machine = state["here"] and state["here"].machine
             state |= {**vars(state["wanted"]), "device": state["profile"], "machine": machine}
+            state["timer"] = None
         measure = state["measure"]
         if measure and state["machine"] != machine_name():
             # A worker on another machine must not take its own timings for the device's.
             measure = False
         wanted = TimingSettings(threads=state["threads"], precision=state["precision"])
-        options = [state[name] for name in ("max_ms", "device", "risk", "on_unknown")]
+        options = [state[name] for name in ("max_ms", "device", "risk", "on_unknown", "timer")]
         self._set_up(*options, measure, wanted)  # type: ignore[call-arg]
 
     def __repr__(self) -> str:

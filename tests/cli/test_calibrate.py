@@ -1,5 +1,7 @@
 import json
+import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -122,6 +124,20 @@ def test_fits_a_table_of_features(capsys):
     Path("t.csv").write_text("macs,year,ms\n1e6,1,1\n2e6,3,2\n4e6,2,4\n8e6,1,8\n")
     assert "year" not in run(capsys, "calibrate", "--timings", "t.csv", "--term", "macs")["formula"]
     assert ns.load("device.json").predict({"macs": 6e6}) == pytest.approx([6], rel=0.05)
+
+
+@pytest.mark.parametrize("terms", [(), ("--term", "cells")])
+def test_a_profile_that_no_limit_takes_says_so_with_a_hint_that_works(capsys, terms):
+    Path("t.csv").write_text("Num MACs,cells,ms\n1e6,1,1\n2e6,3,2\n4e6,2,4\n8e6,1,8\n")
+    assert main(["calibrate", "--timings", "t.csv", *terms]) == 0
+    text = capsys.readouterr().out
+    assert "no limit can use it" in text and "Use it as" not in text
+    with pytest.raises(ValueError, match="reads cells") as refusal:
+        ns.LatencyConstraint(5, "device.json")
+    hint = re.search("--term .*(?=, or)", str(refusal.value))[0]
+    assert hint == "--term 'Num MACs'" and hint in text
+    assert not run(capsys, "calibrate", "--timings", "t.csv", *shlex.split(hint))["caution"]
+    ns.LatencyConstraint(5, "device.json")
 
 
 @pytest.mark.parametrize(

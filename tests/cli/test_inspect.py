@@ -69,9 +69,20 @@ def test_counts_a_model_from_the_current_folder(inspect, model, shape):
 
 def test_counts_a_torchvision_model(inspect):
     pytest.importorskip("torchvision")
-    result = inspect("ResNet18")
+    result = inspect("ResNet18", "--surrogate", "universal")
     assert (result["features"]["params"], result["features"]["macs"]) == (11689512, 1814073344)
     assert result["predictions"]["universal"]["in_range"]
+
+
+def test_shows_memory_and_only_the_default_prior(inspect, capsys):
+    result = inspect(*SMALL)
+    peak = 3 * 8 * 8 + 4 * 6 * 6
+    assert list(result["predictions"]) == ["lemur-prior"]
+    assert result["features"]["peak_activation_elements"] == peak
+    assert result["memory"]["ram_bytes"] == {"fp32": 4 * peak, "int8": peak}
+    assert result["memory"]["file_bytes"]["fp32"] > 4 * result["features"]["params"]
+    assert main(["inspect", *SMALL]) == 0
+    assert "The activations peak in layer '0' (Conv2d)." in capsys.readouterr().out
 
 
 def test_counts_with_thop(inspect):
@@ -80,7 +91,9 @@ def test_counts_with_thop(inspect):
 
 
 def test_shows_the_catalog_and_uses_the_settings(inspect):
-    predictions = inspect(*SMALL, "--lr", "0.1", "--batch", "8", "--epoch", "5")["predictions"]
+    predictions = inspect(*SMALL, "--all", "--lr", "0.1", "--batch", "8", "--epoch", "5")[
+        "predictions"
+    ]
     for_accuracy = [
         name for name, file in catalog.BUILT_IN.items() if file.startswith("surrogates/")
     ]

@@ -36,5 +36,6 @@ def test_the_latency_page(tmp_path, monkeypatch):
     trial = optuna.create_study().ask()
     names["objective"](trial)
     assert "within the limit of 5 ms" in trial.user_attrs["ns_decision"]
+    assert names["on_board"].profile.settings.provider == "timer"
     assert names["result"].ms > 0 and "held_out_median_error" in output
     assert ns.load(Path(tmp_path, "board.json")).settings.threads == 1

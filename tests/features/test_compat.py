@@ -24,6 +24,8 @@ PRIVATE = [
     "_C._AutoDispatchBelowAutograd",
     "_op_dk",
     "_schema",
+    "_modules",
+    "_parameters",
     "_forward_hooks",
     "_forward_pre_hooks",
     "nn.modules.batchnorm._NormBase",

@@ -206,3 +206,66 @@ def test_module_counts_follow_the_lemur_table():
     features = extract_features(model, (2, 4))
     assert (features.conv_count, features.norm_count) == (1, 1)
     assert features.activation_elements == 3 * 8 + (2 * 3 + 3 + 3)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.spectral_norm,
+        nn.utils.parametrizations.spectral_norm,
+        nn.utils.parametrizations.orthogonal,
+    ],
+)
+def test_making_a_weight_is_not_work(wrap, run_on):
+    features = extract_features(run_on(wrap(nn.Linear(64, 32))), (64,))
+    assert (features.macs, features.uncounted) == (64 * 32, ())
+
+
+def test_a_low_rank_update_counts_unless_it_is_merged_into_the_weight(module):
+    parts = {"w": torch.ones(8, 8), "a": torch.ones(2, 8), "b": torch.ones(8, 2)}
+    linear = nn.functional.linear
+    merged = module(lambda m, x: linear(x, m.w + m.b @ m.a), **parts)
+    apart = module(lambda m, x: linear(x, m.w) + linear(linear(x, m.a), m.b), **parts)
+    assert [extract_features(m, (8,)).macs for m in (merged, apart)] == [64, 64 + 2 * 16]
+
+
+@pytest.mark.parametrize(
+    ("shape", "ends"), [((2, 16, 32), [4, 8]), ((16, 32), [8, 16])], ids=["rows", "inner"]
+)
+def test_grouped_products(module, shape, ends):
+    model = module(
+        lambda self, x: torch._grouped_mm(x[0], self.w, offs=self.ends),
+        w=nn.Parameter(torch.ones(shape, dtype=torch.bfloat16)),
+        ends=torch.tensor(ends, dtype=torch.int32),
+    )
+    features = extract_features(model, (8, 16))
+    assert (features.macs, features.uncounted) == (8 * 16 * 32, ())
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention(module, run_on):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    features = extract_features(run_on(module(lambda _, x: flex_attention(x, x, x))), (2, 8, 16))
+    assert (features.macs, features.uncounted) == (2 * 2 * 8 * 8 * 16, ())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [(lambda: nn.Linear(100, 100), (100,)), (lambda: nn.LSTM(4, 8, 2), (5, 4))],
+    ids=["linear", "lstm"],
+)
+def test_a_dynamically_quantised_model_keeps_its_parameters(build, shape):
+    model = nn.Sequential(build())
+    quantised = torch.ao.quantization.quantize_dynamic(model)
+    assert not list(quantised.parameters())
+    assert extract_features(quantised, shape).params == extract_features(model, shape).params
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_statically_quantised_model_keeps_its_parameters():
+    tools = torch.ao.quantization
+    model = nn.Sequential(tools.QuantStub(), nn.Conv2d(3, 4, 3), tools.DeQuantStub()).eval()
+    model.qconfig = tools.default_qconfig
+    assert extract_features(tools.convert(tools.prepare(model)), (3, 8, 8)).params == 4 * 27 + 4

@@ -139,3 +139,22 @@ def test_bad_arguments(options, error, message):
 def test_a_class_is_not_a_model():
     with pytest.raises(TypeError, match="call it first"):
         extract_features(nn.ReLU, (4,))
+
+
+@pytest.mark.parametrize("n_images", [1, 2, 3])
+def test_a_list_of_images_is_a_batch(module, n_images):
+    model = module(lambda self, images: self.a(torch.stack(images)), a=nn.Conv2d(3, 4, 3))
+    features = extract_features(model, args=([torch.ones(3, 8, 8) for _ in range(n_images)],))
+    assert (features.macs, features.input_shape) == (6 * 6 * 4 * 27, (3, 8, 8))
+
+
+def test_an_image_without_a_batch_is_one_sample():
+    features = extract_features(nn.Conv2d(3, 4, 3), args=(torch.ones(3, 8, 8),))
+    assert (features.macs, features.input_shape) == (6 * 6 * 4 * 27, (3, 8, 8))
+
+
+@pytest.mark.parametrize(("lengths", "mean"), [((5, 5), 5), ((3, 5, 4), 4)])
+def test_a_packed_sequence_counts_per_sequence(lengths, mean):
+    packed = nn.utils.rnn.pack_sequence([torch.ones(n, 4) for n in lengths], enforce_sorted=False)
+    features = extract_features(nn.LSTM(4, 8), args=(packed,))
+    assert (features.macs, features.input_shape) == (mean * 4 * 8 * 12, (5, 4))

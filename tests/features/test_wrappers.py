@@ -114,3 +114,22 @@ def test_errors_come_through_torchscript(cnn):
     assert extract_features(jit().script(nn.Embedding(9, 4)), (5,)).params == 36
     with pytest.raises(ValueError, match=r"\(1, 8, 8\).*expected 3 channels"):
         extract_features(jit().script(cnn), (1, 8, 8))
+
+
+def test_a_forward_that_must_be_compiled_whole(run_on):
+    graphs = []
+
+    class Model(nn.Linear):
+        @torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight)
+
+    assert extract_features(run_on(Model(8, 4)), (8,)).macs == 32
+    assert not graphs
+    Model(8, 4)(torch.ones(1, 8))
+    assert len(graphs) == 1
+
+
+def test_frozen_weights_are_still_parameters():
+    frozen = torch.jit.freeze(jit().script(nn.Linear(10, 10, bias=False).eval()))
+    assert extract_features(frozen, (10,)).params == 100

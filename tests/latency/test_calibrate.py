@@ -25,9 +25,9 @@ def timed(monkeypatch):
     """The features of each model that is really measured."""
     seen, original = [], measure.measure_together
 
-    def spy(subjects, settings):
+    def spy(subjects, *rest):
         seen.extend(subject.features for subject in subjects)
-        return original(subjects, settings)
+        return original(subjects, *rest)
 
     monkeypatch.setattr(measure, "measure_together", spy)
     return seen
@@ -159,6 +159,8 @@ def test_bad_tables(change, message):
         ({"models": [nn.ReLU()], "input_shape": (4,), "timings": [1, 2]}, ValueError, "1 models"),
         ({"timings": [1, 2, 3]}, TypeError, "Pass the models"),
         ({"terms": ["macs"]}, ValueError, "go with a table"),
+        ({"timer": "board"}, TypeError, "timer must be a function"),
+        ({"timer": print, "timings": {"ms": [1]}}, ValueError, "timer makes the timings"),
         ({"time_budget": 0}, ValueError, "time_budget"),
         ({"base": "mnist"}, ValueError, "neither a file nor a built-in device"),
     ],
@@ -166,3 +168,35 @@ def test_bad_tables(change, message):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         ns.calibrate_device(**options)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["p95", "P99.9", "std", "std_dev", "throughput", "images_per_s", "max", "peak_memory_mb"],
+)
+def test_statistics_of_the_timing_are_not_priced(name):
+    rows = table().assign(max_pool=range(20))
+    profile = ns.calibrate_device(timings=rows.assign(**{name: 1.15 * rows.ms}))
+    assert profile.inputs == ("macs", "layers", "max_pool")
+
+
+@pytest.mark.parametrize("name", ["MACs", "num_macs", "True MACs"])
+def test_a_count_serves_in_a_limit_however_it_is_spelled(name):
+    rows = {name: [1e6, 2e6, 4e6, 8e6], "ms": [1, 2, 4, 8]}
+    limit = ns.LatencyConstraint(5, ns.calibrate_device(timings=rows, terms=[name]))
+    assert limit.profile.predict_ms(ns.Features(params=1, macs=6e6)) == pytest.approx(6, rel=0.05)
+
+
+def test_a_timer_gets_a_runnable_copy_and_a_batch():
+    with torch.device("meta"):
+        models = [nn.Sequential(nn.Linear(4, n), nn.Dropout()) for n in (2, 4, 8, 16)]
+
+    def timer(model, example):
+        assert not model.training and example.shape == (3, 4)
+        if model[0].out_features == 16:
+            raise OSError("unplugged")
+        return float(model(example).isfinite().sum())
+
+    with pytest.warns(UserWarning, match="left out.*OSError: unplugged"):
+        profile = ns.calibrate_device(models, (4,), batch_size=3, timer=timer, progress=False)
+    assert profile._model.ms_range == (3 * 2, 3 * 8)

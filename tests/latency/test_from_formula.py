@@ -45,11 +45,11 @@ def test_its_interval_follows_the_held_out_error():
 
 def test_it_is_not_trusted_past_its_ranges_even_after_a_save(tmp_path):
     as_profile(formula()).save(tmp_path / "profile.json")
-    with pytest.warns(UserWarning, match="outside its range"):
-        assert decide(ns.LatencyConstraint(10, tmp_path / "profile.json"), 1.1e8)[:2] == (
-            True,
-            False,
-        )
+    limit = ns.LatencyConstraint(10, tmp_path / "profile.json")
+    decision = gate(
+        optuna.trial.FixedTrial({}), ns.Features(params=1, macs=11e7), constraints=limit
+    )
+    assert decision.feasible and not decision.verified and "outside its range" in decision.reason
 
 
 def test_one_that_was_never_validated_rejects_nothing():

@@ -1,3 +1,4 @@
+import importlib.util
 import re
 import runpy
 import sys
@@ -36,3 +37,14 @@ def test_the_pareto_front_rises_with_latency_and_is_plotted(run):
     assert accuracies and accuracies == sorted(accuracies)
     with Image.open("latency-pareto.png") as image:
         assert image.format == "PNG"
+
+
+def test_openvino_times_the_samples_and_a_model_fits(monkeypatch, capsys):
+    if importlib.util.find_spec("openvino") is None:
+        pytest.skip("needs openvino")
+    monkeypatch.setattr(sys, "argv", ["openvino_timer.py", "--samples", "5", "--trials", "12"])
+    runpy.run_path(str(EXAMPLES / "openvino_timer.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert re.search(r"OpenVINO timed \d+ of 12 candidates", output)
+    assert re.search(r"within \S+ ms has [1-9][\d,]+ parameters", output)
+    assert sys.modules["openvino_telemetry"] is None

@@ -1,6 +1,10 @@
 import copy
 import logging
+import subprocess
+import sys
 import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -12,6 +16,8 @@ from torch import nn
 import nas_surrogate as ns
 from nas_surrogate.latency import time_probes
 from nas_surrogate.latency.export import CountedModel, export
+from nas_surrogate.latency.probes import Apply
+from tests.manual import ROOT
 from tests.torchscript import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:The machine was busy")
@@ -104,10 +110,11 @@ def test_example_inputs_set_the_batch_size():
     assert result.settings.batch_size == 3
 
 
-def test_an_export_failure_names_the_operator_and_spoils_nothing():
+def test_an_export_failure_names_the_operator_and_spoils_nothing(capfd):
     with pytest.raises(ValueError, match=r"Spectrum could not be exported.*svd") as raised:
         ns.measure_latency(Spectrum(), (4, 4))
     assert "\n" not in str(raised.value)
+    assert capfd.readouterr() == ("", "")
     assert not torch.onnx.is_in_onnx_export()
     assert ns.measure_latency(nn.Linear(4, 4), (4,)).ms > 0
 
@@ -175,3 +182,102 @@ def test_more_threads_than_cores_warns(monkeypatch):
     monkeypatch.setattr("nas_surrogate.latency.measure.n_usable_cores", lambda: 1)
     with pytest.warns(UserWarning, match="threads is 2, but this process may use 1"):
         assert ns.measure_latency(nn.Linear(4, 4), (4,), threads=2).settings.threads == 2
+
+
+def conv(**options):
+    return nn.Conv2d(8, 8, 3, **options)
+
+
+def grouped_attention(x):
+    return nn.functional.scaled_dot_product_attention(x, x[:, :2], x[:, :2], enable_gqa=True)
+
+
+def checkpointed(x, layer):
+    return torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=True)
+
+
+NEWER = {
+    "dilated": lambda: conv(dilation=2, padding="same"),
+    "shuffle": lambda: nn.Sequential(conv(), nn.ChannelShuffle(2)),
+    "pool": lambda: nn.Sequential(conv(), nn.AdaptiveAvgPool2d(5)),
+    "spectral": lambda: nn.utils.parametrizations.spectral_norm(conv()),
+    "checkpoint": lambda: Apply(checkpointed, conv()),
+    "rms": lambda: nn.RMSNorm(16),
+    "gqa": lambda: Apply(lambda x: grouped_attention(x[:, :4])),
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("build", NEWER.values(), ids=NEWER)
+def test_what_the_tracing_exporter_cannot_do_is_timed_without_a_word(build, capfd):
+    assert ns.measure_latency(build(), (8, 16, 16)).ms > 0
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_graph_that_the_quantiser_cannot_run_is_exported_again(tmp_path):
+    assert exported(tmp_path, NEWER["dilated"](), (8, 16, 16), "int8")[2].shape == (1, 8, 16, 16)
+
+
+def test_beside_other_threads_the_newer_exporter_runs_in_its_own_process(tmp_path):
+    calls = []
+
+    class Local(nn.Sequential):
+        def forward(self, x):
+            calls.append(torch.compiler.is_exporting())
+            return super().forward(x)
+
+    model = Local(NEWER["spectral"](), nn.RMSNorm(14)).eval()
+    with ThreadPoolExecutor(1) as pool:
+        _, feeds, output = pool.submit(exported, tmp_path, model, (8, 16, 16)).result()
+    assert not any(calls)
+    np.testing.assert_allclose(output, model(torch.tensor(feeds["input_0"])).detach(), atol=1e-4)
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return torch.linalg.svdvals(x) if x.sum() > 0 else x
+
+
+def test_a_failure_of_both_exporters_prints_nothing():
+    code = (
+        "import nas_surrogate as ns; from tests.latency.test_measure import Branching\n"
+        "try: ns.measure_latency(Branching(), (4, 4))\n"
+        "except ValueError as error: print(error)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    [line] = done.stdout.splitlines()
+    assert line.startswith("Branching could not be exported") and not done.stderr
+
+
+def test_the_newer_exporter_s_graph_is_right_and_can_be_quantised(tmp_path):
+    model = nn.Sequential(nn.Linear(16, 16), nn.RMSNorm(16))
+    _, feeds, output = exported(tmp_path, model, (8, 16))
+    np.testing.assert_allclose(output, model(torch.tensor(feeds["input_0"])).detach(), atol=1e-5)
+    graph, _, _ = exported(tmp_path, model, (8, 16), "int8")
+    assert "QuantizeLinear" in {node.op_type for node in graph.node}
+
+
+def test_an_export_leaves_other_threads_warnings_alone(tmp_path, capsys):
+    inside, resume = threading.Event(), threading.Event()
+
+    def pause(x):
+        if torch.jit.is_tracing():
+            warnings.warn("from the export", stacklevel=1)
+            inside.set()
+            assert resume.wait(60)
+        return x + 1
+
+    subject = CountedModel.of(Apply(pause), (4,))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        before = list(warnings.filters)
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(export, subject, tmp_path / "model.onnx", "fp32")
+            assert inside.wait(60)
+            warnings.warn("from training", stacklevel=1)
+            print("epoch 1", file=sys.stderr)
+            with warnings.catch_warnings():
+                resume.set()
+                future.result()
+        assert warnings.filters == before
+    assert [str(one.message) for one in caught] == ["from training"]
+    assert capsys.readouterr().err == "epoch 1\n"

@@ -13,8 +13,10 @@ from torch import nn
 
 import nas_surrogate as ns
 from nas_surrogate.latency.settings import TimingSettings
+from nas_surrogate.latency.timing import Measurement
 from nas_surrogate.limits import latency as latency_constraint
 from nas_surrogate.limits.constraints import check_constraints
+from nas_surrogate.limits.feasibility import examine
 from nas_surrogate.optuna import gate
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:The machine is busy")
@@ -28,7 +30,7 @@ def cnn(width):
 
 class Unexportable(nn.Sequential):
     def forward(self, x):
-        if torch.jit.is_tracing():
+        if torch.onnx.is_in_onnx_export():
             raise RuntimeError("no ONNX form")
         return super().forward(x)
 
@@ -116,7 +118,8 @@ def test_out_of_range_on_a_remote_device_follows_on_unknown(remote, on_unknown):
 @pytest.mark.parametrize(
     ("factor", "options", "broken"),
     [
-        (0.99, {}, False),
+        (0.99, {}, True),
+        (1.01, {}, False),
         (1.01, {"on_unknown": "reject"}, True),
         (1.01, {"risk": 0.5}, False),
         (0.99, {"risk": 0.5}, True),
@@ -124,13 +127,12 @@ def test_out_of_range_on_a_remote_device_follows_on_unknown(remote, on_unknown):
         (0.99, {"risk": 0.9}, False),
     ],
 )
-def test_the_user_picks_the_risk_of_a_close_call(remote, factor, options, broken, caplog):
+def test_the_user_picks_the_risk_of_a_close_call(remote, factor, options, broken):
     finding = check(
         ns.LatencyConstraint(factor * predicted(remote, 64), remote, **options), cnn(64)
     )
     assert (finding.broken, finding.verified) == (broken, False)
     assert "chance of being over; the device is remote" in finding.reason
-    assert ("Pass risk=0.5" in caplog.text) == (not options)
 
 
 def test_features_alone_cannot_be_measured(local):
@@ -139,7 +141,7 @@ def test_features_alone_cannot_be_measured(local):
 
 
 def test_a_failed_export_warns_once_and_the_search_goes_on(local):
-    constraint = ns.LatencyConstraint(predicted(local, 64), local)
+    constraint = ns.LatencyConstraint(1.01 * predicted(local, 64), local)
 
     def objective(trial):
         return gate(trial, Unexportable(*cnn(64)), SHAPE, constraints=[constraint]).ms
@@ -204,7 +206,7 @@ def test_threads_share_it_and_a_pickle_keeps_what_it_learned(local, calm):
     models = [nn.LSTM(4, width, batch_first=True) for width in (4, 8, 16)]
     features = [ns.extract_features(model, (5, 4)) for model in models]
     with ThreadPoolExecutor(3) as pool:
-        findings = list(pool.map(constraint._check, features, models))
+        findings = list(pool.map(check_constraints, [[constraint]] * 3, features, models))
     measured = [i for i, [finding] in enumerate(findings) if finding.reason.startswith("measured")]
     data = pickle.dumps(constraint)
     copy = pickle.loads(data)
@@ -228,6 +230,8 @@ def test_a_worker_on_another_machine_does_not_measure(local, monkeypatch, measur
         ({"max_ms": "5"}, TypeError, "max_ms must be a number"),
         ({"risk": 5}, ValueError, "risk must be between 0 and 1"),
         ({"on_unknown": "drop"}, ValueError, "'keep' or 'reject'"),
+        ({"timer": 5}, TypeError, "timer must be a function"),
+        ({"timer": print, "measure": False}, ValueError, "never be called"),
         ({"measure": "yes"}, TypeError, "measure must be"),
         ({"precision": "fp16"}, ValueError, "precision must be"),
         ({"device": "laptop.json"}, ValueError, "nas-surrogate calibrate"),
@@ -242,5 +246,104 @@ def test_bad_arguments(options, error, message):
 
 def test_a_profile_of_columns_that_models_lack_is_refused_at_once():
     profile = ns.calibrate_device(timings={"n_cells": [1, 2, 3], "ms": [1, 2, 3]})
-    with pytest.raises(ValueError, match="reads n_cells"):
+    with pytest.raises(ValueError, match=r"reads n_cells.*Add a column such as macs"):
         ns.LatencyConstraint(5, profile)
+
+
+def test_a_model_that_is_probably_over_on_a_phone_is_rejected():
+    model = pytest.importorskip("torchvision").models.mobilenet_v2()
+    finding = check(ns.LatencyConstraint(32, "sm-f926b-cpu"), model, (3, 224, 224))
+    assert (finding.broken, finding.verified) == (True, False)
+    assert finding.violation == pytest.approx(127.7 / 32 - 1, abs=0.005)
+
+
+@pytest.mark.parametrize("attends", [False, True])
+def test_a_model_far_larger_than_any_that_was_timed_goes_by_its_prediction(attends):
+    with torch.device("meta"):
+        model = nn.Sequential(cnn(512), nn.Conv2d(512, 512, 3), nn.Flatten(2))
+        if attends:
+            model.append(nn.TransformerEncoderLayer(218**2, 2, 8, batch_first=True))
+    features = ns.extract_features(model, (3, 224, 224))
+    for max_ms, broken in ((32, True), (1e9, False)):
+        limit = ns.LatencyConstraint(max_ms, "sm-f926b-cpu")
+        [finding] = examine(features, None, [limit]).findings
+        assert "cannot be trusted" in finding.reason
+        assert (finding.broken, finding.violation > 1, finding.verified) == (broken, broken, False)
+
+
+def test_a_model_that_needs_the_newer_exporter_is_measured(local):
+    model = nn.Sequential(nn.Linear(16, 16), nn.RMSNorm(16))
+    finding = check(ns.LatencyConstraint(1e-4, local), model, (8, 16))
+    assert finding.reason.startswith("measured") and finding.broken and finding.verified
+
+
+@pytest.mark.parametrize(("factor", "broken"), [(0.99, True), (1.01, False)])
+def test_a_busy_timing_just_over_the_limit_leaves_it_to_the_prediction(
+    local, monkeypatch, factor, broken
+):
+    max_ms = factor * predicted(local, 64)
+    busy = Measurement(
+        ms=1.5 * max_ms, spread_ms=0, rounds_ms=(), busy=True, settings=local.settings
+    )
+    monkeypatch.setattr("nas_surrogate.latency.measure.measure", lambda *_: busy)
+    result = examine(cnn(64), SHAPE, [ns.LatencyConstraint(max_ms, local)])
+    assert (result.is_feasible, result.is_verified, result.measurements) == (not broken, False, {})
+
+
+class Board:
+    """A timer for the device of ``make_profile``, which notes the widths that it is asked about."""
+
+    def __init__(self, factor=1.0):
+        self.factor = factor
+        self.widths = []
+
+    def __call__(self, model, example):
+        self.widths.append(model[0].out_channels)
+        return self.factor * (1e3 + 0.01 * ns.extract_features(model, args=(example,)).macs)
+
+
+def test_a_timer_is_asked_only_about_close_calls_and_teaches_the_profile():
+    board = Board()
+    profile = ns.calibrate_device(map(cnn, range(8, 168, 16)), SHAPE, timer=board, progress=False)
+    assert len(board.widths) == 10 and profile.settings.provider == "timer"
+    slower = Board(1.02)
+    limit = ns.LatencyConstraint(1.005 * predicted(profile, 64), profile, timer=slower)
+    findings = [check(limit, cnn(width)) for width in (16, 144, 64, 64)]
+    assert slower.widths == [64]
+    assert [(f.broken, f.verified) for f in findings] == [(False, True)] + [(True, True)] * 3
+    assert predicted(limit.profile, 64) > predicted(profile, 64)
+    assert check(pickle.loads(pickle.dumps(limit)), cnn(64)).reason.startswith("measured")
+    assert "device is remote" in check(ns.LatencyConstraint(limit.max_ms, profile), cnn(64)).reason
+
+
+def test_a_timer_does_not_trust_a_profile_of_onnx_runtime_on_this_machine(local):
+    with pytest.warns(UserWarning, match="provider 'CPUExecutionProvider', not 'timer'"):
+        limit = ns.LatencyConstraint(1e9, local, timer=Board())
+    assert check(limit, cnn(8)).reason.startswith("measured")
+
+
+@pytest.mark.parametrize("timer", [lambda *_: 1 / 0, lambda *_: math.nan, lambda *_: -1])
+def test_a_failing_timer_leaves_it_to_the_prediction(remote, timer):
+    limit = ns.LatencyConstraint(0.99 * predicted(remote, 64), remote, timer=timer)
+    with pytest.warns(UserWarning, match="The timer"):
+        finding = check(limit, cnn(64))
+    assert (finding.broken, finding.verified) == (True, False)
+
+
+def test_a_timer_that_returns_no_number_is_an_error(remote):
+    with pytest.raises(TypeError, match="must return a number of ms, but returned None"):
+        check(ns.LatencyConstraint(predicted(remote, 64), remote, timer=lambda *_: None), cnn(64))
+
+
+def test_the_caller_says_when_to_time_and_shares_what_was_timed(remote):
+    board = Board()
+    first, second = (
+        ns.LatencyConstraint(0.99 * predicted(remote, 64), remote, timer=board) for _ in range(2)
+    )
+    guess = examine(cnn(64), SHAPE, [first], timing="never")
+    assert not guess.is_feasible and not guess.measurements and not board.widths
+    timed = examine(cnn(64), SHAPE, [first], features=guess.features)
+    shared = examine(cnn(64), SHAPE, [second], measured=timed.measurements)
+    assert shared == timed and board.widths == [64] and "21 timings" in repr(second.profile)
+    assert examine(cnn(16), SHAPE, [first], timing="always").measurements
+    assert board.widths == [64, 16]

@@ -1,0 +1,69 @@
+"""Predicted file sizes against exported ONNX files, and against MLPerf Tiny's ``.tflite`` files.
+
+python -m benchmarks.features.file_size [SPACE ...]
+
+The graph's bytes per operator were fitted on the spaces ``assorted`` and ``probes``.
+"""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from benchmarks.features.mlperf_tiny import MODELS
+from benchmarks.latency.spaces import HELD_OUT, Sample, sample
+from nas_surrogate.features import extract_features
+from nas_surrogate.latency.export import CountedModel, export
+from nas_surrogate.latency.probes import built_in_probes
+from nas_surrogate.latency.settings import PRECISIONS
+from nas_surrogate.limits.constraints import file_bytes
+
+N_MODELS = 18
+
+
+def as_if_trained(model: nn.Module) -> nn.Module:
+    """The exporter stores equal tensors once, such as the scales of fresh normalisations."""
+    generator = torch.Generator().manual_seed(0)
+    for tensor in model.to_empty(device="cpu").state_dict().values():
+        if tensor.is_floating_point():
+            bound = tensor[0].numel() ** -0.5
+            tensor.uniform_(-bound if tensor.dim() > 1 else 0.5, bound, generator=generator)
+    return model
+
+
+def exported_bytes(subject: CountedModel, precision: str) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        export(subject, Path(folder, "model.onnx"), precision)
+        return sum(path.stat().st_size for path in Path(folder).iterdir())
+
+
+def samples(space: str) -> list[Sample]:
+    if space == "probes":
+        return list(built_in_probes(N_MODELS))
+    return [sample(space, index) for index in range(N_MODELS)]
+
+
+def main() -> None:
+    print("| Space | Precision | Within 10% | Predicted / exported | kB |\n|---|---|---|---|---|")
+    for space in sys.argv[1:] or HELD_OUT:
+        subjects = [CountedModel.of(as_if_trained(model), shape) for model, shape in samples(space)]
+        for precision in PRECISIONS:
+            actual = np.array([exported_bytes(one, precision) for one in subjects])
+            ratios = [file_bytes(one.features, precision) for one in subjects] / actual
+            print(
+                f"| {space} | {precision} | {(abs(ratios - 1) <= 0.1).sum()} of {len(ratios)} "
+                f"| {ratios.min():.3f} to {ratios.max():.3f} "
+                f"| {actual.min() / 1e3:,.0f} to {actual.max() / 1e3:,.0f} |"
+            )
+    for name, reference in MODELS.items():
+        ours = file_bytes(extract_features(reference.build(), reference.input_shape), "int8")
+        print(f"{name}: {ours:,} bytes predicted, {reference.file_bytes:,} as .tflite")
+
+
+if __name__ == "__main__":
+    main()
