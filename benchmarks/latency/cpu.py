@@ -23,7 +23,7 @@ from benchmarks.latency.spaces import HELD_OUT, classifier_names
 from nas_surrogate.latency.fitting import as_table
 from nas_surrogate.latency.profile import DeviceProfile
 from nas_surrogate.latency.terms import DEFAULT_MS
-from nas_surrogate.refitting.latency_baselines import predict_baselines
+from nas_surrogate.refitting.baselines import predict_latency_baselines
 
 N_TEST = 60
 Rows = Sequence[dict]
@@ -58,7 +58,7 @@ def score(profile: DeviceProfile, train: Rows, test: Rows, tolerance: float) -> 
     estimates = [profile._estimate(row["features"]) for row in test]
     low, high = np.transpose([estimate.interval(0.9) for estimate in estimates])
     tables = [as_table([row["features"] for row in rows], None, None) for rows in (train, test)]
-    baselines = predict_baselines(tables[0], measured(train), tables[1])
+    baselines = predict_latency_baselines(tables[0], measured(train), tables[1])
     wrong = [
         predict(fit_from_wrong_defaults(train, seed, profile.settings.precision), test)
         for seed in range(5)

@@ -18,7 +18,7 @@ from benchmarks.latency.record import FOLDER, read
 from benchmarks.latency.spaces import sample
 from nas_surrogate.latency.fitting import as_table
 from nas_surrogate.limits.constraints import check_constraints
-from nas_surrogate.refitting.latency_baselines import predict_baselines
+from nas_surrogate.refitting.baselines import predict_latency_baselines
 
 TRAIN, CANDIDATES = range(60, 120), range(120, 420)
 
@@ -69,7 +69,7 @@ def main(space: str) -> None:
     train, test = (
         as_table([features[i] for i in part], None, None) for part in (TRAIN, CANDIDATES)
     )
-    for name, predicted in predict_baselines(train, ms[TRAIN], test).items():
+    for name, predicted in predict_latency_baselines(train, ms[TRAIN], test).items():
         results[name] = errors(predicted <= limit, 0)
     print(f"Limit {limit:.3g} ms\n", pd.DataFrame(results).T.round(3).to_string())
 

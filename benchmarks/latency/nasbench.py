@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import nas_surrogate as ns
 from nas_surrogate.latency.fitting import as_table
 from nas_surrogate.latency.probes import Apply
-from nas_surrogate.refitting.latency_baselines import predict_baselines
+from nas_surrogate.refitting.baselines import predict_latency_baselines
 
 DEVELOPMENT = ("1080ti_1", "1080ti_256", "gold_6226", "pixel2", "fpga", "raspi4")
 OPERATIONS = ("nor_conv_3x3", "nor_conv_1x1", "avg_pool_3x3", "skip_connect", "none")
@@ -102,7 +102,7 @@ def main() -> None:
             predicted = {
                 "From models": by_model.predict(columns[by_model._channel_block].iloc[test]),
                 "From a table": by_table.predict(counts.iloc[test]),
-                **predict_baselines(parts[0], ms[train], parts[1]),
+                **predict_latency_baselines(parts[0], ms[train], parts[1]),
             }
             scores = {name: spearmanr(p, ms[test]).statistic for name, p in predicted.items()}
             # The best that any function of the counts can do: their groups' own mean ranks.

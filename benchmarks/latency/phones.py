@@ -19,7 +19,7 @@ import nas_surrogate as ns
 from nas_surrogate.latency.cost_model import DEGREES_OF_FREEDOM, amounts_of_work
 from nas_surrogate.latency.profile import PROFILES, DeviceProfile, scores
 from nas_surrogate.latency.settings import TimingSettings
-from nas_surrogate.refitting.latency_baselines import predict_baselines
+from nas_surrogate.refitting.baselines import predict_latency_baselines
 
 DEVELOPMENT = ("Redmi Note 9 Pro", "STK-L21")
 WORK = (
@@ -56,7 +56,7 @@ def leave_families_out(rows: pd.DataFrame, backend: str) -> pd.DataFrame:
         ms = train.latency_ms.to_numpy(float)
         predicted = {
             "Profile": profile.predict(test),
-            **predict_baselines(columns(train), ms, columns(test), backend),
+            **predict_latency_baselines(columns(train), ms, columns(test), backend),
             "log_scale": [model.log_scale(row) for row in parts],
         }
         folds.append(pd.DataFrame(predicted, index=test.index))

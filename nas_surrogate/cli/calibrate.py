@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nas_surrogate._internal.user_code import import_object, importable, users_code
+from nas_surrogate._internal.imports import import_object, importable, users_code
 from nas_surrogate.cli.option_types import positive_count, positive_number, shape
 from nas_surrogate.cli.output import format_table
 

@@ -10,8 +10,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from nas_surrogate._internal.extras import import_extra
-from nas_surrogate._internal.user_code import import_object, importable, users_code
+from nas_surrogate._internal.imports import import_extra, import_object, importable, users_code
 from nas_surrogate.cli.option_types import positive_count, positive_number, setting, shape
 from nas_surrogate.cli.output import format_table
 from nas_surrogate.features import Features, extract_features

@@ -52,7 +52,7 @@ def dispatch_mode(handler: Callable[..., Any]) -> contextlib.AbstractContextMana
 def _mode_class() -> Any:
     base = _private("utils._python_dispatch.TorchDispatchMode")
     if base is None:
-        from torch.utils.flop_counter import TorchDispatchMode as base  # type: ignore[no-redef]
+        from torch.utils.flop_counter import TorchDispatchMode as base
     push = _private("utils._python_dispatch._push_mode")
     pop = _private("utils._python_dispatch._pop_mode")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from nas_surrogate._internal.extras import import_extra
+from nas_surrogate._internal.imports import import_extra
 from nas_surrogate.features.inputs import Inputs, tensors_in
 from nas_surrogate.features.isolation import ModelCopier, compiler_held_back
 from nas_surrogate.features.modules import ModuleCounter
@@ -54,7 +54,7 @@ def count_operators(model: nn.Module, inputs: Inputs, *, locate: bool = False) -
                     return _count(model, attempt, real=real, check_batch=doubled, locate=locate)
                 except _ForwardError as failure:
                     failures.append(failure)
-            if all(isinstance(f.error, ShapeError) or _wants_tokens(f.error) for f in failures):
+            if all(isinstance(f.error, ShapeError) for f in failures):
                 break
 
     first = next((f for f in failures if not _wants_tokens(f.error)), failures[0])

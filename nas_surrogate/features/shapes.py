@@ -121,6 +121,12 @@ def _recurrent(args: Args) -> tuple[Tensor, ...] | None:
     return _empty((*x.shape[:-1], width), x), *(_empty(s.shape, x) for s in states)
 
 
+def _embedding(args: Args) -> None:
+    # Some releases' meta kernels let this pass, and it is how we learn that a model wants tokens.
+    if args[1].is_floating_point():
+        raise ShapeError(f"expected integer indices, but got {args[1].dtype}")
+
+
 def _channel_norm(args: Args) -> Tensor:
     x = args[0]
     for statistic in args[1:5]:
@@ -220,6 +226,7 @@ _RULES: dict[str, Callable[[Args], Any]] = {
     **{f"avg_pool{n}d": functools.partial(_pool, n, False) for n in (1, 2)},
     **{f"adaptive_avg_pool{n}d": functools.partial(_adaptive_pool, n) for n in (1, 2, 3)},
     "linear": _linear,
+    "embedding": _embedding,
     "batch_norm": _channel_norm,
     "instance_norm": _channel_norm,
     "group_norm": _group_norm,

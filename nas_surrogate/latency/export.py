@@ -17,13 +17,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from nas_surrogate._internal.extras import import_extra
+from nas_surrogate._internal.imports import import_extra
 from nas_surrogate.features import Features, _compat
 from nas_surrogate.features.counting import count_operators
 from nas_surrogate.features.inputs import Inputs, check_model, tensors_in
@@ -287,7 +287,7 @@ def _this_thread_silenced() -> Iterator[None]:
             for handler in getattr(logger, "handlers", ()):
                 handler.addFilter(is_heard)
                 undo.callback(handler.removeFilter, is_heard)
-        undo.enter_context(contextlib.redirect_stderr(_OthersOnly(sys.stderr)))  # type: ignore[type-var]
+        undo.enter_context(contextlib.redirect_stderr(_OthersOnly(sys.stderr)))
         _thread.is_silenced = True
         undo.callback(setattr, _thread, "is_silenced", False)
         yield

@@ -19,7 +19,7 @@ from nas_surrogate._internal.checks import (
     check_record,
     check_text,
 )
-from nas_surrogate._internal.extras import import_extra
+from nas_surrogate._internal.imports import import_extra
 from nas_surrogate._internal.legacy import former_names
 
 __getattr__ = former_names(__name__)
