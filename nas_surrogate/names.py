@@ -95,6 +95,18 @@ _ROLES = {
     "weight_decay": r"(\w+_)?weight_?decay|wd|l2(_?(reg|penalty))?",
     "epochs": r"((n|nb|num|max|total|run|train|training)_?)+epochs?|epochs",
 }
+_FURTHER_ROLES = {
+    "beta": r"(adam_)?b(eta)?_?[12]",
+    "epsilon": r"(adam_)?eps(ilon)?",
+    "l1": r"l1(_(reg|penalty|weight|lambda|coef))?",
+    "warmup": r"(\w+_)?warm_?up(_(steps|epochs|ratio|frac|fraction|iters|proportion))?",
+    "annealing": r"(lr_)?sched(ule|uler)?(_(name|type))?",
+    "norm": r"((use|has|with)_)?(bn|(batch|layer)_?norm)",
+    "depth": r"(\w+_)?(depth|(n|num)_?\w*(layers?|blocks?|convs?|cells|stages)|layers|blocks)",
+    "width": r"(\w+_)?(width|units|filters|channels|neurons|hidden|hid|dim|d_model|d_ff|params"
+    r"|(hidden|embedding|embed|layer|fc)_size)(_?l?\d+|_(size|dim|mult|multiplier))?",
+}
+ROLES = (*_ROLES, *_FURTHER_ROLES)
 # They make another quantity of the name that follows, as in log_lr, min_lr and use_dropout.
 _QUALIFIERS = r"(log\d*|min|final|end|warmup|use|has|is)_"
 
@@ -120,6 +132,19 @@ def role_of(name: str) -> str | None:
         if role := next((r for r, usual in _ROLES.items() if re.fullmatch(usual, words)), None):
             return role
     return None
+
+
+@lru_cache(maxsize=4096)
+def effect_of(name: str) -> str | None:
+    """As :func:`role_of`, but with the further roles in ``ROLES``, which only the prior reads.
+
+    Example:
+        >>> [effect_of(name) for name in ("model.numFilters", "warmup_steps", "n_heads")]
+        ['width', 'warmup', None]
+    """
+    words = _snake_case(re.split(r"[./:]|__", name)[-1])
+    found = (role for role, usual in _FURTHER_ROLES.items() if re.fullmatch(usual, words))
+    return role_of(name) or next(found, None)
 
 
 def name_for(role: str, names: Iterable[str]) -> str | None:

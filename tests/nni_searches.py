@@ -8,6 +8,7 @@ import nni
 from nni.assessor import AssessResult
 from nni.runtime import trial_command_channel
 from nni.tuner import Tuner
+from optuna.samplers import RandomSampler
 
 from nas_surrogate import Features
 from nas_surrogate.nni import report
@@ -122,3 +123,14 @@ class Listed(Tuner):
 
     def import_data(self, data):
         self.imported += data
+
+
+class Replaying(RandomSampler):
+    """Gives a study these parameters in turn. Enqueued ones would be spared by the gate."""
+
+    def __init__(self, proposals):
+        super().__init__()
+        self.proposals = proposals
+
+    def sample_independent(self, study, trial, param_name, param_distribution):
+        return self.proposals[trial.number][param_name]

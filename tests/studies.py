@@ -76,3 +76,7 @@ def outcomes(study):
 
 def is_rejected(trial):
     return trial.user_attrs["ns_decision"].startswith("rejected")
+
+
+def messages(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "nas_surrogate"]

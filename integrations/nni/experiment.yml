@@ -8,10 +8,9 @@ trainingService:
   platform: local
 
 tuner:
-  className: nas_surrogate.nni.GatedTuner
+  className: nas_surrogate.nni.SurrogateTuner
   codeDirectory: .
   classArgs:
-    tuner: TPE
     optimize_mode: maximize
     build_model: trial:build_model
     input_shape: [1, 8, 8]

@@ -9,9 +9,9 @@ trainingService:
   platform: local
 
 tuner:
-  name: Gated
+  name: SurrogateTuner
   classArgs:
-    tuner: {name: Random, classArgs: {seed: 0}}
+    seed: 0
     optimize_mode: maximize
     build_model: trial:build_model
     input_shape: [1, 8, 8]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import optuna
 import torch
@@ -34,21 +35,19 @@ def split(images: Images) -> Split:
     return Split(x[n_valid:], y[n_valid:], x[:n_valid], y[:n_valid], len(images.classes))
 
 
-def build_model(trial: optuna.trial.BaseTrial, shape: torch.Size, n_classes: int) -> nn.Module:
+def build_model(params: Mapping[str, Any], shape: Sequence[int], n_classes: int) -> nn.Module:
     """One to three blocks of convolution and pooling, and a dense head."""
     channels, height, width = shape
-    filters = trial.suggest_int("filters", 4, 32, log=True)
-    batch_norm = trial.suggest_categorical("batch_norm", [False, True])
+    filters, units = params["filters"], params["units"]
     layers: list[nn.Module] = []
-    for _ in range(trial.suggest_int("n_blocks", 1, 3)):
+    for _ in range(params["n_blocks"]):
         layers.append(nn.Conv2d(channels, filters, 3, padding=1))
-        layers += [nn.BatchNorm2d(filters)] if batch_norm else []
+        layers += [nn.BatchNorm2d(filters)] if params["batch_norm"] else []
         layers += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
         channels, filters = filters, 2 * filters
         height, width = (height + 1) // 2, (width + 1) // 2
-    units = trial.suggest_int("units", 16, 256, log=True)
     layers += [nn.Flatten(), nn.Linear(channels * height * width, units), nn.ReLU()]
-    layers += [nn.Dropout(trial.suggest_float("dropout", 0.0, 0.5)), nn.Linear(units, n_classes)]
+    layers += [nn.Dropout(params["dropout"]), nn.Linear(units, n_classes)]
     return nn.Sequential(*layers)
 
 
@@ -56,7 +55,12 @@ def objective(trial: optuna.Trial, data: Split, n_epochs: int, seed: int) -> flo
     """Train one candidate for as long as the pruner lets it, and return its accuracy."""
     torch.manual_seed(seed + trial.number)
     shape = data.x_train.shape[1:]
-    model = build_model(trial, shape, data.n_classes)
+    trial.suggest_int("filters", 4, 32, log=True)
+    trial.suggest_categorical("batch_norm", [False, True])
+    trial.suggest_int("n_blocks", 1, 3)
+    trial.suggest_int("units", 16, 256, log=True)
+    trial.suggest_float("dropout", 0.0, 0.5)
+    model = build_model(trial.params, shape, data.n_classes)
     lr = trial.suggest_float("lr", 1e-4, 0.3, log=True)
     momentum = trial.suggest_float("momentum", 0.0, 0.95)
     batch_size = trial.suggest_int("batch_size", 16, 256, log=True)

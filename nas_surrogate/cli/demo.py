@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,14 +12,15 @@ from nas_surrogate.cli.output import format_table
 
 if TYPE_CHECKING:
     from optuna.pruners import BasePruner
+    from optuna.samplers import BaseSampler
 
     from nas_surrogate.cli.cnn_search import Split
 
 _MAX_IMAGES = 3000
 _MAX_SIDE = 32
 _MIN_IMAGES = 8
-# Tiny images train so quickly that more trials fit in the same time.
-_TINY_AREA, _N_TRIALS_TINY, _N_TRIALS = 256, 150, 100
+_TINY_AREA = 256
+_N_TRIALS = 50
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--trials",
         type=int,
-        help=f"trials to propose (default: {_N_TRIALS}, or {_N_TRIALS_TINY} for tiny images)",
+        help=f"trials to propose (default: {_N_TRIALS})",
     )
     add("--epochs", type=int, default=10, help="epochs of a full trial (default: %(default)s)")
     add("--seed", type=int, default=0, help="seeds the data, sampler and training (default: 0)")
@@ -43,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="median",
         choices=("median", "halving", "hyperband"),
-        help="also run one of Optuna's pruners on the same seeds (default: median, as in Optuna)",
+        help="also run TPE with one of Optuna's pruners (default: median, as in Optuna)",
     )
 
 
@@ -68,22 +70,24 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     import optuna
     import torch
 
-    from nas_surrogate.cli.cnn_search import split
-    from nas_surrogate.optuna import SurrogatePruner
+    from nas_surrogate.cli.cnn_search import build_model, split
+    from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler
     from nas_surrogate.replay.peers import make_peer
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     data = split(images)
     _, height, width = shape = images.x.shape[1:]
-    is_tiny = height * width <= _TINY_AREA
-    n_trials = args.trials or (_N_TRIALS_TINY if is_tiny else _N_TRIALS)
-    if is_tiny:
+    n_trials = args.trials or _N_TRIALS
+    if height * width <= _TINY_AREA:
         torch.set_num_threads(1)  # On such small tensors, more threads only wait for each other.
-    pruners: dict[str, BasePruner] = {
-        "surrogate": SurrogatePruner(max_steps=args.epochs, seed=args.seed)
+    build = functools.partial(build_model, shape=shape, n_classes=data.n_classes)
+    sampler = SurrogateSampler(build, shape, seed=args.seed)
+    contenders: dict[str, tuple[BaseSampler, BasePruner]] = {
+        "surrogate": (sampler, SurrogatePruner(max_steps=args.epochs))
     }
     if args.compare:
-        pruners[args.compare] = make_peer(args.compare, args.epochs)
+        peer = make_peer(args.compare, args.epochs)
+        contenders[args.compare] = (optuna.samplers.TPESampler(seed=args.seed), peer)
     return {
         "data": args.data or "digits",
         "n_images": len(images.y),
@@ -91,13 +95,15 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "n_classes": data.n_classes,
         "n_trials": n_trials,
         "n_epochs": args.epochs,
-        "searches": {name: _search(name, p, data, n_trials, args) for name, p in pruners.items()},
+        "searches": {
+            name: _search(name, *both, data, n_trials, args) for name, both in contenders.items()
+        },
     }
 
 
 def render(result: Mapping[str, Any]) -> str:
     """The searches as a table, then the best model."""
-    header = ["Pruner", "Best accuracy", "Epochs spent", "Avoided", "Rejected", "Stopped"]
+    header = ["Search", "Best accuracy", "Epochs spent", "Avoided", "Rejected", "Stopped"]
     header += ["Finished", "Seconds"]
     rows = [
         [
@@ -130,7 +136,12 @@ def render(result: Mapping[str, Any]) -> str:
 
 
 def _search(
-    name: str, pruner: BasePruner, data: Split, n_trials: int, args: argparse.Namespace
+    name: str,
+    sampler: BaseSampler,
+    pruner: BasePruner,
+    data: Split,
+    n_trials: int,
+    args: argparse.Namespace,
 ) -> dict[str, Any]:
     import optuna
     from tqdm import tqdm
@@ -139,7 +150,6 @@ def _search(
     from nas_surrogate.features import extract_features
     from nas_surrogate.optuna import explain
 
-    sampler = optuna.samplers.TPESampler(seed=args.seed)
     study = optuna.create_study(
         direction="maximize", sampler=sampler, pruner=pruner, study_name=f"demo-{args.seed}"
     )
@@ -153,7 +163,7 @@ def _search(
     seconds = time.perf_counter() - started
 
     table, best, shape = explain(study), study.best_trial, data.x_train.shape[1:]
-    features = extract_features(build_model(best, shape, data.n_classes), shape)
+    features = extract_features(build_model(best.params, shape, data.n_classes), shape)
     is_pruned, spent = table["state"] == "PRUNED", int(table["steps"].sum())
     samples = table[is_pruned].drop_duplicates("decision", keep="last")
     return {

@@ -1,4 +1,4 @@
-"""``nas-surrogate replay``: what our pruner and Optuna's would have spent on recorded runs."""
+"""``nas-surrogate replay``: what we and Optuna would have found and spent on recorded runs."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ from nas_surrogate._internal.files import write_atomically
 from nas_surrogate.cli.output import format_table
 
 if TYPE_CHECKING:
+    from nas_surrogate.optuna import SurrogatePruner
     from nas_surrogate.replay.pool import Pool
     from nas_surrogate.replay.search import Search
     from nas_surrogate.replay.summary import Unit
 
 _OURS = "surrogate"
+_SEARCH_PEERS = ("median", "halving", "hyperband")
 # Each search goes on for this many full runs, so that its best value can be compared at that cost.
 _BUDGET_FULL_RUNS = 10
 _MIN_WINNERS = 5
+_MAX_WHOLE_SEARCHES = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "database or export; or a table of curves as CSV, .xlsx, Parquet, JSON or JSON Lines",
     )
     add("--study", help="the study's name, if the storage holds several")
-    add("--seeds", type=int, default=100, help="searches per pruner (default: %(default)s)")
+    add(
+        "--seeds",
+        type=int,
+        default=100,
+        help=f"searches per pruner (default: %(default)s), and up to {_MAX_WHOLE_SEARCHES} per sampler",
+    )
     add(
         "--top",
         type=float,
@@ -41,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--plot", type=Path, metavar="FILE", help="save best value against cost, as PNG, SVG or PDF"
     )
-    add("--surrogate", metavar="NAME_OR_FILE", help="our pruner's prior (default: lemur-prior)")
+    add("--surrogate", metavar="NAME_OR_FILE", help="our prior, or none (default: the default one)")
+    add("--mode", choices=("safe", "fast"), default="safe", help="our pruner's (default: safe)")
     add("--max-reject-rate", type=float, default=0.7, help="our gate's cap (default: %(default)s)")
     add("--finish-by", type=int, metavar="N", help="our pruner's finish_by (default: its own)")
     add("--no-gate", action="store_true", help="use our pruner without gate()")
@@ -65,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    """Replay the same draws to every pruner."""
+    """Run whole searches on the runs, and replay the same random draws to every pruner."""
     if args.seeds < 2:
         raise ValueError(f"--seeds must be at least 2, but got {args.seeds}.")
     if not 0 < args.top < 1:
@@ -82,16 +91,16 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     pool = _read_pool(args)
+    ours = SurrogatePruner(
+        args.surrogate,
+        max_steps=pool.n_steps,
+        max_reject_rate=args.max_reject_rate,
+        finish_by=args.finish_by,
+        mode=args.mode,
+    )
     budget = _BUDGET_FULL_RUNS * pool.n_steps
     searches: dict[str, list[Search]] = {name: [] for name in (_OURS, *PEERS)}
     for seed in tqdm(range(args.seeds), desc="Replaying", unit="seed", leave=False, disable=None):
-        ours = SurrogatePruner(
-            args.surrogate,
-            max_steps=pool.n_steps,
-            max_reject_rate=args.max_reject_rate,
-            seed=seed,
-            finish_by=args.finish_by,
-        )
         for name, results in searches.items():
             pruner = ours if name == _OURS else make_peer(name, pool.n_steps)
             options = {"top": args.top, "min_steps": budget, "use_gate": not args.no_gate}
@@ -107,6 +116,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "seeds": args.seeds,
         "budget_steps": budget,
         "notes": [*pool.notes, *_cautions(pool, args.top)],
+        "searches": _whole_searches(pool, ours, args) if pool.distributions else None,
         "pruners": {name: _summarise(pool, s, units, budget) for name, s in searches.items()},
         "saving": {unit: _saving(searches, unit) for unit in units},
         "plot": args.plot,
@@ -142,7 +152,8 @@ def render(result: Mapping[str, Any]) -> str:
     ]
     sections = [
         "\n".join([f"{result['source']}: {result['n_runs']} runs.", *result["notes"]]),
-        f"Cost to finish a winner, a run in the best {result['top']:.0%} "
+        *_render_searches(result["searches"]),
+        f"With candidates drawn at random, the cost to finish a winner, a run in the best {result['top']:.0%} "
         f"({result['winning_value']:.4g} or better). Geometric mean of {result['seeds']} searches:",
         format_table([header, *rows], right=range(1, len(header))),
         "\n".join(savings),
@@ -152,6 +163,76 @@ def render(result: Mapping[str, Any]) -> str:
     elif "error" not in result:
         sections.append("For a plot of best value against cost, add --plot replay.png.")
     return "\n\n".join(sections)
+
+
+def _render_searches(found: Mapping[str, Any] | None) -> list[str]:
+    if found is None:
+        return []
+    header = ["Sampler and pruner", "Best value", "Gain", "Epochs", "Speed-up"]
+    rows = [
+        [
+            name,
+            f"{r['value']:.4g}",
+            f"{r['gain']:+.2f}",
+            f"{r['steps']:,.0f}",
+            f"{r['speed_up']:.2f}",
+        ]
+        for name, r in found["contenders"].items()
+    ]
+    return [
+        f"Searches of {found['n_trials']} trials, in which the sampler chooses and the nearest "
+        f"recorded run answers. Means of {found['seeds']} searches:",
+        format_table([header, *rows], right=range(1, len(header))),
+        "Gain is over Optuna's defaults, in standard deviations of your runs. Speed-up is the "
+        "epochs that Optuna's best pruner needs for the same result, over that row's.",
+    ]
+
+
+def _whole_searches(pool: Pool, ours: SurrogatePruner, args: argparse.Namespace) -> dict[str, Any]:
+    import warnings
+
+    import numpy as np
+    import optuna
+    from tqdm import tqdm
+
+    from nas_surrogate.optuna import SurrogateSampler
+    from nas_surrogate.replay import arena
+    from nas_surrogate.replay.peers import make_peer
+
+    task, n_seeds = arena.Task(pool), min(args.seeds, _MAX_WHOLE_SEARCHES)
+    peers = {f"TPE, {name}": make_peer(name, pool.n_steps) for name in _SEARCH_PEERS}
+    pruners = {**peers, f"TPE, {_OURS}": ours, f"{_OURS}, {_OURS}": ours}
+    outcomes: dict[str, list[arena.Outcome]] = {name: [] for name in pruners}
+    for seed in tqdm(range(n_seeds), desc="Searching", unit="seed", leave=False, disable=None):
+        for name, pruner in pruners.items():
+            task.begin(seed)
+            study = optuna.create_study(
+                direction=pool.direction,
+                sampler=SurrogateSampler(task.model if task.has_models else None, seed=seed)
+                if name.startswith(_OURS)
+                else optuna.samplers.TPESampler(seed=seed),
+                pruner=pruner,
+                study_name=f"replay-{seed}",  # Hyperband draws its brackets from the name.
+            )
+            # Optuna warns of choices that cannot be stored, but replay stores nothing.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                outcomes[name].append(arena.run_search(task, study, use_gate=not args.no_gate))
+    means = {
+        name: arena.Outcome(*(np.mean(field, axis=0) for field in zip(*found, strict=True)))
+        for name, found in outcomes.items()
+    }
+    progress = {name: np.array(mean.progress) for name, mean in means.items()}
+    contenders = {
+        name: {
+            "value": mean.value,
+            "gain": mean.best - means["TPE, median"].best,
+            "steps": mean.cost * pool.n_steps,
+            "speed_up": arena.speed_up(progress[name], [progress[peer] for peer in peers]),
+        }
+        for name, mean in means.items()
+    }
+    n_trials = min(arena.N_TRIALS, task.max_trials)
+    return {"n_trials": n_trials, "seeds": n_seeds, "contenders": contenders}
 
 
 def _condition(text: str) -> tuple[str, str]:

@@ -24,7 +24,7 @@ from nas_surrogate.logs.nni_metrics import (
     value_of,
 )
 from nas_surrogate.logs.nni_store import MODES, Mode, StoredTrial, find_store, read_store
-from nas_surrogate.logs.sqlite_header import is_sqlite, uses_write_ahead_log
+from nas_surrogate.logs.sqlite_header import is_sqlite, read_only_uri, uses_write_ahead_log
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import State
 
@@ -198,6 +198,31 @@ def reported_id(path: Path, trial_id: str) -> int | None:
     return _as_id(rows[0][0]) if rows else None
 
 
+def reporters(path: Path, after: int) -> tuple[int, dict[str, int | None]]:
+    """The last row of the metrics, and :func:`reported_id` for each trial with one after a row."""
+    query = (
+        "max(rowid), trialJobId, parameterId from MetricData where rowid > ? group by trialJobId"
+    )
+    rows = _select(path, query, after)
+    return max([after, *(row[0] for row in rows)]), {name: _as_id(id_) for _, name, id_ in rows}
+
+
+def read_curve(path: Path, trial_id: str) -> list[float]:
+    """A trial's intermediate results, up to the first that is missing or holds no number."""
+    query = "sequence, data from MetricData where trialJobId = ? and type = 'PERIODICAL'"
+    values = {step: value_of(decode(data)) for step, data in _select(path, query, trial_id)}
+    curve: list[float] = []
+    while (value := values.get(len(curve))) is not None:
+        curve.append(value)
+    return curve
+
+
+def was_stopped(path: Path, trial_id: str) -> bool:
+    """Whether an assessor or the user ended a trial."""
+    rows = _select(path, "event from TrialJobEvent where trialJobId = ?", trial_id)
+    return any(_STATE_AFTER.get(event) == "pruned" for (event,) in rows)
+
+
 def received_id(path: Path, submitted_id: int) -> int:
     """The id of the parameters that ran in the latest trial submitted for ``submitted_id``."""
     for submitted, received in reversed(_forms(path).values()):
@@ -295,7 +320,7 @@ def _as_id(text: object) -> int | None:
 def _select(path: Path, query: str, *values: object) -> Sequence[tuple[Any, ...]]:
     """Fetch at once, since a reader that lingers would block the manager's writes."""
     try:
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
+        with closing(sqlite3.connect(read_only_uri(path.resolve()), uri=True)) as database:
             return database.execute(f"select {query}", values).fetchall()
     except sqlite3.Error as error:
         raise ValueError(

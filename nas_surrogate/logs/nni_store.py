@@ -17,7 +17,6 @@ from nas_surrogate._internal.checks import (
     wrong_field,
 )
 from nas_surrogate._internal.files import FileFormat, read_json
-from nas_surrogate._internal.legacy import Retired  # MOVED
 from nas_surrogate.logs.nni_metrics import DEFAULT, flatten, plain
 from nas_surrogate.logs.record import RECORD_KEY, Record
 from nas_surrogate.logs.trial import LoggedTrial
@@ -195,6 +194,3 @@ def _distribution_from_json(name: str, stored: Any) -> BaseDistribution:
         return json_to_distribution(json.dumps(stored))
     except (KeyError, TypeError, ValueError) as error:
         raise wrong_field(f"distributions[{name!r}]", "an Optuna distribution", stored) from error
-
-
-Entry = Retired  # MOVED

@@ -15,7 +15,9 @@ GAVE_UP_KEY = "ns_gave_up_at"
 
 _VERSION = 1
 _FORECAST_FIELDS = ("forecast_low", "forecast", "forecast_high")
-_VIOLATION = "violation_"
+# The first release wrote these, and nothing needs them.
+_UNUSED_FIELDS = ("n_gated_params", "gated_params")
+_VIOLATION, _OPTIMIZER = "violation_", "optimizer_"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,20 +26,18 @@ class Record:
 
     Attributes:
         gate: The gate's outcome, or None if the trial has not been there.
-        n_gated_params: The number of parameters that had been suggested by then.
-        gated_params: Their names, if the storage does not keep the order of suggestions.
         violations: For each limit, the excess as a share of it. Positive if it is broken.
         is_verified: False if some limit could not be settled.
         features: The model's features, and its ``latency_ms`` if a limit gave one.
+        optimizer: The settings of its optimiser, if the gate was given that.
         forecast: The latest forecast of the final value.
     """
 
     gate: str | None = None
-    n_gated_params: int = 0
-    gated_params: tuple[str, ...] | None = None
     violations: Mapping[str, float] = field(default_factory=dict)
     is_verified: bool = True
     features: Mapping[str, float] = field(default_factory=dict)
+    optimizer: Mapping[str, float] = field(default_factory=dict)
     forecast: Forecast | None = None
 
     @property
@@ -51,12 +51,11 @@ class Record:
         if self.forecast is not None:
             fields.update(zip(_FORECAST_FIELDS, self.forecast, strict=True))
         if self.gate is not None:
-            fields.update(gate=self.gate, n_gated_params=self.n_gated_params)
-        if self.gated_params is not None:
-            fields["gated_params"] = self.gated_params
+            fields["gate"] = self.gate
         if not self.is_verified:
             fields["verified"] = False
         fields.update({_VIOLATION + name: value for name, value in self.violations.items()})
+        fields.update({_OPTIMIZER + name: value for name, value in self.optimizer.items()})
         fields.update({name: int(v) if v.is_integer() else v for name, v in self.features.items()})
         return json.dumps({**fields, "version": _VERSION})
 
@@ -70,30 +69,28 @@ class Record:
             if (version := fields.pop("version")) > _VERSION:
                 raise ValueError(f"it has format version {version}; upgrade nas-surrogate")
             bounds = [float(fields.pop(name)) for name in _FORECAST_FIELDS if name in fields]
-            names = fields.pop("gated_params", None)
+            for name in _UNUSED_FIELDS:
+                fields.pop(name, None)
             return cls(
                 gate=fields.pop("gate", None),
-                n_gated_params=int(fields.pop("n_gated_params", 0)),
-                gated_params=None if names is None else tuple(map(str, names)),
                 is_verified=bool(fields.pop("verified", True)),
                 forecast=Forecast(*bounds) if bounds else None,
-                violations={
-                    name.removeprefix(_VIOLATION): float(value)
-                    for name, value in fields.items()
-                    if name.startswith(_VIOLATION)
-                },
-                features={k: float(v) for k, v in fields.items() if not k.startswith(_VIOLATION)},
+                violations=_pop_group(fields, _VIOLATION),
+                optimizer=_pop_group(fields, _OPTIMIZER),
+                features=_pop_group(fields, ""),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"Cannot read a trial's {RECORD_KEY} attribute: {error}.") from error
 
 
-def decision_text(outcome: str, reason: str, forecast: Forecast | None) -> str:
+def _pop_group(fields: dict[str, Any], prefix: str) -> dict[str, float]:
+    names = [name for name in fields if name.startswith(prefix)]
+    return {name.removeprefix(prefix): float(fields.pop(name)) for name in names}
+
+
+def decision_text(outcome: str, reason: str) -> str:
     """The decision as a person reads it, in a log or in optuna-dashboard."""
-    if forecast is None:
-        return f"{outcome}: {reason}."
-    low, value, high = forecast
-    return f"{outcome}: {reason}. Forecast {value:.4g} (90% interval {low:.4g} to {high:.4g})."
+    return f"{outcome}: {reason}."
 
 
 def split_decision(user_attrs: Mapping[str, Any]) -> tuple[str, str]:

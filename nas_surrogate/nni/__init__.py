@@ -1,4 +1,4 @@
-"""Limit, gate and stop the trials of an NNI experiment."""
+"""Propose, limit, gate and stop the trials of an NNI experiment."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from nas_surrogate._internal.imports import import_extra
 if TYPE_CHECKING:
     from nas_surrogate.nni._assessor import SurrogateAssessor
     from nas_surrogate.nni._middleware import LatencyProfiler, SurrogateGate, constraint_filter
+    from nas_surrogate.nni._proposing import SurrogateTuner
     from nas_surrogate.nni._report import report
     from nas_surrogate.nni._state import explain
     from nas_surrogate.nni._tuner import GatedTuner
@@ -19,6 +20,7 @@ __all__ = [
     "LatencyProfiler",
     "SurrogateAssessor",
     "SurrogateGate",
+    "SurrogateTuner",
     "constraint_filter",
     "explain",
     "report",
@@ -31,6 +33,7 @@ _MODULES = {
     "LatencyProfiler": ("_middleware", ["nni", "pytorch_lightning"]),
     "SurrogateAssessor": ("_assessor", ["nni"]),
     "SurrogateGate": ("_middleware", ["nni", "pytorch_lightning"]),
+    "SurrogateTuner": ("_proposing", ["nni"]),
     "constraint_filter": ("_middleware", ["nni", "pytorch_lightning"]),
     "explain": ("_state", []),
     "report": ("_report", ["nni"]),

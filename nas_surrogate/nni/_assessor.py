@@ -3,46 +3,49 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nni.assessor import Assessor, AssessResult
 
-from nas_surrogate._internal.checks import check_mapping
+from nas_surrogate._internal.checks import check_choice, check_mapping
 from nas_surrogate.logs.nni_metrics import metadata_of, value_of
-from nas_surrogate.logs.nni_store import Mode
-from nas_surrogate.nni._core import DecisionCore
+from nas_surrogate.logs.nni_store import MODES, Mode
 from nas_surrogate.nni._dispatcher import DispatcherState
 from nas_surrogate.nni._first_release import upgraded
-from nas_surrogate.surrogates.base import Surrogate
+from nas_surrogate.pruning.options import Mode as PruningMode
+from nas_surrogate.pruning.options import Options, SurrogateLike
 
-# Under this many trials, none can be cut short at the start. Past the other, waiting saves no more.
+# Under this many trials, none can be cut short at the start.
 _MIN_TRIALS_TO_WAIT = 5
-_LATEST_DEADLINE = 30
 
 
 class SurrogateAssessor(Assessor):
-    """Stops trials from their curves, by the same rules as Optuna's ``SurrogatePruner``.
+    """Stops trials from their curves, by the same model as Optuna's ``SurrogatePruner``.
 
-    Trials that use :func:`report` are also judged by their parameters and their model. Beside a
-    :class:`GatedTuner`, it lets that tuner reject unpromising proposals before they train. Inside
-    an experiment it saves each decision, and a resumed experiment goes on from them.
+    Trials that use :func:`report` are also judged by their parameters and their model. It shares
+    its model with a :class:`SurrogateTuner`, and lets a :class:`GatedTuner` reject unpromising
+    proposals. Inside an experiment it saves each decision, and a resumed one goes on from them.
 
     Args:
         optimize_mode: ``"maximize"`` or ``"minimize"``.
-        surrogate: The prior: a built-in name, a path, or what ``nas_surrogate.load`` returns.
-            By default it is ``"lemur-prior"``.
+        surrogate: The prior: a built-in name, a path, what ``nas_surrogate.load`` returns, or
+            ``"none"``. The default knows what model size and the usual hyperparameters do.
         max_steps: The number of intermediate results of a full trial. If it is omitted, nothing
             is stopped until a trial has finished and shown it.
         max_reject_rate: The highest share of feasible proposals that the tuner may reject.
-        seed: Picks the few doubtful trials that are let through as a check.
-        finish_by: One of this many first proposals is sure to run to the end. Waiting longer
-            saves more, so by default it is half of ``maxTrialNumber``, from 5 to 30, and 1 for
-            under five trials. Where the length is unknown, it is as for ``SurrogatePruner``.
+        seed: Has no effect, since no decision is left to chance.
+        finish_by: One of this many first proposals is sure to run to the end. By default it is as
+            for ``SurrogatePruner``, and 1 in an experiment of under five trials. It never lies
+            beyond the experiment's last trial.
         columns: Tells the surrogate where its inputs are, if your names are unusual or a value is
             fixed: ``{"lr": "step_size", "batch": 128}``.
         search_space: The parameters' ranges, for use outside an experiment, which supplies them.
+        mode: ``"safe"`` is for a fixed number of trials, and keeps those that might still win.
+            ``"fast"`` is for a fixed number of hours, and moves on sooner.
+        n_warmup_steps: No trial is stopped before it has made this many reports.
+        dry_run: Decide and record, but neither stop nor reject. Limits are still enforced.
+        history: Earlier searches to learn from, as for ``SurrogatePruner``.
 
     Example:
         >>> assessor = SurrogateAssessor(max_steps=4, finish_by=1)
@@ -56,7 +59,7 @@ class SurrogateAssessor(Assessor):
     def __init__(
         self,
         optimize_mode: Mode = "maximize",
-        surrogate: Surrogate | str | os.PathLike[str] | None = None,
+        surrogate: SurrogateLike = None,
         max_steps: int | None = None,
         *,
         max_reject_rate: float = 0.7,
@@ -64,24 +67,31 @@ class SurrogateAssessor(Assessor):
         finish_by: int | None = None,
         columns: Mapping[str, str | float] | None = None,
         search_space: Mapping[str, Any] | None = None,
+        mode: PruningMode = "safe",
+        n_warmup_steps: int = 0,
+        dry_run: bool = False,
+        history: Any = None,
     ) -> None:
         super().__init__()
+        check_choice("optimize_mode", optimize_mode, MODES)
         self._state = DispatcherState.join(self.get_checkpoint_path(), "assessor")
-        core = DecisionCore(
-            optimize_mode,
+        options = Options.from_arguments(
             self._state.locate(surrogate),
             max_steps=max_steps,
             max_reject_rate=max_reject_rate,
             seed=seed,
             finish_by=finish_by,
             columns=columns,
+            mode=mode,
+            n_warmup_steps=n_warmup_steps,
+            dry_run=dry_run,
+            history=self._state.locate_history(history),
         )
         with self._state.surviving("read the experiment's length"):
-            n_trials, is_sure = self._state.length
-            wanted = finish_by or _deadline(core.finish_by, n_trials, is_sure)
-            options: dict[str, Any] = core.options | {"finish_by": int(min(wanted, n_trials))}
-            core = DecisionCore(**options)
-        self._state.decide_by(core)
+            n_trials = self._state.length
+            wanted = finish_by or (1 if n_trials < _MIN_TRIALS_TO_WAIT else options.deadline)
+            options = dataclasses.replace(options, finish_by=int(min(wanted, n_trials)))
+        self._state.decide_by(optimize_mode, options)
         if search_space is not None:
             self._state.set_space(check_mapping("search_space", search_space))
 
@@ -130,10 +140,3 @@ class SurrogateAssessor(Assessor):
         )
         self._state.save(trial)
         return False
-
-
-def _deadline(usual: int, n_trials: float, is_sure: bool) -> float:
-    """Unlike Optuna, NNI says how long a search is, and so how late its first full run may come."""
-    if n_trials < _MIN_TRIALS_TO_WAIT:
-        return 1
-    return max(usual, min(n_trials // 2, _LATEST_DEADLINE)) if is_sure else usual

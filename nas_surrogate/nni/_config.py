@@ -20,11 +20,28 @@ from nni.tools.package_utils import get_algo_meta
 
 from nas_surrogate._internal.checks import check_count, check_mapping, check_record
 from nas_surrogate._internal.imports import import_object, users_code
-from nas_surrogate.limits.constraints import Constraint, SizeConstraint, as_constraints
+from nas_surrogate.limits.constraints import (
+    Constraint,
+    CustomConstraint,
+    MemoryConstraint,
+    SizeConstraint,
+    as_constraints,
+)
 
 _SIZE_KEYS = ("max_params", "max_macs")
-_LATENCY_KEYS = ("max_ms", "device", "risk", "on_unknown", "measure", "threads", "precision")
-_NUMBER_KEYS = (*_SIZE_KEYS, "max_ms", "risk")
+_MEMORY_KEYS = ("max_file_bytes", "max_ram_bytes", "ram_factor", "extra_ram_bytes")
+_CUSTOM_KEYS = ("name", "measure", "max_value")
+_LATENCY_KEYS = (
+    "max_ms",
+    "device",
+    "risk",
+    "on_unknown",
+    "measure",
+    "threads",
+    "precision",
+    "timer",
+)
+_NUMBER_KEYS = (*_SIZE_KEYS, *_MEMORY_KEYS, "max_value", "max_ms", "risk")
 _TUNER_KEYS = ("name", "className", "classArgs", "codeDirectory")
 
 
@@ -40,10 +57,25 @@ def read_constraints(given: Any, locate: Callable[[Any], Any] = lambda x: x) -> 
 
 
 def _limits(given: Mapping[str, Any], locate: Callable[[Any], Any]) -> list[Constraint]:
-    check_record("A constraint", given, required=(), optional=_SIZE_KEYS + _LATENCY_KEYS)
+    known = dict.fromkeys(_SIZE_KEYS + _MEMORY_KEYS + _CUSTOM_KEYS + _LATENCY_KEYS)
+    check_record("A constraint", given, required=(), optional=tuple(known))
     options = {key: _number(v) if key in _NUMBER_KEYS else v for key, v in given.items()}
-    size = {key: options.pop(key) for key in _SIZE_KEYS if key in options}
-    limits: list[Constraint] = [SizeConstraint(**size)] if size else []
+
+    def taken(keys: Sequence[str]) -> dict[str, Any]:
+        return {key: options.pop(key) for key in keys if key in options}
+
+    limits: list[Constraint] = [SizeConstraint(**size)] if (size := taken(_SIZE_KEYS)) else []
+    if options.keys() & {"name", "max_value"}:
+        custom = taken(_CUSTOM_KEYS)
+        check_record("A custom limit", custom, required=_CUSTOM_KEYS, optional=())
+        measure = read_function("measure", custom.pop("measure"))
+        limits.append(CustomConstraint(measure=measure, **custom))
+    if memory := taken(_MEMORY_KEYS):
+        limits.append(MemoryConstraint(**memory, precision=options.get("precision", "fp32")))
+        if options.keys() == {"precision"}:  # Else a latency limit shares it.
+            options.clear()
+    if options.get("timer") is not None:
+        options["timer"] = read_function("timer", options["timer"])
     if options:
         from nas_surrogate.limits.latency import LatencyConstraint
 
@@ -68,12 +100,12 @@ def read_shape(given: Any) -> tuple[int, ...] | None:
     return tuple(check_count("Each size in input_shape", size) for size in given)
 
 
-def read_builder(given: Any) -> Callable[[Any], Any]:
+def read_function(what: str, given: Any) -> Callable[..., Any]:
     """A function, or its name as ``module:function``."""
     if callable(given):
         return given
     if not isinstance(given, str):
-        raise TypeError(f"build_model must be a function or 'module:function', but got {given!r}.")
+        raise TypeError(f"{what} must be a function or 'module:function', but got {given!r}.")
     # NNI gives its dispatcher ten seconds to start, which importing torch may use up.
     is_hurried = dispatcher_env_vars.SDK_PROCESS == "dispatcher"
     if not (is_hurried and importlib.util.find_spec(re.split(r"[./:\\]", given)[0] or "_")):
@@ -81,9 +113,9 @@ def read_builder(given: Any) -> Callable[[Any], Any]:
     return functools.partial(_call, given)
 
 
-def _call(name: str, parameters: Any) -> Any:
+def _call(name: str, *arguments: Any) -> Any:
     """Released pickles name this function."""
-    return _imported(name)(parameters)
+    return _imported(name)(*arguments)
 
 
 def _imported(name: str) -> Any:

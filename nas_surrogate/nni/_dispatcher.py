@@ -37,8 +37,11 @@ class DispatcherState(ExperimentState):
         self._interrupted = [trial for trial in self.trials if trial.state == "running"]
         self._roles: set[str] = set()
         self._database: Path | None = None
+        self._last_row = 0
         if checkpoints and (path := Path(checkpoints).parent / nni_log.DATABASE).is_file():
             self._database = path
+            with suppress(ValueError):  # Ids recur after a resume, so earlier metrics are not ours.
+                self._last_row = nni_log.reporters(path, 0)[0]
 
     @classmethod
     def join(cls, checkpoints: str | None, role: Literal["tuner", "assessor"]) -> DispatcherState:
@@ -71,17 +74,23 @@ class DispatcherState(ExperimentState):
         return Path(folder) if folder else None
 
     @property
-    def length(self) -> tuple[float, bool]:
-        """The most trials that the config allows, and whether the experiment will run so many."""
+    def length(self) -> float:
+        """The most trials that the config allows, and that its search space holds."""
         config = self._config()
         space, n_trials = config.get("searchSpace"), config.get("maxTrialNumber")
-        most = min(n_trials or math.inf, n_points(space) if space else math.inf)
-        return most, bool(n_trials) and not config.get("maxExperimentDuration")
+        return min(n_trials or math.inf, n_points(space) if space else math.inf)
 
     def locate(self, name: Any) -> Any:
         """A relative path from the config as the trial would see it. Anything else is unchanged."""
         folder = self.code_folder if isinstance(name, str | os.PathLike) else None
         return folder / name if folder and (folder / name).is_file() else name
+
+    def locate_history(self, history: Any) -> Any:
+        """The same for earlier searches, which may be several, and may be folders."""
+        if isinstance(history, list | tuple):
+            return [self.locate_history(one) for one in history]
+        folder = self.code_folder if isinstance(history, str | os.PathLike) else None
+        return folder / history if folder and os.path.exists(folder / history) else history
 
     def trial(self, trial_id: str, metadata: MetricMetadata | None = None) -> StoredTrial:
         """The proposal that a trial runs if it came from our tuner, or else a new stored trial."""
@@ -122,6 +131,27 @@ class DispatcherState(ExperimentState):
                 self.end(trial, success=True)
             corrected.append(record)
         return corrected
+
+    def read_reports(self) -> None:
+        """Take the proposals' curves from NNI's database, if no assessor of ours hears them."""
+        if self._database is None or self.options is None or "assessor" in self._roles:
+            return
+        with self.lock, self.surviving("read the experiment's database"):
+            self._last_row, reporters = nni_log.reporters(self._database, self._last_row)
+            for trial_id, parameter_id in reporters.items():
+                if parameter_id is not None and (trial := self.proposals.get(parameter_id)):
+                    self.name(trial, trial_id)
+                    trial.curve = nni_log.read_curve(self._database, trial_id)
+                    self.save(trial)
+
+    def end(self, trial: StoredTrial, *, success: bool) -> None:
+        """As in the base class. To a tuner, NNI shows a trial that another stopped as failed."""
+        is_doubtful = self.sampling == "ours" and not success and trial.state == "running"
+        if is_doubtful and self._database and trial.trial_id and trial.outcome != "stopped":
+            with self.surviving("read the experiment's database"):
+                if nni_log.was_stopped(self._database, trial.trial_id):
+                    self.decide(trial, "stopped", "another assessor or the user cancelled it")
+        super().end(trial, success=success)
 
     def received_id(self, submitted_id: int) -> int:
         """The parameters that a trial ran with. NNI reports its end under those it was sent for."""

@@ -9,8 +9,8 @@ import json
 from typing import Any
 
 from nas_surrogate.logs.nni_metrics import plain
-
-_OPTIONS = ("max_steps", "max_reject_rate", "seed", "finish_by", "columns")
+from nas_surrogate.logs.record import Record
+from nas_surrogate.pruning.options import Options
 
 
 def upgraded(pickled: dict[str, Any]) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def upgraded(pickled: dict[str, Any]) -> dict[str, Any]:
         del new["_inner"]["_search"]
         new["_build_model"] = new["_build"]
     if settings := new.pop("_settings", None):
-        new["_core"] = _options(settings, new.pop("_mode"))
+        new["_options"] = _arguments(settings, is_gate=True)
     if models := new.get("_open"):  # In place, as the links of a chain share it.
         models.update({model: getattr(trial, "number", trial) for model, trial in models.items()})
     return new
@@ -35,14 +35,16 @@ def upgraded(pickled: dict[str, Any]) -> dict[str, Any]:
 def _snapshot(search: Any, session: Any) -> Any:
     snapshot = {
         "trials": [
-            plain({**vars(entry), "record": None}) | {"record": json.loads(entry.record.to_text())}
+            plain({**vars(entry), "record": None}) | {"record": _record(entry.record)}
             for entry in search.entries
         ],
         "space": search.space,
         "mode": search.mode,
         "is_resumed": search.is_resumed,
         "store": search._ledger,
-        "options": search._settings and _options(search._settings, search.mode),
+        "options": search._settings and _arguments(search._settings, is_gate=session is None),
+        "sampling": "blind",
+        "history": None,
     }
     if session is not None:
         snapshot.update(
@@ -55,12 +57,14 @@ def _snapshot(search: Any, session: Any) -> Any:
     return vars(search).setdefault("snapshot", snapshot)  # One for all its owners.
 
 
-def _options(settings: Any, mode: str) -> dict[str, Any]:
-    # A refitted formula shared the belief with the built-in prior, in either order.
-    believed = settings.surrogates[: len(settings.shares)]
-    surrogate = min(believed, key=lambda one: one.card.name == "lemur-prior")
-    options = {name: getattr(settings, name) for name in _OPTIONS}
-    return {"optimize_mode": mode, "surrogate": surrogate, **options}
+def _record(old: Any) -> Any:
+    kept = ("gate", "violations", "is_verified", "features", "forecast")
+    return json.loads(Record(**{name: getattr(old, name) for name in kept}).to_text())
+
+
+def _arguments(settings: Any, *, is_gate: bool) -> dict[str, Any]:
+    """With the mode that each class has by default."""
+    return Options.from_first_release(settings).arguments() | ({"mode": "fast"} if is_gate else {})
 
 
 def _numbers(entries: list[Any]) -> list[int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import os
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -20,16 +19,17 @@ from nni.nas.profiler import Profiler
 from nni.nas.space import BaseModelSpace, ExecutableModelSpace, ModelStatus, SimplifiedModelSpace
 from nni.nas.strategy.middleware import Filter
 
+from nas_surrogate._internal.checks import check_choice
 from nas_surrogate.features import extract_features
 from nas_surrogate.features.isolation import restore_global_generators
 from nas_surrogate.latency.profile import Device, Precision, as_profile
 from nas_surrogate.logs.nni_metrics import value_of
-from nas_surrogate.logs.nni_store import CHECKPOINTS, STORE, Mode, StoredTrial
+from nas_surrogate.logs.nni_store import CHECKPOINTS, MODES, STORE, Mode, StoredTrial
 from nas_surrogate.nni._config import read_constraints, read_shape
-from nas_surrogate.nni._core import DecisionCore
 from nas_surrogate.nni._first_release import upgraded
 from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, folder_of
-from nas_surrogate.surrogates.base import Surrogate
+from nas_surrogate.pruning.options import Mode as PruningMode
+from nas_surrogate.pruning.options import Options, SurrogateLike
 
 # If so many first models all fail to run, the fault is in input_shape and not in the samples.
 _MAX_BROKEN_AT_FIRST = 10
@@ -172,63 +172,74 @@ def constraint_filter(
 class SurrogateGate(_Link):
     """A link for ``Chain(strategy, ...)`` that rejects unpromising models before they train.
 
-    It starts from a prior and learns from the models that finish, by the same rules as Optuna's
+    It starts from a prior and learns from the models that finish, by the same model as Optuna's
     ``gate``. Put it after :func:`constraint_filter`, so that it sees only feasible models.
 
     Args:
         input_shape: The shape of one sample. It is not needed after a ``constraint_filter``. With
             neither, models are judged by their choices alone.
-        surrogate: The prior: a built-in name, a path, or what ``nas_surrogate.load`` returns.
+        surrogate: The prior: a built-in name, a path, what ``nas_surrogate.load`` returns, or
+            ``"none"``.
         optimize_mode: NNI's strategies and ``export_top_models`` maximise.
         max_steps: The number of epochs that a model trains for. By default it is learned.
         max_reject_rate: The highest share of feasible models that it may reject.
-        seed: Picks the few doubtful models that are let through as a check.
+        seed: Has no effect, since no decision is left to chance.
         columns: The prior's inputs that the sample lacks or names otherwise: ``{"lr": 0.01}``.
         metric_for_invalid: The result that the strategy is given for a rejected model, if any.
+            A strategy that learns from it also steers away from that model's neighbours.
+        mode: ``"fast"`` rejects a model that promises less than most do, and ``"safe"`` only one
+            that promises very little.
     """
 
     def __init__(
         self,
         input_shape: Sequence[int] | None = None,
         *,
-        surrogate: Surrogate | str | os.PathLike[str] | None = None,
+        surrogate: SurrogateLike = None,
         optimize_mode: Mode = "maximize",
         max_steps: int | None = None,
         max_reject_rate: float = 0.7,
         seed: int = 0,
         columns: Mapping[str, str | float] | None = None,
         metric_for_invalid: float | None = None,
+        mode: PruningMode = "fast",
     ) -> None:
+        check_choice("optimize_mode", optimize_mode, MODES)
+        self._mode = optimize_mode
         self._input_shape = read_shape(input_shape)
         super().__init__(
             ConstraintChecker((), self._input_shape, max_infeasible=200), metric_for_invalid
         )
         # Nothing is stopped here, so the first model finishes.
-        self._core = DecisionCore(
-            optimize_mode,
+        self._options = Options.from_arguments(
             surrogate,
             max_steps=max_steps,
             max_reject_rate=max_reject_rate,
             seed=seed,
             finish_by=1,
             columns=columns,
+            mode=mode,
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_core": self._core.options}
+        return {**super().__getstate__(), "_options": self._options.arguments()}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         pickled = upgraded(pickled)
         super().__setstate__(pickled)
-        self._core = DecisionCore(**pickled["_core"])
+        self._options = Options.from_arguments(**pickled["_options"])
 
     def extra_repr(self) -> str:
         """What NNI shows of it."""
-        return f"{self._core.prior_name!r}, max_reject_rate={self._core.options['max_reject_rate']}"
+        options = self._options
+        names = [repr(surrogate.card.name) for surrogate in options.surrogates]
+        return ", ".join(
+            [*names, f"mode={options.mode!r}, max_reject_rate={options.max_reject_rate}"]
+        )
 
     def _initialize_engine(self, engine: ExecutionEngine) -> None:
         super()._initialize_engine(engine)
-        self._state.decide_by(self._core)
+        self._state.decide_by(self._mode, self._options)
 
     def _cleanup(self) -> None:
         super()._cleanup()

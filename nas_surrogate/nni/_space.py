@@ -1,21 +1,29 @@
 """NNI's search space as flat parameters with Optuna's distributions, and back.
 
 A nested parameter is named by its path, as ``layer.kernel``, and a choice holds the
-:func:`choice_label` of each option. Optuna is imported on first use, as a tuner must start quickly.
+:func:`choice_label` of each option.
 """
 
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+
+from nas_surrogate._internal.checks import check_mapping
 from nas_surrogate.logs.nni_metrics import choice_label
-
-if TYPE_CHECKING:
-    from optuna.distributions import BaseDistribution
+from nas_surrogate.logs.trial import LoggedTrial
 
 # Each type, and what its _value lists.
 _TYPES = {
@@ -32,6 +40,63 @@ _TYPES = {
 }
 # Optuna has no unbounded distribution. So many sigmas either side hold 99.7% of a normal one.
 _N_SIGMAS = 3
+
+
+class FlatSpace:
+    """Every parameter of a search space, active or not, each with a name and a range of its own.
+
+    Where two options give one name different ranges, the second is ``layer.kernel (2)``.
+    Parameters of a type that only some tuner knows are left out.
+    """
+
+    def __init__(self, space: Mapping[str, Any]) -> None:
+        self._space = space
+        self._ranges: dict[str, list[BaseDistribution]] = {}
+        for name, spec in _specs(space):
+            with suppress(ValueError):
+                distribution = _distribution(name, spec)
+                if distribution not in self._ranges.setdefault(name, []):
+                    self._ranges[name].append(distribution)
+        self.distributions = {
+            self._name(name, one): one for name, ranges in self._ranges.items() for one in ranges
+        }
+
+    def nested(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """What a trial receives, from a value for each of the distributions."""
+        return draw_parameters(self._space, lambda name, one: params[self._name(name, one)])
+
+    def rename(self, trial: LoggedTrial, *, keeps_others: bool) -> LoggedTrial:
+        """The trial with these names and today's ranges, with or without its other parameters."""
+        params, distributions = {}, {}
+        for name, value in trial.params.items():
+            own = trial.distributions.get(name)
+            if (key := self._name(name, own)) in self.distributions or keeps_others:
+                params[key] = value
+                if (distribution := self.distributions.get(key, own)) is not None:
+                    distributions[key] = distribution
+        return dataclasses.replace(trial, params=params, distributions=distributions)
+
+    def _name(self, name: str, distribution: BaseDistribution | None) -> str:
+        later = self._ranges.get(name, [])[1:]
+        return f"{name} ({later.index(distribution) + 2})" if distribution in later else name
+
+
+def check_space(space: Any) -> None:
+    """Raise unless parameters can be drawn from it, whichever options are chosen."""
+    if not check_mapping("The search space", space):
+        raise ValueError("The search space is empty. Set searchSpace, or call update_search_space.")
+    for name, spec in _specs(space):
+        _distribution(name, spec)
+
+
+def _specs(space: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, spec in space.items():
+        is_typed = isinstance(spec, Mapping) and "_type" in spec
+        if is_typed or not prefix:
+            yield f"{prefix}{name}", spec
+        if is_typed and spec["_type"] == "choice" and isinstance(spec.get("_value"), Sequence):
+            for option in filter(_is_nested, spec["_value"]):
+                yield from _specs(option, f"{prefix}{name}.")
 
 
 def distributions_of(
@@ -97,8 +162,6 @@ def _n_values(spec: Mapping[str, Any]) -> float:
 
 
 def _distribution(name: str, spec: Any) -> BaseDistribution:
-    from optuna.distributions import CategoricalDistribution, IntDistribution
-
     if not isinstance(spec, Mapping) or spec.get("_type") not in _TYPES:
         raise ValueError(
             f"The search space's {name!r} needs a _value and a _type among {', '.join(_TYPES)}, "
@@ -121,8 +184,6 @@ def _distribution(name: str, spec: Any) -> BaseDistribution:
 
 
 def _float_distribution(spec: Mapping[str, Any]) -> BaseDistribution:
-    from optuna.distributions import FloatDistribution
-
     kind, values = spec["_type"], spec["_value"]
     is_log, q = "log" in kind, float(values[2]) if kind.startswith("q") else None
     low, high = float(values[0]), float(values[1])

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from nas_surrogate._internal.checks import check_count
+from nas_surrogate.limits.builder import ModelBuilder
 from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.limits.feasibility import FeasibilityResult, Miss, examine, nearest_miss
-from nas_surrogate.logs.nni_metrics import flatten, plain
+from nas_surrogate.logs.nni_metrics import plain
 from nas_surrogate.logs.nni_store import (
     Mode,
     StoredTrial,
@@ -27,8 +28,12 @@ from nas_surrogate.logs.nni_store import (
     write_trial,
 )
 from nas_surrogate.logs.record import decision_text
-from nas_surrogate.nni._core import DecisionCore
+from nas_surrogate.logs.trial import TrialLog
+from nas_surrogate.nni._core import DecisionCore, sign_of
 from nas_surrogate.nni._space import distributions_of
+from nas_surrogate.pruning.explanation import decision_table
+from nas_surrogate.pruning.options import Options, read_history, stored_history
+from nas_surrogate.pruning.policy import Sampling
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,6 +51,8 @@ class ExperimentState:
         lock: Held while trials are read or changed, since NNI calls from several threads.
         trials: Every proposal in order, whether or not it was trained.
         space: The search space, in the form of NNI's configs.
+        options: Those of the assessor or the gate. With None, only the limits have a say.
+        sampling: How the proposals are chosen, which tells whether one may be rejected.
         is_resumed: Whether it began with the trials of a trial store.
     """
 
@@ -54,12 +61,25 @@ class ExperimentState:
         self.trials: list[StoredTrial] = []
         self.space: Mapping[str, Any] = {}
         self.mode: Mode | None = None
+        self.options: Options | None = None
+        self.sampling: Sampling = "blind"
         self.is_resumed = False
+        self._history: Sequence[TrialLog] = ()
         self._store: Path | None = None
         self._next_number = 0
         self._core: DecisionCore | None = None
         self._logged: set[str] = set()
         self._snapshot: dict[str, Any] = {}
+
+    @property
+    def core(self) -> DecisionCore:
+        """The model of the trials so far. It is made anew after a change that it cannot follow."""
+        assert self.options is not None
+        if self._core is None:
+            options = self.options.with_history(self._history)
+            trials = [trial.as_logged() for trial in self.trials]
+            self._core = DecisionCore(options, self.mode, self.sampling, self.space, trials)
+        return self._core
 
     def snapshot(self) -> dict[str, Any]:
         """Its form in a pickle. It is always the same dict, so its owners still share it after."""
@@ -71,7 +91,9 @@ class ExperimentState:
                 mode=self.mode,
                 is_resumed=self.is_resumed,
                 store=self._store and str(self._store),
-                options=self._core and self._core.options,
+                options=self.options and self.options.arguments(),
+                sampling=self.sampling,
+                history=stored_history(self._history),
             )
         return self._snapshot
 
@@ -114,10 +136,22 @@ class ExperimentState:
             if is_new:
                 self._refresh()
 
-    def decide_by(self, core: DecisionCore) -> None:
-        """From now on the surrogates have a say, and not only the limits."""
-        self._core, self.mode = core, core.options["optimize_mode"]
-        self._refresh()
+    def decide_by(self, mode: Mode, options: Options) -> None:
+        """From now on the model has a say, and not only the limits."""
+        if self.sampling == "ours":
+            self._check_mode(mode)
+        self.mode, self.options, self._core = mode, options, None
+
+    def sample_by(self, sampling: Sampling) -> None:
+        """Note how the coming proposals are chosen."""
+        with self.lock:
+            self.sampling, self._core = sampling, None
+
+    def propose_by(self, mode: Mode, history: Sequence[TrialLog]) -> None:
+        """From now on the model chooses the proposals, with the assessor's options if any."""
+        self._check_mode(mode)
+        self.sampling, self._history = "ours", history
+        self.decide_by(mode, self.options or Options())
 
     def add(self, parameters: Mapping[str, Any]) -> StoredTrial:
         """A new trial, which counts once it is saved."""
@@ -131,41 +165,45 @@ class ExperimentState:
     def decide(self, trial: StoredTrial, outcome: str, reason: str) -> None:
         """Record and save a decision."""
         with self.lock:
-            trial.decision = decision_text(outcome, reason, trial.record.forecast)
+            trial.decision = decision_text(outcome, reason)
             if trial.is_turned_away:
                 trial.state = "failed" if outcome == "broken" else "pruned"
             self.save(trial)
-        if trial.is_turned_away or outcome == "stopped":
+        if trial.is_turned_away or outcome.endswith(("stopped", "rejected")):
             name = f"Trial {trial.trial_id}" if trial.trial_id else f"Proposal {trial.number}"
             logger.info("%s %s", name, trial.decision)
 
     def gate(self, trial: StoredTrial) -> None:
-        """Put a feasible proposal to the surrogates, if they have a say."""
-        if self._core is None:
+        """Put a feasible proposal to the model, if that has a say."""
+        if self.options is None:
             return
         with self.lock, self.surviving("judge a proposal, and keeps such proposals"):
             limits = [trial.reason.rstrip(".")] if trial.record.violations else []
+            # It was saved with its limits, but must not yet count among the gated.
+            waiting = dataclasses.replace(trial.record, gate=None)
+            self.core.tell(dataclasses.replace(trial.as_logged(), record=waiting))
+            verdict = self.core.policy.gate(self.core.trials[trial.number])
+            outcome = self._outcome_of(verdict.outcome)
             trial.record = dataclasses.replace(
-                trial.record, gate="passed", n_gated_params=len(flatten(trial.parameters))
+                trial.record, gate=outcome, forecast=verdict.forecast
             )
-            outcome, reason, forecast = self._core.gate(trial.as_logged())
-            trial.record = dataclasses.replace(trial.record, gate=outcome, forecast=forecast)
-            self.decide(trial, outcome, "; ".join([reason, *limits]))
+            self.decide(trial, outcome, "; ".join([verdict.reason, *limits]))
 
     def should_stop(self, trial: StoredTrial) -> bool:
         """Judge and save a trial whose curve has grown."""
-        assert self._core is not None
-        running = trial.as_logged()
-        reason = self._core.reason_to_stop(running) if trial.state != "complete" else None
         # Reports keep coming until NNI has ended the process. The first reason is the cause.
-        is_news = reason is not None and trial.outcome != "stopped"
-        if is_news or (trial.record.gate is None and len(trial.curve) == 1):
-            trial.record = dataclasses.replace(trial.record, forecast=self._core.forecast(running))
-        if reason is not None and is_news:
-            self.decide(trial, "stopped", reason)
-        else:
-            self.save(trial)
-        return reason is not None
+        if trial.state == "running" and not trial.outcome.endswith("stopped"):
+            self.core.tell(trial.as_logged())
+            policy, running = self.core.policy, self.core.trials[trial.number]
+            outcome, reason, forecast = policy.stop(running)
+            if outcome == "stopped" or (trial.record.gate is None and len(trial.curve) == 1):
+                forecast = forecast or policy.forecast(running)
+                trial.record = dataclasses.replace(trial.record, forecast=forecast)
+            if outcome == "stopped":
+                self.decide(trial, self._outcome_of(outcome), reason)
+                return trial.outcome == "stopped"
+        self.save(trial)
+        return trial.outcome == "stopped" and trial.state != "complete"
 
     def end(self, trial: StoredTrial, *, success: bool) -> None:
         """Note that a trial is over. NNI may say so more than once, and before its last reports."""
@@ -175,7 +213,7 @@ class ExperimentState:
                 trial.state = "complete" if success else "failed"
             else:
                 # A quick trial may finish before it is killed, and a killed one may exit with 0.
-                n_steps = self._core.n_steps() if self._core else None
+                n_steps = self.core.policy.model.timeline.n_steps if self.options else None
                 is_whole = success and n_steps is not None and len(trial.curve) >= n_steps
                 trial.state = "complete" if is_whole else "pruned"
             self.save(trial)
@@ -186,7 +224,10 @@ class ExperimentState:
             trial.optimize_mode = self.mode
             if self._core is not None:
                 with self.surviving("learn from a trial"):
-                    self._core.tell(trial.as_logged())
+                    if self._core.can_hear(logged := trial.as_logged()):
+                        self._core.tell(logged)
+                    else:
+                        self._core = None
             self._write(trial)
 
     def mention_untrained(self) -> None:
@@ -212,6 +253,17 @@ class ExperimentState:
             self._logged.add(topic)
             logger.warning(message)
 
+    def _check_mode(self, mode: Mode) -> None:
+        if self.mode not in (None, mode):
+            raise ValueError(
+                f"The tuner and the assessor share one model, but one is set to {self.mode} and "
+                f"the other to {mode}. Give both the same optimize_mode."
+            )
+
+    def _outcome_of(self, verdict: str) -> str:
+        is_dry = self.options is not None and self.options.dry_run
+        return f"would be {verdict}" if is_dry and verdict != "passed" else verdict
+
     def _write(self, trial: StoredTrial) -> None:
         if self._store is not None:
             with self.surviving(f"save a decision in {self._store}"):
@@ -219,7 +271,9 @@ class ExperimentState:
 
     def _load(self, snapshot: Mapping[str, Any]) -> None:
         self.space, self.mode = snapshot["space"], snapshot["mode"]
-        self._core = DecisionCore(**snapshot["options"]) if snapshot["options"] else None
+        self.sampling, self._history = snapshot["sampling"], read_history(snapshot["history"])
+        if snapshot["options"] is not None:
+            self.options = Options.from_arguments(**snapshot["options"])
         self.restore(map(StoredTrial.from_json, snapshot["trials"]))
         # Only now, as the store may have moved on since.
         self._store = Path(snapshot["store"]) if snapshot["store"] else None
@@ -229,8 +283,7 @@ class ExperimentState:
         for trial in self.trials:
             if not trial.distributions:
                 self._find_distributions(trial)
-        if self._core is not None:
-            self._core.reset(trial.as_logged() for trial in self.trials)
+        self._core = None
 
     def _find_distributions(self, trial: StoredTrial) -> None:
         with self.surviving("place the parameters in the search space"):
@@ -271,6 +324,10 @@ class ConstraintChecker:
         checker = cls.__new__(cls)
         vars(checker).update(snapshot, futile=state.numbered(snapshot["futile"]))
         return checker
+
+    def builder(self, build_model: Callable[[Any], Any] | None) -> ModelBuilder | None:
+        """What tries out candidates against the same limits, and records nothing."""
+        return ModelBuilder.of(build_model, self._input_shape, self.constraints)
 
     @property
     def is_hopeless(self) -> bool:
@@ -368,7 +425,7 @@ def explain(experiment: Any) -> pd.DataFrame:
     with state.lock:
         stored = list(state.trials)
         trials = [trial.as_logged() for trial in stored]
-    table = DecisionCore.table(trials, stored[-1].optimize_mode if stored else None)
+    table = decision_table(trials, sign_of(stored[-1].optimize_mode if stored else None))
     table["trial_id"] = [trial.trial_id for trial in stored]
     table["parameters"] = np.array([dict(trial.parameters) for trial in stored], dtype=object)
     return table

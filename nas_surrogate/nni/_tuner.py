@@ -1,4 +1,4 @@
-"""The tuner that checks and gates another tuner's proposals."""
+"""What both our tuners do with a proposal and its trial, and the one that wraps another tuner."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import math
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import nni
 from nni.tuner import Tuner
@@ -17,12 +17,13 @@ from nni.tuner import Tuner
 from nas_surrogate._internal.checks import check_choice
 from nas_surrogate.logs.nni_metrics import sample_of, value_of
 from nas_surrogate.logs.nni_store import MODES, Mode, StoredTrial
-from nas_surrogate.nni._config import read_builder, read_constraints, read_shape, read_tuner
+from nas_surrogate.nni._config import read_constraints, read_function, read_shape, read_tuner
 from nas_surrogate.nni._core import sign_of
 from nas_surrogate.nni._dispatcher import DispatcherState
 from nas_surrogate.nni._first_release import upgraded
 from nas_surrogate.nni._space import n_points
 from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, logger
+from nas_surrogate.pruning.policy import Sampling
 
 if TYPE_CHECKING:
     from nas_surrogate.nni._assessor import SurrogateAssessor
@@ -31,7 +32,10 @@ if TYPE_CHECKING:
 _FIRST_SPARE_ID = 1_000_000_000
 # A finite grid is followed to its end, unless that would take hours with nothing feasible.
 _LONGEST_GRID = 10_000
+# Their proposals come sorted, so those which miss a limit come together.
 _IN_ORDER = ("GridSearchTuner", "BatchTuner")
+# These rank a trial that ends without a result as the worst, so no rejection can be kept from them.
+_RANKING_FAILURES = ("PBTTuner", "PPOTuner")
 
 
 class _GaveUp(nni.NoMoreTrialError):
@@ -42,12 +46,86 @@ class _GaveUp(nni.NoMoreTrialError):
         self.args = (message,)  # NNI puts the error itself there, so that its repr never ends.
 
 
-class GatedTuner(Tuner):
+class CheckingTuner(Tuner):
+    """Sends out only models that meet the limits, and notes how their trials end."""
+
+    def __init__(
+        self,
+        build_model: Callable[[Any], Any] | str | None,
+        input_shape: Sequence[int] | None,
+        constraints: Any,
+        max_infeasible: int,
+        assessor: SurrogateAssessor | None,
+    ) -> None:
+        super().__init__()
+        if assessor is not None and not hasattr(assessor, "_state"):
+            raise TypeError(f"assessor must be a SurrogateAssessor, but got {assessor!r}.")
+        self._state: DispatcherState = (
+            assessor._state
+            if assessor
+            else DispatcherState.join(self.get_checkpoint_path(), "tuner")
+        )
+        if (folder := self._state.code_folder) is not None:
+            sys.path.append(str(folder))
+        limits = read_constraints(constraints, self._state.locate)
+        self._checker = ConstraintChecker(limits, read_shape(input_shape), max_infeasible)
+        self._checker.recall(self._state.trials)
+        self._build_model = build_model
+        self._load_builder()
+
+    def __getstate__(self) -> dict[str, Any]:
+        parts = {"_state": self._state.snapshot(), "_checker": self._checker.snapshot()}
+        return {**vars(self), **parts, "_build": None}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self.__dict__.update(pickled)
+        self._state = DispatcherState.from_snapshot(pickled["_state"])
+        self._checker = ConstraintChecker.from_snapshot(pickled["_checker"], self._state)
+        self._load_builder()
+
+    def _load_builder(self) -> None:
+        self._build = read_function("build_model", self._build_model)
+
+    def _judged(self, parameters: Any) -> StoredTrial:
+        """Record a proposal, hold it to the limits, and put it to the gate."""
+        trial = self._state.add(sample_of(parameters))
+        # A copy, since a builder may well pop what it uses.
+        if self._checker.admits(self._state, trial, lambda: self._build(copy.deepcopy(parameters))):
+            self._state.gate(trial)
+        return trial
+
+    def _give_up(self) -> NoReturn:
+        message = self._checker.why_it_stops()
+        self._checker.futile = []  # Asked again, perhaps with a new search space, it tries anew.
+        logger.error(message)
+        raise _GaveUp(message)
+
+    def _note_result(self, parameter_id: int, value: Any, trial_id: object) -> None:
+        with self._state.lock, self._state.surviving("learn from a trial"):
+            self._state.read_reports()
+            if (trial := self._state.proposals.get(parameter_id)) is not None:
+                if trial.trial_id is None and trial_id:
+                    self._state.name(trial, str(trial_id))
+                trial.result = value_of(value)
+                self._state.end(trial, success=True)
+
+    def _note_end(self, parameter_id: int, success: bool) -> int:
+        """Returns the id of the parameters that the trial really ran with."""
+        with self._state.surviving("read the experiment's database"):
+            parameter_id = self._state.received_id(parameter_id)
+        with self._state.lock, self._state.surviving("learn from a trial"):
+            self._state.read_reports()
+            if (trial := self._state.proposals.get(parameter_id)) is not None:
+                self._state.end(trial, success=success)
+        return parameter_id
+
+
+class GatedTuner(CheckingTuner):
     """Asks another tuner until it proposes a model that is worth a trial.
 
     Alone it enforces the limits. Beside a :class:`SurrogateAssessor` it also rejects unpromising
-    proposals, by that assessor's settings. The inner tuner is told of each rejection, and none
-    counts towards ``maxTrialNumber``.
+    proposals, by that assessor's settings. The inner tuner gets a poor result for a model that
+    breaks a limit, and none for an unpromising one. Neither counts towards ``maxTrialNumber``.
 
     Args:
         tuner: A tuner, a name such as ``"TPE"``, or a mapping as under ``tuner:`` in a config.
@@ -83,23 +161,10 @@ class GatedTuner(Tuner):
         max_infeasible: int = 200,
         assessor: SurrogateAssessor | None = None,
     ) -> None:
-        super().__init__()
         if optimize_mode is not None:
             check_choice("optimize_mode", optimize_mode, MODES)
-        if assessor is not None and not hasattr(assessor, "_state"):
-            raise TypeError(f"assessor must be a SurrogateAssessor, but got {assessor!r}.")
-        self._state: DispatcherState = (
-            assessor._state
-            if assessor
-            else DispatcherState.join(self.get_checkpoint_path(), "tuner")
-        )
-        if (folder := self._state.code_folder) is not None:
-            sys.path.append(str(folder))
-        limits = read_constraints(constraints, self._state.locate)
-        self._checker = ConstraintChecker(limits, read_shape(input_shape), max_infeasible)
-        self._checker.recall(self._state.trials)
-        self._build_model, self._build = build_model, read_builder(build_model)
-        inner = read_tuner(tuner, optimize_mode, folder)
+        super().__init__(build_model, input_shape, constraints, max_infeasible, assessor)
+        inner = read_tuner(tuner, optimize_mode, self._state.code_folder)
         self._inner = InnerTuner(inner, self._state, optimize_mode)
         self._state.mode = self._state.mode or self._inner.mode
         self._n_points = math.inf
@@ -111,16 +176,13 @@ class GatedTuner(Tuner):
         self._serving_threads: set[int] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        parts = {name: getattr(self, name).snapshot() for name in ("_state", "_checker", "_inner")}
-        return {**vars(self), **parts, "_build": None, "_serving_threads": set()}
+        own = {"_inner": self._inner.snapshot(), "_serving_threads": set()}
+        return {**super().__getstate__(), **own}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         pickled = upgraded(pickled)
-        self.__dict__.update(pickled)
-        self._state = DispatcherState.from_snapshot(pickled["_state"])
-        self._checker = ConstraintChecker.from_snapshot(pickled["_checker"], self._state)
+        super().__setstate__(pickled)
         self._inner = InnerTuner.from_snapshot(pickled["_inner"], self._state)
-        self._build = read_builder(self._build_model)
 
     def update_search_space(self, search_space: Mapping[str, Any]) -> None:
         """Pass the search space on."""
@@ -128,7 +190,8 @@ class GatedTuner(Tuner):
         self._state.set_space(search_space)
         with self._state.surviving("count the search space"):
             self._n_points = n_points(search_space) if search_space else math.inf
-        if self._inner.goes_in_order and self._n_points < math.inf:
+            self._state.sample_by(self._sampling())
+        if self._inner.is_one_of(_IN_ORDER) and self._n_points < math.inf:
             n_ordered = int(min(self._n_points, _LONGEST_GRID))
             self._checker.n_expected = max(self._checker.n_expected, n_ordered)
         if self._inner.mode not in (None, self._state.mode):
@@ -167,23 +230,15 @@ class GatedTuner(Tuner):
         self, parameter_id: int, parameters: Any, value: Any, **kwargs: Any
     ) -> None:
         """Learn from the result, and pass it on."""
-        with self._state.lock, self._state.surviving("learn from a trial"):
-            if (trial := self._state.proposals.get(parameter_id)) is not None:
-                if trial.trial_id is None and kwargs.get("trial_job_id"):
-                    self._state.name(trial, str(kwargs["trial_job_id"]))
-                trial.result = value_of(value)
-                self._state.end(trial, success=True)
+        self._note_result(parameter_id, value, kwargs.get("trial_job_id"))
         with self._serving():
             inner_id = self._inner_ids.get(parameter_id, parameter_id)
             self._inner.result(inner_id, parameters, value, **kwargs)
 
     def trial_end(self, parameter_id: int, success: bool, **kwargs: Any) -> None:
         """Pass the end on, with its last report as the result if our assessor stopped the trial."""
-        with self._state.surviving("read the experiment's database"):
-            parameter_id = self._state.received_id(parameter_id)
-        if (trial := self._state.proposals.get(parameter_id)) is not None:
-            with self._state.surviving("learn from a trial"):
-                self._state.end(trial, success=success)
+        parameter_id = self._note_end(parameter_id, success)
+        trial = self._state.proposals.get(parameter_id)
         with self._serving():
             self._inner.end(self._inner_ids.get(parameter_id, parameter_id), success, trial)
 
@@ -226,10 +281,14 @@ class GatedTuner(Tuner):
             if self._passes(inner_id, parameters):
                 return parameters
             inner_id = self._spare_id()
-        message = checker.why_it_stops()
-        checker.futile = []  # Asked again, perhaps with a new search space, it tries anew.
-        logger.error(message)
-        raise _GaveUp(message)
+        self._give_up()
+
+    def _sampling(self) -> Sampling:
+        """A rejection that costs no trial, and that the inner tuner never sees, misleads nobody."""
+        if self._inner.is_one_of(_RANKING_FAILURES):
+            return "adaptive"
+        has_trials_for_all = self._state.length >= self._n_points
+        return "exhaustive" if self._inner.is_one_of(_IN_ORDER) and has_trials_for_all else "blind"
 
     def _spare_id(self) -> int:
         with self._state.lock:
@@ -237,11 +296,8 @@ class GatedTuner(Tuner):
             return self._last_spare_id
 
     def _passes(self, inner_id: int, parameters: Any) -> bool:
-        trial = self._state.add(sample_of(parameters))
+        trial = self._judged(parameters)
         self._inner.note(trial, parameters)
-        # A copy, since a builder may well pop what it uses.
-        if self._checker.admits(self._state, trial, lambda: self._build(copy.deepcopy(parameters))):
-            self._state.gate(trial)
         if trial.is_turned_away:
             self._inner.end(inner_id, False, trial)
             return False
@@ -316,10 +372,9 @@ class InnerTuner:
         vars(inner).update(snapshot, _untaught=untaught, _state=state, _lock=threading.RLock())
         return inner
 
-    @property
-    def goes_in_order(self) -> bool:
-        """Whether its proposals come sorted, so that those which miss a limit come together."""
-        return any(kind.__name__ in _IN_ORDER for kind in type(self.tuner).__mro__)
+    def is_one_of(self, names: Container[str]) -> bool:
+        """Whether the tuner derives from a class with one of these names."""
+        return any(kind.__name__ in names for kind in type(self.tuner).__mro__)
 
     def note(self, trial: StoredTrial, parameters: Any) -> None:
         """Keep a proposal as it was made, since a stored trial holds only what JSON can."""
@@ -356,7 +411,7 @@ class InnerTuner:
             self._answered.add(parameter_id)
 
     def end(self, parameter_id: int, success: bool, trial: StoredTrial | None) -> None:
-        """Pass an end on. One that we caused comes with a value, or TPE would learn nothing."""
+        """Pass an end on. A miss or a stop comes with a value, or TPE would learn nothing."""
         with self._lock:
             if trial is None:
                 return self.call("trial_end", parameter_id, success)
@@ -405,7 +460,9 @@ class InnerTuner:
 
 
 def _needs_feedback(trial: StoredTrial) -> bool:
-    return trial.is_turned_away or (trial.outcome == "stopped" and trial.state == "pruned")
+    """An unpromising proposal gets none, or the tuner would shun its neighbours on our guess."""
+    is_stopped = trial.outcome == "stopped" and trial.state == "pruned"
+    return is_stopped or trial.outcome in ("infeasible", "broken")
 
 
 def _outcome_value(trial: StoredTrial) -> float | None:

@@ -1,15 +1,17 @@
-"""Gate and prune the trials of an Optuna study."""
+"""Propose, gate and prune the trials of an Optuna study."""
 
 from nas_surrogate.optuna._callbacks import MaxTrainedTrials, constraints_func
 from nas_surrogate.optuna._explain import explain
 from nas_surrogate.optuna._gate import Decision, gate
 from nas_surrogate.optuna._plots import plot_forecasts, plot_savings
 from nas_surrogate.optuna._pruner import SurrogatePruner
+from nas_surrogate.optuna._sampler import SurrogateSampler
 
 __all__ = [
     "Decision",
     "MaxTrainedTrials",
     "SurrogatePruner",
+    "SurrogateSampler",
     "constraints_func",
     "explain",
     "gate",

@@ -1,39 +1,92 @@
-"""Everything that differs between Optuna 4 and 5, or that its public API does not offer."""
+"""Everything that differs between Optuna 4 and 5, or that its public API does not offer.
+
+If a private name has moved, each function warns once and does without it.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import ParamSpec, TypeVar
 
 from optuna import Study, Trial
-from optuna.storages import GrpcStorageProxy
+from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
 HAS_TRIAL_CONSTRAINTS = hasattr(Trial, "set_constraint")
+_PREFIX = "constraints:ns_"
 
 
+def _private(lost: str, fallback: _T) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
+    def decorate(function: Callable[_P, _T]) -> Callable[_P, _T]:
+        @functools.cache
+        def warn() -> None:
+            message = f"With this release of Optuna, nas-surrogate cannot {lost}. Upgrade it."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+        @functools.wraps(function)
+        def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+            try:
+                return function(*args, **kwargs)
+            except AttributeError:
+                warn()
+                return fallback
+
+        return guarded
+
+    return decorate
+
+
+@_private("save the reasons for its decisions", None)
 def set_user_attr(study: Study, trial: FrozenTrial, key: str, value: str) -> None:
-    """Save an attribute from inside ``prune()``, which is handed only a copy of the trial."""
+    """Save an attribute from a pruner or a sampler, which are handed only a copy of the trial."""
     study._storage.set_trial_user_attr(trial._trial_id, key, value)
     # The live trial shares this dict, so its user_attrs show the attribute too.
     trial.user_attrs[key] = value
 
 
-def set_constraint(trial: Trial, key: str, value: float) -> None:
-    """Tell the sampler of a violation. Optuna 4 asks for it later, through ``constraints_func``."""
-    # A retried trial starts with the constraints of the one that failed.
-    if HAS_TRIAL_CONSTRAINTS and f"constraints:{key}" not in _system_attrs(trial):
-        trial.set_constraint(key, value)
+@_private("tell the sampler which trials break a limit", None)
+def set_constraints(study: Study, trial: FrozenTrial, violations: Mapping[str, float]) -> None:
+    """Store a trial's violations of our limits. Optuna 4 asks for them by ``constraints_func``.
+
+    ``Trial.set_constraint`` will not do: it writes once, and a retried trial starts with the
+    constraints of the one that failed.
+    """
+    if HAS_TRIAL_CONSTRAINTS:
+        for name, value in {**dict.fromkeys(constraint_names(trial), 0.0), **violations}.items():
+            if trial.system_attrs.get(_PREFIX + name) != value:
+                study._storage.set_trial_system_attr(trial._trial_id, _PREFIX + name, value)
 
 
-def was_queued(trial: Trial) -> bool:
-    """Whether the trial was enqueued or is a retry, and so may hold another's attributes."""
-    return not _system_attrs(trial).keys().isdisjoint(("fixed_params", "failed_trial"))
+@_private("keep a trial that breaks a limit from being the best", None)
+def set_constraint_list(study: Study, trial: FrozenTrial, violations: Mapping[str, float]) -> None:
+    """Under Optuna 4, do what its samplers do with the result of ``constraints_func``."""
+    if not HAS_TRIAL_CONSTRAINTS:
+        study._storage.set_trial_system_attr(trial._trial_id, "constraints", [*violations.values()])
 
 
-def _system_attrs(trial: Trial) -> dict[str, Any]:
-    return trial._cached_frozen_trial.system_attrs
+def constraint_names(trial: FrozenTrial) -> list[str]:
+    """The names of our limits among the constraints that Optuna holds for a trial."""
+    return [key.removeprefix(_PREFIX) for key in trial.system_attrs if key.startswith(_PREFIX)]
 
 
-def loses_order(study: Study) -> bool:
-    """Whether the storage gives a trial's parameters back in any order, as protobuf's maps do."""
-    return isinstance(study._storage, GrpcStorageProxy)
+@_private("see that a trial was enqueued or retried", None)
+def stored_copy(trial: Trial) -> FrozenTrial | None:
+    """A live trial as its storage has it."""
+    return trial.study._storage.get_trial(trial._trial_id)
+
+
+def whole_study(study: Study) -> Study:
+    """The study itself, where ``HyperbandPruner`` shows a sampler only one bracket of it."""
+    return getattr(study, "_study", study)
+
+
+def ignores_pruned_trials(sampler: BaseSampler) -> bool:
+    """Whether it is a ``CmaEsSampler`` whose generations wait for trials that complete."""
+    return type(sampler).__name__ == "CmaEsSampler" and not getattr(
+        sampler, "_consider_pruned_trials", True
+    )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from optuna import Study
 
-from nas_surrogate._internal.extras import import_extra
+from nas_surrogate._internal.imports import import_extra
 from nas_surrogate.optuna._explain import explain
 
 if TYPE_CHECKING:

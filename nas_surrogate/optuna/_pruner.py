@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import os
+import logging
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,41 +12,48 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from optuna import Study
+from optuna.logging import get_logger
 from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial, TrialState
 
-from nas_surrogate.logs.record import (
-    DECISION_KEY,
-    PRUNER_KEY,
-    RECORD_KEY,
-    Record,
-    decision_text,
-)
-from nas_surrogate.optuna._compat import set_user_attr
-from nas_surrogate.optuna._mirror import Mirror
-from nas_surrogate.pruning.settings import Settings
-from nas_surrogate.surrogates.base import Surrogate
+from nas_surrogate.logs.record import DECISION_KEY, PRUNER_KEY, RECORD_KEY, decision_text
+from nas_surrogate.optuna._cache import TrialCache
+from nas_surrogate.optuna._compat import ignores_pruned_trials, set_user_attr
+from nas_surrogate.pruning.options import Mode, Options, SurrogateLike
+from nas_surrogate.pruning.timeline import Alignment
+
+# Under Optuna's own logger, so that a reason shows beside its "Trial 3 pruned."
+_trial_logger = get_logger("optuna.nas_surrogate")
+_logger = logging.getLogger("nas_surrogate")
 
 
 class SurrogatePruner(BasePruner):
-    """Stops trials from their curves, and lets :func:`gate` reject them before they train.
+    """Stops trials that promise too little, and lets :func:`gate` reject some before they train.
 
-    It starts from a prior, learns from the study's own trials, and drops a prior that ranks them
-    badly. All its state is in the study's storage, so a study can be resumed or shared by workers.
+    One model of the study's learning curves forecasts where each trial will end. It starts from a
+    prior, which the study's own trials overrule. All its state is in the study's storage, so a
+    study can be resumed or shared by workers.
 
     Args:
-        surrogate: The prior: a built-in name, a path, or what ``nas_surrogate.load`` returns.
-            By default it is ``"lemur-prior"``.
+        surrogate: The prior: a built-in name, a path, what ``nas_surrogate.load`` returns, or
+            ``"none"``. The default knows what model size and the usual hyperparameters do.
         max_steps: The number of reports that a full trial makes. If it is omitted, nothing is
             stopped until a trial has finished and shown it.
         max_reject_rate: The highest share of feasible trials that the gate may reject. Rejected
             trials use up ``n_trials``, so pair a high value with :class:`MaxTrainedTrials`.
-        seed: Picks the few doubtful trials that are let through as a check.
+        seed: Has no effect, since no decision is left to chance.
         finish_by: One of this many first trials is sure to run to the end. By default it is 5, and
-            more at a higher ``max_reject_rate``: 30 at 0.95. With 1, the first trial does. In a
-            longer study, 30 saves about a full run, since a better trial can be chosen.
-        columns: Tells the surrogate where its inputs are, if your names are unusual or a value is
-            fixed: ``{"lr": "step_size", "batch": 128}``.
+            more at a higher ``max_reject_rate``. In safe mode the first trial does anyway.
+        columns: Says which parameter is which, if your names are unusual or a value is fixed:
+            ``{"lr": "step_size", "batch": 128, "optimizer": "adamw"}``.
+        mode: ``"safe"`` is for a fixed number of trials, and keeps those that might still win.
+            ``"fast"`` is for a fixed number of epochs or hours, and moves on sooner.
+        n_warmup_steps: No trial is stopped at a step below this, as in Optuna's pruners.
+        dry_run: Decide and record, but neither stop nor reject. Limits are still enforced.
+        history: Earlier searches to learn from: a study, a storage, an NNI experiment, a table or
+            a list of them. Each is weighed by how well it predicts this one.
+        align: Compare curves at the same ``"step"``, or after the same number of ``"report"``s.
+            By default it is by step, unless the steps seem to count batches of different sizes.
 
     Example:
         >>> import optuna
@@ -64,66 +71,102 @@ class SurrogatePruner(BasePruner):
         'COMPLETE'
     """
 
-    _has_warned: bool
-
     def __init__(
         self,
-        surrogate: Surrogate | str | os.PathLike[str] | None = None,
+        surrogate: SurrogateLike = None,
         *,
         max_steps: int | None = None,
         max_reject_rate: float = 0.7,
         seed: int = 0,
         finish_by: int | None = None,
         columns: Mapping[str, str | float] | None = None,
+        mode: Mode = "safe",
+        n_warmup_steps: int = 0,
+        dry_run: bool = False,
+        history: Any = None,
+        align: Alignment = "auto",
     ) -> None:
-        settings = Settings.from_options(
-            surrogate,
-            max_steps=max_steps,
-            max_reject_rate=max_reject_rate,
-            seed=seed,
-            finish_by=finish_by,
-            columns=columns,
+        self._start(
+            Options.from_arguments(
+                surrogate,
+                max_steps=max_steps,
+                max_reject_rate=max_reject_rate,
+                seed=seed,
+                finish_by=finish_by,
+                columns=columns,
+                mode=mode,
+                n_warmup_steps=n_warmup_steps,
+                dry_run=dry_run,
+                history=history,
+                align=align,
+            )
         )
-        self.__setstate__({"_settings": settings})
+
+    def _start(self, options: Options) -> None:
+        self._options = options
+        self._lock = threading.Lock()
+        self._caches: WeakKeyDictionary[Study, TrialCache] = WeakKeyDictionary()
+        self._has_warned = False
 
     def prune(self, study: Study, trial: FrozenTrial) -> bool:
         """Whether to stop the trial now. The reason is saved with it."""
         is_stopped = False
         if not trial.intermediate_values:
             return is_stopped
-        with self._consulting(study, trial.number) as mirror:
-            if mirror is None:
-                return is_stopped
-            record = Record.from_attrs(trial.user_attrs)
-            running = mirror.read(trial, record)
-            verdict = mirror.judge.stop(running)
-            # A trial that has not met the gate gets its forecast with its first report.
-            is_new = RECORD_KEY not in trial.user_attrs
-            if (verdict or is_new) and trial.state == TrialState.RUNNING:
-                record = dataclasses.replace(record, forecast=mirror.judge.forecast(running))
-                set_user_attr(study, trial, RECORD_KEY, record.to_text())
-                if verdict:
-                    text = decision_text(*verdict, record.forecast)
-                    set_user_attr(study, trial, DECISION_KEY, text)
-            is_stopped = verdict is not None
+        with self._consulting(study) as cache:
+            if cache is not None:
+                is_stopped = self._decide(cache, study, trial) and not self._options.dry_run
+        return is_stopped
+
+    def _decide(self, cache: TrialCache, study: Study, frozen: FrozenTrial) -> bool:
+        policy, is_live = cache.policy, frozen.state == TrialState.RUNNING
+        is_new = is_live and RECORD_KEY not in frozen.user_attrs
+        if is_new and hasattr(study.sampler, "_record_model"):
+            study.sampler._record_model(study, frozen)
+            cache.refresh(study)
+        trial = policy.model.running.get(frozen.number) or cache.read(frozen)
+        if trial.decision.startswith("would be"):
+            return False
+        outcome, reason, forecast = policy.stop(trial)
+        is_stopped = outcome == "stopped"
+        # A trial that has not met the gate gets its forecast with its first report.
+        if is_new or (is_live and is_stopped):
+            record = dataclasses.replace(trial.record, forecast=forecast or policy.forecast(trial))
+            set_user_attr(study, frozen, RECORD_KEY, record.to_text())
+        if is_live and is_stopped:
+            text = decision_text("would be stopped" if self._options.dry_run else outcome, reason)
+            set_user_attr(study, frozen, DECISION_KEY, text)
+            _trial_logger.info("Trial %d %s", frozen.number, text)
         return is_stopped
 
     @contextmanager
-    def _consulting(self, study: Study, number: int) -> Iterator[Mirror | None]:
-        """Hold the study's up-to-date mirror. A fault in here or in the block ends no search."""
-        with self._lock:
-            if study not in self._mirrors:
-                self._mirrors[study] = Mirror(study, self._settings)
-                if study.user_attrs.get(PRUNER_KEY) != repr(self):
-                    study.set_user_attr(PRUNER_KEY, repr(self))
-            mirror = self._mirrors[study]
-        with mirror.lock:
+    def _consulting(self, study: Study) -> Iterator[TrialCache | None]:
+        """Hold the study's up-to-date model. A fault in here or in the block ends no search."""
+        cache = None
+        with self._surviving(), self._lock:
+            cache = self._cache_of(study)
+        with cache.lock if cache else self._lock:
             is_fresh = False
             with self._surviving():
-                mirror.refresh(study, number)
-                is_fresh = True
+                if cache is not None:
+                    cache.refresh(study)
+                    is_fresh = True
             with self._surviving():
-                yield mirror if is_fresh else None
+                yield cache if is_fresh else None
+
+    def _cache_of(self, study: Study) -> TrialCache:
+        sampler = study.sampler
+        if study not in self._caches or self._caches[study].sampler is not sampler:
+            options = self._options.with_history(getattr(sampler, "_history", ()))
+            self._caches[study] = TrialCache(study, options, getattr(sampler, "_build", None))
+            if study.pruner is self and study.user_attrs.get(PRUNER_KEY) != repr(self):
+                study.set_user_attr(PRUNER_KEY, repr(self))
+            if ignores_pruned_trials(sampler):
+                _logger.warning(
+                    "CmaEsSampler waits for completed trials, and few complete under "
+                    "SurrogatePruner. Give it consider_pruned_trials=True."
+                )
+        return self._caches[study]
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:
@@ -133,28 +176,23 @@ class SurrogatePruner(BasePruner):
             if not self._has_warned:
                 self._has_warned = True
                 warnings.warn(
-                    f"SurrogatePruner could not decide, and keeps such trials: {error!r}",
+                    f"nas-surrogate could not decide, and lets the search go on: {error!r}",
                     RuntimeWarning,
                     stacklevel=2,
                 )
 
     def __repr__(self) -> str:
-        settings = self._settings
-        names = [repr(surrogate.card.name) for surrogate in settings.surrogates[:1]]
-        options = [
-            f"{name}={getattr(settings, name)!r}"
-            for name in ("max_steps", "max_reject_rate", "seed", "finish_by", "columns")
-            if getattr(settings, name) not in (None, {})
-        ]
-        return f"SurrogatePruner({', '.join(names + options)})"
+        return f"SurrogatePruner({self._options.describe()})"
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("_lock", "_mirrors", "_has_warned")
-        return {name: value for name, value in vars(self).items() if name not in transient}
+        # The rest belongs to a subclass.
+        own = ("_options", "_lock", "_caches", "_has_warned")
+        rest = {name: value for name, value in vars(self).items() if name not in own}
+        return {**rest, "_arguments": self._options.arguments()}
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_settings" in state:
+            self._start(Options.from_first_release(state.pop("_settings")))
+        else:
+            self._start(Options.from_arguments(**state.pop("_arguments")))
         vars(self).update(state)
-        self._settings: Settings = state["_settings"]
-        self._lock = threading.Lock()
-        self._mirrors: WeakKeyDictionary[Study, Mirror] = WeakKeyDictionary()
-        self._has_warned = False

@@ -15,8 +15,6 @@ from optuna.pruners import (
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial
 
-from nas_surrogate.pruning.trial import as_score
-
 PEERS = ("none", "median", "halving", "hyperband", "best-tenth")
 
 
@@ -29,12 +27,12 @@ class BestTenthPruner(BasePruner):
         [(step, value)] = trial.intermediate_values.items()
         sign = 1 if study.direction == StudyDirection.MAXIMIZE else -1
         firsts = [
-            as_score(other.intermediate_values[step], sign)
+            sign * other.intermediate_values[step]
             for other in study.get_trials(deepcopy=False)
             if step in other.intermediate_values
         ]
-        own = as_score(value, sign)
-        return sum(first > own for first in firsts) >= math.ceil(len(firsts) / 10)
+        own = sign * value if math.isfinite(value) else -math.inf
+        return sum(own < first < math.inf for first in firsts) >= math.ceil(len(firsts) / 10)
 
 
 def make_peer(name: str, n_steps: int) -> BasePruner:

@@ -12,6 +12,8 @@ from typing import Any, Literal
 import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
+from nas_surrogate.features import Features
+
 MIN_RUNS = 10
 
 
@@ -105,3 +107,24 @@ def infer_distributions(runs: Sequence[Run]) -> dict[str, BaseDistribution]:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 distributions[name] = CategoricalDistribution(choices)
     return distributions
+
+
+def features_of(run: Run) -> Features | None:
+    """The inverse of ``Features.columns()``, for a row that may lack some of them."""
+    if not run.features:
+        return None
+    counts = {name: int(value) for name, value in run.features.items()}
+    shape = tuple(counts.get(name, 0) for name in ("channels", "height", "width"))
+    return Features(
+        params=counts["nn_total_params"],
+        macs=counts["true_macs"],
+        layers=counts.get("leaf_layers", 0),
+        depth=counts.get("depth", 0),
+        lemur={name: count for name, count in counts.items() if name.startswith("nn_")},
+        input_shape=shape if all(shape) else None,
+        conv_count=counts.get("conv_count", 0),
+        depthwise_conv_count=counts.get("depthwise_conv_count", 0),
+        linear_count=counts.get("linear_count", 0),
+        norm_count=counts.get("norm_count", 0),
+        activation_elements=counts.get("activation_elements", 0),
+    )

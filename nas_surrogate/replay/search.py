@@ -1,4 +1,4 @@
-"""One simulated search: runs drawn from a pool and offered to a real Optuna study."""
+"""Pruners compared on runs drawn at random from a pool, and offered to a real Optuna study."""
 
 from __future__ import annotations
 
@@ -11,12 +11,11 @@ import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.pruners import BasePruner
-from optuna.samplers import BaseSampler
+from optuna.samplers import RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from nas_surrogate.features import Features
 from nas_surrogate.optuna import SurrogatePruner, gate
-from nas_surrogate.replay.pool import Pool, Run
+from nas_surrogate.replay.pool import Pool, Run, features_of
 
 MAX_FULL_RUNS = 100
 
@@ -53,21 +52,12 @@ class Search:
     improvements: list[tuple[int, float, float]]
 
 
-class _GivenParams(BaseSampler):
+class _GivenParams(RandomSampler):
     """Proposes the parameters of the run that was drawn."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.params: Mapping[str, Any] = {}
-
-    def infer_relative_search_space(
-        self, study: optuna.Study, trial: FrozenTrial
-    ) -> dict[str, Any]:
-        return {}
-
-    def sample_relative(
-        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        return {}
 
     def sample_independent(
         self,
@@ -116,7 +106,7 @@ def _train(trial: optuna.Trial, run: Run, use_gate: bool) -> int:
     """Report the run's curve for as long as it is allowed to, and return the number of reports."""
     if use_gate:
         try:
-            gate(trial, _features(run.features) if run.features else None)
+            gate(trial, features_of(run))
         except optuna.TrialPruned:
             return 0
     # Reports are numbered from 1, as the peers' rungs assume, whatever the recorded steps were.
@@ -125,25 +115,6 @@ def _train(trial: optuna.Trial, run: Run, use_gate: bool) -> int:
         if step < len(run.values) and trial.should_prune():
             return step
     return len(run.values)
-
-
-def _features(columns: Mapping[str, float]) -> Features:
-    """The inverse of ``Features.columns()``, for a row that may lack some of them."""
-    counts = {name: int(value) for name, value in columns.items()}
-    shape = tuple(counts.get(name, 0) for name in ("channels", "height", "width"))
-    return Features(
-        params=counts["nn_total_params"],
-        macs=counts["true_macs"],
-        layers=counts.get("leaf_layers", 0),
-        depth=counts.get("depth", 0),
-        lemur={name: count for name, count in counts.items() if name.startswith("nn_")},
-        input_shape=shape if all(shape) else None,
-        conv_count=counts.get("conv_count", 0),
-        depthwise_conv_count=counts.get("depthwise_conv_count", 0),
-        linear_count=counts.get("linear_count", 0),
-        norm_count=counts.get("norm_count", 0),
-        activation_elements=counts.get("activation_elements", 0),
-    )
 
 
 def search(

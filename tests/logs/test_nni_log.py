@@ -56,7 +56,7 @@ def test_a_resumed_trial_keeps_only_its_second_curve(tmp_path):
 
 
 def test_a_trial_that_we_stopped_is_pruned_however_it_exited(experiment):
-    database, assessor = Database(experiment), SurrogateAssessor(max_steps=EPOCHS)
+    database, assessor = Database(experiment), SurrogateAssessor(max_steps=EPOCHS, mode="fast")
     for number, end in enumerate(["SUCCEEDED", "FAILED"]):
         metrics = reported(rising(0.5 - number / 10), {"x": number}, SMALL)
         metrics = metrics[: follow(assessor, end, metrics)]

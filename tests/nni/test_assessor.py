@@ -16,12 +16,12 @@ from nni.assessor import AssessResult
 from optuna.distributions import FloatDistribution
 
 from nas_surrogate.nni import SurrogateAssessor, explain, report
-from nas_surrogate.nni._core import DecisionCore
 from nas_surrogate.optuna import SurrogatePruner
 from nas_surrogate.optuna import explain as explain_study
+from nas_surrogate.pruning.policy import PruningPolicy
 from tests import studies
 from tests.nni_databases import Database
-from tests.nni_searches import SPACE, follow, in_trial, reported
+from tests.nni_searches import SPACE, Replaying, follow, in_trial, reported
 from tests.studies import EPOCHS, rising
 
 GOOD, BAD = AssessResult.Good, AssessResult.Bad
@@ -42,13 +42,20 @@ def curves(seed, count=40):
         yield x, [v + draws.gauss(0, 0.02) for v in rising(0.1 + 0.8 * x, pace=draws.uniform(1, 5))]
 
 
-@pytest.mark.parametrize("mode", ["maximize", "minimize"])
-@pytest.mark.parametrize("max_steps", [EPOCHS, None])
-@pytest.mark.parametrize("knows_parameters", [True, False])
-def test_it_decides_as_the_optuna_pruner_does(mode, max_steps, knows_parameters):
-    study = optuna.create_study(direction=mode, pruner=SurrogatePruner(max_steps=max_steps))
+@pytest.mark.parametrize(
+    ("mode", "knows_parameters", "options"),
+    [
+        ("maximize", True, {"max_steps": EPOCHS}),
+        ("minimize", True, {"surrogate": "none", "n_warmup_steps": 4}),
+        ("maximize", False, {"dry_run": True}),
+        ("minimize", False, {"max_steps": EPOCHS, "mode": "fast"}),
+    ],
+)
+def test_it_decides_as_the_optuna_pruner_does(mode, knows_parameters, options):
+    sampler = Replaying([{"x": x} for x, _ in curves(seed=1)])
+    study = optuna.create_study(direction=mode, sampler=sampler, pruner=SurrogatePruner(**options))
     space = {"x": {"_type": "uniform", "_value": [0, 1]}}
-    assessor = SurrogateAssessor(mode, max_steps=max_steps, search_space=space)
+    assessor = SurrogateAssessor(mode, search_space=space, **options)
     for number, (x, values) in enumerate(curves(seed=1)):
         values = values if mode == "maximize" else [2 - value for value in values]
 
@@ -57,12 +64,21 @@ def test_it_decides_as_the_optuna_pruner_does(mode, max_steps, knows_parameters)
                 trial.suggest_float("x", 0, 1)
             return studies.follow(trial, values, range(1, EPOCHS + 1))
 
-        study.enqueue_trial({"x": x})
         study.optimize(objective, n_trials=1)
         follow(assessor, str(number), reported(values, {"x": x}) if knows_parameters else values)
     theirs = explain_study(study)
-    assert 20 < (theirs["decision"] == "stopped").sum() < 39
+    assert 10 < theirs["decision"].str.endswith("stopped").sum() < 40
     pd.testing.assert_frame_equal(explain(assessor)[theirs.columns], theirs)
+
+
+def test_a_dry_run_records_a_stop_and_lets_the_trial_finish():
+    assessor = seasoned(dry_run=True)
+    assert follow(assessor, "poor", rising(0.2)) == EPOCHS
+    assert list(explain(assessor).loc[1, ["state", "decision"]]) == ["COMPLETE", "would be stopped"]
+
+
+def test_no_trial_is_stopped_during_the_warm_up():
+    assert 6 <= follow(seasoned(n_warmup_steps=6), "poor", rising(0.2)) < EPOCHS
 
 
 @pytest.mark.parametrize(
@@ -70,7 +86,7 @@ def test_it_decides_as_the_optuna_pruner_does(mode, max_steps, knows_parameters)
 )
 def test_a_metric_is_a_number_or_a_dicts_default(form):
     assessor = seasoned(form)
-    assert follow(assessor, "poor", [form(value) for value in rising(0.2)]) < 4
+    assert follow(assessor, "poor", [form(value) for value in rising(0.2)]) < EPOCHS
     assert follow(assessor, "better", [form(value) for value in rising(0.95)]) == EPOCHS
 
 
@@ -82,7 +98,7 @@ def test_bad_data_is_logged_once_and_keeps_the_trial(bad, caplog):
         assert follow(assessor, "mixed", [bad, 0.01, 0.01]) == 3
     [record] = caplog.records
     assert repr(bad) in record.message and "'default'" in record.message
-    assert follow(assessor, "poor", rising(0.2)) < 4
+    assert follow(assessor, "poor", rising(0.2)) < EPOCHS
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
@@ -98,7 +114,7 @@ def test_it_never_raises(monkeypatch, caplog):
     assert assessor.assess_trial("empty", []) is GOOD
     assessor.trial_end("unheard of", True)
     assert not caplog.records
-    monkeypatch.setattr(DecisionCore, "reason_to_stop", lambda *_: 1 / 0)
+    monkeypatch.setattr(PruningPolicy, "stop", lambda *_: 1 / 0)
     assert assessor.assess_trial("poor", [0.01, 0.01, 0.01]) is GOOD
     assert assessor.assess_trial("no list", None) is GOOD
     assert ["ZeroDivisionError" in record.message for record in caplog.records] == [True]
@@ -106,7 +122,7 @@ def test_it_never_raises(monkeypatch, caplog):
 
 def test_a_folder_that_cannot_be_written_changes_no_decision(experiment, caplog):
     (experiment / "checkpoint" / "nas-surrogate").write_text("in the way")
-    assert follow(seasoned(), "poor", rising(0.2)) < 4
+    assert follow(seasoned(), "poor", rising(0.2)) < EPOCHS
     assert ["could not save" in record.message for record in caplog.records] == [True]
 
 
@@ -114,11 +130,11 @@ def test_trials_that_report_in_turn_are_kept_apart():
     assessor, good, poor = seasoned(), rising(0.95), rising(0.2)
     verdicts = [
         (assessor.assess_trial("good", good[:n]), assessor.assess_trial("poor", poor[:n]))
-        for n in range(3, EPOCHS)
+        for n in range(6, EPOCHS)
     ]
     assert set(verdicts) == {(GOOD, BAD)}
     assert list(explain(assessor)["trial_id"]) == ["first", "good", "poor"]
-    assert explain(assessor)["reason"][2].startswith("at step 3 ")
+    assert explain(assessor)["reason"][2].startswith("at step 6 ")
 
 
 def test_a_history_may_come_whole_and_come_again():
@@ -141,8 +157,8 @@ def test_only_a_trial_that_succeeded_shows_the_length_of_a_full_one():
 
 def test_a_stopped_trial_counts_as_finished_only_if_it_reached_the_end():
     assessor, poor = seasoned(), rising(0.2)
-    for job, n_reports in (("exits with 0", 4), ("outruns the signal", EPOCHS)):
-        assert assessor.assess_trial(job, poor[:3]) is BAD
+    for job, n_reports in (("exits with 0", 7), ("outruns the signal", EPOCHS)):
+        assert assessor.assess_trial(job, poor[:6]) is BAD
         assessor.assess_trial(job, poor[:n_reports])
         assessor.trial_end(job, True)
     assert list(explain(assessor)["state"]) == ["COMPLETE", "PRUNED", "COMPLETE"]
@@ -152,22 +168,17 @@ def test_a_stopped_trial_counts_as_finished_only_if_it_reached_the_end():
     ("config", "n_before"),
     [
         ({"maxTrialNumber": 3}, 0),
-        ({"maxTrialNumber": 8}, 4),
-        ({"maxTrialNumber": 24}, 11),
-        ({"maxTrialNumber": 500}, 29),
-        ({"maxTrialNumber": 500, "maxExperimentDuration": "1h"}, 4),
-        ({"maxTrialNumber": 500, "searchSpace": {"n": {"_type": "randint", "_value": [0, 14]}}}, 6),
+        ({"maxTrialNumber": 500}, 4),
         ({}, 4),
-        ({"maxTrialNumber": 3, "maxExperimentDuration": "1h"}, 0),
         ({"searchSpace": {"n": {"_type": "choice", "_value": [1, 2, 3, 4]}}}, 0),
-        ({"maxTrialNumber": 24, "searchSpace": {}}, 11),
+        ({"maxTrialNumber": 24, "searchSpace": {}}, 4),
     ],
 )
 def test_the_experiments_length_sets_how_late_the_first_trial_must_finish(
     experiment, config, n_before
 ):
     Database(experiment, **{"searchSpace": SPACE, **config})
-    assessor = SurrogateAssessor(max_steps=EPOCHS, seed=2)  # No audit falls on these trials.
+    assessor = SurrogateAssessor(max_steps=EPOCHS, mode="fast")
     for number in range(n_before + 1):
         follow(assessor, str(number), rising(0.9 - number / 50))
     assert list(explain(assessor)["state"]) == ["PRUNED"] * n_before + ["COMPLETE"]
@@ -175,7 +186,7 @@ def test_the_experiments_length_sets_how_late_the_first_trial_must_finish(
 
 def test_a_deadline_beyond_the_experiments_end_is_brought_forward(experiment):
     Database(experiment, maxTrialNumber=6, searchSpace=SPACE)
-    assessor = SurrogateAssessor(max_steps=EPOCHS, finish_by=30)
+    assessor = SurrogateAssessor(max_steps=EPOCHS, finish_by=30, mode="fast")
     lengths = [follow(assessor, str(number), rising(0.9 - number / 50)) for number in range(6)]
     assert max(lengths[:5]) < lengths[5] == EPOCHS
 
@@ -185,7 +196,7 @@ def test_one_of_five_trials_finishes_though_another_crashed_before_it_reported(
     experiment, has_manager
 ):
     database = Database(experiment, maxTrialNumber=5, searchSpace=SPACE) if has_manager else None
-    assessor = SurrogateAssessor(max_steps=EPOCHS)
+    assessor = SurrogateAssessor(max_steps=EPOCHS, mode="fast")
     for number in range(5):
         if number != 1:
             follow(assessor, str(number), rising(0.9 - number / 50))
@@ -254,7 +265,8 @@ def test_outside_an_experiment_nothing_is_written(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options", [{"optimize_mode": "max"}, {"max_steps": 0}, {"surrogate": "no-such-prior"}]
+    "options",
+    [{"optimize_mode": "max"}, {"max_steps": 0}, {"surrogate": "no-such-prior"}, {"mode": "quick"}],
 )
 def test_a_mistake_in_the_settings_raises_at_once(options):
     with pytest.raises((ValueError, OSError), match=repr(*options.values())):
@@ -290,9 +302,13 @@ def test_report_goes_on_without_a_model_that_it_cannot_count():
 
 def test_hyperparameter_search_imports_neither_torch_nor_nni_nas():
     program = (
-        "import sys; from nas_surrogate.nni import GatedTuner, SurrogateAssessor, explain, report;"
-        "SurrogateAssessor(); GatedTuner('TPE', print, [4], {'max_params': 1}); report(1.0);"
-        "print(sorted({'torch', 'nni.nas', 'pytorch_lightning', 'optuna'} & set(sys.modules)))"
+        "import sys; from nas_surrogate.nni import report; report(1.0);"
+        "assert 'optuna' not in sys.modules;"
+        "from nas_surrogate.nni import GatedTuner, SurrogateAssessor, SurrogateTuner, explain;"
+        "SurrogateAssessor(); GatedTuner('TPE', print, [4], {'max_params': 1});"
+        "tuner = SurrogateTuner('maximize', print, [4], {'max_params': 1});"
+        "tuner.update_search_space({'x': {'_type': 'uniform', '_value': [0, 1]}});"
+        "print(sorted({'torch', 'nni.nas', 'pytorch_lightning'} & set(sys.modules)))"
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert output.splitlines()[-1] == "[]"

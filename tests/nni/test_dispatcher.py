@@ -39,7 +39,7 @@ def test_a_trial_that_nni_ran_again_counts_with_its_whole_curve(experiment, has_
     database.trial("cut short", 0, GOOD, curve, final=0.91, end=None if has_tuner else "SUCCEEDED")
     if has_tuner:
         tuner.import_data([{"parameter": GOOD, "value": 0.91}])
-    assert follow(assessor, "poor", rising(0.2)) < 4
+    assert follow(assessor, "poor", rising(0.2)) < EPOCHS
     table = explain(experiment)
     assert list(table["trial_id"]) == ["cut short", "meanwhile", "poor"]
     assert list(table.loc[0, ["state", "steps", "value"]]) == ["COMPLETE", EPOCHS, 0.91]
@@ -89,7 +89,7 @@ def test_without_the_database_a_part_of_a_curve_is_not_taken_for_a_whole_one(exp
 
 
 def test_a_stopped_trial_whose_end_came_too_late_reaches_the_inner_tuner(experiment):
-    database, curve = Database(experiment), rising(0.1)[:3]
+    database, curve = Database(experiment), rising(0.1)[:6]
     _, tuner, assessor = start(GOOD, POOR, max_reject_rate=0)
     database.trial("job0", 0, GOOD, rising(0.9), final=0.9)
     run_trials(tuner, [0], lambda parameters: parameters["x"], assessor)

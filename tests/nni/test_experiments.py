@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
+import nas_surrogate as ns
 from nas_surrogate.latency import measure, timing
 from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
-from nas_surrogate.nni import GatedTuner, SurrogateAssessor, explain
+from nas_surrogate.nni import GatedTuner, SurrogateAssessor, SurrogateTuner, explain
 from tests.nni_experiments import ROOT, load_algorithms, run_confined
 
 COMPUTED = Path(__file__).with_name("computed")
@@ -73,6 +75,39 @@ def test_an_export_holds_the_databases_complete_trials(home, name):
         assert trial.params in [t.params for t in read_nni_log(database).trials]
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("assessor", ["nas_surrogate.nni.SurrogateAssessor", "Medianstop"])
+def test_our_tuner_keeps_an_experiment_within_a_latency_limit(tmp_path, monkeypatch, assessor):
+    code = shutil.copytree(COMPUTED, tmp_path / "code")
+    shutil.copy(DEVICE, code / "device.json")
+    config = yaml.safe_load((code / "proposed.yml").read_text())
+    if assessor == "Medianstop":
+        config["assessor"] = {"name": assessor}
+    (code / "proposed.yml").write_text(yaml.dump(config))
+    run_confined(["python", code / "drive.py", "run", code / "proposed.yml", 6], tmp_path)
+
+    folder = tmp_path / "nni-experiments" / "computed"
+    assert "nas-surrogate could not" not in (folder / "log" / "dispatcher.log").read_text()
+    monkeypatch.syspath_prepend(code)
+    monkeypatch.setitem(sys.modules, "trial", None)
+    del sys.modules["trial"]
+    build_model = runpy.run_path(str(code / "shapes.py"))["build_model"]
+
+    def ms(width):
+        features = ns.extract_features(build_model({"width": width}), (1, 8, 8))
+        return ns.load(DEVICE).predict_ms(features)
+
+    [limit] = config["tuner"]["classArgs"]["constraints"]
+    trials = [trial for trial in read_nni_log(folder).trials if trial.curve]
+    assert len(trials) == 6 and {trial.state for trial in trials} == {"complete", "pruned"}
+    assert max(ms(trial.params["width"]) for trial in trials) <= limit["max_ms"] < ms(40)
+    rows = explain(folder).set_index("trial_id")
+    for trial in trials:
+        row = rows.loc[trial.name]
+        assert row["ms"] == pytest.approx(ms(trial.params["width"])) and row["steps"] > 0
+        assert row["state"].lower() in (trial.state, "running")  # The last end may come too late.
+
+
 def test_the_registered_config_runs_under_nnictl(tmp_path):
     code = shutil.copytree(ROOT / "integrations" / "nni", tmp_path / "code")
     config = code / "registered.yml"
@@ -84,12 +119,15 @@ def test_the_registered_config_runs_under_nnictl(tmp_path):
     assert trained.features["true_macs"] <= 300_000 and 0 < trained.results["default"] <= 1
 
 
-def test_the_config_that_names_our_classes_loads_through_nni(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "kind"), [("experiment.yml", SurrogateTuner), ("gated.yml", GatedTuner)]
+)
+def test_the_configs_that_name_our_classes_load_through_nni(monkeypatch, name, kind):
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setitem(sys.modules, "trial", None)
     del sys.modules["trial"]
-    tuner, assessor = load_algorithms(ROOT / "integrations" / "nni" / "experiment.yml").values()
-    assert isinstance(tuner, GatedTuner) and isinstance(assessor, SurrogateAssessor)
+    tuner, assessor = load_algorithms(ROOT / "integrations" / "nni" / name).values()
+    assert isinstance(tuner, kind) and isinstance(assessor, SurrogateAssessor)
     tuner.generate_multiple_parameters(range(5))
     assert explain(tuner).query("decision == 'passed'")["params"].max() <= 20_000
 

@@ -4,6 +4,7 @@ import sys
 
 import nni
 import numpy as np
+import optuna
 import pandas as pd
 import pytest
 from nni.algorithms.hpo.pbt_tuner import PBTTuner
@@ -16,7 +17,16 @@ from nas_surrogate.optuna import SurrogatePruner, gate
 from nas_surrogate.optuna import explain as explain_study
 from tests import studies
 from tests.nni_databases import Database
-from tests.nni_searches import SPACE, Listed, follow, repickled, reported, run_trials, sized
+from tests.nni_searches import (
+    SPACE,
+    Listed,
+    Replaying,
+    follow,
+    repickled,
+    reported,
+    run_trials,
+    sized,
+)
 from tests.studies import EPOCHS, formula, rising
 
 LIMIT = {"max_params": 300}
@@ -59,13 +69,12 @@ def test_with_the_assessor_it_decides_as_optunas_gate_and_pruner_do():
         gate(trial, sized({"width": width}), constraints=limit)
         return studies.follow(trial, rising(x), range(1, EPOCHS + 1))
 
-    assessor = SurrogateAssessor(surrogate=prior, max_steps=EPOCHS)
+    assessor = SurrogateAssessor(surrogate=prior, max_steps=EPOCHS, mode="fast")
     tuner = gated(Listed(proposals), limit, assessor=assessor)
     run_trials(tuner, range(25), lambda parameters: parameters["x"], assessor)
     ours = explain(tuner)
-    study = studies.new_study(pruner=SurrogatePruner(prior, max_steps=EPOCHS))
-    for parameters in proposals[: len(ours)]:
-        study.enqueue_trial(parameters)
+    pruner = SurrogatePruner(prior, max_steps=EPOCHS, mode="fast")
+    study = optuna.create_study(direction="maximize", sampler=Replaying(proposals), pruner=pruner)
     study.optimize(objective, n_trials=len(ours))
     theirs = explain_study(study)
     assert {"passed", "rejected", "infeasible", "stopped"} <= set(theirs["decision"])
@@ -90,7 +99,7 @@ def test_alone_it_passes_every_feasible_point_of_a_grid():
 
 
 @pytest.mark.parametrize(("mode", "sign"), [("maximize", 1), ("minimize", -1)])
-def test_each_rejection_reaches_the_inner_tuner_as_worse_than_any_result(mode, sign):
+def test_each_miss_reaches_the_inner_tuner_as_worse_than_any_result(mode, sign):
     inner = Listed(widths(90, 10, 40, 80, 20), mode)
     run_trials(gated(inner), range(2), lambda parameters: 0.7)
     told = {inner.proposed[key]["width"]: value for key, value in inner.results.items()}
@@ -142,16 +151,40 @@ def test_a_tuner_that_goes_in_order_is_followed_past_a_long_run_of_misses(name):
     assert tuner.generate_parameters(0)["width"] == 10
 
 
-def test_it_says_so_if_a_grid_ends_with_rejected_points_untrained(caplog):
-    space = {"width": {"_type": "randint", "_value": [1, 13]}}
-    assessor = SurrogateAssessor(surrogate=formula("-width", width=(1, 12)), finish_by=1)
-    tuner, number = gated("GridSearch", (), space, assessor=assessor), 0
+def wider_is_worse(inner, **options):
+    """Search the widths to 24 until the tuner has no more. Returns the decisions."""
+    prior = formula("-width", width=(1, 24))
+    assessor = SurrogateAssessor(surrogate=prior, finish_by=1, **options)
+    space = {"width": {"_type": "randint", "_value": [1, 25]}}
+    tuner, number = gated(inner, (), space, assessor=assessor), 0
     while proposed := tuner.generate_multiple_parameters([number]):
-        assert "untrained" not in caplog.text
         tuner.receive_trial_result(number, proposed[0], 1 / proposed[0]["width"])
         number += 1
-    assert number < 12
-    assert f"{12 - number} feasible" in caplog.text and "max_reject_rate=0" in caplog.text
+    return explain(tuner)
+
+
+@pytest.mark.parametrize("mode", ["safe", "fast"])
+def test_an_unpromising_proposal_is_dropped_and_the_inner_tuner_gets_no_result(mode, caplog):
+    inner = Listed({"width": width} for width in random.Random(0).sample(range(1, 25), 24))
+    table = wider_is_worse(inner, mode=mode)
+    rejected = list(table.query("decision == 'rejected'")["parameters"])
+    assert rejected and {"width": 1} not in rejected and not inner.imported
+    assert [p for key, p in inner.proposed.items() if key not in inner.results] == rejected
+    assert list(inner.ends.values()) == [False] * len(rejected)
+    assert f"{len(rejected)} feasible" in caplog.text and "max_reject_rate=0" in caplog.text
+
+
+def test_a_dry_run_sends_out_what_it_would_reject():
+    table = wider_is_worse(Listed({"width": w} for w in range(1, 25)), mode="fast", dry_run=True)
+    assert set(table["state"]) == {"COMPLETE"} and "would be rejected" in set(table["decision"])
+
+
+@pytest.mark.parametrize(("n_trials", "rejects"), [(24, False), (10, True)])
+def test_a_grid_loses_points_only_if_there_are_too_few_trials_for_all(
+    experiment, n_trials, rejects
+):
+    Database(experiment, maxTrialNumber=n_trials)
+    assert ("rejected" in set(wider_is_worse("GridSearch", mode="fast")["decision"])) == rejects
 
 
 def test_the_inner_tuner_gets_its_proposals_back_as_it_made_them(caplog):
@@ -227,7 +260,7 @@ def test_proposals_that_the_inner_tuner_sends_later_are_checked_too(tmp_path):
 def test_in_an_experiment_it_meets_the_assessor_and_both_resume(experiment):
     def start(inner):
         tuner = gated(inner)
-        return tuner, SurrogateAssessor(max_steps=EPOCHS)
+        return tuner, SurrogateAssessor(max_steps=EPOCHS, max_reject_rate=0)
 
     tuner, assessor = start(Listed(widths(25, 90, 10, 15)))
     run_trials(tuner, range(2), lambda parameters: parameters["width"] / 30, assessor)
@@ -271,10 +304,34 @@ def test_every_argument_can_be_spelled_in_yaml(separator, tmp_path):
         [4],
         [{"max_params": "3e2", "max_ms": 1000, "device": "sm-f926b-cpu", "measure": False}],
     )
-    with pytest.warns(UserWarning, match="unverified"):
-        assert tuner.generate_parameters(0)["width"] == 30
+    assert tuner.generate_parameters(0)["width"] == 30
+    assert not explain(tuner)["verified"][1]
     GatedTuner("tpe", sized, None)
     assert not list((tmp_path / "home").iterdir())
+
+
+def n_outputs(model):
+    return model.out_features
+
+
+def ms_by_width(model, example_input):
+    return 100.0 * model.out_features
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"max_file_bytes": "5e3", "precision": "int8"},
+        {"max_ram_bytes": "1e2", "ram_factor": 2},
+        {"name": "outputs", "measure": f"{__name__}:n_outputs", "max_value": "1e1"},
+        {"max_ms": 1000, "device": "sm-f926b-cpu", "timer": f"{__name__}:ms_by_width"},
+    ],
+)
+def test_memory_custom_and_timed_limits_can_be_spelled_in_yaml(limit):
+    tuner, _ = repickled(GatedTuner(Listed(widths(2000, 2)), linear, [4], limit))
+    assert tuner.generate_parameters(0)["width"] == 2
+    assert list(explain(tuner)["decision"]) == ["infeasible", "passed"]
 
 
 def test_an_inner_tuners_folder_is_relative_to_the_trials(experiment, tmp_path, monkeypatch):
@@ -298,6 +355,8 @@ def test_an_inner_tuners_folder_is_relative_to_the_trials(experiment, tmp_path, 
         ({"input_shape": "3x8x8"}, r"list such as \[3, 32, 32\]"),
         ({"constraints": {"max_param": 5}}, "unknown field 'max_param'"),
         ({"constraints": {"max_ms": 5}}, "lacks the field 'device'"),
+        ({"constraints": {"name": "mj", "max_value": 5}}, "lacks the field 'measure'"),
+        ({"constraints": {"name": "mj", "measure": 1, "max_value": 5}}, "measure must be a func"),
         ({"constraints": [5]}, "but got 5"),
     ],
 )

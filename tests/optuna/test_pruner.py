@@ -4,10 +4,10 @@ import random
 
 import optuna
 import pytest
+from nas_surrogate.pruning.judge import Judge
 from optuna.trial import TrialState
 
 from nas_surrogate.optuna import SurrogatePruner, explain, gate
-from nas_surrogate.pruning.judge import Judge
 from tests.studies import (
     EPOCHS,
     add_curves,

@@ -61,6 +61,13 @@ def run_and_resume(config):
     second.stop()
 
 
+def run(config, n_trials):
+    experiment = Experiment(ExperimentConfig.load(config), id="computed")
+    experiment.start(PORT)
+    wait_for(int(n_trials))
+    experiment.stop()
+
+
 def script(*words):
     sys.argv, sys.path[0] = list(words), str(Path(words[0]).parent)
     runpy.run_path(words[0], run_name="__main__")

@@ -1,1 +1,0 @@
-from nas_surrogate.features.isolation import restore_global_generators  # noqa: F401  # MOVED

@@ -1,0 +1,120 @@
+"""Builds candidates' models for a sampler, to count them and hold them against the limits."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from nas_surrogate.features import Features
+from nas_surrogate.limits.constraints import Constraint, as_constraints
+from nas_surrogate.limits.feasibility import examine
+from nas_surrogate.logs.record import Record
+
+_N_REMEMBERED = 512
+
+_logger = logging.getLogger("nas_surrogate")
+
+
+class ModelBuilder:
+    """Calls the user's ``build_model``, never lets it end a search, and remembers the answers."""
+
+    def __init__(
+        self,
+        build_model: Callable[[dict[str, Any]], Any],
+        input_shape: Sequence[int] | None,
+        constraints: Sequence[Constraint],
+    ) -> None:
+        self.constraints = constraints
+        self._build_model, self._input_shape = build_model, input_shape
+        self._known: OrderedDict[str, Record] = OrderedDict()
+        self._lock = threading.Lock()
+        self._error: Exception | None = None
+        self._makes_modules = True
+        self._has_warned = False
+
+    @classmethod
+    def of(
+        cls,
+        build_model: Callable[[dict[str, Any]], Any] | None,
+        input_shape: Sequence[int] | None,
+        constraints: Constraint | Iterable[Constraint],
+    ) -> Self | None:
+        """Check a sampler's arguments. None if there is nothing to build."""
+        limits = as_constraints(constraints)
+        if build_model is None:
+            if limits:
+                raise ValueError(
+                    "constraints need build_model, a function from a dict of parameters to the "
+                    "model. Without one, give them to gate."
+                )
+            return None
+        # A module is callable too, but is one model and not a way to make them.
+        if (
+            not callable(build_model)
+            or hasattr(build_model, "state_dict")
+            and not isinstance(build_model, type)
+        ):
+            raise TypeError(
+                "build_model must be a function from a dict of parameters to the model, but got "
+                f"a {type(build_model).__name__}."
+            )
+        return cls(build_model, input_shape, limits)
+
+    def __call__(self, params: dict[str, Any]) -> Record | None:
+        """The model's features and violations, or None if it cannot be built or counted.
+
+        The record is empty if a parameter is missing, as a conditional one is until a trial has
+        asked for it.
+        """
+        with self._lock:
+            if (key := _key(params)) in self._known:
+                return self._known[key]
+            try:
+                model = self._built(params)
+                found = examine(model, self._input_shape, self.constraints, timing="never")
+            except Exception as error:
+                self._error = error
+                return Record() if isinstance(error, KeyError) else None
+            self._known[key] = record = Record(
+                features=found.columns, violations=found.violations({})
+            )
+            if len(self._known) > _N_REMEMBERED:
+                self._known.popitem(last=False)
+            return record
+
+    def warn_of_failure(self) -> None:
+        """Say once that the last model, which a real trial had, could not be examined."""
+        if not self._has_warned:
+            self._has_warned = True
+            _logger.warning(
+                "The sampler cannot use the size or the limits of a trial's model, as building or "
+                "counting it raised %r. Check build_model and input_shape.",
+                self._error,
+            )
+
+    def arguments(self) -> dict[str, Any]:
+        """What it was made from."""
+        return {
+            "build_model": self._build_model,
+            "input_shape": self._input_shape,
+            "constraints": self.constraints,
+        }
+
+    def _built(self, params: dict[str, Any]) -> Any:
+        if not self._makes_modules or "torch" not in sys.modules:
+            return self._build_model(dict(params))
+        from nas_surrogate.features.isolation import restore_global_generators
+
+        # Initialising weights must not change the random numbers that the training gets.
+        with restore_global_generators():
+            model = self._build_model(dict(params))
+        self._makes_modules = not isinstance(model, Features)
+        return model
+
+
+def _key(params: Mapping[str, Any]) -> str:
+    return repr(sorted(params.items()))

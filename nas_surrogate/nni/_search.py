@@ -1,5 +1,0 @@
-"""Named by released pickles."""
-
-from nas_surrogate._internal.legacy import Retired  # MOVED
-
-Search = Lock = Retired  # MOVED

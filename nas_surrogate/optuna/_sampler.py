@@ -1,0 +1,150 @@
+"""The sampler."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from optuna import Study
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler, RandomSampler
+from optuna.trial import FrozenTrial, TrialState
+
+from nas_surrogate.features import Features
+from nas_surrogate.limits.builder import ModelBuilder
+from nas_surrogate.limits.constraints import Constraint
+from nas_surrogate.logs.record import RECORD_KEY, Record
+from nas_surrogate.optuna import _compat
+from nas_surrogate.optuna._pruner import SurrogatePruner
+from nas_surrogate.pruning.options import read_history, stored_history
+from nas_surrogate.pruning.proposer import Proposal
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class SurrogateSampler(BaseSampler):
+    """Proposes the candidates that are expected to improve most on the best result.
+
+    It uses the model of learning curves that :class:`SurrogatePruner` does, so it starts from a
+    prior and learns from pruned and running trials too. Beside that pruner the two share one
+    model, with the pruner's ``surrogate`` and ``columns``. It also works with any other, or none.
+
+    Args:
+        build_model: Takes a dict of parameters, and returns the model or its ``Features``. With it
+            the sampler knows each candidate's size, and proposes only models that meet the limits.
+            It is called a few times for each trial, and may fail on a candidate.
+        input_shape: The shape of one sample, without the batch dimension.
+        constraints: Limits such as ``SizeConstraint``. Give them to :func:`gate` as well, which
+            measures close calls and catches a first trial, drawn before the space is known.
+        history: Earlier searches to learn from, as for the pruner.
+        seed: Makes a search repeatable. Workers may share one.
+
+    Example:
+        >>> import optuna
+        >>> study = optuna.create_study(sampler=SurrogateSampler(seed=0))
+        >>> study.optimize(lambda trial: (trial.suggest_float("x", -5, 5) - 2) ** 2, n_trials=20)
+        >>> round(study.best_params["x"])
+        2
+    """
+
+    def __init__(
+        self,
+        build_model: Callable[[dict[str, Any]], nn.Module | Features] | None = None,
+        input_shape: Sequence[int] | None = None,
+        *,
+        constraints: Constraint | Iterable[Constraint] = (),
+        history: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        if seed is not None and not isinstance(seed, numbers.Integral):
+            raise TypeError(f"seed must be a whole number or None, but got {seed!r}.")
+        self._seed = secrets.randbits(32) if seed is None else int(seed)
+        self._build = ModelBuilder.of(build_model, input_shape, constraints)
+        self._history = read_history(history)
+        self._own_pruner = SurrogatePruner()
+        self._fallback = RandomSampler(self._seed % 2**32)
+        self._proposals: WeakKeyDictionary[Study, dict[int, Proposal]] = WeakKeyDictionary()
+
+    def infer_relative_search_space(
+        self, study: Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        """None is declared, since conditional parameters are proposed jointly with the others."""
+        return {}
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        """Nothing: see :meth:`sample_independent`."""
+        return {}
+
+    def sample_independent(
+        self,
+        study: Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Any:
+        """One value of a whole proposal, which is made again if the trial departs from it."""
+        study = _compat.whole_study(study)
+        proposals = self._proposals.setdefault(study, {})
+        asked = trial.params, param_name, param_distribution
+        proposal = proposals.get(trial.number)
+        if proposal is None or not proposal.answers(*asked):
+            proposal = None
+            with self._pruner_of(study)._consulting(study) as cache:
+                if cache is not None:
+                    # Seeded by the trial, so that workers and resumed runs do not repeat each other.
+                    rng = np.random.default_rng([abs(self._seed), trial.number, len(trial.params)])
+                    fixed = {**trial.system_attrs.get("fixed_params", {}), **trial.params}
+                    distributions = {**trial.distributions, param_name: param_distribution}
+                    proposal = cache.proposer.propose(rng, trial.number, fixed, distributions)
+                    proposals[trial.number] = proposal
+        if proposal is None or param_name not in proposal.params:
+            return self._fallback.sample_independent(study, trial, param_name, param_distribution)
+        return proposal.params[param_name]
+
+    def after_trial(
+        self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
+    ) -> None:
+        """Store the model's size and its standing against the limits, unless the gate has."""
+        study = _compat.whole_study(study)
+        self._proposals.get(study, {}).pop(trial.number, None)
+        with self._pruner_of(study)._surviving():
+            if state != TrialState.FAIL:
+                self._record_model(study, trial, is_complete=state == TrialState.COMPLETE)
+            if violations := Record.from_attrs(trial.user_attrs).violations:
+                _compat.set_constraint_list(study, trial, violations)
+
+    def _record_model(self, study: Study, trial: FrozenTrial, *, is_complete: bool = False) -> None:
+        record = Record.from_attrs(trial.user_attrs)
+        if self._build is None or (
+            record.features and (record.violations or not self._build.constraints)
+        ):
+            return
+        if (built := self._build(dict(trial.params))) is None or not built.features:
+            if trial.intermediate_values or is_complete:  # Else it may have ended half suggested.
+                self._build.warn_of_failure()
+            return
+        record = dataclasses.replace(record, features=built.features, violations=built.violations)
+        _compat.set_user_attr(study, trial, RECORD_KEY, record.to_text())
+        _compat.set_constraints(study, trial, built.violations)
+
+    def _pruner_of(self, study: Study) -> SurrogatePruner:
+        """What holds the study's model."""
+        return study.pruner if isinstance(study.pruner, SurrogatePruner) else self._own_pruner
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            **(self._build.arguments() if self._build else {}),
+            "history": stored_history(self._history),
+            "seed": self._seed,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SurrogateSampler.__init__(self, **state)

@@ -1,0 +1,252 @@
+"""A Gaussian process over candidates and time. It knows nothing of trials or searches.
+
+A candidate's score at a given age, which is the log of the full run's length over the length so
+far, is the sum of the prior's mean and of four random parts:
+
+- the error in the weight of each of the prior's terms, and a linear trend in each input;
+- a smooth function of the inputs, with a Matern 5/2 kernel and a length scale for each;
+- the trial's own deviation, which only its own curve can reveal;
+- an offset that all trials share at that age.
+
+Each part is correlated over age, so an early score says something of the last, but not all.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import lapack
+from scipy.special import ndtr
+
+from nas_surrogate._internal.columns import Floats
+
+Indices = NDArray[np.intp]
+
+_LEVEL_VARIANCE = 1.0
+_MAX_LOG_SHIFT = 3.0
+_N_ITERATIONS = 12
+
+
+class Points(NamedTuple):
+    """Candidates as the process sees them, a row each.
+
+    Attributes:
+        inputs: Numbers from about 0 to 1, and the indices of categories.
+        terms: The prior's terms, each times the standard deviation of its weight.
+        mean: The prior's score at the end of a run, and at its very start.
+    """
+
+    inputs: Floats
+    terms: Floats
+    mean: Floats
+
+    def take(self, rows: Any) -> Points:
+        """Some of the rows."""
+        return Points(self.inputs[rows], self.terms[rows], self.mean[rows])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """The hyperparameters. Variances are in squared scores, and memories in units of age.
+
+    Attributes:
+        scales: For each input, its length scale.
+        is_category: For each input, whether its values are merely equal or not.
+        smoothness: The exponent of the correlation over age, from 1 (rough) to 2 (smooth).
+        doubt: The standard deviation of the logs of those hyperparameters that a study adapts.
+    """
+
+    scales: Floats
+    is_category: NDArray[np.bool_]
+    shared_variance: float
+    own_variance: float
+    shared_memory: float
+    own_memory: float
+    linear_variance: float
+    offset_variance: float
+    noise_variance: float
+    smoothness: float
+    doubt: float
+
+    def matern(self, a: Floats, b: Floats) -> Floats:
+        """The correlation of the smooth part between two sets of inputs."""
+        is_number = ~self.is_category
+        x, y = (inputs[:, is_number] / self.scales[is_number] for inputs in (a, b))
+        squares = (x * x).sum(axis=1)[:, None] + (y * y).sum(axis=1) - 2 * x @ y.T
+        for column in np.flatnonzero(self.is_category):
+            squares += (a[:, column, None] != b[:, column]) * (0.5 / self.scales[column] ** 2)
+        root = np.sqrt(5 * np.maximum(squares, 0))
+        return np.asarray((1 + root + root * root / 3) * np.exp(-root))
+
+    def linear(self, a: Floats, b: Floats) -> Floats:
+        """The covariance of a sum of trends, in which each input has an equal share."""
+        is_number = ~self.is_category
+        products = 8 * (a[:, is_number] - 0.5) @ (b[:, is_number] - 0.5).T
+        for column in np.flatnonzero(self.is_category):
+            products += a[:, column, None] == b[:, column]
+        return np.asarray(products / max(len(is_number), 1))
+
+    def between(self, a: Points, b: Points) -> Floats:
+        """The covariance of different trials' scores at one age, without the offset."""
+        return self._trends(a, b) + self.shared_variance * self.matern(a.inputs, b.inputs)
+
+    def variance(self, points: Points) -> Floats:
+        """The variance of each one's score before anything is known."""
+        numbers = points.inputs[:, ~self.is_category] - 0.5
+        linear = 8 * np.square(numbers).sum(axis=1) + self.is_category.sum()
+        constant = self.shared_variance + self.own_variance + self.noise_variance
+        return np.asarray(
+            self.linear_variance * linear / max(len(self.scales), 1)
+            + np.square(points.terms).sum(axis=1)
+            + (constant + _LEVEL_VARIANCE + self.offset_variance)
+        )
+
+    def over_age(self, gaps: Floats) -> tuple[Floats, Floats, Floats]:
+        """Across gaps in age: the shared parts' correlation, and two covariances, own and offset."""
+        return (
+            np.exp(-((gaps / self.shared_memory) ** self.smoothness)),
+            self.own_variance * np.exp(-((gaps / self.own_memory) ** self.smoothness)),
+            _LEVEL_VARIANCE + self.offset_variance * np.exp(-gaps / 2),
+        )
+
+    def _trends(self, a: Points, b: Points) -> Floats:
+        return a.terms @ b.terms.T + self.linear_variance * self.linear(a.inputs, b.inputs)
+
+
+class Observations(NamedTuple):
+    """Scores, each with the row of its trial among the points and the index of its age."""
+
+    trials: Indices
+    rungs: Indices
+    scores: Floats
+
+
+class GaussianProcess:
+    """The posterior of final scores.
+
+    Args:
+        kernel: The hyperparameters.
+        points: The trials.
+        ages: The age of each rung. The last is 0.
+        seen: What the trials have scored.
+    """
+
+    def __init__(self, kernel: Kernel, points: Points, ages: Floats, seen: Observations) -> None:
+        self.kernel, self.points, self._ages, self._seen = kernel, points, ages, seen
+        trials, rungs = seen.trials, seen.rungs
+        self._between = kernel.between(points, points)[:, trials]
+        over_age = np.array(kernel.over_age(np.abs(ages[:, None] - ages)))[:, :, rungs]
+        self._to_end = over_age[:, -1]
+        shared, own, offset = over_age[:, rungs]
+        covariance = self._between[trials] * shared + own * (trials[:, None] == trials) + offset
+        covariance.flat[:: len(trials) + 1] += kernel.noise_variance
+        final, start = points.mean[trials].T
+        self._residuals = seen.scores - final - (start - final) * earliness(ages)[rungs]
+        self._whitener = _whitener(covariance)
+        self._weights = self._whitener.T @ (self._whitener @ self._residuals)
+
+    def predict(self, points: Points) -> tuple[Floats, Floats]:
+        """The mean and the standard deviation of the final scores of new trials."""
+        between = self.kernel.between(points, self.points)[:, self._seen.trials]
+        return self._posterior(points, between, 0.0)
+
+    def predict_own(self, rows: Indices, *, afresh: bool = False) -> tuple[Floats, Floats]:
+        """The same for some of its own trials or, if ``afresh``, for new runs of them."""
+        is_own = 0.0 if afresh else rows[:, None] == self._seen.trials
+        return self._posterior(self.points.take(rows), self._between[rows], is_own)
+
+    def term_errors(self) -> Floats:
+        """How far each term's weight is from the prior's, in its standard deviations."""
+        return self.points.terms[self._seen.trials].T @ (self._to_end[0] * self._weights)
+
+    def believing(self, rows: Indices) -> Self:
+        """The process if these trials ended as expected, so that the next proposal goes elsewhere."""
+        final = (rows, np.full(len(rows), len(self._ages) - 1), self.predict_own(rows)[0])
+        seen = Observations(*map(np.concatenate, zip(self._seen, final, strict=True)))
+        return type(self)(self.kernel, self.points, self._ages, seen)
+
+    def adapted_kernel(self) -> Kernel:
+        """The most probable length scales, variances and memories, around this kernel's."""
+        from scipy.optimize import minimize
+
+        kernel, (trials, rungs, _) = self.kernel, self._seen
+        points = self.points.take(trials)
+        differences = points.inputs.T[:, :, None] - points.inputs.T[:, None]
+        is_category = kernel.is_category[:, None, None]
+        squares = np.where(is_category, 0.5 * (differences != 0), np.square(differences))
+        squares = squares.reshape(len(squares), len(trials) ** 2)
+        gaps = np.abs(self._ages[rungs, None] - self._ages[rungs])
+        trends, is_same = kernel._trends(points, points), trials[:, None] == trials
+        fixed = kernel.over_age(gaps)[2] + kernel.noise_variance * np.eye(len(trials))
+        lags = gaps**kernel.smoothness
+        names = ("shared_variance", "own_variance", "shared_memory", "own_memory")
+        centre = np.log([*kernel.scales, *(getattr(kernel, name) for name in names)])
+
+        def loss(shift: Floats) -> tuple[float, Floats]:
+            values = np.exp(centre + kernel.doubt * shift)
+            precisions, (shared_variance, own_variance) = values[:-4] ** -2.0, values[-4:-2]
+            shared_rate, own_rate = values[-2:] ** -kernel.smoothness
+            root = np.sqrt(5 * precisions @ squares).reshape(gaps.shape)
+            over_age = np.exp(-shared_rate * lags)
+            decay = shared_variance * over_age * np.exp(-root)
+            smooth = decay * (1 + root + root * root / 3)
+            shared = smooth + trends * over_age
+            own = own_variance * np.exp(-own_rate * lags) * is_same
+            whitener = _whitener(shared + own + fixed)
+            precision = whitener.T @ whitener
+            weights = precision @ self._residuals
+            slope = (precision - np.outer(weights, weights)) / 2
+            lagged = kernel.smoothness * slope * lags
+            gradient = [
+                *(5 / 3 * precisions * (squares @ (slope * decay * (1 + root)).ravel())),
+                *(np.vdot(slope, smooth), np.vdot(slope, own)),
+                *(shared_rate * np.vdot(lagged, shared), own_rate * np.vdot(lagged, own)),
+            ]
+            misfit = self._residuals @ weights + shift @ shift
+            value = misfit / 2 - np.log(whitener.diagonal()).sum()
+            return value, kernel.doubt * np.array(gradient) + shift
+
+        shift = minimize(
+            loss,
+            np.zeros(len(centre)),
+            jac=True,
+            method="L-BFGS-B",
+            bounds=[(-_MAX_LOG_SHIFT, _MAX_LOG_SHIFT)] * len(centre),
+            options={"maxiter": _N_ITERATIONS, "ftol": 1e-3},
+        ).x
+        values = np.exp(centre + kernel.doubt * shift)
+        adapted: dict[str, Any] = dict(zip(names, values[-4:].tolist(), strict=True))
+        return dataclasses.replace(kernel, scales=values[:-4], **adapted)
+
+    def _posterior(self, points: Points, between: Floats, is_own: Any) -> tuple[Floats, Floats]:
+        shared, own, offset = self._to_end
+        covariance = between * shared + is_own * own + offset
+        explained = np.square(covariance @ self._whitener.T).sum(axis=1)
+        variance = np.maximum(self.kernel.variance(points) - explained, 1e-9)
+        return points.mean[:, 0] + covariance @ self._weights, np.sqrt(variance)
+
+
+def earliness(ages: Floats) -> Floats:
+    """From 0 at the end of a run towards 1 at its very start."""
+    return 1 - np.exp(-ages / 2)
+
+
+def expected_improvement(mean: Floats, deviation: Floats, best: float) -> Floats:
+    """How far above ``best`` a normal score is expected to end, counting less as no change."""
+    lead = (mean - best) / deviation
+    gain = deviation * (lead * ndtr(lead) + np.exp(-lead * lead / 2) / np.sqrt(2 * np.pi))
+    return np.maximum(gain, 1e-300)
+
+
+def _whitener(covariance: Floats) -> Floats:
+    """The inverse of the Cholesky factor. SciPy's wrappers would take longer than the work."""
+    if not len(covariance):
+        return covariance
+    factor, problem = lapack.dpotrf(covariance, lower=True)
+    if problem:
+        raise np.linalg.LinAlgError("The covariance is not positive definite.")
+    return np.asarray(lapack.dtrtri(factor, lower=True, overwrite_c=True)[0])

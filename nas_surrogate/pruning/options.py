@@ -1,0 +1,202 @@
+"""The user's options for proposing, gating and stopping, checked."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import logging
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypeAlias, get_args
+
+from nas_surrogate import catalog
+from nas_surrogate._internal.checks import check_choice, check_count, is_number
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.names import ROLES
+from nas_surrogate.pruning.knowledge import Knowledge, shipped
+from nas_surrogate.pruning.timeline import Alignment
+from nas_surrogate.surrogates.base import R2, Surrogate
+
+Mode: TypeAlias = Literal["safe", "fast"]
+SurrogateLike: TypeAlias = Surrogate | str | os.PathLike[str] | None
+
+_NO_PRIOR = "none"
+_MIN_DEADLINE = 5
+# The cap forces the gate to accept about this many trials before one of them must finish.
+_N_ACCEPTED_BY_DEADLINE = 1.5
+# Beside what was learned from the user's own trials, the default prior keeps this much belief.
+_SHARE_BESIDE_OWN = 0.3
+_STORED = "nas-surrogate history"
+_KEPT = ("name", "state", "params", "distributions", "features", "curve", "results")
+
+_logger = logging.getLogger("nas_surrogate")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What decisions depend on, apart from the trials. ``SurrogatePruner`` documents each."""
+
+    surrogate: Surrogate | Literal["none"] | None = None
+    max_steps: int | None = None
+    max_reject_rate: float = 0.7
+    seed: int = 0
+    finish_by: int | None = None
+    columns: Mapping[str, str | float] = field(default_factory=dict)
+    mode: Mode = "safe"
+    n_warmup_steps: int = 0
+    dry_run: bool = False
+    align: Alignment = "auto"
+    history: Sequence[TrialLog] = ()
+    knowledge: Knowledge = field(default_factory=shipped)
+
+    def __post_init__(self) -> None:
+        for name in ("max_steps", "finish_by"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_count(name, getattr(self, name)))
+        if not is_number(self.max_reject_rate) or not 0 <= self.max_reject_rate < 1:
+            raise ValueError(
+                f"max_reject_rate must be at least 0 and below 1, but got {self.max_reject_rate!r}."
+            )
+        object.__setattr__(self, "max_reject_rate", float(self.max_reject_rate))
+        if not isinstance(self.seed, numbers.Integral):
+            raise TypeError(f"seed must be a whole number, but got {self.seed!r}.")
+        if not isinstance(self.n_warmup_steps, numbers.Integral) or self.n_warmup_steps < 0:
+            raise ValueError(
+                f"n_warmup_steps must be a whole number from 0, but got {self.n_warmup_steps!r}."
+            )
+        if self.dry_run not in (True, False):
+            raise TypeError(f"dry_run must be True or False, but got {self.dry_run!r}.")
+        check_choice("mode", self.mode, get_args(Mode))
+        check_choice("align", self.align, get_args(Alignment))
+        self._check_columns()
+
+    @classmethod
+    def from_arguments(
+        cls,
+        surrogate: SurrogateLike = None,
+        *,
+        columns: Any = None,
+        history: Any = None,
+        **rest: Any,
+    ) -> Self:
+        """Check a constructor's arguments, and load the surrogate and the earlier searches."""
+        return cls(
+            surrogate=_load(surrogate),
+            columns={} if columns is None else columns,
+            history=read_history(history),
+            **rest,
+        )
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that are not at their defaults, which is all that a pickle holds."""
+        defaults = vars(Options(knowledge=self.knowledge))
+        chosen = {name: value for name, value in vars(self).items() if value != defaults[name]}
+        return {**chosen, "history": stored_history(self.history)} if self.history else chosen
+
+    def describe(self) -> str:
+        """Those arguments as they would be typed, with names for what was loaded."""
+        arguments = self.arguments()
+        if self.history:
+            arguments["history"] = [log.name for log in self.history]
+        first = arguments.pop("surrogate", None)
+        words = [repr(first.card.name if isinstance(first, Surrogate) else first)] * bool(first)
+        return ", ".join([*words, *(f"{name}={value!r}" for name, value in arguments.items())])
+
+    @classmethod
+    def from_first_release(cls, settings: Any) -> Self:
+        """The options in a pickle of the first release, which listed the built-in priors too."""
+        own = [
+            one
+            for one in settings.surrogates[: len(settings.shares)]
+            if one.card.name != "lemur-prior"
+        ]
+        names = ("max_steps", "max_reject_rate", "seed", "finish_by", "columns")
+        return cls(surrogate=next(iter(own), None), **{n: getattr(settings, n) for n in names})
+
+    def with_history(self, history: Sequence[TrialLog]) -> Self:
+        """These options, with more earlier searches."""
+        known = {(log.name, len(log.trials)) for log in self.history}
+        more = [log for log in history if (log.name, len(log.trials)) not in known]
+        return dataclasses.replace(self, history=[*self.history, *more])
+
+    @property
+    def surrogates(self) -> list[Surrogate]:
+        """The surrogate that the user chose, if any."""
+        return [self.surrogate] if isinstance(self.surrogate, Surrogate) else []
+
+    @property
+    def deadline(self) -> int:
+        """The number of trials among which one is sure to finish."""
+        usual = round(_N_ACCEPTED_BY_DEADLINE / (1 - self.max_reject_rate))
+        return self.finish_by or max(_MIN_DEADLINE, usual)
+
+    @property
+    def default_share(self) -> float | None:
+        """The belief in the default prior's terms, or None if they are left out."""
+        if self.surrogate == _NO_PRIOR:
+            return None
+        # A refitted formula, which has this score, joins the default. Any other replaces it.
+        if any(R2 not in one.card.scores for one in self.surrogates):
+            return 0.0
+        return _SHARE_BESIDE_OWN if self.surrogates or self.history else 1.0
+
+    def _check_columns(self) -> None:
+        if not isinstance(self.columns, Mapping):
+            raise TypeError(
+                f'columns must be a dict such as {{"lr": "eta"}}, but got {self.columns!r}.'
+            )
+        if not self.columns:
+            return
+        read = [*self.surrogates, catalog.built_in("lemur-prior"), catalog.built_in("universal")]
+        inputs = dict.fromkeys([*ROLES, *(name for one in read for name in one.inputs)])
+        del inputs["epoch"]
+        for name, source in self.columns.items():
+            if name not in inputs:
+                raise ValueError(
+                    f"columns has the key {name!r}, which the surrogate does not read. Its keys are "
+                    f"the surrogate's inputs ({', '.join(inputs)}), and its values your parameters."
+                )
+            if not isinstance(source, str) and not is_number(source):
+                raise ValueError(
+                    f"columns[{name!r}] must be a parameter's name or a number, but got {source!r}."
+                )
+
+
+def read_history(history: Any) -> Sequence[TrialLog]:
+    """The earlier searches that a user names, or that :func:`stored_history` gave."""
+    if history is None or (isinstance(history, list | tuple) and not history):
+        return ()
+    if not (isinstance(history, dict) and _STORED in history):
+        from nas_surrogate.logs.reading import read_logs  # It imports pandas, which is slow.
+
+        history = stored_history(read_logs(history))
+        if not history:
+            _logger.warning("history holds no trial that trained, so the search starts without it.")
+            return ()
+    return tuple(
+        TrialLog(name=name, objectives=objectives, trials=[LoggedTrial(**one) for one in trials])
+        for name, objectives, trials in history[_STORED]
+    )
+
+
+def stored_history(logs: Sequence[TrialLog]) -> dict[str, Any] | None:
+    """What is learned from earlier searches as plain values, so that a pickle needs no source."""
+    stored = []
+    for log in logs:
+        trained = (t for t in log.trials if t.is_feasible and (t.curve or t.results))
+        if trials := [{name: copy.copy(getattr(t, name)) for name in _KEPT} for t in trained]:
+            stored.append((log.name, dict(log.objectives), trials))
+    return {_STORED: stored} if stored else None
+
+
+def _load(surrogate: SurrogateLike) -> Surrogate | Literal["none"] | None:
+    if surrogate is None or isinstance(surrogate, Surrogate):
+        return surrogate
+    if not isinstance(surrogate, str | os.PathLike):
+        raise TypeError(
+            "surrogate must be a built-in name, a path or what nas_surrogate.load returns, "
+            f"but got {surrogate!r}."
+        )
+    return "none" if surrogate == _NO_PRIOR else catalog.load(surrogate)

@@ -1,0 +1,172 @@
+"""What is believed of a candidate before it trains, as terms whose weights the search learns."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nas_surrogate._internal.columns import Floats
+from nas_surrogate.pruning.gp import Kernel, Points
+from nas_surrogate.pruning.knowledge import TERMS, Hyperparameters, Knowledge
+from nas_surrogate.pruning.space import Space
+
+FeatureColumns: TypeAlias = Mapping[str, Floats]
+
+DEFAULT_NAME = "the default prior"
+
+_N_REFERENCE = 96
+_MAX_STANDARD_SCORE = 3.0
+_MIN_SIZE_SPREAD = 0.25
+_SIZE = TERMS.index("size")
+# In scores: what one standard deviation of a fully believed source is worth, and the doubt of that.
+_SOURCE_WEIGHT, _SOURCE_DOUBT = 0.7, 0.35
+
+
+def feature_table(records: Sequence[Mapping[str, float]]) -> dict[str, Floats]:
+    """Models' features as columns, with NaN for those that a model lacks."""
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: np.array([record.get(name, math.nan) for record in records]) for name in names}
+
+
+class Source(ABC):
+    """Knowledge that the user brought: a surrogate or an earlier search.
+
+    Attributes:
+        name: What reasons call it.
+        share: Its part of the belief that a search starts with.
+        is_chosen: False if it is there by default. It then protects no candidate that it cannot
+            score, since the rest of the default prior still can.
+        leaders: Parameters that it recommends, best first.
+    """
+
+    name: str
+    share: float
+    is_chosen: bool = True
+    leaders: Sequence[Mapping[str, Any]] = ()
+
+    @abstractmethod
+    def scores(self, prior: Prior, rows: Floats, features: FeatureColumns) -> Floats:
+        """For each row, a score at the end of a run and one at its start, or two NaNs."""
+
+    def unreliable_reason(self, prior: Prior, row: Floats, features: FeatureColumns) -> str:
+        """Why it has no score for a single row."""
+        return f"{self.name} has no prediction here"
+
+
+class Prior:
+    """Turns rows of one search space into points for the Gaussian process.
+
+    Args:
+        knowledge: The fitted constants.
+        share: The part of the belief that their terms get. At 0 they must earn their weights.
+            With None they are left out.
+        sources: What the user brought.
+        columns: For some inputs, the name of the parameter that holds it, or a fixed value.
+        space: The search space.
+        models: The features of some of its models, which set the terms' scales.
+        n_steps: The length of a full run.
+    """
+
+    def __init__(
+        self,
+        knowledge: Knowledge,
+        share: float | None,
+        sources: Sequence[Source],
+        columns: Mapping[str, Any],
+        space: Space,
+        models: Sequence[Mapping[str, float]],
+        n_steps: int | None,
+    ) -> None:
+        self.space, self.columns, self.n_steps = space, columns, n_steps
+        self._share, self._sources, self._usual = share, sources, knowledge.kernel
+        rows = space.draw(_N_REFERENCE, np.random.default_rng(0))
+        self.hyperparameters = Hyperparameters(space, columns, knowledge.rate, rows)
+        features = {k: np.resize(v, _N_REFERENCE) for k, v in feature_table(models).items()}
+        self._feature_names = list(features)
+
+        terms = self.hyperparameters.terms(rows, features)
+        self._centre, spread = _moments(terms)
+        if models:  # A few models understate how much sizes vary.
+            spread[_SIZE] = math.hypot(spread[_SIZE], 1 / math.sqrt(len(models)))
+        weights = np.array([knowledge.weights[name] for name in TERMS], dtype=float)
+        # People vary a model's size over the range that matters, however narrow that is.
+        weights[_SIZE] /= max(spread[_SIZE], _MIN_SIZE_SPREAD)
+        # Scores have a variance of 1, so an effect counts for less beside stronger ones.
+        self._weights = weights / math.sqrt(np.square(spread * weights[:, 0]).sum() + 0.5)
+        self._is_used = (spread > 1e-9) & (share is not None)
+        self._size_range = 4 * spread[_SIZE] if spread[_SIZE] > 1e-9 else math.inf
+        self._moments = [_moments(source.scores(self, rows, features)) for source in sources]
+        self.kernel = self._usual_kernel()
+
+    def points(self, rows: Floats, features: FeatureColumns) -> Points:
+        """The points for some rows, given whatever is known of their models' features."""
+        unknown = np.full(len(rows), math.nan)
+        features = {name: features.get(name, unknown) for name in self._feature_names}
+        raw = self.hyperparameters.terms(rows, features)
+        terms = np.nan_to_num(raw - self._centre, copy=False)
+        inputs = self.space.positions(rows)
+        for column in self.hyperparameters.lr_columns[:1]:
+            inputs[:, column] = 0.5 + self.hyperparameters.rate_excess(rows) / 4
+        size = 0.5 + terms[:, _SIZE] / self._size_range
+        used = terms[:, self._is_used]
+        weights = self._weights[self._is_used]
+        own = used @ weights[:, :2]
+        mean = (self._share or 0.0) * own
+        columns = [self._usual["prior_doubt"] * own[:, 0]]
+        for source, (centre, spread) in zip(self._sources, self._moments, strict=True):
+            scores = (source.scores(self, rows, features) - centre) / np.maximum(spread, 1e-9)
+            scores = np.nan_to_num(scores).clip(-_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE)
+            scores *= spread > 1e-9 * np.abs(centre)
+            mean = mean + _SOURCE_WEIGHT * source.share * scores
+            columns.append(_SOURCE_DOUBT * scores[:, 0])
+        return Points(
+            np.nan_to_num(np.column_stack([inputs, size]), nan=0.5),
+            np.column_stack([*columns, self._usual["term_doubt"] * used * weights[:, 2]]),
+            mean,
+        )
+
+    def weights(self, errors: Floats) -> dict[str, float]:
+        """Each part's weight by name, where 1 is full belief, from the errors of the terms."""
+        weights = {
+            source.name: source.share + _SOURCE_DOUBT / _SOURCE_WEIGHT * error
+            for source, error, (_, spread) in zip(
+                self._sources, errors[1:], self._moments, strict=False
+            )
+            if spread.any()
+        }
+        if self._share and self._is_used.any():
+            weights[DEFAULT_NAME] = self._share + self._usual["prior_doubt"] * errors[0]
+        return weights
+
+    def unreliable_reason(self, row: Floats, features: FeatureColumns) -> str:
+        """Why some source cannot speak for this one row, or an empty string."""
+        for source, (centre, _) in zip(self._sources, self._moments, strict=True):
+            if (
+                source.is_chosen
+                and centre.any()
+                and np.isnan(source.scores(self, row[None], features)).any()
+            ):
+                return source.unreliable_reason(self, row[None], features)
+        return ""
+
+    def _usual_kernel(self) -> Kernel:
+        usual = dict(self._usual)
+        dimensions = self.space.dimensions.values()
+        breadth = max(len(dimensions), 1) ** usual.pop("scale_growth")
+        # Among very many categories, few trials share one, so it can explain little.
+        scales = [math.sqrt(max(len(one.categories or ()) / 5, 1)) for one in dimensions]
+        scales = usual.pop("scale") * breadth * np.array([*scales, usual.pop("size_scale")])
+        scales[self.hyperparameters.lr_columns[:1]] = usual.pop("lr_scale")
+        del usual["prior_doubt"], usual["term_doubt"]
+        return Kernel(scales=scales, is_category=np.append(self.space.is_category, False), **usual)
+
+
+def _moments(values: Floats) -> tuple[Floats, Floats]:
+    """Each column's mean and standard deviation, where an unknown value counts as the mean."""
+    is_known = ~np.isnan(values)
+    centre = np.where(is_known, values, 0).sum(axis=0) / np.maximum(is_known.sum(axis=0), 1)
+    return centre, np.sqrt(np.square(np.where(is_known, values - centre, 0)).mean(axis=0))

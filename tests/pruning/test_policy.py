@@ -1,0 +1,167 @@
+"""The decisions on plain trials, with no framework."""
+
+import dataclasses
+import math
+import random
+
+import pytest
+from optuna.distributions import FloatDistribution
+
+from nas_surrogate.logs.record import Record
+from nas_surrogate.logs.trial import LoggedTrial
+from nas_surrogate.pruning.options import Options
+from nas_surrogate.pruning.policy import PruningPolicy
+from nas_surrogate.pruning.timeline import Timeline, rungs_of
+from tests.studies import rising
+
+
+class Search:
+    def __init__(self, sign=1, sampling="blind", **options):
+        self.policy = PruningPolicy(Options(**{"max_steps": 10, **options}), [sign], sampling)
+        self.n_trials, self.verdict = 0, None
+
+    def start(self, x=0.5, **fields):
+        self.n_trials += 1
+        ranges = {"x": FloatDistribution(0, 1)}
+        fields = {"params": {"x": x}, "distributions": ranges, **fields}
+        trial = LoggedTrial(name="", number=self.n_trials - 1, state="running", **fields)
+        self.policy.update(trial)
+        return trial
+
+    def end(self, trial, state):
+        results = {"value": trial.curve[max(trial.curve)]} if state == "complete" else {}
+        self.policy.update(dataclasses.replace(trial, state=state, results=results))
+
+    def run(self, values, x=0.5, **fields):
+        """The number of reports that a trial with this curve gets to make."""
+        trial = self.start(x, **fields)
+        for step in range(len(values)):
+            trial = dataclasses.replace(trial, curve=dict(enumerate(values[: step + 1])))
+            self.policy.update(trial)
+            self.verdict = self.policy.stop(trial)
+            if self.verdict.outcome == "stopped":
+                break
+        self.end(trial, "pruned" if self.verdict.outcome == "stopped" else "complete")
+        return len(trial.curve)
+
+    def seasoned(self, sign=1):
+        for x in (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8):
+            self.run([sign * value for value in rising(x)], x, record=Record(gate="forced"))
+        return self
+
+
+@pytest.mark.parametrize("mode", ["safe", "fast"])
+@pytest.mark.parametrize(("sign", "side"), [(1, "above 0.8"), (-1, "below -0.8")])
+def test_a_poor_trial_is_stopped_with_its_figures_and_a_leading_one_finishes(mode, sign, side):
+    search = Search(sign, mode=mode).seasoned(sign)
+    assert search.run([sign * value for value in rising(0.15)], 0.15) == 1
+    assert search.verdict.reason == (
+        f"at step 0 (1 of 10 reports) it had {sign * 0.05942}, where the best trial had "
+        f"{sign * 0.3169}. Under a 1% chance of ending {side}"
+    )
+    low, _, high = search.verdict.forecast
+    assert low < sign * 0.15 + 0.1 and sign * 0.15 - 0.1 < high
+    assert search.run([sign * value for value in rising(0.9)], 0.9) == 10
+
+
+def test_fast_mode_trains_less_than_safe_mode():
+    def cost(mode):
+        search, rng = Search(mode=mode, max_steps=20), random.Random(0)
+        curves = [
+            (rising(rng.uniform(0.5, 0.9), 20, rng.uniform(1, 4)), rng.random()) for _ in range(60)
+        ]
+        return sum(search.run(*curve) for curve in curves)
+
+    assert 60 < cost("fast") < 0.9 * cost("safe") < 60 * 20 / 2
+
+
+@pytest.mark.parametrize(
+    ("mode", "deadline", "first"),
+    [("safe", None, 0), ("fast", None, 4), ("fast", 1, 0), ("fast", 9, 8)],
+)
+def test_one_of_the_first_trials_finishes_even_if_each_is_worse(mode, deadline, first):
+    search = Search(mode=mode, finish_by=deadline)
+    lengths = [search.run(rising(0.9 - n / 10), 0.9 - n / 10) for n in range(9)]
+    assert lengths.index(10) == first
+
+
+def test_no_trial_is_stopped_during_the_warm_up():
+    assert Search(n_warmup_steps=4).seasoned().run(rising(0.1), 0.1) == 5
+
+
+def test_it_learns_that_slow_starters_end_best():
+    def curve(x):
+        return [0.5 - 0.3 * x + (0.1 + 0.6 * x) * (step / 9) for step in range(10)]
+
+    search = Search()
+    for n in range(14):
+        search.run(curve(n % 7 / 8), n % 7 / 8, record=Record(gate="forced"))
+    assert search.run(curve(0.95), 0.95) == 10
+    assert search.run(curve(0.02), 0.02) < 4  # Though it leads at first.
+
+
+def test_a_report_that_is_not_finite_stops_a_trial():
+    search = Search().seasoned()
+    assert search.run([0.9, math.nan, 0.9], 0.9) == 2
+    assert "not a finite number" in search.verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("sampling", "outcome"),
+    [("blind", "rejected"), ("adaptive", "passed"), ("exhaustive", "passed"), ("ours", "passed")],
+)
+def test_safe_mode_rejects_only_where_the_sampler_is_not_misled(sampling, outcome):
+    search = Search(sampling=sampling)
+    for x in (0.9, 0.1, 0.5, 0.3, 0.7, 0.95, 0.2, 0.6):
+        search.run(rising(x), x, record=Record(gate="forced"))
+    assert search.policy.gate(search.start(0.05)).outcome == outcome
+    assert search.policy.gate(search.start(0.05, is_enqueued=True)).outcome == "passed"
+    assert search.policy.gate(search.start(0.99)).outcome == "passed"
+
+
+def test_results_on_another_scale_than_the_reports_still_rank_the_trials():
+    search = Search()
+    for x, result in [(0.2, 71.0), (0.5, 90.0), (0.8, 80.0)]:
+        trial = dataclasses.replace(search.start(x), curve=dict(enumerate(rising(x))))
+        search.policy.update(dataclasses.replace(trial, state="complete", results={"v": result}))
+    assert search.policy.model.best.number == 1
+    assert list(search.policy.model.posterior().final_scores.argsort()) == [0, 2, 1]
+
+
+def test_the_work_of_a_decision_is_bounded():
+    search = Search()
+    for n in range(1000):
+        x = n * 0.618 % 1
+        search.end(
+            dataclasses.replace(search.start(x), curve=dict(enumerate(rising(x)))), "complete"
+        )
+    trials = search.policy.model.posterior().trials
+    assert len(trials) <= 80 and search.policy.model.best in trials
+
+
+@pytest.mark.parametrize("n_steps", [1, 2, 5, 50, 10_000])
+def test_rungs_rise_from_a_fiftieth_of_the_run_to_its_end(n_steps):
+    rungs = rungs_of(n_steps)
+    assert (rungs[0], rungs[-1]) == (max(n_steps // 50, 1), n_steps)
+    assert list(rungs) == sorted(set(rungs)) and len(rungs) <= 13
+
+
+def trial_at(steps, state="running", **params):
+    return LoggedTrial(name="", state=state, params=params, curve=dict.fromkeys(steps, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("align", "batch", "progress"),
+    [("auto", 64, 1.5), ("auto", 128, 3), ("report", 64, 3), ("step", 128, 1.5)],
+)
+def test_closer_steps_mean_more_reports_or_a_larger_batch(align, batch, progress):
+    timeline = Timeline(4, align, {})
+    timeline.learn(trial_at([10, 20, 30, 40], "complete", batch_size=64))
+    assert timeline.progress(trial_at([5, 10, 15], batch_size=batch)) == progress
+
+
+def test_finished_runs_of_one_length_that_end_at_other_steps_are_compared_by_report():
+    timeline = Timeline(None, "auto", {})
+    for stride in (10, 7):
+        timeline.learn(trial_at(range(stride, 5 * stride, stride), "complete"))
+    assert timeline.progress(trial_at([5, 10, 15])) == 3
