@@ -18,7 +18,7 @@ import pandas as pd
 
 import nas_surrogate as ns
 from benchmarks.lemur import ELEVEN, read_three_epochs
-from benchmarks.search.replay import print_table
+from benchmarks.output import print_table
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.refitting import splits

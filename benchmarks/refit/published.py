@@ -15,8 +15,8 @@ from sklearn.metrics import r2_score
 
 import nas_surrogate as ns
 from benchmarks.lemur import ELEVEN
+from benchmarks.output import print_table
 from benchmarks.refit.common import by_row, comparison, findings_for, kept, read_lemur, score
-from benchmarks.search.replay import print_table
 from nas_surrogate.refitting.result import FORMULA, Findings
 from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.validation import FIXED

@@ -19,8 +19,8 @@ from sklearn.metrics import r2_score
 
 import nas_surrogate as ns
 from benchmarks.lemur import ELEVEN, read_three_epochs
+from benchmarks.output import print_table
 from benchmarks.refit.common import findings_for, kept
-from benchmarks.search.replay import print_table
 from nas_surrogate.refitting.sources.gather import gather
 
 

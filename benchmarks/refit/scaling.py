@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.lemur import read_curves, read_rows
-from benchmarks.search.replay import print_table
+from benchmarks.output import print_table
 
 
 def measure(path: Path, options: list[str]) -> list[str]:

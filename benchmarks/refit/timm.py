@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from benchmarks.output import print_table
 from benchmarks.refit.common import comparison, findings_for, kept
-from benchmarks.search.replay import print_table
 from nas_surrogate.refitting.result import FORMULA
 from nas_surrogate.refitting.sources.gather import gather
 

@@ -1,25 +1,18 @@
 """Fit our own universal formula on LEMUR, validate it, and write it into the package.
 
-    python -m benchmarks.refit.universal DATA [--replay]
-
---replay also gives each pool the formula found without its dataset, as the pruner's second
-surrogate and as its only one.
+python -m benchmarks.refit.universal DATA
 """
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
 from pathlib import Path
 
 import numpy as np
-import optuna
 
 from benchmarks.lemur import ELEVEN, TRUE_COUNTS
+from benchmarks.output import print_table
 from benchmarks.refit.common import by_row, comparison, findings_for, kept, read_lemur, score
-from benchmarks.search import pools
-from benchmarks.search.replay import load_pool, print_table
-from benchmarks.search.variants import make_ours
 from nas_surrogate import catalog
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
@@ -28,8 +21,6 @@ from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.result import FORMULA, Findings
 from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.validation import FIXED
-from nas_surrogate.replay.search import search
-from nas_surrogate.replay.summary import costs, geometric_mean
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.formula import Formula
 from nas_surrogate.symbolic.algebra import Sum, as_sum
@@ -78,38 +69,9 @@ def standardised(findings: Findings, rows: Observations) -> Expression:
     return Expression(tuple(float(f"{n:.4g}") if isinstance(n, float) else n for n in exact))
 
 
-def report_replay(data: Path, findings: Findings, rows: Observations, n_seeds: int) -> None:
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    table = []
-    for group in ("lemur5", "lemur50"):
-        spent: dict[str, list[np.ndarray]] = {}
-        for name in pools.GROUPS[group]:
-            pool = load_pool(data, name)
-            text = comparison(findings, UNSEEN).formulas[name.split("/")[1]]
-            bare = Formula(text, make_card(findings, rows, ()))
-            formula = Formula(text, make_card(findings, rows, bare.inputs))
-            for role in ("default", "second", "only"):
-                searches = []
-                for seed in range(n_seeds):
-                    pruner = make_ours("default", name, pool.n_steps, seed)
-                    prior, published = pruner._settings.surrogates
-                    chosen = {"second": [prior, formula], "only": [formula]}
-                    surrogates = chosen.get(role, [prior, published])
-                    pruner._settings = dataclasses.replace(pruner._settings, surrogates=surrogates)
-                    searches.append(search(pool, pruner, seed, top=0.05))
-                spent.setdefault(role, []).append(np.log(costs(searches, "steps")))
-        gains = (np.exp(np.mean(spent["default"], 0) - np.mean(spent[r], 0)) for r in chosen)
-        table.append(
-            [group, *("{:.2f} ({:.2f} to {:.2f})".format(*geometric_mean(g)) for g in gains)]
-        )
-    print_table(["Default's cost over", "As second surrogate", "As the only one"], table)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--replay", action="store_true")
-    parser.add_argument("--seeds", type=int, default=50)
     args = parser.parse_args()
     features = [*ELEVEN, *TRUE_COUNTS, "epoch"]
     rows = gather(read_lemur(args.data), target="accuracy", features=features, group="dataset")
@@ -128,8 +90,6 @@ def main() -> None:
     print(f"{len(expression.nodes)} nodes: {expression}\n", *findings.notes, sep="\n")
     path = Path(catalog.__file__).parent / "surrogates" / "fitted" / f"{NAME}.json"
     Formula(expression, make_card(findings, rows, expression.inputs)).save(path)
-    if args.replay:
-        report_replay(args.data, findings, rows, args.seeds)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
-"""Three small search spaces that train in seconds on one core.
+"""Small search spaces that train in seconds on one core, on which figures are reported.
 
-``cnn`` is the space that results are reported on. The pruner's constants may be tuned on ``mixed``
-(three optimisers) and ``annealed`` (a cosine schedule, so the best runs often start slowly).
-Changing a space invalidates its files in ``recorded/``.
+``cnn`` trains with SGD, ``mixed`` with one of three optimisers, and ``annealed`` under a cosine
+schedule, so that its best runs often start slowly. ``mlp`` has the parameters of Optuna's own
+PyTorch example. Changing a space invalidates its files in ``recorded/``.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +22,8 @@ from torch.nn import functional as F
 SIDE = 16
 N_TRAIN = 1400
 N_VALID = 1000
+
+Params = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -46,106 +50,137 @@ def load_images(data: Path, name: str) -> Images:
     return Images(x[:N_TRAIN], y[:N_TRAIN], x[N_TRAIN:], y[N_TRAIN:], int(y.max()) + 1)
 
 
-@dataclass(frozen=True)
-class Setup:
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    batch_size: int
-    schedule: torch.optim.lr_scheduler.LRScheduler | None = None
+class Space(NamedTuple):
+    """Its parameters; the model, the optimiser and the batch size that they give; and its length."""
+
+    suggest: Callable[[BaseTrial], None]
+    build: Callable[[Params, Sequence[int], int], nn.Module]
+    recipe: Callable[[Params, nn.Module], tuple[torch.optim.Optimizer, int]]
+    n_epochs: int
+    is_annealed: bool = False
 
 
-def cnn(trial: BaseTrial, images: Images) -> Setup:
-    n_blocks = trial.suggest_int("n_blocks", 1, 3)
-    width = trial.suggest_int("width", 4, 24, log=True)
-    batch_norm = trial.suggest_categorical("batch_norm", [False, True])
-    units = trial.suggest_int("units", 16, 128, log=True)
+def _suggest_cnn(trial: BaseTrial) -> None:
+    trial.suggest_int("n_blocks", 1, 3)
+    trial.suggest_int("width", 4, 24, log=True)
+    trial.suggest_categorical("batch_norm", [False, True])
+    trial.suggest_int("units", 16, 128, log=True)
+    trial.suggest_float("dropout", 0.0, 0.6)
+    trial.suggest_float("lr", 1e-4, 0.5, log=True)
+    trial.suggest_float("momentum", 0.0, 0.95)
+    trial.suggest_float("weight_decay", 1e-6, 1e-2, log=True)
+    trial.suggest_int("batch_size", 16, 256, log=True)
+
+
+def _build_cnn(params: Params, shape: Sequence[int], n_classes: int) -> nn.Module:
     layers: list[nn.Module] = []
-    channels = images.shape[0]
-    for block in range(n_blocks):
-        layers.append(nn.Conv2d(channels, width * 2**block, 3, padding=1))
-        channels = width * 2**block
-        layers += [nn.BatchNorm2d(channels)] if batch_norm else []
+    channels = shape[0]
+    for block in range(params["n_blocks"]):
+        layers.append(nn.Conv2d(channels, params["width"] * 2**block, 3, padding=1))
+        channels = params["width"] * 2**block
+        layers += [nn.BatchNorm2d(channels)] if params["batch_norm"] else []
         layers += [nn.MaxPool2d(2), nn.ReLU()]
-    model = nn.Sequential(
+    return nn.Sequential(
         *layers,
         nn.Flatten(),
-        nn.Linear(channels * (SIDE >> n_blocks) ** 2, units),
+        nn.Linear(channels * (SIDE >> params["n_blocks"]) ** 2, params["units"]),
         nn.ReLU(),
-        nn.Dropout(trial.suggest_float("dropout", 0.0, 0.6)),
-        nn.Linear(units, images.n_classes),
-    ).to(memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(
-        model.parameters(),
-        lr=trial.suggest_float("lr", 1e-4, 0.5, log=True),
-        momentum=trial.suggest_float("momentum", 0.0, 0.95),
-        weight_decay=trial.suggest_float("weight_decay", 1e-6, 1e-2, log=True),
-        fused=True,
+        nn.Dropout(params["dropout"]),
+        nn.Linear(params["units"], n_classes),
     )
-    return Setup(model, optimizer, trial.suggest_int("batch_size", 16, 256, log=True))
 
 
-def mixed(trial: BaseTrial, images: Images) -> Setup:
-    layers: list[nn.Module] = []
-    size = int(np.prod(images.shape))
+def _cnn_recipe(params: Params, model: nn.Module) -> tuple[torch.optim.Optimizer, int]:
+    settings = {name: params[name] for name in ("lr", "momentum", "weight_decay")}
+    model.to(memory_format=torch.channels_last)
+    return torch.optim.SGD(model.parameters(), **settings, fused=True), params["batch_size"]
+
+
+def _suggest_mixed(trial: BaseTrial) -> None:
     if trial.suggest_categorical("stem", ["none", "conv"]) == "conv":
-        filters = trial.suggest_int("filters", 4, 16, log=True)
-        layers += [nn.Conv2d(images.shape[0], filters, 4, stride=2, padding=1), nn.ReLU()]
-        size = filters * (SIDE // 2) ** 2
-    layers.append(nn.Flatten())
-    dropout = trial.suggest_float("dropout", 0.0, 0.5)
+        trial.suggest_int("filters", 4, 16, log=True)
+    trial.suggest_float("dropout", 0.0, 0.5)
     for index in range(trial.suggest_int("n_layers", 1, 3)):
-        units = trial.suggest_int(f"n_units_{index}", 8, 128, log=True)
+        trial.suggest_int(f"n_units_{index}", 8, 128, log=True)
+    trial.suggest_categorical("optimizer", ["Adam", "RMSprop", "SGD"])
+    trial.suggest_float("learning_rate", 1e-5, 1e-1, log=True)
+    trial.suggest_categorical("bs", [32, 64, 128])
+
+
+def _suggest_mlp(trial: BaseTrial) -> None:
+    for index in range(trial.suggest_int("n_layers", 1, 3)):
+        trial.suggest_int(f"n_units_{index}", 4, 128)
+        trial.suggest_float(f"dropout_{index}", 0.2, 0.5)
+    trial.suggest_categorical("optimizer", ["Adam", "RMSprop", "SGD"])
+    trial.suggest_float("learning_rate", 1e-5, 1e-1, log=True)
+
+
+def _build_mixed(params: Params, shape: Sequence[int], n_classes: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    size = math.prod(shape)
+    if params.get("stem") == "conv":
+        layers += [nn.Conv2d(shape[0], params["filters"], 4, stride=2, padding=1), nn.ReLU()]
+        size = params["filters"] * (SIDE // 2) ** 2
+    layers.append(nn.Flatten())
+    for index in range(params["n_layers"]):
+        units = params[f"n_units_{index}"]
+        dropout = params["dropout" if "dropout" in params else f"dropout_{index}"]
         layers += [nn.Linear(size, units), nn.ReLU(), nn.Dropout(dropout)]
         size = units
-    model = nn.Sequential(*layers, nn.Linear(size, images.n_classes))
-    name = trial.suggest_categorical("optimizer", ["Adam", "RMSprop", "SGD"])
-    lr = trial.suggest_float("learning_rate", 1e-5, 1e-1, log=True)
-    optimizer = getattr(torch.optim, name)(model.parameters(), lr=lr)
-    return Setup(model, optimizer, trial.suggest_categorical("bs", [32, 64, 128]))
+    return nn.Sequential(*layers, nn.Linear(size, n_classes))
 
 
-def annealed(trial: BaseTrial, images: Images) -> Setup:
-    channels = trial.suggest_int("channels", 4, 20, log=True)
-    activation = getattr(nn, trial.suggest_categorical("activation", ["ReLU", "Tanh", "SiLU"]))
-    layers = [nn.Conv2d(images.shape[0], channels, 4, stride=4), activation()]
-    for _ in range(trial.suggest_int("n_convs", 0, 2)):
+def _mixed_recipe(params: Params, model: nn.Module) -> tuple[torch.optim.Optimizer, int]:
+    kind = getattr(torch.optim, params["optimizer"])
+    return kind(model.parameters(), lr=params["learning_rate"]), params.get("bs", 128)
+
+
+def _suggest_annealed(trial: BaseTrial) -> None:
+    trial.suggest_int("channels", 4, 20, log=True)
+    trial.suggest_categorical("activation", ["ReLU", "Tanh", "SiLU"])
+    trial.suggest_int("n_convs", 0, 2)
+    trial.suggest_float("p_drop", 0.0, 0.5)
+    trial.suggest_float("lr", 1e-3, 1.0, log=True)
+    trial.suggest_float("wd", 1e-5, 3e-2, log=True)
+    trial.suggest_int("log2_batch", 5, 8)
+
+
+def _build_annealed(params: Params, shape: Sequence[int], n_classes: int) -> nn.Module:
+    channels, activation = params["channels"], getattr(nn, params["activation"])
+    layers = [nn.Conv2d(shape[0], channels, 4, stride=4), activation()]
+    for _ in range(params["n_convs"]):
         layers += [nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels)]
         layers.append(activation())
-    model = nn.Sequential(
-        *layers,
-        nn.Flatten(),
-        nn.Dropout(trial.suggest_float("p_drop", 0.0, 0.5)),
-        nn.Linear(channels * (SIDE // 4) ** 2, images.n_classes),
-    )
-    optimizer = torch.optim.SGD(
-        model.parameters(),
-        lr=trial.suggest_float("lr", 1e-3, 1.0, log=True),
-        momentum=0.9,
-        weight_decay=trial.suggest_float("wd", 1e-5, 3e-2, log=True),
-        fused=True,
-    )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, SPACES["annealed"][1])
-    return Setup(model, optimizer, 2 ** trial.suggest_int("log2_batch", 5, 8), schedule)
+    head = nn.Linear(channels * (SIDE // 4) ** 2, n_classes)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(params["p_drop"]), head)
 
 
-SPACES: dict[str, tuple[Callable[[BaseTrial, Images], Setup], int]] = {
-    "cnn": (cnn, 15),
-    "mixed": (mixed, 10),
-    "annealed": (annealed, 25),
+def _annealed_recipe(params: Params, model: nn.Module) -> tuple[torch.optim.Optimizer, int]:
+    settings = {"lr": params["lr"], "momentum": 0.9, "weight_decay": params["wd"]}
+    return torch.optim.SGD(model.parameters(), **settings, fused=True), 2 ** params["log2_batch"]
+
+
+SPACES = {
+    "cnn": Space(_suggest_cnn, _build_cnn, _cnn_recipe, 15),
+    "mixed": Space(_suggest_mixed, _build_mixed, _mixed_recipe, 10),
+    "mlp": Space(_suggest_mlp, _build_mixed, _mixed_recipe, 10),
+    "annealed": Space(_suggest_annealed, _build_annealed, _annealed_recipe, 25, is_annealed=True),
 }
 
 
-def train(setup: Setup, images: Images, n_epochs: int) -> Iterator[float]:
+def train(space: Space, params: Params, model: nn.Module, images: Images) -> Iterator[float]:
     """Yield the validation accuracy after each epoch."""
-    for _ in range(n_epochs):
-        setup.model.train()
-        for batch in torch.randperm(len(images.y_train)).split(setup.batch_size):
-            setup.optimizer.zero_grad()
-            F.cross_entropy(setup.model(images.x_train[batch]), images.y_train[batch]).backward()
-            setup.optimizer.step()
-        if setup.schedule is not None:
-            setup.schedule.step()
-        setup.model.eval()
+    optimizer, batch_size = space.recipe(params, model)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, space.n_epochs)
+    for _ in range(space.n_epochs):
+        model.train()
+        for batch in torch.randperm(len(images.y_train)).split(batch_size):
+            optimizer.zero_grad()
+            F.cross_entropy(model(images.x_train[batch]), images.y_train[batch]).backward()
+            optimizer.step()
+        if space.is_annealed:
+            schedule.step()
+        model.eval()
         with torch.no_grad():
-            predicted = torch.cat([setup.model(x).argmax(1) for x in images.x_valid.split(250)])
+            predicted = torch.cat([model(x).argmax(1) for x in images.x_valid.split(250)])
         yield (predicted == images.y_valid).sum().item() / len(predicted)

@@ -7,13 +7,12 @@ import math
 from functools import cache
 from pathlib import Path
 
-import optuna
 import pandas as pd
 
 from benchmarks.lemur import read_curves
+from benchmarks.search.tasks import RECORDED
 from nas_surrogate.replay.pool import Pool, Run, infer_distributions
 
-RECORDED = Path(__file__).parents[1] / "recorded"
 _DATASETS = ["celeba-gender", "cifar-10", "cifar-100", "imagenette", "mnist", "places365", "svhn"]
 _TASKS = ["patch128_LSTM128_avg_bs64", "patch32_GRU64_avg_bs128", "patch32_LSTM128_bs128"]
 
@@ -23,13 +22,6 @@ GROUPS = {
     "cnn": ["cnn/fashion_mnist", "cnn/cifar10"],
     "taskset": [f"taskset/{name}" for name in _TASKS],
 }
-# The only pools that the constants of the decision rule and of the forecast may be fitted on.
-TUNING = [
-    *(f"lemur{n}/{name}" for n in (5, 50) for name in ("cifar-10", "places365", "svhn")),
-    "taskset/patch32_GRU64_avg_bs128",
-    *(f"mixed/{name}" for name in ("animal_mnist", "pneumoniamnist", "sign_digits")),
-    *(f"annealed/{name}" for name in ("mnist", "sign_digits")),
-]
 
 _LEMUR_PARAMS = ["lr", "batch", "momentum", "dropout"]
 _LEMUR_FEATURES = [
@@ -100,13 +92,13 @@ def _recorded_runs(data: Path, space: str, dataset: str) -> list[Run]:
     from benchmarks.search.cnn_spaces import SPACES, load_images
     from nas_surrogate import extract_features
 
-    build, length = SPACES[space]
+    build, length = SPACES[space].build, SPACES[space].n_epochs
     images = load_images(data, dataset)
     steps = range(1, length + 1)
     runs = []
     for line in (RECORDED / f"{space}-{dataset}.jsonl").read_text().splitlines():
         record = json.loads(line)
-        model = build(optuna.trial.FixedTrial(record["params"]), images).model
+        model = build(record["params"], images.shape, images.n_classes)
         runs.append(
             Run(
                 params=record["params"],

@@ -1,9 +1,8 @@
-"""Fit the built-in prior on LEMUR and write it into the package.
+"""Fit lemur-prior and write it into the package.
 
     python -m benchmarks.surrogates.fit_lemur_prior DATA
 
-It also fits one prior per left-out dataset. Those give the validation scores, and are kept in
-build/priors for the replay benchmark, so that no pool is scored by a prior that has seen it.
+It also fits one prior per left-out dataset. Those give the validation scores.
 """
 
 from __future__ import annotations
@@ -18,7 +17,6 @@ from scipy.special import ndtri
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from benchmarks.lemur import read_curves
-from benchmarks.search.variants import FOLDS
 from benchmarks.surrogates.export_trees import export_boosting
 from benchmarks.surrogates.formula_scores import outer_range
 from nas_surrogate import catalog
@@ -100,11 +98,9 @@ def main() -> None:
             "command": "python -m benchmarks.surrogates.fit_lemur_prior DATA",
         },
     )
-    FOLDS.mkdir(parents=True, exist_ok=True)
     correlations: dict[int, list[float]] = {length: [] for length in EPOCHS}
     for dataset, held_out in rows.groupby("dataset", observed=True):
         fold = fit(rows[rows["dataset"] != dataset], card)
-        fold.save(FOLDS / f"{dataset}.json")
         last = held_out[held_out["epoch"] == held_out["run_epochs"]]
         for length, pool in last.assign(predicted=fold.predict(last)).groupby("epoch"):
             correlations[length].append(pool["score"].corr(pool["predicted"], method="spearman"))

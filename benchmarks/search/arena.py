@@ -1,0 +1,184 @@
+"""Compare samplers and pruners on whole Optuna searches. docs/benchmarks.md has the method.
+
+    python -m benchmarks.search.arena DATA sampler-safe pruner-fast [--seeds 24] [--workers 8]
+        [--tasks tuning | limited | warm | misleading | NAME ...] [--store build/arena.jsonl]
+
+A contender is a peer (median, halving, hyperband, gp), or pruner-MODE or sampler-MODE. After a
+plus comes what to leave out of ours: +no-prior or +no-models. Results are kept in the store, so an
+interrupted run goes on. Remove ours from it when the code changes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import optuna
+from joblib import Parallel, delayed
+from optuna.samplers import GPSampler, TPESampler
+from optuna.trial import TrialState
+
+from benchmarks.search import tasks
+from nas_surrogate import SizeConstraint
+from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler
+from nas_surrogate.replay.arena import Outcome, Task, run_search, speed_up
+from nas_surrogate.replay.peers import make_peer
+
+PEERS = ("median", "halving", "hyperband")
+_PAIRS = [
+    ("cnn-cifar10", "cnn-fashion_mnist"),
+    ("cnn-fashion_mnist", "cnn-cifar10"),
+    ("mixed-sign_digits", "mixed-animal_mnist"),
+    ("annealed-sign_digits", "annealed-mnist"),
+    ("patch32_GRU64_avg_bs128", "patch32_LSTM128_bs128"),
+]
+# "a<b" searches a with a study of b as history, and "a<-b" with that study's values reversed.
+# "a@small" allows only the smallest fifth of the models.
+GROUPS = {
+    "reported": tasks.REPORTED,
+    "tuning": tasks.TUNING,
+    "limited": [
+        f"{name}@small" for name in ("cnn-cifar10", "mixed-sign_digits", "metaqnn_cifar10")
+    ],
+    "warm": [f"{target}<{source}" for target, source in _PAIRS],
+    "misleading": [f"{target}<-{source}" for target, source in _PAIRS],
+}
+_N_EARLIER_TRIALS = 60
+
+
+class Job(NamedTuple):
+    contender: str
+    case: str
+    seed: int
+    workers: int
+
+
+def contend(
+    name: str, task: Task, seed: int, max_params: int | None, history: optuna.Study | None
+) -> dict[str, Any]:
+    """The sampler and the pruner."""
+    name, _, variant = name.partition("+")
+    kind, _, mode = name.partition("-")
+    sampler = GPSampler(seed=seed) if kind == "gp" else TPESampler(seed=seed)
+    if not mode:
+        return {
+            "sampler": sampler,
+            "pruner": make_peer(kind.replace("gp", "median"), task.pool.n_steps),
+        }
+    if kind == "sampler":
+        models = (
+            (task.model, task.input_shape) if task.has_models and variant != "no-models" else ()
+        )
+        limits = [SizeConstraint(max_params=max_params)] if max_params else []
+        sampler = SurrogateSampler(*models, constraints=limits, seed=seed)
+    prior = "none" if variant == "no-prior" else None
+    pruner = SurrogatePruner(prior, max_steps=task.pool.n_steps, mode=mode, history=history)
+    return {"sampler": sampler, "pruner": pruner}
+
+
+def earlier_study(data: Path, source: str, seed: int) -> optuna.Study:
+    task, is_reversed = tasks.load(data, source.lstrip("-")), source.startswith("-")
+    direction = "maximize" if (task.pool.sign > 0) != is_reversed else "minimize"
+    study = optuna.create_study(direction=direction, sampler=TPESampler(seed=1000 + seed))
+    task.begin(1000 + seed)
+    run_search(task, study, n_trials=_N_EARLIER_TRIALS, budget=0)
+    return study
+
+
+def run_study(data: Path, job: Job) -> tuple[optuna.Study, Outcome]:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    logging.getLogger("nas_surrogate").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "nas-surrogate could not")
+    target, _, source = job.case.partition("<")
+    history = earlier_study(data, source, job.seed) if source else None
+    task = tasks.load(data, target.removesuffix("@small"))
+    max_params = tasks.small(task) if target.endswith("@small") else None
+    task.begin(job.seed)
+    study = optuna.create_study(
+        study_name=f"s{job.seed}",  # Hyperband draws its brackets from the name.
+        direction=task.pool.direction,
+        **contend(job.contender, task, job.seed, max_params, history),
+    )
+    if job.contender.endswith("+top5"):
+        completed = history.get_trials(states=[TrialState.COMPLETE])
+        for trial in sorted(completed, key=lambda one: -task.pool.sign * one.value)[:5]:
+            study.enqueue_trial(trial.params)
+    use_gate = not job.contender.endswith("+no-models")
+    return study, run_search(
+        task, study, use_gate=use_gate, max_params=max_params, n_workers=job.workers
+    )
+
+
+def play(data: Path, job: Job) -> dict[str, Any]:
+    return {"key": list(job), **run_study(data, job)[1]._asdict()}
+
+
+def results(data: Path, jobs: Iterable[Job], store: Path, n_jobs: int) -> dict[Job, dict[str, Any]]:
+    """Play the jobs that the store lacks."""
+    rows = map(json.loads, store.read_text().splitlines()) if store.exists() else ()
+    known = {Job(*row["key"]): row for row in rows}
+    missing = [delayed(play)(data, job) for job in dict.fromkeys(jobs) if job not in known]
+    store.parent.mkdir(exist_ok=True)
+    for row in Parallel(n_jobs, return_as="generator")(missing):
+        known[Job(*row["key"])] = row
+        with store.open("a") as file:
+            print(json.dumps(row), file=file)
+    return known
+
+
+def compare(name: str, cases: Sequence[str], args: argparse.Namespace) -> None:
+    def entries(case: str) -> list[tuple[str, str]]:
+        target, _, source = case.partition("<")
+        warm = [(f"{peer}+top5", case) for peer in PEERS[:2] if source and source[0] != "-"]
+        return [(name, case), *((peer, target) for peer in PEERS), *warm]
+
+    seeds = range(args.seeds)
+    jobs = [Job(*who, seed, args.workers) for c in cases for who in entries(c) for seed in seeds]
+    known = results(args.data, jobs, args.store, args.n_jobs)
+
+    def mean(who: tuple[str, str], field: str) -> Any:
+        return np.mean([known[Job(*who, seed, args.workers)][field] for seed in seeds], axis=0)
+
+    rows = []
+    for case in cases:
+        us, median, *_ = entries(case)
+        ours, *peers = (mean(who, "progress") for who in entries(case))
+        gain, cost = (
+            mean(us, "best") - mean(median, "best"),
+            mean(us, "cost") / mean(median, "cost"),
+        )
+        rows.append([speed_up(ours, peers[: len(PEERS)]), speed_up(ours, peers), gain, cost])
+        print(f"  {case:48} speed-up {rows[-1][0]:.2f}  gain {gain:+.2f} at cost {cost:.2f}")
+    speed, with_top5, gain, cost = np.array(rows).T
+    speeds, against_top5, costs = np.exp(np.log([speed, with_top5, cost]).mean(axis=1))
+    warm = f" ({against_top5:.2f}, {with_top5.min():.2f} with the best five enqueued)"
+    print(
+        f"{name}: speed-up {speeds:.2f}, {speed.min():.2f}{warm * ('<' in cases[0])}; "
+        f"gain {gain.mean():+.2f}, {gain.min():+.2f}; cost {costs:.2f}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("contenders", nargs="+")
+    parser.add_argument("--tasks", nargs="+", default=["reported"])
+    parser.add_argument("--seeds", type=int, default=24)
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--n-jobs", type=int, default=2)
+    parser.add_argument("--store", type=Path, default=Path("build/arena.jsonl"))
+    args = parser.parse_args()
+    for name in args.contenders:
+        compare(name, [case for one in args.tasks for case in GROUPS.get(one, [one])], args)
+
+
+if __name__ == "__main__":
+    main()
