@@ -6,6 +6,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, tostring
 
@@ -15,11 +16,11 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.page import COLOURS, GREY, Chart, svg, write_page
 from nas_surrogate.formula.export import MINUS, to_mathml
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.refitting.observations import Labels, Observations
-from nas_surrogate.refitting.page import COLOURS, GREY, TEMPLATES, Chart, svg, write_page
 from nas_surrogate.refitting.result import (
     FORMULA,
     Comparison,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 _Place = tuple[str | None, float | None]
 
+_TEMPLATES = Path(__file__).with_name("templates")
 _MAX_POINTS = 1500
 # Errors are shares of the variance. Beyond this, how far beyond is of no interest.
 _WORST_SHOWN = 1.5
@@ -52,7 +54,7 @@ def write_report(evidence: Evidence, path: str | os.PathLike[str]) -> None:
             provenance.setdefault(name.replace("_", " "), value)
     write_page(
         path,
-        TEMPLATES / "refit.html",
+        _TEMPLATES / "refit.html",
         f"Refit of {cards[0].target}",
         evidence=evidence,
         provenance=provenance,
@@ -83,7 +85,7 @@ def write_update_report(
         _scatter(title, actual, predicted, "accuracy")
         for title, predicted in (("Before", before), ("After", after))
     ]
-    template = TEMPLATES / "update.html"
+    template = _TEMPLATES / "update.html"
     write_page(path, template, f"Update of {name}", summary=summary, rows=rows, charts=charts)
 
 

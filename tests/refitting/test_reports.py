@@ -7,7 +7,7 @@ import matplotlib
 import numpy as np
 import pytest
 
-from nas_surrogate.refitting.page import figure, svg
+from nas_surrogate._internal.page import figure, svg
 from nas_surrogate.refitting.reports import rounded, write_report
 from nas_surrogate.refitting.result import (
     FORMULA,

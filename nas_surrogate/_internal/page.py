@@ -1,7 +1,7 @@
 """Self-contained HTML pages: the shell, numbers for reading, and charts as inline SVG.
 
-Nothing here knows of refits. A report is a Jinja template that extends ``page.html``, and may
-import ``macros.html``. Values are escaped, so that a user's text stays text.
+A report is a Jinja template that extends ``page.html``, and may import ``macros.html``. Values are
+escaped, so that a user's text stays text.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from nas_surrogate._internal.files import write_atomically
 
-TEMPLATES = Path(__file__).with_name("templates")
+_TEMPLATES = Path(__file__).with_name("templates")
 MISSING = "\N{EN DASH}"
 # These read on a light page and on a dark one.
 COLOURS = ("#2f7fdb", "#e0751f", "#12a176", "#cc62a8", "#c4a500", "#4cc0e4", "#8a63d8", "#8d7b68")
@@ -64,7 +64,7 @@ class Chart(NamedTuple):
 def write_page(path: str | os.PathLike[str], template: Path, title: str, **values: object) -> None:
     """Render a template to a file. A failure leaves any old file whole."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([template.parent, TEMPLATES]),
+        loader=jinja2.FileSystemLoader([template.parent, _TEMPLATES]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
