@@ -1,7 +1,7 @@
 """Compare samplers and pruners on whole Optuna searches. docs/benchmarks.md has the method.
 
     python -m benchmarks.search.arena DATA sampler-safe pruner-fast [--seeds 24] [--workers 8]
-        [--tasks tuning | limited | warm | misleading | NAME ...] [--store build/arena.jsonl]
+        [--tasks tuning | limited | warm | misleading | ten | NAME ...] [--store FILE]
 
 A contender is a peer (median, halving, hyperband, gp), or pruner-MODE or sampler-MODE. After a
 plus comes what to leave out of ours: +no-prior or +no-models. Results are kept in the store, so an
@@ -15,6 +15,7 @@ import json
 import logging
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ _PAIRS = [
     ("patch32_GRU64_avg_bs128", "patch32_LSTM128_bs128"),
 ]
 # "a<b" searches a with a study of b as history, and "a<-b" with that study's values reversed.
+# "b~0.7" is a task whose scores have that correlation with b's, and "&" joins several studies.
 # "a@small" allows only the smallest fifth of the models.
 GROUPS = {
     "reported": tasks.REPORTED,
@@ -48,8 +50,13 @@ GROUPS = {
     ],
     "warm": [f"{target}<{source}" for target, source in _PAIRS],
     "misleading": [f"{target}<-{source}" for target, source in _PAIRS],
+    "ten": [
+        "&".join([f"{target}<{source}", *[f"{source}~0"] * 9]) for target, source in _PAIRS
+    ],
+    "tuning-warm": [f"{name}<{name}~0.8" for name in tasks.TUNING],
 }
 _N_EARLIER_TRIALS = 60
+_N_IN_STOCK = 18
 
 
 class Job(NamedTuple):
@@ -60,7 +67,7 @@ class Job(NamedTuple):
 
 
 def contend(
-    name: str, task: Task, seed: int, max_params: int | None, history: optuna.Study | None
+    name: str, task: Task, seed: int, max_params: int | None, history: Any
 ) -> dict[str, Any]:
     """The sampler and the pruner."""
     name, _, variant = name.partition("+")
@@ -82,13 +89,24 @@ def contend(
     return {"sampler": sampler, "pruner": pruner}
 
 
+@cache
 def earlier_study(data: Path, source: str, seed: int) -> optuna.Study:
-    task, is_reversed = tasks.load(data, source.lstrip("-")), source.startswith("-")
-    direction = "maximize" if (task.pool.sign > 0) != is_reversed else "minimize"
+    name, _, correlation = source.lstrip("-").partition("~")
+    task = tasks.load(data, name)
+    if correlation:
+        task = tasks.Relative(task, float(correlation), seed)
+    direction = "maximize" if (task.pool.sign > 0) != source.startswith("-") else "minimize"
     study = optuna.create_study(direction=direction, sampler=TPESampler(seed=1000 + seed))
     task.begin(1000 + seed)
     run_search(task, study, n_trials=_N_EARLIER_TRIALS, budget=0)
     return study
+
+
+def history_of(data: Path, sources: str, seed: int) -> list[optuna.Study]:
+    """After the first, the studies are drawn from a small stock, since each takes a search."""
+    stock = np.random.default_rng(seed).permutation(_N_IN_STOCK) + 100
+    seeds = [seed, *stock.tolist()]
+    return [earlier_study(data, one, s) for one, s in zip(sources.split("&"), seeds, strict=False)]
 
 
 def run_study(data: Path, job: Job) -> tuple[optuna.Study, Outcome]:
@@ -97,7 +115,7 @@ def run_study(data: Path, job: Job) -> tuple[optuna.Study, Outcome]:
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "nas-surrogate could not")
     target, _, source = job.case.partition("<")
-    history = earlier_study(data, source, job.seed) if source else None
+    history = history_of(data, source, job.seed) if source else []
     task = tasks.load(data, target.removesuffix("@small"))
     max_params = tasks.small(task) if target.endswith("@small") else None
     task.begin(job.seed)
@@ -107,7 +125,7 @@ def run_study(data: Path, job: Job) -> tuple[optuna.Study, Outcome]:
         **contend(job.contender, task, job.seed, max_params, history),
     )
     if job.contender.endswith("+top5"):
-        completed = history.get_trials(states=[TrialState.COMPLETE])
+        completed = history[0].get_trials(states=[TrialState.COMPLETE])
         for trial in sorted(completed, key=lambda one: -task.pool.sign * one.value)[:5]:
             study.enqueue_trial(trial.params)
     use_gate = not job.contender.endswith("+no-models")
@@ -136,7 +154,8 @@ def results(data: Path, jobs: Iterable[Job], store: Path, n_jobs: int) -> dict[J
 def compare(name: str, cases: Sequence[str], args: argparse.Namespace) -> None:
     def entries(case: str) -> list[tuple[str, str]]:
         target, _, source = case.partition("<")
-        warm = [(f"{peer}+top5", case) for peer in PEERS[:2] if source and source[0] != "-"]
+        is_helpful = source and source[0] != "-" and "&" not in source
+        warm = [(f"{peer}+top5", case) for peer in PEERS[:2] if is_helpful]
         return [(name, case), *((peer, target) for peer in PEERS), *warm]
 
     seeds = range(args.seeds)

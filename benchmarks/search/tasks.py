@@ -117,6 +117,35 @@ class WithModules(Simulated):
         return sum(tensor.numel() for tensor in self.model(params).parameters())
 
 
+class Relative(Task):
+    """Another task on the same space, whose scores have this correlation with the original's.
+
+    The rest of a score is a random smooth function, so at 0 it has an optimum of its own.
+    """
+
+    def __init__(self, original: Task, correlation: float, seed: int) -> None:
+        self._original, self._correlation = original, correlation
+        super().__init__(original.pool)
+        self.suggest, self.has_models = original.suggest, False
+        self.max_trials = original.max_trials
+        rng, n_inputs = np.random.default_rng(seed), self.points.shape[1]
+        self._centre, self._weights = rng.random(n_inputs), rng.exponential(size=n_inputs) ** 2
+        self._usual = self._bowl(self.points).mean(), self._bowl(self.points).std()
+        self._scores = np.array([self.score(self.result(run)) for run in self.pool.runs])
+
+    def begin(self, seed: int) -> None:
+        self._original.begin(seed)
+
+    def train(self, params: Params) -> Run:
+        shared = self.score(self.result(self._original.train(params)))
+        own = (self._usual[0] - self._bowl(self.encode(params))) / self._usual[1]
+        score = self._correlation * shared + math.sqrt(1 - self._correlation**2) * own
+        return self.pool.runs[np.abs(self._scores - score).argmin()]
+
+    def _bowl(self, points: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.square(points - self._centre) @ self._weights)
+
+
 def _fit(points: np.ndarray, targets: np.ndarray) -> tuple[Any, list[Any]]:
     trees = ExtraTreesRegressor(30, min_samples_leaf=2, random_state=0).fit(points, targets)
     options = {"learning_rate": 0.08, "max_depth": 4, "subsample": 0.7, "max_features": 0.6}

@@ -76,6 +76,11 @@ class Posterior:
         rows = (self._rows.get(trial.number) for trial in trials)
         return np.array([row for row in rows if row is not None], dtype=np.intp)
 
+    def leads(self, trial: LoggedTrial, rung: int) -> bool:
+        """Whether every other trial that reached the rung was behind this one there."""
+        column = self.values[:, rung]
+        return bool((column >= column[self._rows[trial.number]]).sum() == 1)
+
     @property
     def final_scores(self) -> Floats:
         """Those of the finished trials."""

@@ -40,10 +40,12 @@ _GATE_SHARE = {"safe": 0.1, "fast": 1.3}
 # In fast mode, the trials before the first full run get this share of one.
 _OPENING_SHARE = 0.04
 _N_RECENT = 16
+_MAX_CHOICES_TO_TRY = 16
 _N_CHECKED_FOR_MISTAKES = 40
 _MIN_FINISHED_FOR_FRONT = 10
 _MAX_CHANCE_OF_FRONT = 0.01
 _N_SAMPLES = 256
+X = 0
 
 _logger = logging.getLogger("nas_surrogate")
 
@@ -79,6 +81,7 @@ class PruningPolicy:
         # For each running trial: its number of reports, and the search's size when that was new.
         self._last_heard: dict[int, tuple[int, int]] = {}
         self._kept_at: dict[int, int] = {}
+        self._tried: set[str] = set()
         self._n_checked = 0
         self._mentioned: set[str] = set()
 
@@ -98,6 +101,8 @@ class PruningPolicy:
         self._last_heard.pop(number, None)
         self._kept_at.pop(number, None)
         self._n_early_ended += number < self._options.deadline
+        if trial.curve or trial.results:
+            self._tried |= _choices(trial)
         if trial.curve:
             self._last_trained = max(self._last_trained, number)
         if trial.is_feasible and trial.state != "failed":
@@ -114,18 +119,20 @@ class PruningPolicy:
         forecast = posterior.forecast(mean[0], deviation[0], model.signs[0])
         if reason := self._reason_to_train(trial):
             return Verdict("passed", reason, forecast)
-        others = posterior.process.predict_own(posterior.rows_of(self._recent), afresh=True)
-        if not len(others[0]):
+        if not self._recent:
             return Verdict("passed", "there is no other candidate to compare it with yet", forecast)
+        others = self._recent_at_gate(posterior, trial)
         best = posterior.best_score if model.best else float(others[0].max())
         promise = expected_improvement(mean, deviation, best)[0]
         share = promise / expected_improvement(*others, best).mean()
         needed = _GATE_SHARE[options.mode]
         shown = math.floor(100 * min(share, 99)) / 100  # Rounding up could hide a shortfall.
         reason = (
-            f"it promises {shown:.0%} as much as recent candidates, where {needed:.0%} is needed "
-            f"({self._evidence(posterior)})"
+            f"its expected gain is {shown:.0%} of recent candidates', where {needed:.0%} is "
+            f"needed ({self._evidence(posterior)})"
         )
+        if model.best is not None:
+            reason = f"it has {self._chance(posterior, mean, deviation, best)}, and {reason}"
         return Verdict("rejected" if share < needed else "passed", reason, forecast)
 
     def stop(self, trial: LoggedTrial) -> Verdict:
@@ -141,7 +148,7 @@ class PruningPolicy:
         if not math.isfinite(trial.curve[step]):
             if leader is not None and leader[reached[-1]] == -math.inf < leader[-1]:
                 return kept
-            return Verdict("stopped", f"at step {step}, its report is not a finite number")
+            return Verdict("stopped", f"{self._moment(trial)} its value is not a finite number")
         if not len(reached) or self._kept_at.get(trial.number) == (rung := int(reached[-1])):
             return kept
         verdict = kept
@@ -158,6 +165,16 @@ class PruningPolicy:
         posterior = self.model.posterior([trial])
         mean, deviation = self._expect(posterior, trial)
         return posterior.forecast(mean[0], deviation[0], self.model.signs[0])
+
+    def _recent_at_gate(self, posterior: Posterior, trial: LoggedTrial) -> tuple[Floats, Floats]:
+        """What recent candidates would promise now, without the parameters that come after a gate."""
+        model, recent = self.model, self._recent
+        shared = [set(one.params) for one in model.ended[-_N_RECENT:]] or [set()]
+        if not (later := set.intersection(*shared) - trial.params.keys()):
+            return posterior.process.predict_own(posterior.rows_of(recent), afresh=True)
+        rows = model.space.encode({k: t.params[k] for k in t.params.keys() - later} for t in recent)
+        features = feature_table([one.features for one in recent])
+        return posterior.process.predict(model.points(rows, features))
 
     def _is_protected(self, trial: LoggedTrial) -> bool:
         model, timeline = self.model, self.model.timeline
@@ -202,15 +219,11 @@ class PruningPolicy:
         price = _PRICE[options.mode] * math.sqrt(usual / _USUAL_PROMISE)
         # What going on is expected to cost, as a share of what starting a new trial is.
         cost = (1 - done ** (1 - _ATTRITION)) * (rungs[rung] / rungs[0]) ** _ATTRITION
-        if mean[0] >= best or promise >= price * cost:
+        # The model expects smooth effects, and would take a lone peak for luck.
+        leads = model.best is not None and (posterior.leads(trial, rung) if not X else model.at_rungs(trial)[rung] >= model.at_rungs(model.best)[rung])
+        if leads or mean[0] >= best or promise >= price * cost:
             return Verdict("kept")
-        chance = _in_words(float(ndtr((mean[0] - best) / deviation[0])))
-        if model.best is not None and best == posterior.best_score:
-            side = "above" if model.signs[0] > 0 else "below"
-            goal = f"ending {side} {model.signs[0] * model.result_of(model.best):.4g}"
-        else:
-            goal = "beating the best of the running trials"
-        reason = f"{self._standing(trial)}. {chance} of {goal}"
+        reason = f"{self._standing(trial)}. It has {self._chance(posterior, mean, deviation, best)}"
         if any(source.is_chosen for source in model.sources):
             reason += f" ({self._evidence(posterior)})"
         return Verdict("stopped", reason, posterior.forecast(mean[0], deviation[0], model.signs[0]))
@@ -247,6 +260,8 @@ class PruningPolicy:
             return "no trial has finished yet"
         if self._n_rejected + 1 > options.max_reject_rate * (self._n_gated + 1) + 1e-9:
             return f"one more rejection would pass max_reject_rate={options.max_reject_rate:g}"
+        if untried := _choices(trial) - self._tried:
+            return f"no trial has trained with {min(untried)} yet"
         [row] = model.space.encode([trial.params])
         return model.prior.unreliable_reason(row, feature_table([trial.features]))
 
@@ -264,7 +279,7 @@ class PruningPolicy:
             mean, deviation = self._expect(posterior, trial)
             is_beaten = is_beaten & (posterior.final_scores >= mean + deviation * draws)
         chance = 1 - float(np.any(is_beaten, axis=1).mean())
-        reason = f"{_in_words(chance).lower()} that no finished trial beats it on every objective"
+        reason = f"{_in_words(chance)} that no finished trial beats it on every objective"
         return Verdict("rejected" if chance < _MAX_CHANCE_OF_FRONT else "passed", reason)
 
     @staticmethod
@@ -272,18 +287,25 @@ class PruningPolicy:
         return posterior.process.predict_own(posterior.rows_of([trial]))
 
     def _standing(self, trial: LoggedTrial) -> str:
-        model, step = self.model, max(trial.curve)
-        timeline = model.timeline
-        words = (
-            f"at step {step} ({round(timeline.progress(trial))} of {timeline.rungs[-1]} reports)"
-        )
-        words += f" it had {trial.curve[step]:.4g}"
-        if (
-            model.best is not None
-            and (pace := timeline.value_beside(model.best, trial)) is not None
-        ):
-            words += f", where the best trial had {pace:.4g}"
-        return words
+        model, timeline = self.model, self.model.timeline
+        words = f"{self._moment(trial)} it had {trial.curve[max(trial.curve)]:.4g}"
+        pace = timeline.value_beside(model.best, trial) if model.best else None
+        return words if pace is None else f"{words}, where the best trial had {pace:.4g}"
+
+    def _moment(self, trial: LoggedTrial) -> str:
+        timeline, step = self.model.timeline, max(trial.curve)
+        n_reports, length = round(timeline.progress(trial)), timeline.rungs[-1]
+        if step in (n_reports - 1, n_reports):
+            return f"at epoch {n_reports} of {length}"
+        return f"at report {n_reports} of {length} (step {step})"
+
+    def _chance(self, posterior: Posterior, mean: Floats, deviation: Floats, best: float) -> str:
+        model = self.model
+        chance = _in_words(float(ndtr((mean[0] - best) / deviation[0])))
+        if model.best is None or best != posterior.best_score:
+            return f"{chance} of beating the best of the running trials"
+        side = "above" if model.signs[0] > 0 else "below"
+        return f"{chance} of ending {side} {model.signs[0] * model.result_of(model.best):.4g}"
 
     def _evidence(self, posterior: Posterior) -> str:
         weights = self.model.prior.weights(posterior.process.term_errors())
@@ -292,7 +314,7 @@ class PruningPolicy:
             for name, weight in weights.items()
         ]
         n_trials = len(self.model.ended)
-        return "from " + ", ".join([*parts, f"{n_trials} trained trial{'s' * (n_trials != 1)}"])
+        return "judging by " + ", ".join([*parts, f"{n_trials} trained trial{'s' * (n_trials != 1)}"])
 
     def _mention_mistakes(self) -> None:
         trained = self.model.ended[:_N_CHECKED_FOR_MISTAKES]
@@ -304,5 +326,17 @@ class PruningPolicy:
                     _logger.warning(message)
 
 
+def _choices(trial: LoggedTrial) -> set[str]:
+    """The values that it picked from short lists, such as ``optimizer='sgd'``."""
+    return {
+        f"{name}={trial.params[name]!r}"
+        for name, one in trial.distributions.items()
+        if name in trial.params and 0 < len(getattr(one, "choices", ())) <= _MAX_CHOICES_TO_TRY
+    }
+
+
 def _in_words(chance: float) -> str:
-    return "Under a 1% chance" if chance < 0.01 else f"About a {chance:.0%} chance"
+    if chance < 0.01:
+        return "under a 1% chance"
+    percent = f"{min(chance, 0.99):.0%}"
+    return f"about {'an' if percent.startswith(('8', '11', '18')) else 'a'} {percent} chance"

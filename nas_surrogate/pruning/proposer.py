@@ -68,6 +68,7 @@ class Proposer:
         self._sizes = SizeRegression(model, is_limited=bool(getattr(build, "constraints", ())))
         # The latest trials with each set of names, which show what the conditional ones depend on.
         self._shapes: dict[frozenset[str], list[Mapping[str, Any]]] = {}
+        self._name_sets: set[frozenset[str]] = set()
         self._n_runs: Counter[object] = Counter()
         self._has_drawn_models = False
 
@@ -78,6 +79,8 @@ class Proposer:
         self._n_runs[key_of(trial.params)] += 1 if may_run_again else 2
         is_fault = trial.state == "failed" or not (trial.is_feasible or trial.record.is_infeasible)
         self._sizes.learn(trial.params, trial.record, is_fault=is_fault)
+        if trial.params and (trial.curve or trial.results or trial.record.is_infeasible):
+            self._name_sets.add(frozenset(trial.params))
         if trial.curve or trial.results:
             alike = self._shapes.setdefault(frozenset(trial.params), [])
             alike[:] = [*alike, trial.params][-_N_TRIALS_PER_SHAPE:]
@@ -112,7 +115,7 @@ class Proposer:
         best = _Choice(False, -math.inf, rows[0])
         for n_rounds in range(1, _MAX_ROUNDS + 1):
             rows = np.where(np.isnan(settled), rows, settled)
-            best = self._look_through(rows, best, acquisition, fixed, taken)
+            best = self._look_through(rows, best, acquisition, fixed, taken, n_rounds)
             # Where no model at all can be built, more rounds would only waste time.
             if best.fits or (self._build is not None and best.merit == -math.inf and n_rounds > 1):
                 break
@@ -128,11 +131,13 @@ class Proposer:
         acquisition: _Acquisition,
         fixed: Mapping[str, Any],
         taken: set[object],
+        n_rounds: int,
     ) -> _Choice:
         """Build the worthiest rows, until one that fits is still ahead with its true size."""
         space, active = self._model.space, self._active(rows)
         features, chance = self._sizes.predict(active)
-        worth = acquisition(active, features) * chance
+        is_hard_to_fit = n_rounds > _MAX_ROUNDS // 2
+        worth = chance if is_hard_to_fit else acquisition(active, features) * chance
         n_fits = n_misfits = 0
         for index in np.argsort(-worth):
             is_settled = best.fits and (
@@ -140,11 +145,11 @@ class Proposer:
             )
             if is_settled or n_misfits >= _MAX_MISFITS_PER_ROUND:
                 break
-            params = {**space.decode(active[index]), **fixed}
-            if (key := key_of(params)) in taken or self._n_runs[key] >= 2:
+            params, whole = ({**space.decode(one[index]), **fixed} for one in (active, rows))
+            if (key := key_of(params)) in taken or self._is_spent(whole):
                 continue
             taken.add(key)
-            built = self._build({**space.decode(rows[index]), **fixed}) if self._build else Record()
+            built = self._build(whole) if self._build else Record()
             if built is None:
                 self._sizes.learn(params, Record(), is_fault=True)
                 choice = _Choice(False, -math.inf, rows[index])
@@ -159,6 +164,11 @@ class Proposer:
             n_fits, n_misfits = n_fits + choice.fits, n_misfits + (not choice.fits)
             best = max(best, choice, key=lambda one: one[:2])
         return best
+
+    def _is_spent(self, params: Mapping[str, Any]) -> bool:
+        """Whether a trial with these answers would repeat one, whichever of them it asks for."""
+        subsets = (names for names in self._name_sets if names <= params.keys())
+        return any(self._n_runs[key_of({k: params[k] for k in names})] >= 2 for names in subsets)
 
     def _active(self, rows: Floats) -> Floats:
         space = self._model.space

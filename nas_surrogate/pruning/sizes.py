@@ -21,7 +21,10 @@ _N_REMEMBERED = 96
 # What is regressed beside the features: the log of the share used of the tightest limit, and
 # whether the candidate failed or broke a constraint of the user's own.
 _EXCESS, _FAULT = "excess", "fault"
-_NOISE, _FAULT_NOISE = 0.01, 0.1
+# Trials also fail by chance, so for faults the noise that predicts best is taken.
+_NOISES, _FAULT_NOISES = (0.01,), (0.03, 0.3, 3.0, 30.0)
+# Where more than this share of the trials fail, the chance of a proposal falls steeply.
+_TOLERATED_FAULTS, _FAULT_MARGIN = 0.3, 0.04
 _MIN_ERROR = 0.02
 _MAX_LOG_COUNT = 60
 
@@ -54,7 +57,8 @@ class SizeRegression:
         if _FAULT in table and not table[_FAULT].any():
             del table[_FAULT]
         predicted, errors = self._regress(table, rows) if table else ({}, {})
-        chance = np.square(1 - predicted.pop(_FAULT, np.zeros(len(rows))).clip(0, 0.99))
+        faults = predicted.pop(_FAULT, np.zeros(len(rows)))
+        chance = np.maximum(ndtr((_TOLERATED_FAULTS - faults) / _FAULT_MARGIN), 1e-100)
         if _EXCESS in predicted:
             chance *= np.maximum(ndtr(-predicted.pop(_EXCESS) / errors[_EXCESS]), 1e-100)
         elif self._is_limited:  # No model could be built yet, and a small one is likeliest to fit.
@@ -75,20 +79,22 @@ class SizeRegression:
             inputs, inputs[:n_seen]
         )
         # Columns that are known for the same models share one inverse.
-        groups: dict[tuple[bytes, float], list[str]] = {}
+        groups: dict[tuple[bytes, bool], list[str]] = {}
         for name, values in table.items():
-            noise = _FAULT_NOISE if name == _FAULT else _NOISE
-            groups.setdefault((np.isnan(values).tobytes(), noise), []).append(name)
+            groups.setdefault((np.isnan(values).tobytes(), name == _FAULT), []).append(name)
         predicted: dict[str, Floats] = {}
         errors: dict[str, float] = {}
-        for (_, noise), names in groups.items():
+        for (_, is_fault), names in groups.items():
             known = np.flatnonzero(~np.isnan(table[names[0]]))
             targets = np.column_stack([table[name][known] for name in names])
-            precision = np.linalg.inv(covariance[np.ix_(known, known)] + noise * np.eye(len(known)))
-            weights = precision @ (targets - targets.mean(axis=0))
-            values = targets.mean(axis=0) + covariance[n_seen:, known] @ weights
-            left_out = np.sqrt(np.square(weights / precision.diagonal()[:, None]).mean(axis=0))
-            predicted |= zip(names, values.T, strict=True)
+            # Far from every failure none is expected, even if all trials so far have failed.
+            centre = 0 if is_fault else targets.mean(axis=0)
+            fits = (
+                _ridge(covariance[np.ix_(known, known)], targets - centre, noise)
+                for noise in (_FAULT_NOISES if is_fault else _NOISES)
+            )
+            weights, left_out = min(fits, key=lambda fit: fit[1].sum())
+            predicted |= zip(names, (centre + covariance[n_seen:, known] @ weights).T, strict=True)
             errors |= zip(names, (left_out + _MIN_ERROR).tolist(), strict=True)
         return predicted, errors
 
@@ -101,3 +107,10 @@ class SizeRegression:
         }
         self._rows = space.version, rows
         return list(rows.values())
+
+
+def _ridge(covariance: Floats, targets: Floats, noise: float) -> tuple[Floats, Floats]:
+    """Each column's weights, and its root mean square error when a row is left out."""
+    precision = np.linalg.inv(covariance + noise * np.eye(len(covariance)))
+    weights = precision @ targets
+    return weights, np.sqrt(np.square(weights / precision.diagonal()[:, None]).mean(axis=0))

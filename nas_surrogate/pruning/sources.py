@@ -53,6 +53,7 @@ class SurrogateSource(Source):
         is_guess = card.provenance.get(DIRECTION) == GUESSED
         self._sign = sign if is_guess else 1 if card.direction == "maximize" else -1
         self._epoch = card.provenance.get(EPOCH_COLUMN, "epoch")
+        self._fails_on_depthwise = any("depthwise" in limit for limit in card.limits)
         self._is_built_in = card.name in catalog.BUILT_IN
 
     def scores(self, prior: Prior, rows: Floats, features: FeatureColumns) -> Floats:
@@ -64,6 +65,8 @@ class SurrogateSource(Source):
         is_inside = np.ones(len(rows), dtype=bool)
         for name in given.keys() & ranges:
             is_inside &= ~((given[name] < ranges[name][0]) | (given[name] > ranges[name][1]))
+        if self._fails_on_depthwise:
+            is_inside &= ~(features.get("depthwise_conv_count", np.zeros(len(rows))) > 0)
         table = {}
         for name in surrogate.inputs:
             values = given.get(name, np.full(len(rows), math.nan))
@@ -88,6 +91,8 @@ class SurrogateSource(Source):
                     f"{name} {given[name][0]:g} is outside the range that {self.name} was fitted "
                     f"on ({low:g} to {high:g})"
                 )
+        if self._fails_on_depthwise and features.get("depthwise_conv_count", [0])[0] > 0:
+            return f"{self.name} is unreliable on depthwise networks"
         return f"{self.name} is undefined here"
 
     def _columns(self, prior: Prior, rows: Floats, features: FeatureColumns) -> dict[str, Floats]:

@@ -25,7 +25,7 @@ def test_has_a_decision_and_a_reason_for_each_trial(study):
     assert set(table["state"][table["decision"] == "stopped"]) == {"PRUNED"}
     assert table["value"].max() == study.best_value
     rejected = table["reason"][table["decision"] == "rejected"].iloc[-1]
-    for part in ("expected to beat", "guess at weight", "trained trials", "is needed", "interval"):
+    for part in ("chance of ending above", "guess at weight", "trained trials", "is needed"):
         assert part in rejected
 
 

@@ -129,10 +129,10 @@ def test_a_limit_that_cannot_be_settled_shows_as_unverified():
 
 
 def test_max_trained_trials_counts_earlier_runs_and_no_rejections():
-    study = new_study(surrogate=formula("x"), max_reject_rate=0.95)
+    study = new_study(surrogate=formula("x"), max_reject_rate=0.95, mode="fast")
     add_curves(study, [rising(0.3)] * 2)
-    study.optimize(objective, callbacks=[MaxTrainedTrials(6)])
-    assert (explain(study)["steps"] > 0).sum() == 6 < len(study.trials) / 2
+    study.optimize(objective, callbacks=[MaxTrainedTrials(12)])
+    assert (explain(study)["steps"] > 0).sum() == 12 < len(study.trials) / 2
 
 
 def test_max_trained_trials_reads_a_trial_when_it_ends_and_not_again(monkeypatch):
@@ -152,7 +152,7 @@ def test_max_trained_trials_reads_a_trial_when_it_ends_and_not_again(monkeypatch
 
 
 def test_max_trained_trials_goes_on_until_there_is_a_result():
-    study = new_study(max_reject_rate=0.95)
+    study = new_study(finish_by=12, mode="fast")
     study.optimize(lambda t: follow(t, rising(1 / (1 + t.number))), callbacks=[MaxTrainedTrials(3)])
     assert study.best_trial.number == len(study.trials) - 1 > 10
 

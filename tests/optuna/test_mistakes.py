@@ -9,13 +9,9 @@ import torch
 from torch import nn
 
 from nas_surrogate.optuna import explain, gate
-from tests.studies import add_curves, follow, new_study, objective, rising, run_curve
+from tests.studies import add_curves, follow, messages, new_study, objective, rising, run_curve
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*'latency-cpu'")
-
-
-def messages(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "nas_surrogate"]
 
 
 def as_loss(trial):
@@ -91,5 +87,5 @@ def test_the_objective_can_read_why_it_is_stopped(tmp_path):
     trial = study.ask()
     with pytest.raises(optuna.TrialPruned):
         follow(trial, rising(0.1))
-    assert trial.user_attrs["ns_decision"].startswith("stopped: at step 0")
-    assert "where none may be" in trial.user_attrs["ns_decision"]
+    assert trial.user_attrs["ns_decision"].startswith("stopped: at epoch")
+    assert "chance of ending above 0.9" in trial.user_attrs["ns_decision"]

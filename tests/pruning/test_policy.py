@@ -56,8 +56,8 @@ def test_a_poor_trial_is_stopped_with_its_figures_and_a_leading_one_finishes(mod
     search = Search(sign, mode=mode).seasoned(sign)
     assert search.run([sign * value for value in rising(0.15)], 0.15) == 1
     assert search.verdict.reason == (
-        f"at step 0 (1 of 10 reports) it had {sign * 0.05942}, where the best trial had "
-        f"{sign * 0.3169}. Under a 1% chance of ending {side}"
+        f"at epoch 1 of 10 it had {sign * 0.05942}, where the best trial had "
+        f"{sign * 0.3169}. It has under a 1% chance of ending {side}"
     )
     low, _, high = search.verdict.forecast
     assert low < sign * 0.15 + 0.1 and sign * 0.15 - 0.1 < high
