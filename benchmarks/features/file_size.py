@@ -8,38 +8,18 @@ The graph's bytes per operator were fitted on the spaces ``assorted`` and ``prob
 from __future__ import annotations
 
 import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
-import torch
-from torch import nn
 
 from benchmarks.features.mlperf_tiny import MODELS
 from benchmarks.latency.spaces import HELD_OUT, Sample, sample
 from nas_surrogate.features import extract_features
-from nas_surrogate.latency.export import CountedModel, export
+from nas_surrogate.latency.export import CountedModel, exported_bytes
 from nas_surrogate.latency.probes import built_in_probes
 from nas_surrogate.latency.settings import PRECISIONS
 from nas_surrogate.limits.constraints import file_bytes
 
 N_MODELS = 18
-
-
-def as_if_trained(model: nn.Module) -> nn.Module:
-    """The exporter stores equal tensors once, such as the scales of fresh normalisations."""
-    generator = torch.Generator().manual_seed(0)
-    for tensor in model.to_empty(device="cpu").state_dict().values():
-        if tensor.is_floating_point():
-            bound = tensor[0].numel() ** -0.5
-            tensor.uniform_(-bound if tensor.dim() > 1 else 0.5, bound, generator=generator)
-    return model
-
-
-def exported_bytes(subject: CountedModel, precision: str) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        export(subject, Path(folder, "model.onnx"), precision)
-        return sum(path.stat().st_size for path in Path(folder).iterdir())
 
 
 def samples(space: str) -> list[Sample]:
@@ -51,7 +31,7 @@ def samples(space: str) -> list[Sample]:
 def main() -> None:
     print("| Space | Precision | Within 10% | Predicted / exported | kB |\n|---|---|---|---|---|")
     for space in sys.argv[1:] or HELD_OUT:
-        subjects = [CountedModel.of(as_if_trained(model), shape) for model, shape in samples(space)]
+        subjects = [CountedModel.of(model, shape) for model, shape in samples(space)]
         for precision in PRECISIONS:
             actual = np.array([exported_bytes(one, precision) for one in subjects])
             ratios = [file_bytes(one.features, precision) for one in subjects] / actual

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
+import json
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
@@ -199,6 +202,7 @@ def _add_up(calls: Iterable[Call]) -> dict[str, Work]:
 # Counts that are zero only in a Features whose maker did not know them.
 _OPTIONAL_COUNTS = ("leaf_layers", "depth", "activation_elements")
 _MODULE_COUNTS = ("conv_count", "depthwise_conv_count", "linear_count", "norm_count")
+_MAX_UNPACKED_BYTES = 2**24
 
 
 def feature_columns(features: Features) -> dict[str, float]:
@@ -209,6 +213,37 @@ def feature_columns(features: Features) -> dict[str, float]:
         unknown += _MODULE_COUNTS
     known = {name: value for name, value in columns.items() if name not in unknown}
     return {"nn_total_params": float(features.params), **known}
+
+
+def from_columns(columns: Mapping[str, float]) -> Features:
+    """The inverse of ``feature_columns``, as far as it goes: the calls are lost."""
+    counts = {name: int(value) for name, value in columns.items()}
+    shape = tuple(counts.get(name, 0) for name in ("channels", "height", "width"))
+    same: dict[str, Any] = {
+        name: counts.get(name, 0) for name in ("depth", "activation_elements", *_MODULE_COUNTS)
+    }
+    return Features(
+        params=counts["nn_total_params"],
+        macs=counts["true_macs"],
+        layers=counts.get("leaf_layers", 0),
+        lemur={name: count for name, count in counts.items() if name.startswith("nn_")},
+        input_shape=shape if all(shape) else None,
+        **same,
+    )
+
+
+def pack_calls(calls: Iterable[Call]) -> str:
+    """Calls as text that is short enough for an attribute of a trial."""
+    return base64.b64encode(zlib.compress(json.dumps(list(calls)).encode(), 9)).decode()
+
+
+def unpack_calls(text: str) -> tuple[Call, ...]:
+    """The inverse of ``pack_calls``. Raises ``ValueError`` for any other text."""
+    try:
+        unpacked = zlib.decompressobj().decompress(base64.b64decode(text), _MAX_UNPACKED_BYTES)
+        return tuple(_call(*call) for call in json.loads(unpacked))
+    except (zlib.error, TypeError, ValueError) as error:
+        raise ValueError(f"A model's stored calls are malformed: {error!r}.") from error
 
 
 def to_record(features: Features) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import itertools
 import logging
 import subprocess
 import sys
+import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -102,6 +103,20 @@ def export(subject: CountedModel, path: Path, precision: str, *, trace: bool = T
         cure = "Install onnxscript, so that torch's newer exporter can try."
     name = type(subject.model).__name__
     raise MeasurementError(f"{name} could not be {step}: {first_line(cause)}. {cure}") from cause
+
+
+def exported_bytes(subject: CountedModel, precision: str) -> int:
+    """The size of the model's ONNX file, as it will be after training."""
+    with restore_global_generators():
+        clone, _ = runnable_copy(subject)
+    # The exporter stores equal tensors once, such as the scales of fresh normalisations.
+    generator = torch.Generator().manual_seed(0)
+    for tensor in clone.state_dict().values():
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            tensor.add_(1e-3 * torch.rand(tensor.shape, generator=generator, device=_CPU))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        export(dataclasses.replace(subject, model=clone), Path(folder, "model.onnx"), precision)
+        return sum(path.stat().st_size for path in Path(folder).iterdir())
 
 
 def first_line(error: Exception) -> str:

@@ -12,7 +12,7 @@ from nas_surrogate.features import Features
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.latency.cost_model import CostModel, Posterior, amounts_of_work, fit_costs
-from nas_surrogate.latency.profile import DeviceProfile, model_columns, scores
+from nas_surrogate.latency.profile import ORIGIN, TIMED, DeviceProfile, model_columns, scores
 from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.latency.terms import CHANNEL_BLOCKS, DEFAULT_MS, GROUP_OF
 from nas_surrogate.surrogates.base import Card
@@ -136,7 +136,9 @@ def update(
         old_low, old_high = ranges[column] if old.n_timings else (low, high)
         ranges[column] = (min(low, old_low), max(high, old_high))
     card = _card(name, posterior, ranges)
-    origin = {**base.card.provenance, "base": base.card.provenance.get("base", base.card.name)}
+    # The timings may be another device's.
+    origin = {key: text for key, text in base.card.provenance.items() if key not in (ORIGIN, TIMED)}
+    origin.setdefault("base", base.card.name)
     return DeviceProfile(
         dataclasses.replace(card, provenance={**origin, **card.provenance}),
         model,

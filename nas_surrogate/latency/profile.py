@@ -40,6 +40,9 @@ _RANGE_MARGIN = 2.0
 SEARCHED = "formula"
 # In the provenance of a profile that no limit can use: its table's columns that one could.
 USABLE = "model_columns"
+# In the provenance of a profile that a limit has improved: a hash of the one that it began as, and
+# the keys of the timings that it has learned from.
+ORIGIN, TIMED = "first_profile", "timed_models"
 _NOT_CALIBRATED = "it is not calibrated"
 
 
@@ -59,6 +62,11 @@ class LatencyEstimate:
     log_scale: float
     unreliable_reason: str
     is_extrapolated: bool = False
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether ``ms`` is better than no guess at all."""
+        return self.is_extrapolated or not self.unreliable_reason
 
     def interval(self, level: float) -> tuple[float, float]:
         """The central interval that holds the latency with this probability."""

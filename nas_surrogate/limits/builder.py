@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 from nas_surrogate.features import Features
@@ -34,7 +35,7 @@ class ModelBuilder:
         self._lock = threading.Lock()
         self._error: Exception | None = None
         self._makes_modules = True
-        self._has_warned = False
+        self._has_warned = self._has_cautioned = False
 
     @classmethod
     def of(
@@ -52,16 +53,7 @@ class ModelBuilder:
                     "model. Without one, give them to gate."
                 )
             return None
-        # A module is callable too, but is one model and not a way to make them.
-        if (
-            not callable(build_model)
-            or hasattr(build_model, "state_dict")
-            and not isinstance(build_model, type)
-        ):
-            raise TypeError(
-                "build_model must be a function from a dict of parameters to the model, but got "
-                f"a {type(build_model).__name__}."
-            )
+        check_build_model(build_model)
         return cls(build_model, input_shape, limits)
 
     def __call__(self, params: dict[str, Any]) -> Record | None:
@@ -74,14 +66,17 @@ class ModelBuilder:
             if (key := _key(params)) in self._known:
                 return self._known[key]
             try:
-                model = self._built(params)
-                found = examine(model, self._input_shape, self.constraints, timing="never")
+                with self._random_state_kept():
+                    model = self._build_model(dict(params))
+                    self._makes_modules = not isinstance(model, Features)
+                    found = examine(model, self._input_shape, self.constraints, timing="never")
             except Exception as error:
                 self._error = error
                 return Record() if isinstance(error, KeyError) else None
-            self._known[key] = record = Record(
-                features=found.columns, violations=found.violations({})
-            )
+            if not self._has_cautioned and (caution := found.caution(model)):
+                self._has_cautioned = True
+                _logger.warning(caution)
+            self._known[key] = record = found.added_to(Record())
             if len(self._known) > _N_REMEMBERED:
                 self._known.popitem(last=False)
             return record
@@ -104,16 +99,24 @@ class ModelBuilder:
             "constraints": self.constraints,
         }
 
-    def _built(self, params: dict[str, Any]) -> Any:
+    def _random_state_kept(self) -> AbstractContextManager[None]:
+        """Initialising weights must not change the random numbers that the training gets."""
         if not self._makes_modules or "torch" not in sys.modules:
-            return self._build_model(dict(params))
+            return nullcontext()
         from nas_surrogate.features.isolation import restore_global_generators
 
-        # Initialising weights must not change the random numbers that the training gets.
-        with restore_global_generators():
-            model = self._build_model(dict(params))
-        self._makes_modules = not isinstance(model, Features)
-        return model
+        return restore_global_generators()
+
+
+def check_build_model(build_model: object) -> None:
+    """Raise unless it is a way to make models."""
+    # A module is callable too, but is one model.
+    is_module = hasattr(build_model, "state_dict") and not isinstance(build_model, type)
+    if is_module or not callable(build_model):
+        raise TypeError(
+            "build_model must be a function from a dict of parameters to the model, but got "
+            f"a {type(build_model).__name__}."
+        )
 
 
 def _key(params: Mapping[str, Any]) -> str:

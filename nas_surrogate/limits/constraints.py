@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from nas_surrogate._internal.checks import (
@@ -18,11 +18,13 @@ from nas_surrogate._internal.checks import (
     wrong_field,
 )
 from nas_surrogate.features.record import Features, StoredWeights
+from nas_surrogate.logs.record import Figure, Record, name_in
 
 if TYPE_CHECKING:
     from torch import nn
 
-Timing = Literal["never", "unsure", "always"]
+Timing = Literal["never", "later", "unsure", "always"]
+Source = Literal["counted", "measured", "predicted", "unknown"]
 
 _ELEMENT_BYTES = {"fp32": 4, "int8": 1}
 # What an ONNX graph spends, mostly on names: on attention, which becomes many nodes, on another
@@ -30,6 +32,8 @@ _ELEMENT_BYTES = {"fp32": 4, "int8": 1}
 _GRAPH_BYTES = {"fp32": (7000, 280, 330), "int8": (20_000, 1800, 700)}
 # Samplers and storages cannot take an infinite violation.
 _MAX_EXCESS = 1e30
+# A file that is predicted at this many times its limit is not worth an export.
+_HOPELESS_FILE = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,22 +41,38 @@ class ConstraintResult:
     """How one model stands against one limit.
 
     Attributes:
-        name: What is limited, such as ``"params"``. It is the same for every model.
+        key: What is limited, as a ``Record`` calls it. It is the same for every model.
         value: The model's figure, or NaN if there is none.
         limit: The highest figure allowed.
         broken: Whether the model is to be rejected.
         verified: False if the figure could not settle the question.
         reason: The finding in words, without a full stop.
+        source: Where the figure is from. It is ``"unknown"`` if there is none worth keeping.
+        error: For a latency or a measured file, as in ``Figure``.
         timing_key: If ``value`` is a timing worth keeping, names the model and how it was timed.
+        settle: For a close call that is still to be timed, times it and gives the final result.
     """
 
-    name: str
+    key: str
     value: float
     limit: float
     broken: bool
     verified: bool = True
     reason: str
+    source: Source = "counted"
+    error: float | None = None
     timing_key: str | None = None
+    settle: Callable[[], ConstraintResult] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def name(self) -> str:
+        """The limit's name, such as ``"params"``."""
+        return name_in(self.key)
+
+    @property
+    def figure(self) -> Figure:
+        """What a study keeps of it."""
+        return Figure(max(-_MAX_EXCESS, min(self.value, _MAX_EXCESS)), self.error)
 
     @property
     def excess(self) -> float:
@@ -76,12 +96,19 @@ class CheckOptions:
     """How far a check may go.
 
     Attributes:
-        timing: Whether to time a model never, when its prediction is unsure, or always.
-        measured: The ms of models that were timed earlier or elsewhere, by ``timing_key``.
+        timing: Whether to time a model never, when its prediction is unsure, or always, which
+            exports its file too. ``"later"`` leaves the unsure to their results' ``settle``.
+        measured: Gives the records of models that were timed earlier or elsewhere.
+        stored: The model's record, if that is all that is left of it.
     """
 
     timing: Timing = "unsure"
-    measured: Mapping[str, float] = field(default_factory=dict)
+    measured: Callable[[], Sequence[Record]] = tuple
+    stored: Record | None = None
+
+    def figure(self, key: str) -> Figure | None:
+        """The stored figure with this key, if there is one."""
+        return None if self.stored is None else self.stored.figure(key)
 
 
 class Constraint(ABC):
@@ -124,7 +151,8 @@ class SizeConstraint(Constraint):
             hidden = "" if features.params else gap
             results.append(_count("params", "parameters", features.params, self.max_params, hidden))
         if self.max_macs is not None:
-            results.append(_count("macs", "MACs", features.macs, self.max_macs, gap))
+            macs = (options.figure("macs") or Figure(features.macs)).value
+            results.append(_count("macs", "MACs", macs, self.max_macs, gap))
         return results
 
 
@@ -163,16 +191,41 @@ class MemoryConstraint(Constraint):
     ) -> list[ConstraintResult]:
         results = []
         if self.max_file_bytes is not None:
-            size, noun = file_bytes(features, self.precision), f"bytes of {self.precision} file"
-            gap = _uncounted(features)
-            results.append(_count("file_bytes", noun, size, self.max_file_bytes, gap))
+            results.append(self._check_file(self.max_file_bytes, features, model, options))
         if self.max_ram_bytes is not None:
-            peak = ram_bytes(features, self.precision)
-            size = math.ceil(self.ram_factor * peak + self.extra_ram_bytes)
-            noun = f"bytes of RAM in {self.precision}"
-            gap = "" if peak else "these features have no peak_activation_elements"
-            results.append(_count("ram_bytes", noun, size, self.max_ram_bytes, gap))
+            results.append(self._check_ram(self.max_ram_bytes, features))
         return results
+
+    def _check_file(
+        self, limit: float, features: Features, model: nn.Module | None, options: CheckOptions
+    ) -> ConstraintResult:
+        key, noun = f"file_bytes@{self.precision}", f"bytes of {self.precision} file"
+        size, error = options.figure(key) or Figure(file_bytes(features, self.precision))
+        gap = _uncounted(features)
+        if options.stored is not None and key not in options.stored.figures:
+            gap = gap or "only its weights are known"
+        if options.timing == "always" and model is not None and size < _HOPELESS_FILE * limit:
+            from nas_surrogate.latency.export import CountedModel, exported_bytes
+
+            try:
+                subject = CountedModel.of(model, features.input_shape)
+                size, error = exported_bytes(subject, self.precision), 0.0
+            except (ImportError, ValueError) as failure:
+                gap = str(failure).partition(". ")[0]
+        if error is None:
+            return replace(_count(key, noun, size, limit, gap), source="predicted")
+        result = _count(key, f"bytes of exported {self.precision} file", size, limit, "")
+        return replace(result, source="measured", error=error)
+
+    def _check_ram(self, limit: float, features: Features) -> ConstraintResult:
+        key = f"ram_bytes@{self.precision}"
+        if (self.ram_factor, self.extra_ram_bytes) != (1, 0):
+            key += f"*{self.ram_factor:g}+{self.extra_ram_bytes:.0f}"
+        peak = ram_bytes(features, self.precision)
+        size = math.ceil(self.ram_factor * peak + self.extra_ram_bytes)
+        gap = "" if peak else "these features have no peak_activation_elements"
+        result = _count(key, f"bytes of RAM in {self.precision}", size, limit, gap)
+        return result if peak else replace(result, source="unknown")
 
 
 @dataclass(frozen=True)
@@ -206,19 +259,22 @@ class CustomConstraint(Constraint):
     def _check(
         self, features: Features, model: nn.Module | None, options: CheckOptions
     ) -> list[ConstraintResult]:
-        value = math.nan if model is None else self._figure(model)
+        key = f"{self.name}@custom"
+        value = (options.figure(key) or Figure(math.nan)).value
+        value = value if model is None else self._figure(model)
         broken, limit = bool(value > self.max_value), f"the limit of {self.max_value:.10g}"
         reason = f"{self.name} is {value:.10g}, {'over' if broken else 'within'} {limit}"
         if math.isnan(value):
             why = "the model was not run" if model is None else "its measure gave NaN"
             reason = f"no {self.name}, kept against {limit} (unverified: {why})"
         result = ConstraintResult(
-            name=self.name,
+            key=key,
             value=value,
             limit=float(self.max_value),
             broken=broken,
             verified=not math.isnan(value),
             reason=reason,
+            source="unknown" if math.isnan(value) else "measured",
         )
         return [result]
 
@@ -268,13 +324,13 @@ def _uncounted(features: Features) -> str:
     return f"{', '.join(features.uncounted)} could not be counted" if features.uncounted else ""
 
 
-def _count(name: str, noun: str, count: int, limit: float, gap: str) -> ConstraintResult:
+def _count(key: str, noun: str, count: float, limit: float, gap: str) -> ConstraintResult:
     """A count against its limit. ``gap`` says why the count may be too low, if it may."""
     broken = bool(count > limit)
     verified = broken or not gap
-    reason = f"{count:,} {noun}, {'over' if broken else 'within'} the limit of {limit:,.0f}"
+    reason = f"{count:,.0f} {noun}, {'over' if broken else 'within'} the limit of {limit:,.0f}"
     return ConstraintResult(
-        name=name,
+        key=key,
         value=float(count),
         limit=float(limit),
         broken=broken,

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from nas_surrogate.features import Features, extract_features
-from nas_surrogate.features.record import feature_columns
+from nas_surrogate.features.record import feature_columns, from_columns, pack_calls
 from nas_surrogate.limits.constraints import (
     CheckOptions,
     Constraint,
     ConstraintResult,
     Timing,
     check_constraints,
+    file_bytes,
 )
+from nas_surrogate.logs.record import Figure, Record
 from nas_surrogate.names import LATENCY
 
 if TYPE_CHECKING:
     from torch import nn
+
+# Figures that no limit is on, but that a later one may need.
+_PEAK, N_UNCOUNTED = "peak_activation_elements", "n_uncounted"
 
 
 @dataclass(frozen=True)
@@ -47,9 +53,15 @@ class FeasibilityResult:
         return next(known, None)
 
     @property
-    def measurements(self) -> dict[str, float]:
-        """The ms that were really timed, in a form that a study can store."""
-        return {f.timing_key: f.value for f in self.findings if f.timing_key}
+    def is_pending(self) -> bool:
+        """Whether a timing that was left for later could still rule it out."""
+        return self.is_feasible and any(finding.settle for finding in self.findings)
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The tightest limit on each figure, by its key."""
+        loosest_first = sorted(self.findings, key=lambda finding: -finding.limit)
+        return {finding.key: finding.limit for finding in loosest_first}
 
     @property
     def reasons(self) -> list[str]:
@@ -63,7 +75,54 @@ class FeasibilityResult:
         columns = {} if self.features is None else feature_columns(self.features)
         return columns if self.ms is None else {**columns, LATENCY: float(self.ms)}
 
-    def violations(self, earlier: Mapping[str, float]) -> dict[str, float]:
+    def settled(self) -> FeasibilityResult:
+        """With the timings that were left for later, as far as one that rules it out."""
+        findings = list(self.findings)
+        for index, finding in enumerate(findings):
+            if finding.settle and not any(one.broken for one in findings):
+                findings[index] = finding.settle()
+        return FeasibilityResult(self.features, findings)
+
+    def added_to(self, record: Record) -> Record:
+        """A trial's record, with these findings beside any earlier ones."""
+        timings = {f.timing_key: f.value for f in self.findings if f.timing_key}
+        calls = pack_calls(self.features.calls) if timings and self.features else ""
+        facts = Record(
+            features=self.columns, figures=self._figures(), timings=timings, timed_calls=calls
+        )
+        limits = {key: min(v, record.limits.get(key, v)) for key, v in self.limits.items()}
+        return dataclasses.replace(
+            record.with_facts(facts),
+            violations=self._violations(record.violations),
+            is_verified=record.is_verified and self.is_verified,
+            limits={**record.limits, **limits},
+        )
+
+    def caution(self, subject: object) -> str:
+        """What to tell, once, a user who gave ``Features`` where a limit needs more."""
+        unsettled = [finding.reason for finding in self.findings if not finding.verified]
+        if not (isinstance(subject, Features) and unsettled and self.is_feasible):
+            return ""
+        return (
+            f"A limit cannot be verified from Features alone, and lets such models pass: "
+            f"{'; '.join(unsettled)}. Give the model itself where it can be measured."
+        )
+
+    def _figures(self) -> dict[str, Figure]:
+        if (features := self.features) is None:
+            return {}
+        counts = {_PEAK: features.peak_activation_elements, N_UNCOUNTED: len(features.uncounted)}
+        if features.calls:
+            counts |= {f"file_bytes@{one}": file_bytes(features, one) for one in ("fp32", "int8")}
+        counted = Record(features=self.columns)
+        return {key: Figure(count) for key, count in counts.items() if count} | {
+            finding.key: finding.figure
+            for finding in self.findings
+            if finding.source != "unknown"
+            and (finding.source != "counted" or counted.figure(finding.key) != finding.figure)
+        }
+
+    def _violations(self, earlier: Mapping[str, float]) -> dict[str, float]:
         """The earlier violations and these. A second limit of one kind gets a numbered key."""
         new: dict[str, float] = {}
         for finding in self.findings:
@@ -80,7 +139,7 @@ def examine(
     *,
     features: Features | None = None,
     timing: Timing = "unsure",
-    measured: Mapping[str, float] | None = None,
+    measured: Callable[[], Sequence[Record]] = tuple,
 ) -> FeasibilityResult:
     """Count a model, unless it comes counted, and check it.
 
@@ -89,16 +148,30 @@ def examine(
         input_shape: The shape of one sample, for a model.
         constraints: The limits.
         features: The model's features, if it has been counted before.
-        timing: Whether to time a model never, when its prediction is unsure, or always.
-        measured: The ``measurements`` of earlier results, whose models are not timed again.
+        timing: When to time it, as in ``CheckOptions``.
+        measured: Gives the records of the search's timed models. They are not timed again, and
+            teach the profile.
     """
     model = None if isinstance(subject, Features) else subject
     if isinstance(subject, Features):
         features = subject
     elif features is None:
         features = extract_features(subject, input_shape)
-    options = CheckOptions(timing, measured or {})
+    options = CheckOptions(timing, measured)
     return FeasibilityResult(features, check_constraints(constraints, features, model, options))
+
+
+def examine_record(record: Record, constraints: Sequence[Constraint]) -> FeasibilityResult:
+    """Check a model of which only its record is left. Without features there are no findings."""
+    if not {"nn_total_params", "true_macs"} <= record.features.keys():
+        return FeasibilityResult()
+    features = dataclasses.replace(
+        from_columns(record.features),
+        peak_activation_elements=int(record.figures.get(_PEAK, Figure(0)).value),
+        uncounted=("some operators",) * (N_UNCOUNTED in record.figures),
+    )
+    options = CheckOptions("never", stored=record)
+    return FeasibilityResult(features, check_constraints(constraints, features, None, options))
 
 
 class Miss(NamedTuple):

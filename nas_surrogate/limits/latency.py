@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import math
 import numbers
 import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from nas_surrogate._internal.checks import check_choice, check_limit
 from nas_surrogate.features import Features
+from nas_surrogate.features.record import unpack_calls
 from nas_surrogate.latency import fitting
 from nas_surrogate.latency.profile import (
+    ORIGIN,
+    TIMED,
     Device,
     DeviceProfile,
     LatencyEstimate,
@@ -34,6 +39,7 @@ from nas_surrogate.latency.settings import (
 )
 from nas_surrogate.latency.timing import Measurement, is_doubtful, pace
 from nas_surrogate.limits.constraints import CheckOptions, Constraint, ConstraintResult
+from nas_surrogate.logs.record import Record
 from nas_surrogate.names import LATENCY
 
 if TYPE_CHECKING:
@@ -47,6 +53,7 @@ _MIN_FRESH_TIMINGS = 8
 _MAX_SLOWDOWN = 2.0
 # Dropout does nothing at inference, and an object's address differs from process to process.
 _IMMATERIAL = re.compile(r"(?<=\(p=)[\d.e-]+(?=, inplace=)| at 0x[\da-fA-F]+")
+_NOT_AT_HAND = "the model was not at hand to measure"
 _REMOTE = "the device is remote or measuring is off"
 
 
@@ -125,7 +132,10 @@ class LatencyConstraint(Constraint):
         self._timed: dict[str, tuple[Features, Measurement]] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
-        return list(self._find_device())
+        cautions = list(self._find_device())
+        self._device = self._name_device()
+        self._key = f"{LATENCY}@{self._device}"
+        return cautions
 
     @property
     def profile(self) -> DeviceProfile:
@@ -169,45 +179,91 @@ class LatencyConstraint(Constraint):
             self._mismatch = "another device"
             yield self._base._not_calibrated()
 
+    def _name_device(self) -> str:
+        """Names the device and its settings, alike in every process and as the profile learns."""
+        made = self._base.settings
+        if self._timer is None and (self._here or made).machine:
+            return _hash(dataclasses.replace(self._here or made, runtime=None))[:8]
+        # Only their profiles tell one timer's device, or one remote device, from another.
+        return _hash(
+            self._origin(),
+            self._wanted.threads or made.threads or 1,
+            self._wanted.precision or made.precision or "fp32",
+        )[:8]
+
+    def _origin(self) -> str:
+        model = self._base._model
+        first = _hash(list(map(str, model.terms)), model.costs.tolist())
+        return self._base.card.provenance.get(ORIGIN, first)
+
     def _check(
         self, features: Features, model: nn.Module | None, options: CheckOptions
     ) -> list[ConstraintResult]:
+        if options.stored is not None:
+            return [self._from_record(features, options.stored)]
+        if self._here is not None:
+            self._learn_from(options.measured(), self._here)
         key = None if model is None else self._timing_key(features, model)
-        if key is not None and (known := self._recall(key, features, options)):
-            return [self._measured(key, features, known)]
+        if key in self._timed:
+            known = self._timed[key][1]
+            if not (known.busy and options.timing == "always"):
+                return [self._measured(key, features, known)]
         may_time = model is not None and options.timing != "never"
         if may_time and self._here is not None and self._timer is None:
             pace.sample()  # The more often, the better a measurement can tell a slow spell.
         estimate = self._estimate(features)
-        sure = None
-        if not estimate.unreliable_reason:
-            low, high = estimate.interval(_SURE_LEVEL)
-            if high <= self.max_ms or low > self.max_ms:
-                sure = self._finding(estimate.ms, low > self.max_ms, self._describe(estimate))
-        note = "the model was not at hand to measure" if self._here else _REMOTE
-        if may_time and key and model is not None and (not sure or options.timing == "always"):
+        note = _NOT_AT_HAND if self._here else _REMOTE
+        is_wanted = options.timing == "always" or not self._is_sure(estimate)
+        if may_time and key and model is not None and is_wanted:
+            if options.timing == "later":
+                now = dataclasses.replace(options, timing="unsure")
+                finding = self._predicted(estimate, False, "it was not timed")
+                check = functools.partial(self._check, features, model, now)
+                return [dataclasses.replace(finding, settle=lambda: check()[0])]
             try:
                 return [self._measured(key, features, self._time(key, features, model))]
             except ValueError as error:
                 note = f"it could not be measured: {str(error).partition('. ')[0]}"
                 self._warn_once("measure", f"{error} Such models are judged without measuring.")
-        if sure:
-            return [sure]
+        if estimate.unreliable_reason and may_time and self._here is None and not self._mismatch:
+            why = self._doubt(estimate, note)
+            self._warn_once("range", f"A model's latency is unverified: {why}.")
+        return [self._by_prediction(estimate, note)]
+
+    def _from_record(self, features: Features, record: Record) -> ConstraintResult:
+        estimate, figure = self._estimate(features), record.figure(self._key)
+        if figure is not None and figure.error == 0:
+            return self._measured(None, features, Measurement._of_one(figure.value, self._wanted))
+        if figure is not None and self._key in record.figures:
+            doubt = "" if figure.error else "the model was out of its range"
+            estimate = LatencyEstimate(figure.value, figure.error or math.nan, doubt, True)
+        elif figure is not None and math.isnan(estimate.ms):
+            doubt = "the study does not say which device this figure is for"
+            estimate = LatencyEstimate(figure.value, math.nan, doubt, True)
+        return self._by_prediction(estimate, _NOT_AT_HAND if self._here else _REMOTE)
+
+    def _is_sure(self, estimate: LatencyEstimate) -> bool:
         if estimate.unreliable_reason:
-            name = self._profile.card.name
-            why = f"{name!r} cannot be trusted here, as {estimate.unreliable_reason}; {note}"
-            if may_time and self._here is None and not self._mismatch:
-                self._warn_once("range", f"A model's latency is unverified: {why}.")
-        else:
-            why = f"a {estimate.chance_over(self.max_ms):.0%} chance of being over; {note}"
-        return [self._finding(estimate.ms, self._rejects(estimate), self._describe(estimate), why)]
+            return False
+        low, high = estimate.interval(_SURE_LEVEL)
+        return high <= self.max_ms or low > self.max_ms
+
+    def _by_prediction(self, estimate: LatencyEstimate, note: str) -> ConstraintResult:
+        """``note`` says why it was not measured."""
+        if self._is_sure(estimate):
+            return self._predicted(estimate, estimate.ms > self.max_ms)
+        return self._predicted(estimate, self._rejects(estimate), self._doubt(estimate, note))
+
+    def _doubt(self, estimate: LatencyEstimate, note: str) -> str:
+        if reason := estimate.unreliable_reason:
+            return f"{self._profile.card.name!r} cannot be trusted here, as {reason}; {note}"
+        return f"a {estimate.chance_over(self.max_ms):.0%} chance of being over; {note}"
 
     def _rejects(self, estimate: LatencyEstimate) -> bool:
         """The verdict of a prediction that is not sure."""
         if self._risk is not None and not estimate.unreliable_reason:
             return estimate.chance_over(self.max_ms) > self._risk
-        is_usable = estimate.is_extrapolated or not estimate.unreliable_reason
-        return self._on_unknown == "reject" or (is_usable and estimate.ms > self.max_ms)
+        return self._on_unknown == "reject" or (estimate.is_usable and estimate.ms > self.max_ms)
 
     def _estimate(self, features: Features) -> LatencyEstimate:
         profile = self._profile
@@ -225,17 +281,22 @@ class LatencyConstraint(Constraint):
             return None
         # Features leave out a few things that cost time, such as the size of a pooling window.
         layers = _IMMATERIAL.sub("", repr(model))
-        # Only their profiles tell one timer's device from another's.
-        device = None if self._timer is None else self._base._model.costs.tolist()
-        text = repr((self._here, device, features.input_shape, features.calls, layers))
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+        return f"{self._device}_{_hash(self._here, features.input_shape, features.calls, layers)}"
 
-    def _recall(self, key: str, features: Features, options: CheckOptions) -> Measurement | None:
-        if key not in self._timed and key in options.measured and self._here is not None:
-            ms = options.measured[key]
-            self._remember(key, features, Measurement._of_one(ms, self._here))
-        known = self._timed[key][1] if key in self._timed else None
-        return None if known and known.busy and options.timing == "always" else known
+    def _learn_from(self, records: Sequence[Record], here: TimingSettings) -> None:
+        """Take in what other workers and earlier runs timed on this device."""
+        new = {}
+        for record in records:
+            for key, ms in record.timings.items():
+                if key.startswith(self._device) and key not in self._timed and 0 < ms < math.inf:
+                    features = Features(params=0, macs=0)
+                    with suppress(ValueError):  # The timing still holds for its own model.
+                        features = Features(
+                            params=0, macs=0, calls=unpack_calls(record.timed_calls)
+                        )
+                    new[key] = features, Measurement._of_one(ms, here)
+        if new:
+            self._remember(new, here)
 
     def _time(self, key: str, features: Features, model: nn.Module) -> Measurement:
         from nas_surrogate.latency.export import CountedModel
@@ -251,44 +312,67 @@ class LatencyConstraint(Constraint):
         result = dataclasses.replace(result, ms=result.ms / slowdown)
         if result.busy:
             self._warn_once("busy", "The machine is busy, so measured latencies may be too high.")
-        self._remember(key, features, result)
+        self._remember({key: (features, result)}, self._here)
         return result
 
-    def _remember(self, key: str, features: Features, result: Measurement) -> None:
+    def _remember(
+        self, new: Mapping[str, tuple[Features, Measurement]], here: TimingSettings
+    ) -> None:
         """Fit all measurements again from the first profile, so that their order is immaterial."""
         with self._lock:
-            self._timed[key] = features, result
-            calm = [
-                (f, one.ms) for f, one in self._timed.values() if f.calls and not is_doubtful(one)
-            ]
-            timed, ms = [pair[0] for pair in calm], np.array([pair[1] for pair in calm])
-            base, here = self._base, result.settings
-            if calm and base._channel_block is not None and not self._mismatch:
+            self._timed.update(new)
+            base = self._base
+            is_update = base._channel_block is not None and not self._mismatch
+            # A profile that was saved or pickled during this search has learned from some already.
+            old = set(base.card.provenance.get(TIMED, "").split() if is_update else ())
+            calm = {
+                key: (features, one.ms)
+                for key, (features, one) in sorted(self._timed.items())
+                if features.calls and key not in old and not is_doubtful(one)
+            }
+            if len(calm) < (1 if is_update else _MIN_FRESH_TIMINGS):
+                return
+            timed, ms = zip(*calm.values(), strict=True)
+            if is_update:
                 table = fitting.as_table(timed, base._channel_block, here.precision)
-                self._profile = fitting.update(base, table, ms, here, base.card.name, timed)
-            elif len(calm) >= _MIN_FRESH_TIMINGS:
-                self._profile = fitting.fit_operators(timed, ms, here, "calibrated")
+                profile = fitting.update(base, table, np.array(ms), here, base.card.name, timed)
+            else:
+                profile = fitting.fit_operators(timed, np.array(ms), here, "calibrated")
+            notes = {ORIGIN: self._origin(), TIMED: " ".join(sorted({*old, *calm}))}
+            provenance = {**profile.card.provenance, **notes}
+            profile.card = dataclasses.replace(profile.card, provenance=provenance)
+            self._profile = profile
 
-    def _measured(self, key: str, features: Features, result: Measurement) -> ConstraintResult:
+    def _measured(
+        self, key: str | None, features: Features, result: Measurement
+    ) -> ConstraintResult:
         broken, unverified = result.ms > self.max_ms, ""
         if broken and result.busy and result.ms < _MAX_SLOWDOWN * self.max_ms:
             estimate = self._estimate(features)
             broken = bool(estimate.unreliable_reason) or self._rejects(estimate)
             unverified = "it may be less"
-        finding = self._finding(result.ms, broken, f"measured {result}", unverified)
-        return dataclasses.replace(finding, timing_key=None if result.busy else key)
+        return dataclasses.replace(
+            self._finding(result.ms, broken, f"measured {result}", unverified),
+            source="measured",
+            error=None if unverified else 0.0,
+            timing_key=None if result.busy else key,
+        )
 
-    def _describe(self, estimate: LatencyEstimate) -> str:
-        if math.isnan(estimate.ms):
-            return "no predicted latency"
-        if estimate.unreliable_reason:
-            return f"predicted {estimate.ms:.3g} ms"
-        low, high = estimate.interval(_SURE_LEVEL)
-        return f"predicted {estimate.ms:.3g} ms ({low:.3g} to {high:.3g})"
-
-    def _finding(
-        self, ms: float, broken: bool, evidence: str, unverified: str = ""
+    def _predicted(
+        self, estimate: LatencyEstimate, broken: bool, unverified: str = ""
     ) -> ConstraintResult:
+        evidence = f"predicted {estimate.ms:.3g} ms"
+        if math.isnan(estimate.ms):
+            evidence = "no predicted latency"
+        elif not estimate.unreliable_reason:
+            evidence += " ({:.3g} to {:.3g})".format(*estimate.interval(_SURE_LEVEL))
+        return dataclasses.replace(
+            self._finding(estimate.ms, broken, evidence, unverified),
+            source="predicted" if estimate.is_usable else "unknown",
+            error=None if estimate.unreliable_reason else estimate.log_scale,
+        )
+
+    def _finding(self, ms: float, broken: bool, evidence: str, unverified: str) -> ConstraintResult:
         limit = f"the limit of {self.max_ms:.4g} ms"
         if unverified:
             verdict = (
@@ -297,7 +381,7 @@ class LatencyConstraint(Constraint):
         else:
             verdict = f"{'over' if broken else 'within'} {limit}"
         return ConstraintResult(
-            name=LATENCY,
+            key=self._key,
             value=ms,
             limit=self.max_ms,
             broken=bool(broken),
@@ -342,3 +426,7 @@ class LatencyConstraint(Constraint):
 
     def __repr__(self) -> str:
         return f"LatencyConstraint(max_ms={self.max_ms!r}, device={self._base.card.name!r})"
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

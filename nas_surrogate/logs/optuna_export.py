@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from nas_surrogate.logs.optuna_study import OWN_KEYS, users_attrs
-from nas_surrogate.logs.record import DECISION_KEY, Record, breaks_a_constraint
+from nas_surrogate.logs.optuna_study import users_attrs
+from nas_surrogate.logs.record import DECISION_KEY, Record, breaks_a_constraint, is_own_key
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import STEP_NAMES, find_name, state_of
 from nas_surrogate.tables.columns import holds_lists, numeric_column
@@ -61,8 +61,8 @@ def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
         values[f"values_{key}" if key.isdigit() else key] = column
     attrs = {**{column: column for column in _added(table)}, **groups.get("user_attrs", {})}
     # A spreadsheet may have respelled the names of our own attributes too.
-    spelled = {find_name(attrs, key): key for key in OWN_KEYS}
-    attrs = {spelled.get(key, key): column for key, column in attrs.items()}
+    spelled = {key: re.sub(r"\W", "_", key.lower()) for key in attrs}
+    attrs = {spelled[key] if is_own_key(spelled[key]) else key: c for key, c in attrs.items()}
     steps = {k: c for k, c in groups.get("intermediate_values", {}).items() if k.isdigit()}
     for column in (*values.values(), *steps.values()):
         table = table.assign(**{column: numeric_column(table, column)})

@@ -11,16 +11,14 @@ from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.logs.record import (
     DECISION_KEY,
-    GAVE_UP_KEY,
-    PRUNER_KEY,
-    RECORD_KEY,
+    MEASURED_PREFIX,
     Record,
     breaks_a_constraint,
+    is_own_key,
 )
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import Direction, State
 
-OWN_KEYS = (DECISION_KEY, RECORD_KEY, PRUNER_KEY, GAVE_UP_KEY)
 _STATES: dict[TrialState, State] = {
     TrialState.COMPLETE: "complete",
     TrialState.PRUNED: "pruned",
@@ -32,7 +30,12 @@ def read_study(study: Study) -> TrialLog:
     """All trials of a study. Its own attributes, such as a dataset's name, apply to each."""
     objectives = objectives_of(study)
     trials = [read_trial(trial, list(objectives)) for trial in study.get_trials(deepcopy=False)]
-    if shared := users_attrs(study.user_attrs):
+    attrs = study.user_attrs
+    for index, trial in enumerate(trials):
+        if (key := f"{MEASURED_PREFIX}{trial.number}") in attrs:
+            record = trial.record.with_facts(Record.from_attrs(attrs, key))
+            trials[index] = dataclasses.replace(trial, record=record)
+    if shared := users_attrs(attrs):
         trials = [dataclasses.replace(trial, attrs={**shared, **trial.attrs}) for trial in trials]
     return TrialLog(name=study.study_name, objectives=objectives, trials=trials)
 
@@ -76,7 +79,7 @@ def users_attrs(attrs: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The attributes that are not ours, with nested ones joined by dots."""
     flat: dict[str, Any] = {}
     for key, value in attrs.items():
-        if (name := f"{prefix}{key}") not in OWN_KEYS:
+        if not is_own_key(name := f"{prefix}{key}"):
             flat |= users_attrs(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
     return flat
 

@@ -1,34 +1,69 @@
-"""What we store in a study. Each attribute costs a write to the storage, so a trial has two."""
+"""What we store in a study: a decision in words, its facts, and the figures that people sort by."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
+
+from nas_surrogate.names import LATENCY
 
 DECISION_KEY = "ns_decision"
 RECORD_KEY = "ns_record"
 PRUNER_KEY = "ns_pruner"
 GAVE_UP_KEY = "ns_gave_up_at"
+# With a trial's number: what was measured of it after it had ended, when it took no attributes.
+MEASURED_PREFIX = "ns_measured_"
 
 _VERSION = 1
 _FORECAST_FIELDS = ("forecast_low", "forecast", "forecast_high")
 # The first release wrote these, and nothing needs them.
 _UNUSED_FIELDS = ("n_gated_params", "gated_params")
-_VIOLATION, _OPTIMIZER = "violation_", "optimizer_"
+_VIOLATION, _OPTIMIZER, _LIMIT = "violation_", "optimizer_", "limit_"
+_FIGURE, _ERROR, _TIMING, _CALLS = "figure_", "error_", "timing_", "timed_calls"
+# The figures that are among the features.
+_COUNTS = {"params": "nn_total_params", "macs": "true_macs"}
+# Not every name with our prefix, since a user's ns_per_step is in nanoseconds.
+_OWN_KEY = re.compile(
+    r"ns_(decision|record|pruner|gave_up_at|measured_\d+|params|macs|latency_ms|file_bytes"
+    r"|ram_bytes|forecast|(miss|custom)_.+)",
+    re.DOTALL,
+)
+
+
+class Figure(NamedTuple):
+    """What a limit is compared with.
+
+    Attributes:
+        value: The figure.
+        error: 0 if it was measured, the scale of the error in its log if it is a prediction that
+            can be trusted, and else None.
+    """
+
+    value: float
+    error: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
     """The facts behind a trial's decision, stored as the text of one flat JSON object.
 
+    A figure's key is its limit's name and, after an ``@``, what else it depends on, as in
+    ``file_bytes@int8``. So a figure holds for any later limit with the same key.
+
     Attributes:
         gate: The gate's outcome, or None if the trial has not been there.
         violations: For each limit, the excess as a share of it. Positive if it is broken.
         is_verified: False if some limit could not be settled.
         features: The model's features, and its ``latency_ms`` if a limit gave one.
+        figures: By key, what its limits were compared with, and what other limits would need.
+        limits: By key, the highest figure that was allowed.
+        timings: The ms that were really timed, by a key for the model and how it was timed.
+        timed_calls: With timings, the model's packed calls, from which a profile can learn.
         optimizer: The settings of its optimiser, if the gate was given that.
         forecast: The latest forecast of the final value.
     """
@@ -37,6 +72,10 @@ class Record:
     violations: Mapping[str, float] = field(default_factory=dict)
     is_verified: bool = True
     features: Mapping[str, float] = field(default_factory=dict)
+    figures: Mapping[str, Figure] = field(default_factory=dict)
+    limits: Mapping[str, float] = field(default_factory=dict)
+    timings: Mapping[str, float] = field(default_factory=dict)
+    timed_calls: str = ""
     optimizer: Mapping[str, float] = field(default_factory=dict)
     forecast: Forecast | None = None
 
@@ -44,6 +83,53 @@ class Record:
     def is_infeasible(self) -> bool:
         """Whether a limit is broken."""
         return any(violation > 0 for violation in self.violations.values())
+
+    def figure(self, key: str) -> Figure | None:
+        """The figure with this key, if it is known."""
+        if key in self.figures:
+            return self.figures[key]
+        # The first release did not say which device its latency was for.
+        is_any_device = not self.limits and name_in(key) == LATENCY
+        column = LATENCY if is_any_device else _COUNTS.get(key, "")
+        return Figure(self.features[column]) if column in self.features else None
+
+    def breaks(self, limits: Mapping[str, float]) -> list[str]:
+        """The keys of the limits that its figures are known to be over."""
+        return [
+            key
+            for key, limit in limits.items()
+            if (figure := self.figure(key)) is not None
+            and figure.value > limit
+            # A prediction that passed this very limit did so at the user's risk.
+            and (figure.error == 0 or self.limits.get(key) != limit)
+        ]
+
+    def with_facts(self, other: Record) -> Self:
+        """With what another record knows of the same model. Its own verdicts stand."""
+        measured = {key: one for key, one in self.figures.items() if one.error == 0}
+        newer = {k: one for k, one in other.figures.items() if one.error == 0 or k not in measured}
+        return dataclasses.replace(
+            self,
+            features={**self.features, **other.features},
+            figures={**self.figures, **newer},
+            timings={**self.timings, **other.timings},
+            timed_calls=other.timed_calls or self.timed_calls,
+        )
+
+    def to_attrs(self) -> dict[str, str | float]:
+        """Its attribute, and the numbers to sort by. Each costs a write, so these are few."""
+        figures = {key: self.figure(key) for key in (*_COUNTS, *self.limits)}
+        numbers = {
+            f"{'custom_' * key.endswith('@custom')}{name_in(key)}": figure.value
+            for key, figure in figures.items()
+            if figure is not None
+        }
+        if LATENCY in self.features:
+            numbers[LATENCY] = self.features[LATENCY]
+        numbers |= {f"miss_{name}": value for name, value in self.violations.items()}
+        if self.forecast is not None:
+            numbers["forecast"] = self.forecast.value
+        return {RECORD_KEY: self.to_text(), **{f"ns_{k}": _plain(v) for k, v in numbers.items()}}
 
     def to_text(self) -> str:
         """The value of the attribute."""
@@ -54,38 +140,78 @@ class Record:
             fields["gate"] = self.gate
         if not self.is_verified:
             fields["verified"] = False
-        fields.update({_VIOLATION + name: value for name, value in self.violations.items()})
-        fields.update({_OPTIMIZER + name: value for name, value in self.optimizer.items()})
-        fields.update({name: int(v) if v.is_integer() else v for name, v in self.features.items()})
+        groups = {
+            _VIOLATION: self.violations,
+            _OPTIMIZER: self.optimizer,
+            "": self.features,
+            _LIMIT: self.limits,
+            _FIGURE: {key: one.value for key, one in self.figures.items()},
+            _ERROR: {key: one.error for key, one in self.figures.items() if one.error is not None},
+            _TIMING: self.timings,
+        }
+        for prefix, group in groups.items():
+            fields.update({prefix + name: _plain(value) for name, value in group.items()})
+        if self.timed_calls:
+            fields[_CALLS] = self.timed_calls
         return json.dumps({**fields, "version": _VERSION})
 
     @classmethod
-    def from_attrs(cls, user_attrs: Mapping[str, Any]) -> Self:
+    def from_attrs(cls, user_attrs: Mapping[str, Any], key: str = RECORD_KEY) -> Self:
         """The record among a trial's attributes. It is empty if there is none."""
-        if RECORD_KEY not in user_attrs:
+        if key not in user_attrs:
             return cls()
         try:
-            fields = dict(json.loads(user_attrs[RECORD_KEY]))
+            fields = dict(json.loads(user_attrs[key]))
             if (version := fields.pop("version")) > _VERSION:
                 raise ValueError(f"it has format version {version}; upgrade nas-surrogate")
             bounds = [float(fields.pop(name)) for name in _FORECAST_FIELDS if name in fields]
             for name in _UNUSED_FIELDS:
                 fields.pop(name, None)
+            figures, errors = _pop_group(fields, _FIGURE), _pop_group(fields, _ERROR)
             return cls(
                 gate=fields.pop("gate", None),
                 is_verified=bool(fields.pop("verified", True)),
                 forecast=Forecast(*bounds) if bounds else None,
                 violations=_pop_group(fields, _VIOLATION),
+                figures={name: Figure(value, errors.get(name)) for name, value in figures.items()},
+                limits=_pop_group(fields, _LIMIT),
+                timings=_pop_group(fields, _TIMING),
+                timed_calls=str(fields.pop(_CALLS, "")),
                 optimizer=_pop_group(fields, _OPTIMIZER),
                 features=_pop_group(fields, ""),
             )
         except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"Cannot read a trial's {RECORD_KEY} attribute: {error}.") from error
+            raise ValueError(f"Cannot read a trial's {key} attribute: {error}.") from error
 
 
 def _pop_group(fields: dict[str, Any], prefix: str) -> dict[str, float]:
     names = [name for name in fields if name.startswith(prefix)]
     return {name.removeprefix(prefix): float(fields.pop(name)) for name in names}
+
+
+def _plain(value: float) -> float:
+    return int(value) if float(value).is_integer() and abs(value) < 2**53 else float(value)
+
+
+def name_in(key: str) -> str:
+    """The name of the limit that a figure with this key is for."""
+    return key.rpartition("@")[0] or key
+
+
+def is_own_key(key: str) -> bool:
+    """Whether an attribute of a trial or a study is one of ours."""
+    return _OWN_KEY.fullmatch(key) is not None
+
+
+def timed_records(attributes: Iterable[Mapping[str, Any]]) -> list[Record]:
+    """The records that hold timings, among the attributes of trials and of a study."""
+    records = []
+    for attrs in attributes:
+        for key, text in attrs.items():
+            if isinstance(text, str) and f'"{_CALLS}"' in text and is_own_key(key):
+                with suppress(ValueError):  # Its model is then timed again.
+                    records.append(Record.from_attrs(attrs, key))
+    return records
 
 
 def decision_text(outcome: str, reason: str) -> str:

@@ -27,7 +27,7 @@ from nas_surrogate.logs.nni_store import (
     read_store,
     write_trial,
 )
-from nas_surrogate.logs.record import decision_text
+from nas_surrogate.logs.record import Record, decision_text
 from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.nni._core import DecisionCore, sign_of
 from nas_surrogate.nni._space import distributions_of
@@ -230,6 +230,11 @@ class ExperimentState:
                         self._core = None
             self._write(trial)
 
+    def timed(self) -> list[Record]:
+        """The records of the proposals that were timed, in this run or an earlier one."""
+        with self.lock:
+            return [trial.record for trial in self.trials if trial.record.timings]
+
     def mention_untrained(self) -> None:
         """For a search that has run out of proposals, since none of the rejected will return."""
         if count := sum(trial.outcome == "rejected" for trial in self.trials):
@@ -340,23 +345,33 @@ class ConstraintChecker:
         n_futile = sum(trial.outcome in ("infeasible", "broken") for trial in trials)
         self.has_passed, self.n_expected = n_futile < len(trials), n_futile
 
-    def admits(self, state: ExperimentState, trial: StoredTrial, build: Callable[[], Any]) -> bool:
-        """Examine the proposal's model, and record the outcome."""
+    def admits(
+        self,
+        state: ExperimentState,
+        trial: StoredTrial,
+        build: Callable[[], Any],
+        *,
+        may_reject: bool = False,
+    ) -> bool:
+        """Examine the proposal's model, and record the outcome.
+
+        With ``may_reject``, one that would have to be timed is first put to the gate.
+        """
         try:
-            found = self._examine(state, build())
+            found = self._examine(state, trial, build(), may_reject)
         except Exception as error:
             reason = f"its model cannot be built or run: {type(error).__name__}: {error}"
             state.log_once("broken", f"Proposal {trial.number} is skipped, as {reason}")
             state.decide(trial, "broken", reason.rstrip("."))
         else:
             self.has_built = True
-            with state.lock:
+            if not trial.is_turned_away:
                 _record(state, trial, found)
-        if trial.is_turned_away:
+        if trial.outcome in ("infeasible", "broken"):
             self.futile.append(trial)
-            return False
-        self.has_passed, self.futile = True, []
-        return True
+        else:
+            self.has_passed, self.futile = True, []
+        return not trial.is_turned_away
 
     def why_it_stops(self) -> str:
         """The message for a search that has only futile proposals left."""
@@ -373,12 +388,21 @@ class ConstraintChecker:
         broken = " or were broken" if len(misses) < len(self.futile) else ""
         return f"{start} broke a limit{broken}. {nearest_miss(misses)}"
 
-    def _examine(self, state: ExperimentState, model: Any) -> FeasibilityResult | None:
+    def _examine(
+        self, state: ExperimentState, trial: StoredTrial, model: Any, may_reject: bool
+    ) -> FeasibilityResult | None:
         """None after a fault of our own. What is wrong with the model is raised."""
         if model is None and not self.constraints:
             return FeasibilityResult()
         try:
-            return examine(model, self._input_shape, self.constraints)
+            found = examine(
+                model, self._input_shape, self.constraints, timing="later", measured=state.timed
+            )
+            if caution := found.caution(model):
+                state.log_once("features", caution)
+            if may_reject and found.is_pending and _is_rejected_untimed(state, trial, found):
+                return found
+            return found.settled()
         except (TypeError, ValueError):
             raise
         except Exception as error:
@@ -386,24 +410,34 @@ class ConstraintChecker:
             return None
 
 
+def _is_rejected_untimed(
+    state: ExperimentState, trial: StoredTrial, found: FeasibilityResult
+) -> bool:
+    if state.options is None or state.options.dry_run:
+        return False
+    with state.lock:
+        before = trial.record
+        _record(state, trial, found)
+        state.gate(trial)
+        if not trial.is_turned_away:
+            trial.record = before
+    return trial.is_turned_away
+
+
 def _record(state: ExperimentState, trial: StoredTrial, found: FeasibilityResult | None) -> None:
-    before = trial.record
-    if found is None:
-        trial.record = dataclasses.replace(before, gate=before.gate or "passed", is_verified=False)
-        state.decide(trial, "passed", "its limits could not be checked")
-        return
-    trial.record = dataclasses.replace(
-        before,
-        gate=(before.gate or "passed") if found.is_feasible else "infeasible",
-        violations=found.violations(before.violations),
-        is_verified=before.is_verified and found.is_verified,
-        features={**before.features, **found.columns},
-    )
-    if found.is_feasible and before.gate is not None:
-        state.save(trial)  # An earlier link of the chain has said why it may train.
-    else:
-        reason = "; ".join(found.reasons) or "no limits were set"
-        state.decide(trial, str(trial.record.gate), reason)
+    with state.lock:
+        before = trial.record
+        outcome = before.gate or "passed"
+        if found is None:
+            trial.record = dataclasses.replace(before, gate=outcome, is_verified=False)
+            state.decide(trial, "passed", "its limits could not be checked")
+            return
+        outcome = outcome if found.is_feasible else "infeasible"
+        trial.record = dataclasses.replace(found.added_to(before), gate=outcome)
+        if found.is_feasible and before.gate is not None:
+            state.save(trial)  # An earlier link of the chain has said why it may train.
+        else:
+            state.decide(trial, outcome, "; ".join(found.reasons) or "no limits were set")
 
 
 def explain(experiment: Any) -> pd.DataFrame:

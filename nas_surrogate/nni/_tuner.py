@@ -90,7 +90,9 @@ class CheckingTuner(Tuner):
         """Record a proposal, hold it to the limits, and put it to the gate."""
         trial = self._state.add(sample_of(parameters))
         # A copy, since a builder may well pop what it uses.
-        if self._checker.admits(self._state, trial, lambda: self._build(copy.deepcopy(parameters))):
+        if self._checker.admits(
+            self._state, trial, lambda: self._build(copy.deepcopy(parameters)), may_reject=True
+        ):
             self._state.gate(trial)
         return trial
 

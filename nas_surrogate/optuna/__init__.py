@@ -1,5 +1,6 @@
 """Propose, gate and prune the trials of an Optuna study."""
 
+from nas_surrogate.optuna._best import best_trial
 from nas_surrogate.optuna._callbacks import MaxTrainedTrials, constraints_func
 from nas_surrogate.optuna._explain import explain
 from nas_surrogate.optuna._gate import Decision, gate
@@ -12,6 +13,7 @@ __all__ = [
     "MaxTrainedTrials",
     "SurrogatePruner",
     "SurrogateSampler",
+    "best_trial",
     "constraints_func",
     "explain",
     "gate",

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 from optuna import Study, Trial, TrialPruned
@@ -20,10 +22,11 @@ from nas_surrogate.limits.feasibility import FeasibilityResult, examine
 from nas_surrogate.logs.record import (
     DECISION_KEY,
     PRUNER_KEY,
-    RECORD_KEY,
+    Forecast,
     Record,
     decision_text,
     split_decision,
+    timed_records,
 )
 from nas_surrogate.optuna import _compat
 from nas_surrogate.optuna._cache import TrialCache, sampler_names
@@ -39,7 +42,7 @@ _LIMITED_FEATURES = {"params": "nn_total_params", "macs": "true_macs"}
 
 _logger = logging.getLogger("nas_surrogate")
 _gated: WeakSet[Trial] = WeakSet()
-_mentioned: WeakKeyDictionary[Study, set[str]] = WeakKeyDictionary()
+_mentioned: WeakKeyDictionary[Study, set[object]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,14 @@ class Decision:
     ms: float | None
 
 
+class _Verdict(NamedTuple):
+    """What becomes of a trial if it meets its limits. With None, the stored reason stands."""
+
+    outcome: str
+    reason: str | None = ""
+    forecast: Forecast | None = None
+
+
 def gate(
     trial: BaseTrial,
     model_or_features: nn.Module | Features | None,
@@ -76,6 +87,7 @@ def gate(
     Call it after suggesting the parameters, since it sees only those suggested so far. Unless the
     study's pruner is a :class:`SurrogatePruner`, it enforces the limits only. It rejects for low
     promise only where that cannot mislead the sampler, and never a trial that you enqueued.
+    A model is timed last, so one that is rejected anyway is spared that.
 
     Args:
         trial: The trial. A ``FrozenTrial`` or a ``FixedTrial`` is never rejected.
@@ -106,50 +118,48 @@ def gate(
             f"gate needs the objective's own trial, but got a {type(trial).__name__}."
             " In distributed training, call it before the ranks start."
         )
-    found = _examine(model_or_features, input_shape, as_constraints(constraints))
-    is_feasible, is_verified, limits = found.is_feasible, found.is_verified, found.reasons
+    study = trial.study if isinstance(trial, Trial) else None
+    timed = tuple if study is None else functools.partial(_timed_records, study)
+    found = _examine(model_or_features, input_shape, as_constraints(constraints), timed)
+    if not isinstance(trial, Trial):
+        found = found.settled()
+        text = decision_text("forced", "; ".join(["not a live trial", *found.reasons]))
+        return _decision(found, found.added_to(Record()), text)
 
-    if isinstance(trial, Trial):
-        stored = _compat.stored_copy(trial)
-        before = _earlier_record(trial, stored)
-        if is_feasible and before.is_infeasible:
-            is_feasible, limits = False, [split_decision(trial.user_attrs)[1].rstrip(".")]
-        is_verified = is_verified and before.is_verified
-        record = Record(
-            gate="forced" if force else "passed" if is_feasible else "infeasible",
-            is_verified=is_verified,
-            violations=found.violations(before.violations),
-            features=found.columns or before.features,
-            optimizer=before.optimizer if optimizer is None else settings_of(optimizer),
-        )
-        if stored is not None:
-            _compat.set_constraints(trial.study, stored, _for_sampler(trial.study, record))
-        outcome, text = _decide(trial, record, found, limits, before)
-    else:
-        outcome = "forced"
-        text = decision_text(outcome, "; ".join(["not a live trial", *limits]))
-
-    if outcome == "rejected" or (outcome == "infeasible" and prune_infeasible):
-        assert isinstance(trial, Trial)
+    if (caution := found.caution(model_or_features)) and _is_news(trial.study, "features"):
+        _logger.warning(caution)
+    found, record = _decide(trial, found, force=force, optimizer=optimizer)
+    text = trial.user_attrs[DECISION_KEY]
+    if record.gate == "rejected" or (record.gate == "infeasible" and prune_infeasible):
         _mention_blind_sampler(trial.study)
         raise TrialPruned(text)
+    return _decision(found, record, text)
+
+
+def _decision(found: FeasibilityResult, record: Record, reason: str) -> Decision:
     return Decision(
-        feasible=is_feasible,
-        verified=is_verified,
-        reason=text,
+        feasible=not record.is_infeasible,
+        verified=record.is_verified,
+        reason=reason,
         features=found.features,
         ms=found.ms,
     )
+
+
+def _timed_records(study: Study) -> list[Record]:
+    trials = study.get_trials(deepcopy=False)
+    return timed_records([study.user_attrs, *(trial.user_attrs for trial in trials)])
 
 
 def _examine(
     subject: nn.Module | Features | None,
     input_shape: Sequence[int] | None,
     constraints: Sequence[Constraint],
+    timed: Callable[[], Sequence[Record]],
 ) -> FeasibilityResult:
     if subject is not None:
         try:
-            return examine(subject, input_shape, constraints)
+            return examine(subject, input_shape, constraints, timing="later", measured=timed)
         except (TypeError, ValueError) as error:
             if re.search(r"\b(as|use) args\b", str(error)):
                 error.add_note("For args, give gate extract_features(model, args=...) instead.")
@@ -185,51 +195,83 @@ def _for_sampler(study: Study, record: Record) -> Mapping[str, float]:
 
 
 def _decide(
-    trial: Trial, record: Record, found: FeasibilityResult, limits: list[str], before: Record
-) -> tuple[str, str]:
-    """Put a feasible trial to the pruner, and save the outcome."""
-    if before.gate not in (None, "infeasible", "rejected") and record.gate == "passed":
+    trial: Trial, found: FeasibilityResult, *, force: bool, optimizer: optim.Optimizer | None
+) -> tuple[FeasibilityResult, Record]:
+    """Put a feasible trial to the pruner, then time it if need be, and save the outcome."""
+    study, stored = trial.study, _compat.stored_copy(trial)
+    before = _earlier_record(trial, stored)
+    if optimizer is not None:
+        before = dataclasses.replace(before, optimizer=settings_of(optimizer))
+    _mention_tighter_limits(study, found.limits)
+    verdict = _Verdict("passed")
+    if before.gate not in (None, "infeasible", "rejected"):
         # The first call decided. A later one only adds its limits.
-        again = dataclasses.replace(record, gate=before.gate, forecast=before.forecast)
-        trial.set_user_attr(RECORD_KEY, again.to_text())
-        return str(before.gate), trial.user_attrs[DECISION_KEY]
-    study = trial.study
-    if not isinstance(pruner := study.pruner, SurrogatePruner):
+        verdict = _Verdict(str(before.gate), None, before.forecast)
+    elif not isinstance(pruner := study.pruner, SurrogatePruner):
         _warn_if_pruner_is_missing(study)
-        return _save(trial, record, limits)
-    with pruner._consulting(study) as cache:
-        if cache is not None:
-            _look_back(cache, trial, found)
-            if record.gate == "infeasible":
-                return _save(trial, record, limits)
-            waiting = dataclasses.replace(
-                cache.read(cache.stored[trial.number]),
-                features=record.features,
-                record=dataclasses.replace(record, gate=None),
-                is_feasible=True,
-            )
-            cache.policy.update(waiting)
-            outcome, reason, forecast = cache.policy.gate(waiting)
-            judged = dataclasses.replace(record, forecast=forecast)
-            if record.gate == "forced":
-                return _save(trial, judged, limits)
-            is_dry = outcome == "rejected" and pruner._options.dry_run
-            judged = dataclasses.replace(judged, gate="would be rejected" if is_dry else outcome)
-            return _save(trial, judged, [reason, *limits])
-    return _save(trial, record, ["the surrogates could not decide", *limits])
+    else:
+        verdict, so_far = (
+            _Verdict("passed", "the surrogates could not decide"),
+            found.added_to(before),
+        )
+        with pruner._consulting(study) as cache:
+            if cache is not None:
+                _look_back(cache, trial, found)
+                if force or not so_far.is_infeasible:
+                    verdict = _ask_policy(cache, trial, so_far, is_dry=pruner._options.dry_run)
+            # Saved under the lock, so that threads together keep to max_reject_rate.
+            if verdict.outcome == "rejected" and not force:
+                return found, _save(trial, stored, before, found, verdict)
+    if force:
+        verdict = _Verdict("forced", "force=True", verdict.forecast)
+    found = found.settled()
+    return found, _save(trial, stored, before, found, verdict)
+
+
+def _ask_policy(cache: TrialCache, trial: Trial, record: Record, *, is_dry: bool) -> _Verdict:
+    waiting = dataclasses.replace(
+        cache.read(cache.stored[trial.number]),
+        features=record.features,
+        record=dataclasses.replace(record, gate=None),
+        is_feasible=True,
+    )
+    cache.policy.update(waiting)
+    outcome, reason, forecast = cache.policy.gate(waiting)
+    is_pretended = is_dry and outcome == "rejected"
+    return _Verdict("would be rejected" if is_pretended else outcome, reason, forecast)
+
+
+def _save(
+    trial: Trial,
+    stored: FrozenTrial | None,
+    before: Record,
+    found: FeasibilityResult,
+    verdict: _Verdict,
+) -> Record:
+    record, limits = found.added_to(before), found.reasons
+    if found.is_feasible and before.is_infeasible:
+        limits = [split_decision(trial.user_attrs)[1].rstrip(".")]
+    if record.is_infeasible and (verdict.outcome != "forced" or verdict.reason is None):
+        verdict = _Verdict("infeasible")
+    record = dataclasses.replace(record, gate=verdict.outcome, forecast=verdict.forecast)
+    attrs = record.to_attrs()
+    if verdict.reason is not None:
+        reason = "; ".join(filter(None, [verdict.reason, *limits])) or "no limits were set"
+        attrs[DECISION_KEY] = decision_text(verdict.outcome, reason)
+    if stored is not None:
+        _compat.set_constraints(trial.study, stored, _for_sampler(trial.study, record))
+    known = trial.user_attrs
+    for key, value in attrs.items():
+        if known.get(key) != value:
+            trial.set_user_attr(key, value)
+    return record
 
 
 def _look_back(cache: TrialCache, trial: Trial, found: FeasibilityResult) -> None:
     """Hold earlier trials to today's limits, and see whether the gate is called too soon."""
     study = trial.study
-    limits = {_LIMITED_FEATURES.get(one.name, one.name): one.limit for one in found.findings}
-    if limits and (over := cache.set_limits(study, limits)) and _is_news(study, "tighter limit"):
-        _logger.warning(
-            "%d finished trials, such as number %d, break the present limits. They no longer set "
-            "the standard for pruning, but study.best_trial may still be one of them.",
-            len(over),
-            over[0].number,
-        )
+    if limits := {_LIMITED_FEATURES.get(one.name, one.name): one.limit for one in found.findings}:
+        cache.set_limits(study, limits)
     latest = cache.policy.model.ended[-1:]
     if not trial.params and latest and latest[0].params and _is_news(study, "too soon"):
         _logger.warning(
@@ -238,17 +280,30 @@ def _look_back(cache: TrialCache, trial: Trial, found: FeasibilityResult) -> Non
         )
 
 
-def _save(trial: Trial, record: Record, reasons: list[str]) -> tuple[str, str]:
-    outcome = str(record.gate)
-    if outcome == "forced":
-        reasons = ["force=True", *reasons]
-    text = decision_text(outcome, "; ".join(reasons) or "no limits were set")
-    trial.set_user_attr(RECORD_KEY, record.to_text())
-    trial.set_user_attr(DECISION_KEY, text)
-    return outcome, text
+def _mention_tighter_limits(study: Study, limits: Mapping[str, float]) -> None:
+    if not limits or "tighter" in _mentioned.get(study, ()):
+        return
+    if _is_news(study, frozenset(limits.items())):
+        finished = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        over = [one.number for one in finished if _no_longer_fits(one, limits)]
+        if over and _is_news(study, "tighter"):
+            _logger.warning(
+                "%d finished trials, such as number %d, break the present limits, and "
+                "study.best_trial may be one of them. For the best that meets the limits, call "
+                "nas_surrogate.optuna.best_trial(study, constraints).",
+                len(over),
+                over[0],
+            )
 
 
-def _is_news(study: Study, topic: str) -> bool:
+def _no_longer_fits(trial: FrozenTrial, limits: Mapping[str, float]) -> bool:
+    with suppress(ValueError):  # The pruner warns of a record that it cannot read.
+        record = Record.from_attrs(trial.user_attrs)
+        return not record.is_infeasible and bool(record.breaks(limits))
+    return False
+
+
+def _is_news(study: Study, topic: object) -> bool:
     topics = _mentioned.setdefault(study, set())
     is_new = topic not in topics
     topics.add(topic)

@@ -5,10 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.features.file_size import as_if_trained, exported_bytes
 from benchmarks.features.mlperf_tiny import MODELS
 from nas_surrogate import CustomConstraint, Features, MemoryConstraint, SizeConstraint
-from nas_surrogate.latency.export import CountedModel
+from nas_surrogate.latency.export import CountedModel, exported_bytes
 from nas_surrogate.limits.constraints import check_constraints, file_bytes
 from nas_surrogate.limits.feasibility import examine
 
@@ -70,7 +69,7 @@ def test_ram_is_the_peak_at_the_precision(options, expected):
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("name", ["autoencoder", "resnet8"])
 def test_the_file_is_as_large_as_its_export(name, precision):
-    subject = CountedModel.of(as_if_trained(MODELS[name].build()), MODELS[name].input_shape)
+    subject = CountedModel.of(MODELS[name].build(), MODELS[name].input_shape)
     expected = exported_bytes(subject, precision)
     assert file_bytes(subject.features, precision) == pytest.approx(expected, rel=0.1)
 

@@ -1,11 +1,11 @@
 """Timings are real, but limits are set so that no outcome depends on the machine's pace."""
 
+import copy
 import dataclasses
 import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import optuna
 import pytest
 import torch
@@ -17,15 +17,11 @@ from nas_surrogate.latency.timing import Measurement
 from nas_surrogate.limits import latency as latency_constraint
 from nas_surrogate.limits.constraints import check_constraints
 from nas_surrogate.limits.feasibility import examine
+from nas_surrogate.logs.record import Record
 from nas_surrogate.optuna import gate
+from tests.boards import SHAPE, Board, board_profile, cnn
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:The machine is busy")
-
-SHAPE = (3, 8, 8)
-
-
-def cnn(width):
-    return nn.Sequential(nn.Conv2d(3, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3))
 
 
 class Unexportable(nn.Sequential):
@@ -36,12 +32,8 @@ class Unexportable(nn.Sequential):
 
 
 def make_profile(**settings):
-    """Of a device so slow, at seconds a model, that any real measurement is far under it."""
-    features = [ns.extract_features(cnn(width), SHAPE) for width in range(8, 168, 8)]
-    ms = np.array([1e3 + 0.01 * one.macs for one in features])
-    ms *= np.random.default_rng(0).lognormal(0, 0.03, len(ms))
-    precision = settings.get("precision", "fp32")
-    profile = ns.calibrate_device(features, timings=ms, name="slow", precision=precision)
+    """The board's, as if it was made on this machine."""
+    profile = copy.copy(board_profile(precision=settings.get("precision", "fp32")))
     profile.settings = dataclasses.replace(TimingSettings.here(), **settings)
     return profile
 
@@ -209,9 +201,9 @@ def test_threads_share_it_and_a_pickle_keeps_what_it_learned(local, calm):
         findings = list(pool.map(check_constraints, [[constraint]] * 3, features, models))
     measured = [i for i, [finding] in enumerate(findings) if finding.reason.startswith("measured")]
     data = pickle.dumps(constraint)
-    copy = pickle.loads(data)
-    assert measured and f"{20 + len(measured)} timings" in repr(copy.profile)
-    assert copy.profile.predict_ms(features[0]) == constraint.profile.predict_ms(features[0])
+    loaded = pickle.loads(data)
+    assert measured and f"{20 + len(measured)} timings" in repr(loaded.profile)
+    assert loaded.profile.predict_ms(features[0]) == constraint.profile.predict_ms(features[0])
     assert b"Measurement" not in data and b"Features" not in data
 
 
@@ -287,19 +279,8 @@ def test_a_busy_timing_just_over_the_limit_leaves_it_to_the_prediction(
     )
     monkeypatch.setattr("nas_surrogate.latency.measure.measure", lambda *_: busy)
     result = examine(cnn(64), SHAPE, [ns.LatencyConstraint(max_ms, local)])
-    assert (result.is_feasible, result.is_verified, result.measurements) == (not broken, False, {})
-
-
-class Board:
-    """A timer for the device of ``make_profile``, which notes the widths that it is asked about."""
-
-    def __init__(self, factor=1.0):
-        self.factor = factor
-        self.widths = []
-
-    def __call__(self, model, example):
-        self.widths.append(model[0].out_channels)
-        return self.factor * (1e3 + 0.01 * ns.extract_features(model, args=(example,)).macs)
+    assert (result.is_feasible, result.is_verified) == (not broken, False)
+    assert not result.added_to(Record()).timings
 
 
 def test_a_timer_is_asked_only_about_close_calls_and_teaches_the_profile():
@@ -341,9 +322,9 @@ def test_the_caller_says_when_to_time_and_shares_what_was_timed(remote):
         ns.LatencyConstraint(0.99 * predicted(remote, 64), remote, timer=board) for _ in range(2)
     )
     guess = examine(cnn(64), SHAPE, [first], timing="never")
-    assert not guess.is_feasible and not guess.measurements and not board.widths
+    assert not guess.is_feasible and not board.widths
     timed = examine(cnn(64), SHAPE, [first], features=guess.features)
-    shared = examine(cnn(64), SHAPE, [second], measured=timed.measurements)
+    shared = examine(cnn(64), SHAPE, [second], measured=lambda: [timed.added_to(Record())])
     assert shared == timed and board.widths == [64] and "21 timings" in repr(second.profile)
-    assert examine(cnn(16), SHAPE, [first], timing="always").measurements
+    assert examine(cnn(16), SHAPE, [first], timing="always").added_to(Record()).timings
     assert board.widths == [64, 16]

@@ -157,10 +157,7 @@ def test_numpy_scalars_are_stored_as_plain_values(kind, request):
     options = {"max_steps": np.int64(EPOCHS), "max_reject_rate": np.float32(0.5)}
     new_study(storage=open_storage(where), **options).optimize(with_numpy, n_trials=12)
     for trial in load(where).trials:
-        assert {key: type(value) for key, value in trial.user_attrs.items()} == {
-            "ns_record": str,
-            "ns_decision": str,
-        }
+        assert {type(value) for value in trial.user_attrs.values()} <= {int, float, str}
         assert "np." not in trial.user_attrs["ns_decision"]
         record = json.loads(trial.user_attrs["ns_record"])
         assert record["true_macs"] == 7

@@ -1,0 +1,168 @@
+"""The best trial that meets today's limits."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import logging
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from optuna import Study
+from optuna.logging import get_logger
+from optuna.trial import FrozenTrial
+
+from nas_surrogate.features import Features
+from nas_surrogate.limits.builder import check_build_model
+from nas_surrogate.limits.constraints import Constraint, as_constraints
+from nas_surrogate.limits.feasibility import examine
+from nas_surrogate.limits.standings import Standing, standings, why_none
+from nas_surrogate.logs.optuna_study import read_study
+from nas_surrogate.logs.record import (
+    DECISION_KEY,
+    MEASURED_PREFIX,
+    Record,
+    breaks_a_constraint,
+    decision_text,
+)
+from nas_surrogate.logs.trial import TrialLog
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# Under Optuna's own logger, which shows by default.
+_trial_logger = get_logger("optuna.nas_surrogate")
+_logger = logging.getLogger("nas_surrogate")
+
+
+def best_trial(
+    study: Study,
+    constraints: Constraint | Iterable[Constraint] = (),
+    *,
+    build_model: Callable[[dict[str, Any]], nn.Module | Features] | None = None,
+    input_shape: Sequence[int] | None = None,
+    objective: int | None = None,
+) -> FrozenTrial:
+    """The best finished trial that meets these limits now, whatever limits it ran under.
+
+    It logs what was measured and what only predicted, and warns if a limit could not be verified.
+
+    Args:
+        study: The study, loaded with any sampler and pruner.
+        constraints: Limits such as ``LatencyConstraint``. By default those that ``gate`` was given.
+        build_model: Takes a trial's parameters and returns its model. With it the leaders are
+            built, exported and timed, best first, until one meets the limits. The study keeps
+            those measurements. Without it, the figures that the study holds decide.
+        input_shape: The shape of one sample, without the batch dimension.
+        objective: In a study with several objectives, the index of the one to rank by.
+
+    Returns:
+        A copy of the trial. Its ``ns_decision`` attribute says how it stands against each limit.
+
+    Raises:
+        ValueError: If no trial meets the limits. It gives the nearest miss.
+
+    Example:
+        >>> import optuna
+        >>> from nas_surrogate import SizeConstraint
+        >>> from nas_surrogate.optuna import gate
+        >>> study = optuna.create_study(direction="maximize")
+        >>> for params in (20, 40, 80):
+        ...     trial = study.ask()
+        ...     _ = gate(trial, Features(params=params, macs=params))
+        ...     _ = study.tell(trial, params / 100)
+        >>> best_trial(study, SizeConstraint(max_params=50)).user_attrs["ns_decision"]
+        'best: 40 parameters, within the limit of 50.'
+    """
+    if not isinstance(study, Study):
+        raise TypeError(
+            f"best_trial needs a study, but got a {type(study).__name__}. "
+            "Pass optuna.load_study(study_name=..., storage=...)."
+        )
+    limits, index = as_constraints(constraints), _index_of(study, objective)
+    if build_model is not None:
+        check_build_model(build_model)
+        if not limits:
+            raise ValueError("build_model is for measuring against limits. Give constraints too.")
+    log, frozen = read_study(study), study.get_trials(deepcopy=False)
+    ranked = [
+        one
+        for one in standings(log, limits, index)
+        if not _breaks_users_constraint(frozen[one.trial.number])
+    ]
+    for place, one in enumerate(ranked):
+        is_out = any(f.broken and f.source == "counted" for f in one.found.findings)
+        if build_model is not None and not is_out:
+            ranked[place] = one = _measured(study, log, one, build_model, input_shape, limits)
+            if not one.meets:
+                _trial_logger.info("Trial %d is passed over: %s.", one.trial.number, one.reason)
+        if one.meets:
+            _announce(one, ranked[:place], is_built=build_model is not None)
+            winner = copy.deepcopy(frozen[one.trial.number])
+            winner.user_attrs[DECISION_KEY] = decision_text("best", one.reason)
+            return winner
+    raise ValueError(why_none(log, ranked))
+
+
+def _index_of(study: Study, objective: int | None) -> int:
+    n_objectives = len(study.directions)
+    if objective is None and n_objectives == 1:
+        return 0
+    if not isinstance(objective, numbers.Integral) or objective not in range(n_objectives):
+        raise ValueError(
+            f"objective must say which of the study's {n_objectives} objectives to rank by, from "
+            f"0 to {n_objectives - 1}, but got {objective!r}."
+        )
+    return objective
+
+
+def _breaks_users_constraint(trial: FrozenTrial) -> bool:
+    """A log does not tell, if the trial broke one of our limits too."""
+    named = {k: v for k, v in trial.system_attrs.items() if ":" in k and ":ns_" not in k}
+    return breaks_a_constraint(named)
+
+
+def _measured(
+    study: Study,
+    log: TrialLog,
+    standing: Standing,
+    build_model: Callable[[dict[str, Any]], Any],
+    input_shape: Sequence[int] | None,
+    limits: Sequence[Constraint],
+) -> Standing:
+    trial, timed = standing.trial, [one.record for one in log.trials if one.record.timings]
+    try:
+        model = build_model(dict(trial.params))
+        found = examine(model, input_shape, limits, timing="always", measured=lambda: timed)
+    except Exception as error:
+        error.add_note(f"best_trial was checking trial {trial.number}, with {dict(trial.params)}.")
+        raise
+    key = f"{MEASURED_PREFIX}{trial.number}"
+    facts = Record.from_attrs(study.user_attrs, key).with_facts(found.added_to(Record()))
+    is_measured = any(finding.source == "measured" for finding in found.findings)
+    if is_measured and trial.record.with_facts(facts) != trial.record:
+        try:
+            study.set_user_attr(key, facts.to_text())
+        except Exception as error:  # Such as a database that is read-only.
+            _logger.warning("The study cannot keep what was measured: %r", error)
+    return dataclasses.replace(standing, found=found, is_checked=True)
+
+
+def _announce(winner: Standing, better: Sequence[Standing], *, is_built: bool) -> None:
+    number, cure = (
+        winner.trial.number,
+        " Given constraints and build_model, it measures what it can.",
+    )
+    _trial_logger.info("Trial %d is the best within the limits: %s.", number, winner.reason)
+    if not winner.found.is_verified:
+        message = "best_trial returns trial %d, which may break a limit: %s.%s"
+        _logger.warning(message, number, winner.reason, "" if is_built else cure)
+    if unchecked := [one for one in better if not one.is_checked and one.found.is_feasible]:
+        _logger.warning(
+            "best_trial passes over %d better trials, such as number %d, as the study lacks the "
+            "figures to check them.%s",
+            len(unchecked),
+            unchecked[0].trial.number,
+            cure,
+        )
