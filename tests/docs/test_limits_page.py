@@ -1,4 +1,3 @@
-import optuna
 import pytest
 from torch import nn
 
@@ -9,13 +8,14 @@ from tests.manual import ROOT, run_page
 
 
 def test_the_limits_page(tmp_path):
-    models = iter([nn.Conv2d(3, 256, 3), nn.Conv2d(3, 512, 3)])
-    supplied = {"build_model": lambda trial: next(models)}
+    supplied = {
+        "build_model": lambda params: nn.Conv2d(3, params["width"], 3),
+        "train": lambda model: model.out_channels,
+    }
     names, output = run_page("docs/limits.md", tmp_path, names=supplied)
-    study = optuna.create_study()
-    names["objective"](study.ask())
-    with pytest.raises(optuna.TrialPruned, match="463,872 bytes of RAM in int8, over"):
-        names["objective"](study.ask())
+    widths = [trial.params["width"] for trial in names["study"].trials]
+    assert names["winner"].value == max(w for w in widths if 3 * 32**2 + w * 30**2 <= 256_000)
+    assert "bytes of exported int8 file, within" in output
     assert "The activations peak in" in output
 
 
