@@ -49,8 +49,8 @@ class FeasibilityResult:
     @property
     def ms(self) -> float | None:
         """Its latency, if a limit predicted or measured one."""
-        known = (f.value for f in self.findings if f.name == LATENCY and math.isfinite(f.value))
-        return next(known, None)
+        timed = (f.value for f in self.findings if f.key.startswith(f"{LATENCY}@"))
+        return next(filter(math.isfinite, timed), None)
 
     @property
     def is_pending(self) -> bool:

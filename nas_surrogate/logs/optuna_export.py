@@ -18,6 +18,7 @@ _GROUP = re.compile(
     r"(params|user.attrs|system.attrs|intermediate.values|distributions|values?)[_. ](.+)",
     re.IGNORECASE | re.DOTALL,
 )
+_ATTRIBUTE = re.compile(r"user_?attr(?:s|ibute)_(.+)")
 _BOOKKEEPING = ("number", "state", "value", "datetime_start", "datetime_complete", "duration")
 # A plain table's count of parameters may look like a group of one.
 _COUNT_SUFFIXES = ("m", "k", "mb", "million", "millions", "count", "total")
@@ -100,6 +101,13 @@ def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
         )
     warnings = [] if own["state"] else [_NO_STATES]
     return TrialLog(name=name, objectives=dict.fromkeys(values), trials=trials, warnings=warnings)
+
+
+def without_own_attrs(table: pd.DataFrame) -> pd.DataFrame:
+    """Any other table, such as optuna-dashboard's, less the attributes that we gave its trials."""
+    matches = {name: _ATTRIBUTE.fullmatch(re.sub(r"\W", "_", str(name).lower())) for name in table}
+    own = [name for name, match in matches.items() if match and is_own_key(match[1])]
+    return table.drop(columns=own) if own else table
 
 
 def _added(table: pd.DataFrame) -> list[str]:

@@ -17,7 +17,11 @@ from optuna.storages import BaseStorage
 from nas_surrogate.logs.curve_table import read_curve_table
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
-from nas_surrogate.logs.optuna_export import is_trials_dataframe, read_trials_dataframe
+from nas_surrogate.logs.optuna_export import (
+    is_trials_dataframe,
+    read_trials_dataframe,
+    without_own_attrs,
+)
 from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.logs.storage import (
     is_storage,
@@ -144,7 +148,7 @@ def _read_table(
         if is_trials_dataframe(table, with_curves=choice.needs_curves):
             log = read_trials_dataframe(table, name)
         else:
-            log = read_curve_table(table, name, choice)
+            log = read_curve_table(without_own_attrs(table), name, choice)
     return replace(log, origin=origin, notes=[*notes, *log.notes])
 
 

@@ -117,7 +117,11 @@ class Record:
         )
 
     def to_attrs(self) -> dict[str, str | float]:
-        """Its attribute, and the numbers to sort by. Each costs a write, so these are few."""
+        """Its attribute, and those of its numbers."""
+        return {RECORD_KEY: self.to_text(), **self.numbers()}
+
+    def numbers(self) -> dict[str, float]:
+        """The attributes to sort by. Each costs a write to the storage, so they are few."""
         figures = {key: self.figure(key) for key in (*_COUNTS, *self.limits)}
         numbers = {
             f"{'custom_' * key.endswith('@custom')}{name_in(key)}": figure.value
@@ -129,7 +133,7 @@ class Record:
         numbers |= {f"miss_{name}": value for name, value in self.violations.items()}
         if self.forecast is not None:
             numbers["forecast"] = self.forecast.value
-        return {RECORD_KEY: self.to_text(), **{f"ns_{k}": _plain(v) for k, v in numbers.items()}}
+        return {f"ns_{name}": _plain(value) for name, value in numbers.items()}
 
     def to_text(self) -> str:
         """The value of the attribute."""

@@ -58,7 +58,8 @@ def best_trial(
         objective: In a study with several objectives, the index of the one to rank by.
 
     Returns:
-        A copy of the trial. Its ``ns_decision`` attribute says how it stands against each limit.
+        A copy of the trial. Its ``ns_decision`` attribute says how it stands against each limit,
+        and numbers such as ``ns_latency_ms`` are the ones that decided.
 
     Raises:
         ValueError: If no trial meets the limits. It gives the nearest miss.
@@ -101,6 +102,8 @@ def best_trial(
             _announce(one, ranked[:place], is_built=build_model is not None)
             winner = copy.deepcopy(frozen[one.trial.number])
             winner.user_attrs[DECISION_KEY] = decision_text("best", one.reason)
+            if limits:
+                winner.user_attrs.update(one.found.added_to(Record()).numbers())
             return winner
     raise ValueError(why_none(log, ranked))
 

@@ -250,3 +250,14 @@ def test_they_are_not_taken_for_the_users_own(limited_study, spelling):
         [log] = read_logs(source)
         assert {key.lower()[3:6] for trial in log.trials for key in trial.attrs} == {"per"}
         assert all(trial.features for trial in log.trials)
+
+
+def test_nor_in_the_table_that_optuna_dashboard_downloads(limited_study):
+    rows = [
+        {"Number": trial.number, "Value": trial.value, "Param width": trial.params["width"]}
+        | {f"UserAttribute {key}": value for key, value in trial.user_attrs.items()}
+        for trial in limited_study.trials
+        if trial.value
+    ]
+    trial = read_logs(rows)[0].trials[-1]
+    assert {*trial.params, *trial.attrs} == {"Param width", "UserAttribute ns_per_step"}

@@ -139,15 +139,16 @@ def test_it_measures_the_leaders_best_first_and_the_study_keeps_that(tmp_path, c
     search(ns.LatencyConstraint(max_ms, board_profile()), study=study)
     assert "predicted" in best_trial(study).user_attrs["ns_decision"]
     slow = Board(3.0)
+    limit = ns.LatencyConstraint(max_ms, board_profile(), timer=slow)
     options = {"build_model": build, "input_shape": SHAPE}
 
     optuna.logging.set_verbosity(logging.INFO)
     logging.getLogger("optuna").addHandler(caplog.handler)
     try:
-        best_trial(study, ns.LatencyConstraint(max_ms, board_profile(), timer=slow), **options)
+        winner = best_trial(study, limit, **options)
     finally:
         logging.getLogger("optuna").removeHandler(caplog.handler)
-    assert slow.widths == [64, 48, 32]
+    assert slow.widths == [64, 48, 32] and winner.user_attrs["ns_latency_ms"] == 3 * true_ms(32)
     assert [message.partition(": measured")[0] for message in caplog.messages] == [
         "Trial 3 is passed over",
         "Trial 2 is passed over",
