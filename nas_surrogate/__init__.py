@@ -51,7 +51,7 @@ _MODULES = {
 
 _legacy.install()
 
-_IN_OPTUNA = ("MaxTrainedTrials", "SurrogatePruner", "explain", "gate")
+_IN_OPTUNA = ("MaxTrainedTrials", "SurrogatePruner", "SurrogateSampler", "explain", "gate")
 
 
 def __getattr__(name: str) -> Any:

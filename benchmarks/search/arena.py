@@ -4,17 +4,21 @@
         [--tasks tuning | limited | warm | misleading | ten | NAME ...] [--store FILE]
 
 A contender is a peer (median, halving, hyperband, gp), or pruner-MODE or sampler-MODE. After a
-plus comes what to leave out of ours: +no-prior or +no-models. Results are kept in the store, so an
-interrupted run goes on. Remove ours from it when the code changes.
+plus comes what to leave out of ours: +no-prior or +no-models. With +refit the history comes as a
+refitted surrogate. Results are kept in the store, so an interrupted run goes on. Remove ours from
+it when the code changes.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import logging
+import re
+import tempfile
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,9 +30,10 @@ from optuna.samplers import GPSampler, TPESampler
 from optuna.trial import TrialState
 
 from benchmarks.search import tasks
-from nas_surrogate import SizeConstraint
+from nas_surrogate import SizeConstraint, load, refit
+from nas_surrogate.logs.record import DECISION_KEY, Record
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler
-from nas_surrogate.replay.arena import Outcome, Task, run_search, speed_up
+from nas_surrogate.replay.arena import N_TRIALS, WOULD_END_AT, Task, run_search, speed_up
 from nas_surrogate.replay.peers import make_peer
 
 PEERS = ("median", "halving", "hyperband")
@@ -50,13 +55,14 @@ GROUPS = {
     ],
     "warm": [f"{target}<{source}" for target, source in _PAIRS],
     "misleading": [f"{target}<-{source}" for target, source in _PAIRS],
-    "ten": [
-        "&".join([f"{target}<{source}", *[f"{source}~0"] * 9]) for target, source in _PAIRS
-    ],
+    "ten": ["&".join([f"{target}<{source}", *[f"{source}~0"] * 9]) for target, source in _PAIRS],
     "tuning-warm": [f"{name}<{name}~0.8" for name in tasks.TUNING],
 }
 _N_EARLIER_TRIALS = 60
 _N_IN_STOCK = 18
+_STATED = re.compile(
+    r"^stopped.* (?P<word>under|about) an? (?P<percent>\d+)% chance of ending \w+ (?P<goal>\S+\d)"
+)
 
 
 class Job(NamedTuple):
@@ -85,6 +91,8 @@ def contend(
         limits = [SizeConstraint(max_params=max_params)] if max_params else []
         sampler = SurrogateSampler(*models, constraints=limits, seed=seed)
     prior = "none" if variant == "no-prior" else None
+    if variant == "refit":
+        prior, history = refitted(history), None
     pruner = SurrogatePruner(prior, max_steps=task.pool.n_steps, mode=mode, history=history)
     return {"sampler": sampler, "pruner": pruner}
 
@@ -109,7 +117,14 @@ def history_of(data: Path, sources: str, seed: int) -> list[optuna.Study]:
     return [earlier_study(data, one, s) for one, s in zip(sources.split("&"), seeds, strict=False)]
 
 
-def run_study(data: Path, job: Job) -> tuple[optuna.Study, Outcome]:
+def refitted(history: Sequence[optuna.Study]) -> Any:
+    """What a short refit saves, as read back from its file."""
+    with tempfile.TemporaryDirectory() as folder:
+        refit(history, time_budget=1, n_jobs=1).surrogate.save(path := Path(folder, "f.json"))
+        return load(path)
+
+
+def play(data: Path, job: Job) -> dict[str, Any]:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     logging.getLogger("nas_surrogate").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
@@ -129,13 +144,31 @@ def run_study(data: Path, job: Job) -> tuple[optuna.Study, Outcome]:
         for trial in sorted(completed, key=lambda one: -task.pool.sign * one.value)[:5]:
             study.enqueue_trial(trial.params)
     use_gate = not job.contender.endswith("+no-models")
-    return study, run_search(
+    outcome = run_search(
         task, study, use_gate=use_gate, max_params=max_params, n_workers=job.workers
     )
+    return {"key": list(job), **outcome._asdict(), "stops": list(stops(study, task.pool.sign))}
 
 
-def play(data: Path, job: Job) -> dict[str, Any]:
-    return {"key": list(job), **run_study(data, job)[1]._asdict()}
+def stops(study: optuna.Study, sign: int) -> Iterator[tuple[float, bool, bool | None]]:
+    """For each stop: its stated chance, whether it would have won, and if its interval held."""
+    for trial in study.get_trials(deepcopy=False)[:N_TRIALS]:
+        if found := _STATED.search(trial.user_attrs.get(DECISION_KEY, "")):
+            final, goal = trial.user_attrs[WOULD_END_AT], float(found["goal"])
+            forecast = Record.from_attrs(trial.user_attrs).forecast
+            chance = 0.005 if found["word"] == "under" else int(found["percent"]) / 100
+            is_covered = forecast and forecast.low <= final <= forecast.high
+            yield chance, sign * float(f"{final:.4g}") > sign * goal, is_covered
+
+
+def print_calibration(rows: Iterable[Mapping[str, Any]]) -> None:
+    if found := [stop for row in rows for stop in row.get("stops", ())]:
+        chance, has_won, is_covered = np.array(found, dtype=float).T
+        for low, high in itertools.pairwise([0, 0.01, 0.03, 0.06, 1]):
+            if (among := (low <= chance) & (chance < high)).any():
+                stated, actual = chance[among].mean(), has_won[among].mean()
+                print(f"  {among.sum():6,} stops stated {stated:.1%}, and {actual:.1%} would win")
+        print(f"  The 90% intervals of stopped trials held for {np.nanmean(is_covered):.0%}")
 
 
 def results(data: Path, jobs: Iterable[Job], store: Path, n_jobs: int) -> dict[Job, dict[str, Any]]:
@@ -175,6 +208,7 @@ def compare(name: str, cases: Sequence[str], args: argparse.Namespace) -> None:
         )
         rows.append([speed_up(ours, peers[: len(PEERS)]), speed_up(ours, peers), gain, cost])
         print(f"  {case:48} speed-up {rows[-1][0]:.2f}  gain {gain:+.2f} at cost {cost:.2f}")
+    print_calibration(known[job] for job in jobs if job.contender == name)
     speed, with_top5, gain, cost = np.array(rows).T
     speeds, against_top5, costs = np.exp(np.log([speed, with_top5, cost]).mean(axis=1))
     warm = f" ({against_top5:.2f}, {with_top5.min():.2f} with the best five enqueued)"

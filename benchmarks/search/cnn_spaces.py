@@ -51,7 +51,7 @@ def load_images(data: Path, name: str) -> Images:
 
 
 class Space(NamedTuple):
-    """Its parameters; the model, the optimiser and the batch size that they give; and its length."""
+    """Its parameters; the model, optimiser and batch size that they give; and its length."""
 
     suggest: Callable[[BaseTrial], None]
     build: Callable[[Params, Sequence[int], int], nn.Module]

@@ -126,12 +126,14 @@ class FileFormat:
         noun: What errors call it, such as ``"a surrogate"``.
         fields: Its fields besides ``format`` and ``version``, all required.
         version: The version that is written, and the newest that is read.
+        optional: Further fields that it may have.
     """
 
     name: str
     noun: str
     fields: tuple[str, ...]
     version: int = 1
+    optional: tuple[str, ...] = ()
 
     def document(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """The fields under the header."""
@@ -161,4 +163,5 @@ class FileFormat:
                 f"It has format version {version}, but this release reads up to version "
                 f"{self.version}. Upgrade nas-surrogate."
             )
-        return check_record("The file", document, required=("format", "version", *self.fields))
+        required = ("format", "version", *self.fields)
+        return check_record("The file", document, required=required, optional=self.optional)

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seeds",
         type=int,
         default=100,
-        help=f"searches per pruner (default: %(default)s), and up to {_MAX_WHOLE_SEARCHES} per sampler",
+        help=f"searches per pruner (default: %(default)s); up to {_MAX_WHOLE_SEARCHES} per sampler",
     )
     add(
         "--top",
@@ -153,8 +153,9 @@ def render(result: Mapping[str, Any]) -> str:
     sections = [
         "\n".join([f"{result['source']}: {result['n_runs']} runs.", *result["notes"]]),
         *_render_searches(result["searches"]),
-        f"With candidates drawn at random, the cost to finish a winner, a run in the best {result['top']:.0%} "
-        f"({result['winning_value']:.4g} or better). Geometric mean of {result['seeds']} searches:",
+        "With candidates drawn at random, the cost to finish a winner, a run in the best "
+        f"{result['top']:.0%} ({result['winning_value']:.4g} or better). Geometric mean of "
+        f"{result['seeds']} searches:",
         format_table([header, *rows], right=range(1, len(header))),
         "\n".join(savings),
     ]

@@ -18,7 +18,7 @@ from nas_surrogate.logs.nni_store import MODES, Mode
 from nas_surrogate.nni._config import read_function
 from nas_surrogate.nni._space import FlatSpace, check_space
 from nas_surrogate.nni._tuner import CheckingTuner
-from nas_surrogate.pruning.options import read_history
+from nas_surrogate.pruning.history import read_history
 from nas_surrogate.pruning.space import Space
 
 if TYPE_CHECKING:

@@ -32,7 +32,8 @@ from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.nni._core import DecisionCore, sign_of
 from nas_surrogate.nni._space import distributions_of
 from nas_surrogate.pruning.explanation import decision_table
-from nas_surrogate.pruning.options import Options, read_history, stored_history
+from nas_surrogate.pruning.history import read_history, stored_history
+from nas_surrogate.pruning.options import Options
 from nas_surrogate.pruning.policy import Sampling
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.logs.record import RECORD_KEY, Record
 from nas_surrogate.optuna import _compat
 from nas_surrogate.optuna._pruner import SurrogatePruner
-from nas_surrogate.pruning.options import read_history, stored_history
+from nas_surrogate.pruning.history import read_history, stored_history
 from nas_surrogate.pruning.proposer import Proposal
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class SurrogateSampler(BaseSampler):
             proposal = None
             with self._pruner_of(study)._consulting(study) as cache:
                 if cache is not None:
-                    # Seeded by the trial, so that workers and resumed runs do not repeat each other.
+                    # Seeded by the trial, so that workers and resumed runs never repeat a draw.
                     rng = np.random.default_rng([abs(self._seed), trial.number, len(trial.params)])
                     fixed = {**trial.system_attrs.get("fixed_params", {}), **trial.params}
                     distributions = {**trial.distributions, param_name: param_distribution}

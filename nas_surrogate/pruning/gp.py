@@ -9,6 +9,7 @@ far, is the sum of the prior's mean and of four random parts:
 - an offset that all trials share at that age.
 
 Each part is correlated over age, so an early score says something of the last, but not all.
+To these come the scores of any sources, such as earlier searches, each with a weight to be learned.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import lapack
-from scipy.special import ndtr
+from scipy.special import log_ndtr, ndtr, softmax
 
 from nas_surrogate._internal.columns import Floats
 
@@ -29,6 +30,8 @@ Indices = NDArray[np.intp]
 _LEVEL_VARIANCE = 1.0
 _MAX_LOG_SHIFT = 3.0
 _N_ITERATIONS = 12
+# The standard deviation of a source's weight about 1 if it is the right source, and about 0 if not.
+_DOUBT_IF_RIGHT, _DOUBT_IF_WRONG = 0.5, 0.1
 
 
 class Points(NamedTuple):
@@ -38,15 +41,17 @@ class Points(NamedTuple):
         inputs: Numbers from about 0 to 1, and the indices of categories.
         terms: The prior's terms, each times the standard deviation of its weight.
         mean: The prior's score at the end of a run, and at its very start.
+        advice: The same two columns for each source.
     """
 
     inputs: Floats
     terms: Floats
     mean: Floats
+    advice: Floats
 
     def take(self, rows: Any) -> Points:
         """Some of the rows."""
-        return Points(self.inputs[rows], self.terms[rows], self.mean[rows])
+        return Points(*(part[rows] for part in self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +63,7 @@ class Kernel:
         is_category: For each input, whether its values are merely equal or not.
         smoothness: The exponent of the correlation over age, from 1 (rough) to 2 (smooth).
         doubt: The standard deviation of the logs of those hyperparameters that a study adapts.
+        shares: For each source, the chance that it is the right one. They sum to at most 1.
     """
 
     scales: Floats
@@ -71,6 +77,7 @@ class Kernel:
     noise_variance: float
     smoothness: float
     doubt: float
+    shares: tuple[float, ...] = ()
 
     def matern(self, a: Floats, b: Floats) -> Floats:
         """The correlation of the smooth part between two sets of inputs."""
@@ -106,7 +113,7 @@ class Kernel:
         )
 
     def over_age(self, gaps: Floats) -> tuple[Floats, Floats, Floats]:
-        """Across gaps in age: the shared parts' correlation, and two covariances, own and offset."""
+        """Across gaps in age: the shared parts' correlation, and the own and offset covariances."""
         return (
             np.exp(-((gaps / self.shared_memory) ** self.smoothness)),
             self.own_variance * np.exp(-((gaps / self.own_memory) ** self.smoothness)),
@@ -133,6 +140,9 @@ class GaussianProcess:
         points: The trials.
         ages: The age of each rung. The last is 0.
         seen: What the trials have scored.
+
+    Attributes:
+        source_weights: The expected weight of each source.
     """
 
     def __init__(self, kernel: Kernel, points: Points, ages: Floats, seen: Observations) -> None:
@@ -140,19 +150,38 @@ class GaussianProcess:
         trials, rungs = seen.trials, seen.rungs
         self._between = kernel.between(points, points)[:, trials]
         over_age = np.array(kernel.over_age(np.abs(ages[:, None] - ages)))[:, :, rungs]
-        self._to_end = over_age[:, -1]
+        self._to_start, self._to_end = over_age[:, 0], over_age[:, -1]
         shared, own, offset = over_age[:, rungs]
         covariance = self._between[trials] * shared + own * (trials[:, None] == trials) + offset
         covariance.flat[:: len(trials) + 1] += kernel.noise_variance
-        final, start = points.mean[trials].T
-        self._residuals = seen.scores - final - (start - final) * earliness(ages)[rungs]
         self._whitener = _whitener(covariance)
+        scores = np.hstack([points.mean, points.advice])[trials]
+        final, start = scores[:, ::2], scores[:, 1::2]
+        expected = final + (start - final) * earliness(ages)[rungs, None]
+        self._residuals = seen.scores - expected[:, 0]
+        self._advice = self._whitener @ expected[:, 1:]
+        self.source_weights = np.empty(0)
+        if kernel.shares:
+            self.source_weights, self._source_covariance = _weigh(
+                self._advice, self._whitener @ self._residuals, np.array(kernel.shares)
+            )
+            self._residuals -= expected[:, 1:] @ self.source_weights
         self._weights = self._whitener.T @ (self._whitener @ self._residuals)
 
     def predict(self, points: Points) -> tuple[Floats, Floats]:
         """The mean and the standard deviation of the final scores of new trials."""
         between = self.kernel.between(points, self.points)[:, self._seen.trials]
         return self._posterior(points, between, 0.0)
+
+    def expect(self, points: Points) -> Floats:
+        """The mean scores of new trials at the last rung and at the first, as two columns."""
+        between = self.kernel.between(points, self.points)[:, self._seen.trials]
+        final, start = points.mean.T
+        prior = np.column_stack([final, final + (start - final) * earliness(self._ages[:1])])
+        shared, _, offset = np.stack([self._to_end, self._to_start], axis=-1)
+        return np.asarray(
+            prior + between @ (shared * self._weights[:, None]) + self._weights @ offset
+        )
 
     def predict_own(self, rows: Indices, *, afresh: bool = False) -> tuple[Floats, Floats]:
         """The same for some of its own trials or, if ``afresh``, for new runs of them."""
@@ -164,7 +193,7 @@ class GaussianProcess:
         return self.points.terms[self._seen.trials].T @ (self._to_end[0] * self._weights)
 
     def believing(self, rows: Indices) -> Self:
-        """The process if these trials ended as expected, so that the next proposal goes elsewhere."""
+        """The process if these trials ended as expected, which sends the next proposal elsewhere."""
         final = (rows, np.full(len(rows), len(self._ages) - 1), self.predict_own(rows)[0])
         seen = Observations(*map(np.concatenate, zip(self._seen, final, strict=True)))
         return type(self)(self.kernel, self.points, self._ages, seen)
@@ -225,9 +254,33 @@ class GaussianProcess:
     def _posterior(self, points: Points, between: Floats, is_own: Any) -> tuple[Floats, Floats]:
         shared, own, offset = self._to_end
         covariance = between * shared + is_own * own + offset
-        explained = np.square(covariance @ self._whitener.T).sum(axis=1)
-        variance = np.maximum(self.kernel.variance(points) - explained, 1e-9)
-        return points.mean[:, 0] + covariance @ self._weights, np.sqrt(variance)
+        whitened = covariance @ self._whitener.T
+        mean = points.mean[:, 0] + covariance @ self._weights
+        variance = self.kernel.variance(points) - np.square(whitened).sum(axis=1)
+        if self.kernel.shares:
+            mean += points.advice[:, ::2] @ self.source_weights
+            unexplained = points.advice[:, ::2] - whitened @ self._advice
+            variance += (unexplained @ self._source_covariance * unexplained).sum(axis=1)
+        return mean, np.sqrt(np.maximum(variance, 1e-9))
+
+
+def _weigh(advice: Floats, residuals: Floats, shares: Floats) -> tuple[Floats, Floats]:
+    """The mean and the covariance of the sources' weights, from whitened scores.
+
+    Each source's share is first updated by how well it alone explains the scores. That makes a
+    spike-and-slab prior, under which many unrelated sources cannot drown one that is related.
+    """
+    gram, fit, slab = advice.T @ advice, advice.T @ residuals, _DOUBT_IF_RIGHT**2
+    precision = gram.diagonal() + 1 / slab
+    evidence = ((fit + 1 / slab) ** 2 / precision - 1 / slab - np.log(precision * slab)) / 2
+    # A source that runs against the scores is wrong, not right with a negative weight.
+    evidence += log_ndtr((fit + 1 / slab) / np.sqrt(precision))
+    with np.errstate(divide="ignore"):
+        odds = np.log([*shares, max(1 - shares.sum(), 0)]) + np.append(evidence, 0)
+    chances = softmax(odds)[:-1]
+    variances = chances * (slab + 1 - chances) + _DOUBT_IF_WRONG**2
+    covariance = np.linalg.inv(gram + np.diag(1 / variances))
+    return covariance @ (fit + chances / variances), covariance
 
 
 def earliness(ages: Floats) -> Floats:

@@ -76,11 +76,6 @@ class Posterior:
         rows = (self._rows.get(trial.number) for trial in trials)
         return np.array([row for row in rows if row is not None], dtype=np.intp)
 
-    def leads(self, trial: LoggedTrial, rung: int) -> bool:
-        """Whether every other trial that reached the rung was behind this one there."""
-        column = self.values[:, rung]
-        return bool((column >= column[self._rows[trial.number]]).sum() == 1)
-
     @property
     def final_scores(self) -> Floats:
         """Those of the finished trials."""
@@ -92,7 +87,7 @@ class Posterior:
         return float(self.final_scores.max(initial=-math.inf))
 
     def forecast(self, mean: float, deviation: float, sign: int) -> Forecast | None:
-        """A final score and its 90% interval in the metric's units, once trials have set a scale."""
+        """A final score and its 90% interval in the metric's units, once trials set a scale."""
         scores, values = self._finals
         if len(scores) < 3 or self.best_score == -math.inf or scores[0] == scores[-1]:
             return None
@@ -181,13 +176,16 @@ class SearchModel:
             ),
         )
 
+    @property
+    def evidence(self) -> list[LoggedTrial]:
+        """The ended trials that it is fitted to, which are all of them in a short search."""
+        ranked, ended = self._ranked, self.ended
+        return self._keep("evidence", len(ended), lambda: self._choose(ranked, ended))
+
     def posterior(self, extra: Sequence[LoggedTrial] = (), objective: int = 0) -> Posterior:
-        """Fit to the ended and the running trials. ``extra`` ones are included whatever they are."""
-        evidence = self._keep(
-            "evidence", len(self.ended), lambda: self._choose(self._ranked, self.ended)
-        )
+        """Fit to the ended and the running trials. ``extra`` ones are always included."""
         running = sorted(self.running.values(), key=lambda one: one.number)[-_N_RUNNING:]
-        trials = {one.number: one for one in (*evidence, *running, *extra)}
+        trials = {one.number: one for one in (*self.evidence, *running, *extra)}
         return self._fit(list(trials.values()), self._kernel(objective), objective)
 
     def points(self, rows: Floats, features: FeatureColumns, objective: int = 0) -> Points:
@@ -221,7 +219,7 @@ class SearchModel:
         return list({trial.number: trial for trial in chosen}.values())
 
     def _kernel(self, objective: int) -> Kernel:
-        """Adapted to the search each time that it has grown by a share, which keeps the cost flat."""
+        """Adapted each time that the search has grown by a share, which keeps the cost flat."""
         prior = self.prior
         if len(self.ended) < _FIRST_ADAPTATION:
             return prior.kernel
@@ -248,7 +246,7 @@ class SearchModel:
         """The prior is about quality. Of several objectives, that is the first to be maximised."""
         if objective == max(range(len(self.signs)), key=self.signs.__getitem__):
             return points
-        return Points(points.inputs, 2 * points.terms, 0 * points.mean)
+        return Points(points.inputs, 2 * points.terms, 0 * points.mean, 0 * points.advice)
 
     def _curves(self, trials: Sequence[LoggedTrial]) -> Floats:
         timeline = self.timeline
@@ -278,8 +276,8 @@ class SearchModel:
         )
         if not rows:
             return empty
-        table, n_inputs = np.array(rows), empty.inputs.shape[1]
-        return Points(table[:, :n_inputs], table[:, n_inputs:-2], table[:, -2:])
+        ends = np.cumsum([part.shape[1] for part in empty[:-1]])
+        return Points(*np.split(np.array(rows), ends, axis=1))
 
     def _by_trial(
         self,
@@ -289,7 +287,7 @@ class SearchModel:
         stamp: Callable[[LoggedTrial], object],
         compute: Callable[[Sequence[LoggedTrial]], Iterable[Floats]],
     ) -> list[Floats]:
-        """A row for each trial, which is computed again only if its stamp or the version changes."""
+        """A row for each trial, computed again only if its stamp or the version changes."""
         known: dict[int, tuple[object, Floats]] = self._keep(name, version, dict)
         new = [t for t in trials if t.number not in known or known[t.number][0] != stamp(t)]
         if new:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import logging
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -13,8 +11,9 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 from nas_surrogate import catalog
 from nas_surrogate._internal.checks import check_choice, check_count, is_number
-from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.names import ROLES
+from nas_surrogate.pruning.history import read_history, stored_history
 from nas_surrogate.pruning.knowledge import Knowledge, shipped
 from nas_surrogate.pruning.timeline import Alignment
 from nas_surrogate.surrogates.base import R2, Surrogate
@@ -28,10 +27,6 @@ _MIN_DEADLINE = 5
 _N_ACCEPTED_BY_DEADLINE = 1.5
 # Beside what was learned from the user's own trials, the default prior keeps this much belief.
 _SHARE_BESIDE_OWN = 0.3
-_STORED = "nas-surrogate history"
-_KEPT = ("name", "state", "params", "distributions", "features", "curve", "results")
-
-_logger = logging.getLogger("nas_surrogate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +133,7 @@ class Options:
         if self.surrogate == _NO_PRIOR:
             return None
         # A refitted formula, which has this score, joins the default. Any other replaces it.
-        if any(R2 not in one.card.scores for one in self.surrogates):
+        if any(R2 not in one.card.scores and not one._searches for one in self.surrogates):
             return 0.0
         return _SHARE_BESIDE_OWN if self.surrogates or self.history else 1.0
 
@@ -155,40 +150,13 @@ class Options:
         for name, source in self.columns.items():
             if name not in inputs:
                 raise ValueError(
-                    f"columns has the key {name!r}, which the surrogate does not read. Its keys are "
-                    f"the surrogate's inputs ({', '.join(inputs)}), and its values your parameters."
+                    f"columns has the key {name!r}, which the surrogate does not read. Its keys "
+                    f"are the inputs ({', '.join(inputs)}), and its values your parameters."
                 )
             if not isinstance(source, str) and not is_number(source):
                 raise ValueError(
                     f"columns[{name!r}] must be a parameter's name or a number, but got {source!r}."
                 )
-
-
-def read_history(history: Any) -> Sequence[TrialLog]:
-    """The earlier searches that a user names, or that :func:`stored_history` gave."""
-    if history is None or (isinstance(history, list | tuple) and not history):
-        return ()
-    if not (isinstance(history, dict) and _STORED in history):
-        from nas_surrogate.logs.reading import read_logs  # It imports pandas, which is slow.
-
-        history = stored_history(read_logs(history))
-        if not history:
-            _logger.warning("history holds no trial that trained, so the search starts without it.")
-            return ()
-    return tuple(
-        TrialLog(name=name, objectives=objectives, trials=[LoggedTrial(**one) for one in trials])
-        for name, objectives, trials in history[_STORED]
-    )
-
-
-def stored_history(logs: Sequence[TrialLog]) -> dict[str, Any] | None:
-    """What is learned from earlier searches as plain values, so that a pickle needs no source."""
-    stored = []
-    for log in logs:
-        trained = (t for t in log.trials if t.is_feasible and (t.curve or t.results))
-        if trials := [{name: copy.copy(getattr(t, name)) for name in _KEPT} for t in trained]:
-            stored.append((log.name, dict(log.objectives), trials))
-    return {_STORED: stored} if stored else None
 
 
 def _load(surrogate: SurrogateLike) -> Surrogate | Literal["none"] | None:

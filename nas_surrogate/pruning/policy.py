@@ -31,7 +31,7 @@ Sampling: TypeAlias = Literal["blind", "adaptive", "exhaustive", "ours"]
 
 # The expected improvement, in scores, that a whole run must promise where new candidates promise
 # the usual amount. The price follows the square root of what they do promise.
-_PRICE = {"safe": 0.03, "fast": 0.048}
+_PRICE = {"safe": 0.035, "fast": 0.048}
 _USUAL_PROMISE = 0.04
 # The chance that a trial is still running falls as this power of its length.
 _ATTRITION = 0.4
@@ -39,13 +39,13 @@ _ATTRITION = 0.4
 _GATE_SHARE = {"safe": 0.1, "fast": 1.3}
 # In fast mode, the trials before the first full run get this share of one.
 _OPENING_SHARE = 0.04
+_LEAST_WEIGHT = 0.1
 _N_RECENT = 16
 _MAX_CHOICES_TO_TRY = 16
 _N_CHECKED_FOR_MISTAKES = 40
 _MIN_FINISHED_FOR_FRONT = 10
 _MAX_CHANCE_OF_FRONT = 0.01
 _N_SAMPLES = 256
-X = 0
 
 _logger = logging.getLogger("nas_surrogate")
 
@@ -152,7 +152,8 @@ class PruningPolicy:
         if not len(reached) or self._kept_at.get(trial.number) == (rung := int(reached[-1])):
             return kept
         verdict = kept
-        if leader is None or curve[rung] < leader[-1]:
+        # The model expects smooth effects, and would take a lone peak for luck.
+        if leader is None or curve[rung] < np.fmin(leader[rung], leader[-1]):
             verdict = self._stop_by_promise(trial, rung)
         if verdict.outcome == "kept":
             self._kept_at[trial.number] = rung
@@ -167,7 +168,7 @@ class PruningPolicy:
         return posterior.forecast(mean[0], deviation[0], self.model.signs[0])
 
     def _recent_at_gate(self, posterior: Posterior, trial: LoggedTrial) -> tuple[Floats, Floats]:
-        """What recent candidates would promise now, without the parameters that come after a gate."""
+        """What recent candidates would promise now, less the parameters that follow the gate."""
         model, recent = self.model, self._recent
         shared = [set(one.params) for one in model.ended[-_N_RECENT:]] or [set()]
         if not (later := set.intersection(*shared) - trial.params.keys()):
@@ -219,9 +220,7 @@ class PruningPolicy:
         price = _PRICE[options.mode] * math.sqrt(usual / _USUAL_PROMISE)
         # What going on is expected to cost, as a share of what starting a new trial is.
         cost = (1 - done ** (1 - _ATTRITION)) * (rungs[rung] / rungs[0]) ** _ATTRITION
-        # The model expects smooth effects, and would take a lone peak for luck.
-        leads = model.best is not None and (posterior.leads(trial, rung) if not X else model.at_rungs(trial)[rung] >= model.at_rungs(model.best)[rung])
-        if leads or mean[0] >= best or promise >= price * cost:
+        if mean[0] >= best or promise >= price * cost:
             return Verdict("kept")
         reason = f"{self._standing(trial)}. It has {self._chance(posterior, mean, deviation, best)}"
         if any(source.is_chosen for source in model.sources):
@@ -233,7 +232,9 @@ class PruningPolicy:
         # Under limits, the next feasible trial may never come.
         may_be_last = bool(trial.record.violations) and self._sampling != "ours"
         is_early = trial.number < self._options.deadline
-        return self._options.mode == "fast" and is_early and not may_be_last
+        # The first candidate is then the likeliest winner, and too good for a yardstick.
+        is_guided = any(one.leaders and one.share > 0.5 for one in self.model.sources)
+        return self._options.mode == "fast" and is_early and not may_be_last and not is_guided
 
     def _alive(self, trial: LoggedTrial) -> list[LoggedTrial]:
         """The other running trials, less those that were silent for the whole of a later trial."""
@@ -266,7 +267,7 @@ class PruningPolicy:
         return model.prior.unreliable_reason(row, feature_table([trial.features]))
 
     def _gate_by_front(self, trial: LoggedTrial) -> Verdict:
-        """With several objectives, reject only what a finished trial is all but sure to dominate."""
+        """With several objectives, reject only what is all but sure to be dominated."""
         model = self.model
         if reason := self._reason_to_train(trial):
             return Verdict("passed", reason)
@@ -308,13 +309,15 @@ class PruningPolicy:
         return f"{chance} of ending {side} {model.signs[0] * model.result_of(model.best):.4g}"
 
     def _evidence(self, posterior: Posterior) -> str:
-        weights = self.model.prior.weights(posterior.process.term_errors())
+        weights = self.model.prior.weights(posterior.process)
         parts = [
-            f"{name} at weight {weight:.2f}" if weight > 0 else f"{name} overruled"
+            f"{name} at weight {weight:.2f}" if weight > _LEAST_WEIGHT else f"{name} overruled"
             for name, weight in weights.items()
         ]
         n_trials = len(self.model.ended)
-        return "judging by " + ", ".join([*parts, f"{n_trials} trained trial{'s' * (n_trials != 1)}"])
+        return "judging by " + ", ".join(
+            [*parts, f"{n_trials} trained trial{'s' * (n_trials != 1)}"]
+        )
 
     def _mention_mistakes(self) -> None:
         trained = self.model.ended[:_N_CHECKED_FOR_MISTAKES]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.pruning.gp import Kernel, Points
+from nas_surrogate.pruning.gp import GaussianProcess, Kernel, Points
 from nas_surrogate.pruning.knowledge import TERMS, Hyperparameters, Knowledge
 from nas_surrogate.pruning.space import Space
 
@@ -22,8 +23,10 @@ _N_REFERENCE = 96
 _MAX_STANDARD_SCORE = 3.0
 _MIN_SIZE_SPREAD = 0.25
 _SIZE = TERMS.index("size")
-# In scores: what one standard deviation of a fully believed source is worth, and the doubt of that.
-_SOURCE_WEIGHT, _SOURCE_DOUBT = 0.7, 0.35
+# In scores: what one standard deviation of a fully believed source is worth.
+_SOURCE_WEIGHT = 0.7
+# The chance that none of the user's sources applies, and the default prior is the one to believe.
+_DEFAULT_CHANCE = 0.15
 
 
 def feature_table(records: Sequence[Mapping[str, float]]) -> dict[str, Floats]:
@@ -37,7 +40,7 @@ class Source(ABC):
 
     Attributes:
         name: What reasons call it.
-        share: Its part of the belief that a search starts with.
+        share: The belief that a search starts with, that it is the right one among the sources.
         is_chosen: False if it is there by default. It then protects no candidate that it cannot
             score, since the rest of the default prior still can.
         leaders: Parameters that it recommends, best first.
@@ -100,7 +103,8 @@ class Prior:
         self._is_used = (spread > 1e-9) & (share is not None)
         self._size_range = 4 * spread[_SIZE] if spread[_SIZE] > 1e-9 else math.inf
         self._moments = [_moments(source.scores(self, rows, features)) for source in sources]
-        self.kernel = self._usual_kernel()
+        self._rest = 1 - share if share else 0.0
+        self.kernel = dataclasses.replace(self._usual_kernel(), shares=self._shares())
 
     def points(self, rows: Floats, features: FeatureColumns) -> Points:
         """The points for some rows, given whatever is known of their models' features."""
@@ -115,31 +119,34 @@ class Prior:
         used = terms[:, self._is_used]
         weights = self._weights[self._is_used]
         own = used @ weights[:, :2]
-        mean = (self._share or 0.0) * own
-        columns = [self._usual["prior_doubt"] * own[:, 0]]
+        advice = []
         for source, (centre, spread) in zip(self._sources, self._moments, strict=True):
             scores = (source.scores(self, rows, features) - centre) / np.maximum(spread, 1e-9)
             scores = np.nan_to_num(scores).clip(-_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE)
-            scores *= spread > 1e-9 * np.abs(centre)
-            mean = mean + _SOURCE_WEIGHT * source.share * scores
-            columns.append(_SOURCE_DOUBT * scores[:, 0])
+            advice.append(_SOURCE_WEIGHT * scores * (spread > 1e-9 * np.abs(centre)))
+        if self._rest:
+            advice.append(self._rest * own)
+        terms = self._usual["term_doubt"] * used * weights[:, 2]
         return Points(
             np.nan_to_num(np.column_stack([inputs, size]), nan=0.5),
-            np.column_stack([*columns, self._usual["term_doubt"] * used * weights[:, 2]]),
-            mean,
+            np.column_stack([self._usual["prior_doubt"] * own[:, 0], terms]),
+            (self._share or 0.0) * own,
+            np.hstack([own[:, :0], *advice]),
         )
 
-    def weights(self, errors: Floats) -> dict[str, float]:
-        """Each part's weight by name, where 1 is full belief, from the errors of the terms."""
+    def weights(self, process: GaussianProcess) -> dict[str, float]:
+        """The weight that a search has learned for each part, by name. Full belief is 1."""
         weights = {
-            source.name: source.share + _SOURCE_DOUBT / _SOURCE_WEIGHT * error
-            for source, error, (_, spread) in zip(
-                self._sources, errors[1:], self._moments, strict=False
+            source.name: weight
+            for source, weight, share in zip(
+                self._sources, process.source_weights, self.kernel.shares, strict=False
             )
-            if spread.any()
+            if share
         }
         if self._share and self._is_used.any():
-            weights[DEFAULT_NAME] = self._share + self._usual["prior_doubt"] * errors[0]
+            error = self._usual["prior_doubt"] * process.term_errors()[0]
+            regained = self._rest * process.source_weights[-1] if self._rest else 0
+            weights[DEFAULT_NAME] = self._share + error + regained
         return weights
 
     def unreliable_reason(self, row: Floats, features: FeatureColumns) -> str:
@@ -152,6 +159,14 @@ class Prior:
             ):
                 return source.unreliable_reason(self, row[None], features)
         return ""
+
+    def _shares(self) -> tuple[float, ...]:
+        """A source that scores all candidates alike leaves its share to the others."""
+        given = np.array([source.share for source in self._sources])
+        shares = given * [spread[0] > 1e-9 * abs(centre[0]) for centre, spread in self._moments]
+        if shares.any():
+            shares *= min(given.sum(), 1 - _DEFAULT_CHANCE) / shares.sum()
+        return (*shares.tolist(), *[1 - shares.sum()] * bool(self._rest))
 
     def _usual_kernel(self) -> Kernel:
         usual = dict(self._usual)

@@ -22,6 +22,8 @@ from nas_surrogate.pruning.space import key_of, without_inactive
 # Candidates: uniform draws, which give way to neighbours of the leading trials as a search goes on.
 _N_DRAWS, _N_DRAWS_PER_TRIAL, _N_TRIALS_AT_FULL_DRAWS = 100, 8, 30
 _N_LEADERS, _N_NEIGHBOURS, _REACH = 4, 80, 0.2
+# The first trials repeat leaders of earlier searches, which beats trusting their models further.
+_N_RECOMMENDED = 3
 # Building is the slow part. It takes a few builds if the models fit, and rounds of them if not.
 _N_FIRST_BUILDS, _MAX_BUILDS, _MAX_MISFITS_PER_ROUND, _MAX_ROUNDS = 8, 3, 8, 8
 _N_TRIALS_PER_SHAPE = 16
@@ -181,11 +183,14 @@ class Proposer:
         """Uniform draws, and neighbours of the leading trials of this and earlier searches."""
         model, space = self._model, self._model.space
         n_trials = len(model.ended) + 1
+        recommended = [params for source in model.sources for params in source.leaders]
+        if recommended and n_trials <= _N_RECOMMENDED:
+            return space.allowed(space.encode(recommended), rng)
         # At first the choice is among few, since the prior's very best is always the same corner.
         n_late = _N_DRAWS * min(1, _N_TRIALS_AT_FULL_DRAWS / n_trials) ** 2
         draws = space.draw(min(_N_DRAWS_PER_TRIAL * n_trials, max(int(n_late), 4)), rng)
         leaders = acquisition.leaders(_N_LEADERS) if n_trials >= _N_LEADERS else []
-        leaders += [params for source in model.sources for params in source.leaders]
+        leaders += recommended
         if not leaders:
             return draws
         parents = space.encode(leaders)

@@ -55,13 +55,13 @@ def standard_scores(values: Floats) -> Scores:
 
 
 def _impute(values: Floats) -> Floats:
-    """A stopped trial keeps its place among those that went on, and gains what its neighbours did."""
+    """A stopped trial keeps its place among those that went on, and gains as its neighbours."""
     filled = values.T.copy()
     is_known = ~np.isnan(filled)
     first = filled[0][is_known[0]]
     if len(first) < len(values):
         filled[0][~is_known[0]] = np.median(first) if len(first) else 0.0
-    # For each rung after the first: the sorted values before it and at it, of those that reached it.
+    # For each rung after the first: the sorted values before and at it, of those that reached it.
     went_on = is_known[:-1] & is_known[1:]
     n_went_on = went_on.sum(axis=1).tolist()
     pairs = np.empty((2, len(went_on), len(values) + 1))

@@ -11,6 +11,7 @@ from nas_surrogate import catalog
 from nas_surrogate._internal.checks import is_number
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.trial import TrialLog
+from nas_surrogate.pruning.history import history_in
 from nas_surrogate.pruning.model import SearchModel
 from nas_surrogate.pruning.options import Options
 from nas_surrogate.pruning.prior import FeatureColumns, Prior, Source
@@ -18,6 +19,7 @@ from nas_surrogate.surrogates.base import DIRECTION, EPOCH_COLUMN, GUESSED, Surr
 
 _LONG_RUN_EPOCHS = 50
 _LEMUR_SHARE = 0.8
+_FORMULA_BESIDE_TRIALS = 0.15
 
 
 def sources_of(options: Options, sign: int, *, for_gate: bool = False) -> list[Source]:
@@ -27,11 +29,27 @@ def sources_of(options: Options, sign: int, *, for_gate: bool = False) -> list[S
         return [
             SurrogateSource(catalog.built_in("lemur-prior"), _LEMUR_SHARE, sign, is_chosen=False)
         ]
-    share = 1 / max(len(options.surrogates) + len(options.history), 1)
+    logs = [*options.history, *(log for one in options.surrogates for log in history_in(one))]
+    # A formula says less than the trials that it was fitted to.
+    parts = [_FORMULA_BESIDE_TRIALS if one._searches else 1 for one in options.surrogates]
+    share = 1 / max(sum(parts) + len(logs), 1)
     return [
-        *(SurrogateSource(surrogate, share, sign) for surrogate in options.surrogates),
-        *(EarlierSearch(log, share, options, sign) for log in options.history),
+        *(
+            SurrogateSource(s, n * share, sign)
+            for s, n in zip(options.surrogates, parts, strict=True)
+        ),
+        *(EarlierSearch(log, share, options, sign) for log in logs),
     ]
+
+
+def model_of(log: TrialLog, sign: int, options: Options) -> SearchModel:
+    """The model of a search that has ended. ``sign`` is for a log that has no direction."""
+    direction = next(iter(log.objectives.values()), None)
+    model = SearchModel(options, [{"maximize": 1, "minimize": -1, None: sign}[direction]])
+    for number, trial in enumerate(log.trials):
+        state = "pruned" if trial.state == "running" else trial.state
+        model.update(dataclasses.replace(trial, number=number, state=state))
+    return model
 
 
 class SurrogateSource(Source):
@@ -123,26 +141,22 @@ class SurrogateSource(Source):
 
 
 class EarlierSearch(Source):
-    """The final scores that the same kind of model expects after another search.
+    """The scores that the same kind of model expects after another search.
 
     Parameters are matched by name. Only ranks carry over, so the metric and the length may differ.
     """
 
     def __init__(self, log: TrialLog, share: float, options: Options, sign: int) -> None:
         self.name, self.share = f"the earlier search {log.name!r}", share
-        direction = next(iter(log.objectives.values()), None)
         own = Options(columns=options.columns, knowledge=options.knowledge)
-        self._model = SearchModel(own, [{"maximize": 1, "minimize": -1, None: sign}[direction]])
-        for number, trial in enumerate(log.trials):
-            state = "pruned" if trial.state == "running" else trial.state
-            self._model.update(dataclasses.replace(trial, number=number, state=state))
+        self._model = model_of(log, sign, own)
         posterior = self._model.posterior()
         self._process = posterior.process
         expected = self._process.predict_own(posterior.rows_of(posterior.trials))[0]
         self.leaders = [posterior.trials[row].params for row in np.argsort(-expected)[:5]]
 
     def scores(self, prior: Prior, rows: Floats, features: FeatureColumns) -> Floats:
-        """What the earlier search expects of these rows. Its other parameters are as in its best."""
+        """What the earlier search expects of these rows. Other parameters are as in its best."""
         own = self._model.space
         mapped = np.tile(own.encode(self.leaders[:1] or [{}]), (len(rows), 1))
         for (name, dimension), values in zip(prior.space.dimensions.items(), rows.T, strict=True):
@@ -153,5 +167,4 @@ class EarlierSearch(Source):
                 codes = [own.dimensions[name].encode(dimension.decode(one)) for one in known]
                 values = np.array([*codes, math.nan])[known.searchsorted(values)]
             mapped[:, list(own.dimensions).index(name)] = values
-        mean = self._process.predict(self._model.points(mapped, features))[0]
-        return np.column_stack([mean, mean])
+        return self._process.expect(self._model.points(mapped, features))

@@ -168,7 +168,7 @@ class Space:
         return self._by_column(rng.random((n_rows, len(self.dimensions))), "at")
 
     def allowed(self, rows: Floats, rng: np.random.Generator) -> Floats:
-        """``rows``, with a draw in place of each value that is absent or may not be asked for now."""
+        """``rows``, with a draw in place of each value that is absent or is no longer allowed."""
         result = self.draw(len(rows), rng)
         for column, dimension in enumerate(self.dimensions.values()):
             nearest = dimension.nearest(rows[:, column])

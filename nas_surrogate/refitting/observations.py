@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.surrogates.base import StoredTrial
 
 EPOCH = "epoch"
 
@@ -42,6 +43,7 @@ class Observations:
         group: Each row's dataset or device, from the column ``group_name``.
         family: Each row's family of architectures, if a column gives it.
         sources: What was read, without passwords.
+        searches: By name, the telling trials of each log whose own objective is the target.
         counts: Trials by state and dropped rows by cause, such as ``{"pruned trials": 12}``.
             No trial and no row is under two of them.
         notes: What the user should know about the reading, a sentence each.
@@ -65,6 +67,7 @@ class Observations:
     group_name: str | None = None
     family: Labels | None = None
     sources: Sequence[str] = ()
+    searches: Mapping[str, Sequence[StoredTrial]] = field(default_factory=dict)
     counts: Mapping[str, int] = field(default_factory=dict)
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()

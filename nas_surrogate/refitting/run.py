@@ -217,7 +217,9 @@ def run_refit(
         comparisons=_as_pooled(pooled),
         is_interrupted=runner.is_interrupted,
     )
-    return Refit(_surrogate(analyses, rows), evidence)
+    surrogate = _surrogate(analyses, rows)
+    surrogate._searches = rows.searches
+    return Refit(surrogate, evidence)
 
 
 def _with_usable_groups(rows: Observations) -> Observations:

@@ -20,6 +20,8 @@ from nas_surrogate.optuna import SurrogatePruner, gate
 from nas_surrogate.replay.pool import Pool, Run, features_of
 
 N_TRIALS = 50
+# The attribute that holds what a trial returns if it is not stopped. No decision reads it.
+WOULD_END_AT = "would_end_at"
 # The shares of the budget at which searches are compared. From a quarter on, they count.
 SHARES = np.geomspace(1 / 16, 1, 25)
 _QUARTER = 12
@@ -152,6 +154,7 @@ def run_search(
             if excess > 0:
                 raise optuna.TrialPruned
         run = task.train(trial.params)
+        trial.set_user_attr(WOULD_END_AT, task.result(run))
         for step, value in enumerate(run.values):
             yield
             trial.report(value, step)

@@ -6,10 +6,10 @@ import json
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +29,7 @@ from nas_surrogate._internal.files import FileFormat
 MAX_TEXTS = 50_000
 MAX_TEXT_CHARACTERS = 1_000_000
 
-_FORMAT = FileFormat("nas-surrogate", "a surrogate", ("kind", "card", "model"))
+_FORMAT = FileFormat("nas-surrogate", "a surrogate", ("kind", "card", "model"), 2, ("searches",))
 
 # The key of a card's provenance that names its epoch input, if that is not "epoch".
 EPOCH_COLUMN = "epoch_column"
@@ -84,6 +84,15 @@ class Card:
             object.__setattr__(self, name, {k: check(f"card.{name}[{k!r}]", v) for k, v in items})
 
 
+class StoredTrial(TypedDict):
+    """A trial that a refit learned from. None stands for what is not a finite number."""
+
+    params: Mapping[str, Any]
+    features: Mapping[str, float]
+    curve: Sequence[float | None]
+    result: float | None
+
+
 class Surrogate(ABC):
     """A cheap model that predicts one target from named columns.
 
@@ -95,6 +104,8 @@ class Surrogate(ABC):
     # Whether an input that is NaN counts as unknown, and still gives a prediction.
     accepts_unknown: ClassVar[bool] = False
     card: Card
+    # By name, the telling trials of each search behind a refit, for the next search to learn from.
+    _searches: Mapping[str, Sequence[StoredTrial]] = {}
 
     @property
     @abstractmethod
@@ -126,11 +137,20 @@ class Surrogate(ABC):
     @classmethod
     def _unpickle(cls, text: str) -> Self:
         """Pickles call this by its name. A file's limits on size do not hold for them."""
-        document = _FORMAT.check_header(json.loads(text))
-        return cls._from_body(read_card(document["card"]), document["model"])
+        return cls._restore(_FORMAT.check_header(json.loads(text)))
+
+    @classmethod
+    def _restore(cls, document: Mapping[str, Any]) -> Self:
+        model = check_mapping("model", document["model"])
+        surrogate = cls._from_body(read_card(document["card"]), model)
+        if searches := check_mapping("searches", document.get("searches", {})):
+            surrogate._searches = {name: _read_trials(one) for name, one in searches.items()}
+        return surrogate
 
     def _document(self) -> dict[str, Any]:
-        return {"kind": self.kind, "card": asdict(self.card), "model": self._body()}
+        # Without searches it is a file of version 1, which earlier releases can read too.
+        extra = {"searches": self._searches} if self._searches else {"version": 1}
+        return {"kind": self.kind, "card": asdict(self.card), "model": self._body(), **extra}
 
     @abstractmethod
     def _body(self) -> dict[str, Any]:
@@ -155,8 +175,31 @@ def _from_document(document: Mapping[str, Any], kinds: Mapping[str, type[Surroga
             f"Its kind is {kind[:40]!r}, but only {', '.join(map(repr, kinds))} can be used here. "
             "If a later release wrote it, upgrade nas-surrogate."
         )
-    card = read_card(document["card"])
-    return kinds[kind]._from_body(card, check_mapping("model", document["model"]))
+    return kinds[kind]._restore(document)
+
+
+def _read_trials(value: object) -> list[StoredTrial]:
+    if not isinstance(value, list) or not value:
+        raise wrong_field("Each of searches", "a list of trials", value)
+
+    def number(value: object) -> float | None:
+        return None if value is None else check_number("A trial's value", value)
+
+    trials = []
+    for one in value:
+        one = check_record("Each trial", one, required=tuple(StoredTrial.__annotations__))
+        if not isinstance(one["curve"], list):
+            raise wrong_field("A trial's curve", "a list of numbers", one["curve"])
+        features = check_mapping("A trial's features", one["features"]).items()
+        trials.append(
+            StoredTrial(
+                params=check_mapping("A trial's params", one["params"]),
+                features={name: check_number(f"The feature {name}", x) for name, x in features},
+                curve=[*map(number, one["curve"])],
+                result=number(one["result"]),
+            )
+        )
+    return trials
 
 
 def read_card(value: object) -> Card:

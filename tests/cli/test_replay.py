@@ -153,3 +153,11 @@ def test_bad_input_is_named(folder, monkeypatch, capsys, words, message):
     assert main(["replay", *words]) == 2
     assert message in capsys.readouterr().err
     assert not (folder / "missing.db").exists()
+
+
+def test_whole_searches_are_compared_with_optunas_defaults(folder, capsys):
+    assert main(["replay", str(folder / "study.db"), "--seeds", "2", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["searches"]["contenders"]
+    median, ours = found["TPE, median"], found["surrogate, surrogate"]
+    assert median["gain"] == 0 and ours["steps"] < median["steps"]
+    assert 0.8 < ours["value"] <= 0.9

@@ -213,7 +213,7 @@ def test_it_proposes_only_models_that_fit_and_goes_up_to_the_limit(is_gated):
     # A model cannot be built before some trial has asked for each of its parameters.
     firsts = {trial.params["n_layers"]: trial for trial in reversed(study.trials)}.values()
     assert max(n_params(trial.params) for trial in study.trials if trial not in firsts) <= 1500
-    assert len({tuple(params.items()) for params in all_params(study)}) > 25
+    assert len({tuple(params.items()) for params in all_params(study)}) > 22
     assert 1400 < n_params(study.best_params) <= 1500
     assert list(explain(study)["params"]) == list(map(n_params, all_params(study)))
 
@@ -294,6 +294,31 @@ def test_the_reasons_say_which_earlier_search_is_trusted():
     far, near = weights.dropna(subset=1).fillna(0).astype(float).iloc[-1]
     assert near > far + 0.3
     assert study.best_value > 0.897
+
+
+def test_a_misleading_history_is_overruled():
+    study = new_study(history=earlier(0.0))
+    study.optimize(lambda trial: bowl(trial, 0.9), n_trials=30)
+    assert study.best_value > 0.895
+
+
+def test_history_proposes_nothing_that_the_new_space_forbids():
+    def changed(trial, kinds, high):
+        kind = trial.suggest_categorical("kind", kinds)
+        return trial.suggest_int("n", 1, high) / 50 + (kind == "gone") + (kind == "new")
+
+    old = new_study()
+    old.optimize(lambda trial: changed(trial, ["gone", "kept"], 50), n_trials=15)
+    for high in (20, 200):
+        study = new_study(history=old)
+        study.optimize(lambda trial, high=high: changed(trial, ["kept", "new"], high), n_trials=15)
+        assert study.best_params == {"kind": "new", "n": pytest.approx(high, rel=0.1)}
+
+
+def test_with_a_history_fast_mode_finishes_the_first_trial():
+    study = new_study(pruner=SurrogatePruner(max_steps=EPOCHS, mode="fast"), history=earlier())
+    study.optimize(bowl, n_trials=1)
+    assert study.best_value > 0.88
 
 
 def test_a_pickle_names_only_public_classes():

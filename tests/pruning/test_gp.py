@@ -25,7 +25,7 @@ KERNEL = Kernel(
 def points(n, seed=0):
     rng = np.random.default_rng(seed)
     inputs = np.column_stack([rng.random((n, 2)), rng.integers(3, size=n)])
-    return Points(inputs, 0.3 * rng.standard_normal((n, 2)), np.zeros((n, 2)))
+    return Points(inputs, 0.3 * rng.standard_normal((n, 2)), np.zeros((n, 2)), np.empty((n, 0)))
 
 
 def fitted(given, scores, rungs=2, kernel=KERNEL):
@@ -101,3 +101,12 @@ def test_expected_improvement_is_the_mean_gain():
     draws = norm.ppf((np.arange(100_000) + 0.5) / 100_000, 0.2, 0.7)
     found = expected_improvement(np.array([0.2]), np.array([0.7]), 1.0)
     assert found == pytest.approx([np.maximum(draws - 1, 0).mean()], rel=1e-3)
+
+
+def test_one_related_source_is_found_among_ten():
+    advice = np.repeat(np.random.default_rng(1).standard_normal((15, 10)), 2, axis=1)
+    given = points(15)._replace(advice=advice)
+    kernel = dataclasses.replace(KERNEL, shares=(0.09,) * 10)
+    weights = fitted(given, advice[:, 6], kernel=kernel).source_weights
+    assert weights[3] > 0.9 and np.abs(np.delete(weights, 3)).max() < 0.05
+    assert fitted(given, [], kernel=kernel).source_weights == pytest.approx([0.09] * 10)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -17,7 +18,7 @@ from sklearn.metrics import r2_score
 
 import nas_surrogate as ns
 from nas_surrogate.cli.main import main
-from nas_surrogate.optuna import SurrogatePruner, gate
+from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, gate
 from nas_surrogate.refitting import analysis, run, searches
 from tests.studies import follow, rising
 
@@ -191,6 +192,18 @@ def test_from_a_study_to_a_next_search_that_trains_better_trials(tmp_path, capsy
     assert len(rejected) > 8
     assert all("refit of" in trial.user_attrs["ns_decision"] for trial in rejected)
     assert not any(t.params["block"] == "residual" and t.params["x"] > 0.8 for t in rejected)
+
+
+@pytest.mark.filterwarnings("ignore", "error::RuntimeWarning")
+def test_the_saved_file_starts_the_next_search_at_the_logs_best_trials(tmp_path):
+    table = table_of(60)
+    ns.refit(table, n_jobs=1).surrogate.save(path := tmp_path / "formula.json")
+    pruner = pickle.loads(pickle.dumps(SurrogatePruner(path)))
+    study = optuna.create_study(
+        direction="maximize", sampler=SurrogateSampler(seed=0), pruner=pruner
+    )
+    first = study.ask().suggest_float("lr", 1e-6, 1, log=True)
+    assert first in list(table.nlargest(20, "accuracy")["lr"])
 
 
 @pytest.mark.parametrize("output", ["log.csv", "missing/formula.json", "."])

@@ -68,7 +68,7 @@ def test_minimising_mirrors_maximising_and_a_diverged_run_is_no_winner():
 
 def test_ours_is_cheaper_than_every_peer_where_a_parameter_tells_the_result():
     seeds = range(30)
-    ours = [search(POOL, SurrogatePruner(max_steps=10, seed=seed), seed) for seed in seeds]
+    ours = [search(POOL, SurrogatePruner(max_steps=10, mode="fast"), seed) for seed in seeds]
     peers = {name: [search(POOL, make_peer(name, 10), seed) for seed in seeds] for name in PEERS}
     name, ratio = against_best_peer(ours, peers, "steps")
     assert name in ("halving", "best-tenth")

@@ -72,7 +72,7 @@ def test_files_saved_by_windows_editors_load(tmp_path, encoding):
         (TEXT[:200], "not valid JSON.*line.*cut short"),
         ("", "not valid JSON"),
         ("[1]", "not a surrogate"),
-        ('{"format": "nas-surrogate", "version": 2, "new": 1}', "version 2.*Upgrade"),
+        ('{"format": "nas-surrogate", "version": 3, "new": 1}', "version 3.*Upgrade"),
         ("[" * 100_000, "nested too deeply"),
         (TEXT.replace('"r2": 0.9', '"r2": 0.9, "r2": 0.1'), "'r2' appears more than once"),
         (TEXT.replace("0.9", "NaN"), "holds NaN"),
@@ -165,3 +165,14 @@ def test_a_changed_file_is_refused_or_survives_a_save(kind, tmp_path):
 
     check()
     assert outcomes == {True, False}
+
+
+def test_a_file_of_format_version_2_keeps_its_searches(tmp_path):
+    stored = FIXTURE.with_name("formula-v2.json")
+    ns.load(stored).save(tmp_path / "again.json")
+    document = json.loads(stored.read_text())
+    assert json.loads((tmp_path / "again.json").read_text()) == document
+    document["searches"]["old"][0]["curve"] = [0.1, "high"]
+    (tmp_path / "bad.json").write_text(json.dumps(document))
+    with pytest.raises(ValueError, match=r"bad\.json.*A trial's value"):
+        ns.load(tmp_path / "bad.json")

@@ -13,17 +13,22 @@ from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.columns import find_feature_columns
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.reading import naming_errors, read_logs
+from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.names import (
     DEVICE_NAMES,
     FAMILY_NAMES,
     SHAPE_NAMES,
     TASK_NAMES,
+    Direction,
     count_of,
     find_name,
     listing,
     named_column,
     words_of,
 )
+from nas_surrogate.pruning.history import for_surrogate
+from nas_surrogate.pruning.options import Options
+from nas_surrogate.pruning.sources import model_of
 from nas_surrogate.refitting.observations import EPOCH, Labels, Observations, Rows
 from nas_surrogate.refitting.sources.inputs import (
     complete_rows,
@@ -41,7 +46,12 @@ from nas_surrogate.refitting.sources.trial_table import (
     link,
     trial_table,
 )
+from nas_surrogate.surrogates.base import StoredTrial
 from nas_surrogate.tables.columns import as_numbers, number_rows
+
+_MAX_ROWS_OF_A_SEARCH = 200_000
+# Each value's name counts towards the limit on texts in a surrogate's file.
+_MAX_KEPT_VALUES, _N_OTHER_FIELDS = 20_000, 7
 
 
 def gather(
@@ -160,10 +170,30 @@ def gather(
         group_name=", ".join(groups) or None,
         family=None if family is None else _labels(data.columns[[family]]),
         sources=[log.origin for log in logs],
+        searches={}
+        if data.target.is_latency or set(groups) - {SOURCE}
+        else _searches(logs, parts, chosen_direction or "maximize"),
         counts=dict(diagnostics.counts),
         notes=diagnostics.all_notes(),
         warnings=list(dict.fromkeys(diagnostics.warnings)),
     )
+
+
+def _searches(
+    logs: Sequence[TrialLog], parts: Sequence[TrialTable], direction: Direction
+) -> dict[str, list[StoredTrial]]:
+    """The trials that a search would learn from with these logs as history, the last log first."""
+    searches, n_values = {}, 0
+    for log, part in reversed(list(zip(logs, parts, strict=True))):
+        target = part.target.column
+        if target != next(iter(log.objectives)) or len(part.values) > _MAX_ROWS_OF_A_SEARCH:
+            continue
+        model = model_of(dataclasses.replace(log, objectives={target: direction}), 1, Options())
+        trials = for_surrogate(model.evidence)
+        n_values += sum(len(trial["params"]) + _N_OTHER_FIELDS for trial in trials)
+        if trials and n_values <= _MAX_KEPT_VALUES:
+            searches[log.name] = trials
+    return searches
 
 
 def _names(names: Any) -> list[str]:
