@@ -295,6 +295,15 @@ def expected_improvement(mean: Floats, deviation: Floats, best: float) -> Floats
     return np.maximum(gain, 1e-300)
 
 
+def chance_above(mean: Floats, deviation: Floats, goal: float) -> Floats:
+    """The chance to tell people. Real curves surprise more often than normal tails allow.
+
+    It is Student's t with two degrees of freedom, scaled to how often stopped trials would win.
+    """
+    t = 1.6 * (mean - goal) / deviation
+    return np.asarray(0.5 + t / (2 * np.sqrt(2 + t * t)))
+
+
 def _whitener(covariance: Floats) -> Floats:
     """The inverse of the Cholesky factor. SciPy's wrappers would take longer than the work."""
     if not len(covariance):

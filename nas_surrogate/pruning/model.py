@@ -33,7 +33,8 @@ _N_RUNNING = 48
 _N_SCALE_MODELS = 64
 _FIRST_ADAPTATION = 8
 _ADAPTATION_RATIO = 1.3
-_Z_90 = 1.645
+# The deviations each way that held for 90% of stopped trials. A normal error would need 1.645.
+_Z_90 = 2.3
 _N_RUNGS_BACK = 3
 
 

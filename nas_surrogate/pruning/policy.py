@@ -13,12 +13,11 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.special import ndtr
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.record import Forecast
 from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.pruning.gp import expected_improvement
+from nas_surrogate.pruning.gp import chance_above, expected_improvement
 from nas_surrogate.pruning.mistakes import likely_mistakes
 from nas_surrogate.pruning.model import Posterior, SearchModel
 from nas_surrogate.pruning.options import Options
@@ -302,7 +301,7 @@ class PruningPolicy:
 
     def _chance(self, posterior: Posterior, mean: Floats, deviation: Floats, best: float) -> str:
         model = self.model
-        chance = _in_words(float(ndtr((mean[0] - best) / deviation[0])))
+        chance = _in_words(float(chance_above(mean, deviation, best)[0]))
         if model.best is None or best != posterior.best_score:
             return f"{chance} of beating the best of the running trials"
         side = "above" if model.signs[0] > 0 else "below"

@@ -134,7 +134,7 @@ def test_trials_that_report_in_turn_are_kept_apart():
     ]
     assert set(verdicts) == {(GOOD, BAD)}
     assert list(explain(assessor)["trial_id"]) == ["first", "good", "poor"]
-    assert explain(assessor)["reason"][2].startswith("at step 6 ")
+    assert explain(assessor)["reason"][2].startswith("at epoch 6 ")
 
 
 def test_a_history_may_come_whole_and_come_again():

@@ -291,7 +291,7 @@ def test_the_reasons_say_which_earlier_search_is_trusted():
     weights = reasons.str.extract(
         r"'far' (?:at weight ([\d.]+)|overruled).*'near' at weight ([\d.]+)"
     )
-    far, near = weights.dropna(subset=1).fillna(0).astype(float).iloc[-1]
+    far, near = weights.dropna(subset=1).astype(float).fillna(0).iloc[-1]
     assert near > far + 0.3
     assert study.best_value > 0.897
 

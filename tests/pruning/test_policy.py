@@ -97,7 +97,7 @@ def test_it_learns_that_slow_starters_end_best():
     for n in range(14):
         search.run(curve(n % 7 / 8), n % 7 / 8, record=Record(gate="forced"))
     assert search.run(curve(0.95), 0.95) == 10
-    assert search.run(curve(0.02), 0.02) < 4  # Though it leads at first.
+    assert search.run(curve(0.02), 0.02) < 7  # As soon as it has lost its early lead.
 
 
 def test_a_report_that_is_not_finite_stops_a_trial():

@@ -169,10 +169,10 @@ def test_a_changed_file_is_refused_or_survives_a_save(kind, tmp_path):
 
 def test_a_file_of_format_version_2_keeps_its_searches(tmp_path):
     stored = FIXTURE.with_name("formula-v2.json")
-    ns.load(stored).save(tmp_path / "again.json")
+    load(stored).save(tmp_path / "again.json")
     document = json.loads(stored.read_text())
     assert json.loads((tmp_path / "again.json").read_text()) == document
     document["searches"]["old"][0]["curve"] = [0.1, "high"]
     (tmp_path / "bad.json").write_text(json.dumps(document))
     with pytest.raises(ValueError, match=r"bad\.json.*A trial's value"):
-        ns.load(tmp_path / "bad.json")
+        load(tmp_path / "bad.json")
