@@ -52,7 +52,7 @@ class Chart(NamedTuple):
     """What the macro ``chart`` shows.
 
     Attributes:
-        legend: By meaning, a colour, ``"ring"`` or ``"dashes"``.
+        legend: By meaning, a colour, ``"ring"``, or ``"dashes"`` with or without a colour after it.
     """
 
     title: str
@@ -70,7 +70,8 @@ def write_page(path: str | os.PathLike[str], template: Path, title: str, **value
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "quantity": quantity, "thousands": "{:,}".format}
+    environment.filters |= {"figure": figure, "quantity": quantity, "duration": duration}
+    environment.filters["thousands"] = "{:,}".format
     environment.tests["nan"] = math.isnan
     text = environment.get_template(template.name).render(title=title, **values)
     text = _UNWRITABLE.sub("\N{REPLACEMENT CHARACTER}", text)
@@ -89,11 +90,12 @@ def svg(draw: Callable[[Axes], object], *, inches: tuple[float, float] = (4.8, 3
         for axis in (axes.xaxis, axes.yaxis):
             if axis.get_scale() == "log":  # Its own labels are mathtext, which is turned off.
                 low, high = sorted(axis.get_view_interval())
-                axis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
+                subs = (1, 2, 5) if high < 50 * low else (1, 3) if high < 500 * low else (1,)
+                axis.set_major_locator(LogLocator(subs=subs))
                 axis.set_major_formatter(lambda value, _: quantity(value))
                 axis.set_minor_formatter(NullFormatter())
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        canvas.savefig(text, format="svg", transparent=True, metadata=no_metadata)
+        canvas.savefig(text, format="svg", dpi=200, transparent=True, metadata=no_metadata)
     document = text.getvalue()
     return Markup(document[document.index("<svg") :])
 
@@ -118,3 +120,11 @@ def quantity(value: float, digits: int = 4) -> str:
         return figure(value)
     is_whole = 10 ** (digits - 1) <= abs(value) < 1e7
     return (f"{value:,.0f}" if is_whole else f"{value:z.{digits}g}").replace("-", "\N{MINUS SIGN}")
+
+
+def duration(seconds: float) -> str:
+    """A time in the largest unit that suits it."""
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{quantity(seconds / length, 2)} {unit}"
+    return f"{quantity(seconds, 2)} s"

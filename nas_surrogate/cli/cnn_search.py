@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from nas_surrogate.dataset.images import Images
-from nas_surrogate.optuna import SurrogatePruner, gate
 
 _VALID_SHARE = 0.25
 _EVAL_BATCH = 256
@@ -55,17 +54,15 @@ def objective(trial: optuna.Trial, data: Split, n_epochs: int, seed: int) -> flo
     """Train one candidate for as long as the pruner lets it, and return its accuracy."""
     torch.manual_seed(seed + trial.number)
     shape = data.x_train.shape[1:]
-    trial.suggest_int("filters", 4, 32, log=True)
+    trial.suggest_int("filters", 4, 16, log=True)
     trial.suggest_categorical("batch_norm", [False, True])
     trial.suggest_int("n_blocks", 1, 3)
-    trial.suggest_int("units", 16, 256, log=True)
+    trial.suggest_int("units", 16, 128, log=True)
     trial.suggest_float("dropout", 0.0, 0.5)
     model = build_model(trial.params, shape, data.n_classes)
-    lr = trial.suggest_float("lr", 1e-4, 0.3, log=True)
+    lr = trial.suggest_float("lr", 1e-4, 1.0, log=True)
     momentum = trial.suggest_float("momentum", 0.0, 0.95)
-    batch_size = trial.suggest_int("batch_size", 16, 256, log=True)
-    if isinstance(trial.study.pruner, SurrogatePruner):
-        gate(trial, model, input_shape=shape)
+    batch_size = trial.suggest_int("batch_size", 64, 256, log=True)
 
     model = model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=momentum)

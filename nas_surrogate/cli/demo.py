@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import functools
 import time
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from nas_surrogate.cli.output import format_table
+from nas_surrogate.cli.output import check_outputs, format_table
 
 if TYPE_CHECKING:
-    from optuna.pruners import BasePruner
-    from optuna.samplers import BaseSampler
+    from optuna import Study
 
     from nas_surrogate.cli.cnn_search import Split
 
@@ -33,11 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: scikit-learn's digits)",
     )
     add("--cache-dir", help="where torchvision's datasets are kept, and downloaded to if missing")
-    add(
-        "--trials",
-        type=int,
-        help=f"trials to propose (default: {_N_TRIALS})",
-    )
+    add("--trials", type=int, help=f"trials to propose (default: {_N_TRIALS})")
     add("--epochs", type=int, default=10, help="epochs of a full trial (default: %(default)s)")
     add("--seed", type=int, default=0, help="seeds the data, sampler and training (default: 0)")
     add(
@@ -47,13 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("median", "halving", "hyperband"),
         help="also run TPE with one of Optuna's pruners (default: median, as in Optuna)",
     )
+    add("--report", default="demo-report.html", metavar="FILE", help="(default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    """Run the search, and its twin if asked."""
+    """Run the search, and its twin if asked, and write the report."""
     for name, lowest in (("trials", 5), ("epochs", 1), ("seed", 0)):
         if (value := getattr(args, name)) is not None and value < lowest:
             raise ValueError(f"--{name} must be at least {lowest}, but got {value}.")
+    check_outputs([args.report], [args.data] if args.data else [])
 
     from nas_surrogate.dataset.images import load_images
 
@@ -71,7 +69,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     import torch
 
     from nas_surrogate.cli.cnn_search import build_model, split
-    from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler
+    from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, report
     from nas_surrogate.replay.peers import make_peer
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -81,36 +79,50 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if height * width <= _TINY_AREA:
         torch.set_num_threads(1)  # On such small tensors, more threads only wait for each other.
     build = functools.partial(build_model, shape=shape, n_classes=data.n_classes)
-    sampler = SurrogateSampler(build, shape, seed=args.seed)
-    contenders: dict[str, tuple[BaseSampler, BasePruner]] = {
-        "surrogate": (sampler, SurrogatePruner(max_steps=args.epochs))
+    name = args.data or "digits"
+    create = functools.partial(optuna.create_study, direction="maximize")
+    studies = {
+        "surrogate": create(
+            sampler=SurrogateSampler(build, shape, seed=args.seed),
+            pruner=SurrogatePruner(max_steps=args.epochs),
+            study_name=f"Small CNNs on {name}",
+        )
     }
     if args.compare:
-        peer = make_peer(args.compare, args.epochs)
-        contenders[args.compare] = (optuna.samplers.TPESampler(seed=args.seed), peer)
-    return {
-        "data": args.data or "digits",
+        studies[args.compare] = create(
+            sampler=optuna.samplers.TPESampler(seed=args.seed),
+            pruner=make_peer(args.compare, args.epochs),
+            study_name=f"demo-{args.seed}",  # Hyperband draws its brackets from the name.
+        )
+    with warnings.catch_warnings(action="ignore"):  # Optuna calls this experimental.
+        studies["surrogate"].set_metric_names(["accuracy"])
+    torch.optim.SGD([torch.zeros(1)])  # Its imports take seconds, which are no search's.
+    result = {
+        "data": name,
         "n_images": len(images.y),
         "input_shape": shape,
         "n_classes": data.n_classes,
         "n_trials": n_trials,
         "n_epochs": args.epochs,
-        "searches": {
-            name: _search(name, *both, data, n_trials, args) for name, both in contenders.items()
-        },
+        "searches": {key: _search(key, s, data, n_trials, args) for key, s in studies.items()},
     }
+    try:
+        report(studies["surrogate"], args.report)
+    except OSError as error:
+        return {**result, "report": None, "error": f"The report was not saved: {error}"}
+    return {**result, "report": args.report}
 
 
 def render(result: Mapping[str, Any]) -> str:
     """The searches as a table, then the best model."""
-    header = ["Search", "Best accuracy", "Epochs spent", "Avoided", "Rejected", "Stopped"]
-    header += ["Finished", "Seconds"]
+    header = ["Search", "Best accuracy", "Epochs spent", "Avoided", "Stopped", "Finished"]
+    header += ["Seconds"]
     rows = [
         [
             name,
             f"{search['best']['accuracy']:.3f}",
             *(f"{search[key]:,}" for key in ("epochs_spent", "epochs_avoided")),
-            *(str(search[key]) for key in ("n_rejected", "n_stopped", "n_finished")),
+            *(str(search[key]) for key in ("n_stopped", "n_finished")),
             f"{search['seconds']:.0f}",
         ]
         for name, search in result["searches"].items()
@@ -131,28 +143,20 @@ def render(result: Mapping[str, Any]) -> str:
         f"Best model: trial {best['trial']}, {best['params']:,} parameters, {best['macs']:,} MACs",
         f"  {settings}",
         *(f"Trial {number} {reason}" for number, reason in ours["sample_reasons"].items()),
+        *(["", f"Wrote {result['report']}. Open it in a browser."] if result["report"] else []),
     ]
     return "\n".join(lines)
 
 
 def _search(
-    name: str,
-    sampler: BaseSampler,
-    pruner: BasePruner,
-    data: Split,
-    n_trials: int,
-    args: argparse.Namespace,
+    name: str, study: Study, data: Split, n_trials: int, args: argparse.Namespace
 ) -> dict[str, Any]:
-    import optuna
     from tqdm import tqdm
 
     from nas_surrogate.cli.cnn_search import build_model, objective
     from nas_surrogate.features import extract_features
     from nas_surrogate.optuna import explain
 
-    study = optuna.create_study(
-        direction="maximize", sampler=sampler, pruner=pruner, study_name=f"demo-{args.seed}"
-    )
     started = time.perf_counter()
     with tqdm(total=n_trials, desc=name, unit="trial", leave=False, mininterval=0.5) as bar:
         study.optimize(

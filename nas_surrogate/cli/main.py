@@ -15,6 +15,7 @@ from nas_surrogate.cli.output import plain_warnings, stdout_to_stderr, to_json
 # Each name is a module of this package that follows the Command protocol.
 COMMANDS = {
     "demo": "Run a real CNN search, and show what the surrogates saved.",
+    "report": "Write one page on what a search found, saved and may have lost.",
     "inspect": "Print a model's features and what the surrogates predict for it.",
     "replay": "Compare our pruner with Optuna's on a stored study or a table of curves.",
     "calibrate": "Time models on a device and save a profile that predicts their latency.",

@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 
@@ -41,6 +42,19 @@ def format_table(rows: Iterable[Sequence[str]], *, right: Sequence[int] = ()) ->
         ).rstrip()
         for row in rows
     )
+
+
+def check_outputs(outputs: list[str], sources: list[str]) -> None:
+    """Refuse now what would fail, or destroy a log, after minutes of work."""
+    read = {Path(source.removeprefix("sqlite:///")).expanduser().resolve() for source in sources}
+    paths = [Path(output).expanduser().resolve() for output in outputs]
+    if len(set(paths)) < len(paths):
+        raise ValueError(f"--out and --report are both {outputs[0]!r}. Name two files.")
+    for output, path in zip(outputs, paths, strict=True):
+        if path in read:
+            raise ValueError(f"{output!r} is one of the sources. Write to another file.")
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise ValueError(f"Cannot write {output!r}. Name a file in a folder that exists.")
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nas_surrogate.cli.option_types import positive_count, positive_number
-from nas_surrogate.cli.output import format_table
+from nas_surrogate.cli.output import check_outputs, format_table
 
 if TYPE_CHECKING:
     from nas_surrogate.refitting.result import Comparison, Findings
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from nas_surrogate.refitting.result import Refit
     from nas_surrogate.refitting.run import refit
 
-    _check_outputs([args.out, *filter(None, [args.report])], args.sources)
+    check_outputs([args.out, *filter(None, [args.report])], args.sources)
     options = ["target", "features", "group", "family", "direction", "study", "base"]
     options += ["time_budget", "engine", "max_nodes", "n_jobs", "seed"]
     with warnings.catch_warnings(record=True) as caught:
@@ -105,19 +105,6 @@ def render(result: Mapping[str, Any]) -> str:
     blocks.append("\n".join(_wrap(f"Warning: {text}") for text in new))
     blocks.append(f"Wrote {', '.join([*result['files'], *filter(None, [result['report']])])}.")
     return "\n\n".join(filter(None, blocks))
-
-
-def _check_outputs(outputs: list[str], sources: list[str]) -> None:
-    """Refuse now what would fail, or destroy a log, after minutes of searching."""
-    read = {Path(source.removeprefix("sqlite:///")).expanduser().resolve() for source in sources}
-    paths = [Path(output).expanduser().resolve() for output in outputs]
-    if len(set(paths)) < len(paths):
-        raise ValueError(f"--out and --report are both {outputs[0]!r}. Name two files.")
-    for output, path in zip(outputs, paths, strict=True):
-        if path in read:
-            raise ValueError(f"{output!r} is one of the sources. Write to another file.")
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise ValueError(f"Cannot write {output!r}. Name a file in a folder that exists.")
 
 
 def _partial(output: str) -> str:

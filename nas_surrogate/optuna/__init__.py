@@ -6,6 +6,7 @@ from nas_surrogate.optuna._explain import explain
 from nas_surrogate.optuna._gate import Decision, gate
 from nas_surrogate.optuna._plots import plot_forecasts, plot_savings
 from nas_surrogate.optuna._pruner import SurrogatePruner
+from nas_surrogate.optuna._report import report
 from nas_surrogate.optuna._sampler import SurrogateSampler
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "gate",
     "plot_forecasts",
     "plot_savings",
+    "report",
 ]

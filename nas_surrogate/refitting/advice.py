@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 import pandas as pd
 
-from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.names import listing
 from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.result import FORMULA
 from nas_surrogate.refitting.validation import HeldOut
+from nas_surrogate.reporting.ranges import BEST_SHARE, SearchedRange
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.shapes import spans_decades
 
-_BEST_SHARE = 0.2
 _MIN_BEST_TRIALS = 6
-# By chance, the best fifth miss this many trials at one end of a range 1 time in 28.
-_MIN_TRIALS_CUT_OFF = 15
-# The best trials crowd an end if half of them lie within this share of the range from it.
-_EDGE = 0.2
-_MIN_VALUES = 3
 _MAX_LISTED = 8
 
 
@@ -68,7 +60,7 @@ def _best_trials(problem: Problem) -> tuple[Rows, Rows]:
     rows = merit.groupby([problem.group, problem.rows.run]).idxmax().to_numpy()
     # All that tie for a place among the best are among them.
     places = merit[rows].groupby(problem.group[rows]).rank(method="max", pct=True)
-    is_best = places.to_numpy() > 1 - _BEST_SHARE
+    is_best = places.to_numpy() > 1 - BEST_SHARE
     return rows[is_best], rows[~is_best]
 
 
@@ -80,36 +72,18 @@ def _on_range(
     best: Rows,
     others: Rows,
     ranks_the_good: bool,
-) -> Iterator[str]:
+) -> list[str]:
     column, at_best = problem.rows.inputs[name], problem.rows.take(best).inputs
-    if len(values := np.unique(column)) < _MIN_VALUES:
-        return
-
-    def merit(value: float) -> float:
-        """The formula's mean for the best trials, had they all taken this value."""
-        return problem.sign * float(np.mean(formula.evaluate({**at_best, name: value})))
-
-    def position(value: float) -> float:
-        points: Floats = np.array([value, values[0], values[-1]])
-        x, low, high = np.log(points) if spans_decades(name, domain) else points
-        return float((x - low) / (high - low))
-
-    typical = float(np.median(column[best]))
-    for side, word, inwards in ((-1, "below", "above"), (1, "above", "below")):
-        end = values[0 if side < 0 else -1]
-        furthest = side * float(np.max(side * column[best]))
-        n_beyond = int(np.sum(side * column[others] > side * furthest))
-        if n_beyond >= _MIN_TRIALS_CUT_OFF and merit(end) < merit(typical):
-            yield (
-                f"Narrow {name}: none of the {n_beyond:,} trials {word} {furthest:.3g} was among "
-                f"the best {len(best):,}, and the formula expects worse at {end:.3g} too."
-            )
-        is_crowded = abs(position(typical) - position(end)) < _EDGE
-        is_at_zero = side < 0 and not spans_decades(name, domain) and -_EDGE / 4 < position(0) <= 0
-        if ranks_the_good and is_crowded and not is_at_zero:
-            inner = np.quantile(values, np.linspace(0.02, 0.98, 25))
-            if merit(end) > max(map(merit, inner)):
-                yield (
-                    f"Widen {name} {word} {end:.3g}, if it can go there: the best trials lie just "
-                    f"{inwards} that, and the formula still improves towards it."
-                )
+    values = np.unique(column)
+    searched = SearchedRange(
+        name=name,
+        low=values[0],
+        high=values[-1],
+        is_log=spans_decades(name, domain),
+        best=column[best],
+        others=column[others],
+        merit=lambda at: problem.sign * float(np.mean(formula.evaluate({**at_best, name: at}))),
+        judge="the formula",
+    )
+    inner = np.quantile(values, np.linspace(0.02, 0.98, 25)) if ranks_the_good else None
+    return [change.sentence for change in searched.changes(inner)]

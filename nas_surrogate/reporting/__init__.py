@@ -1,0 +1,1 @@
+"""What a search found, saved and may have lost, from any trial log."""

@@ -1,0 +1,270 @@
+"""The pictures of a search's report."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.ticker import MaxNLocator
+
+from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.page import COLOURS, GREY, Chart, quantity, svg
+from nas_surrogate.logs.trial import LoggedTrial
+from nas_surrogate.reporting.answers import Candidate, count
+from nas_surrogate.reporting.leaders import JudgedSearch, TradeOff
+from nas_surrogate.reporting.savings import dry_stop, fate_of
+
+_BLUE, _ORANGE, _GREEN, _PINK, *_ = COLOURS
+# More points than this are drawn as one image, so that a page's size does not grow with a search.
+_MAX_VECTOR_POINTS = 2500
+_MAX_POINTS_OF_CURVES = 300_000
+_MAX_LABEL = 40
+
+
+def trade_off_chart(search: JudgedSearch, trade_off: TradeOff) -> Chart | None:
+    """The score against one cost, with the front and the limit."""
+    points = search.points(trade_off.against)
+    if not points:
+        return None
+    main, limit = search.main, trade_off.limit
+    real = {one.trial.number for one in search.ranked}
+    # Last reports belong in the picture only if they are what a trial returns.
+    is_alike = all(_last(t) == t.results[main] for t in search.leaders if t.curve)
+    groups: dict[str, list[tuple[float, float]]] = {}
+    for trial, cost in points:
+        if trial.number in real:
+            kind, score = "finished" if trial.is_feasible else "over a limit", trial.results[main]
+        elif fate_of(trial) == "stopped" and is_alike:
+            kind, score = "stopped, as it last stood", _last(trial)
+        else:
+            kind, score = "never trained" * (not trial.curve and trial.state == "pruned"), 0.0
+        if kind and math.isfinite(score):
+            groups.setdefault(kind, []).append((cost, score))
+    untrained = [cost for cost, _ in groups.pop("never trained", [])]
+    colours = {"stopped, as it last stood": GREY, "over a limit": _ORANGE, "finished": _BLUE}
+    legend = {kind: colour for kind, colour in colours.items() if kind in groups}
+    on_front = {entry.trial for entry in trade_off.front}
+    front = sorted((c, t.results[main], t.name) for t, c in points if t.name in on_front)
+    costs = np.array([point.cost for point in points] + [limit] * (limit is not None))
+    n_hidden = 0
+
+    def draw(axes: Axes) -> None:
+        nonlocal n_hidden
+        unit = f" ({trade_off.unit})" * bool(trade_off.unit)
+        axes.set(xlabel=_short(trade_off.label) + unit, ylabel=_score_label(search))
+        axes.set_xscale("log" if 0 < 8 * costs.min() < costs.max() else "linear")
+        if axes.get_xscale() == "linear":
+            axes.xaxis.set_major_locator(MaxNLocator(5))
+            axes.xaxis.set_major_formatter(lambda value, _: quantity(value))
+        for kind, colour in legend.items():
+            _dots(axes, *np.array(groups[kind]).T, colour, is_faint=colour == GREY)
+        if untrained:
+            marks = axes.plot(untrained, [0.02] * len(untrained), "|", color=GREY, alpha=0.6)[0]
+            marks.set(transform=axes.get_xaxis_transform(), rasterized=len(untrained) > 200)
+        if limit is not None:
+            axes.axvline(limit, color=_ORANGE, linestyle="--", linewidth=1.4, gid="limit")
+        if front:
+            x, y, names = zip(*front, strict=True)
+            where = "steps-pre" if search.signs.get(trade_off.against) == 1 else "steps-post"
+            axes.plot(x, y, drawstyle=where, color=_GREEN, linewidth=1.8, gid="front")
+            _dots(axes, np.array(x), np.array(y), _GREEN)
+            if search.front[0].name in names:
+                _ring(axes, *front[names.index(search.front[0].name)][:2])
+        scores = [score for kind in legend for _, score in groups[kind]]
+        n_hidden = _frame(axes, search, scores, [score for _, score, _ in front])
+
+    picture = svg(draw)
+    if front:
+        legend = {"best": "ring", "front": _GREEN, **dict(reversed(legend.items()))}
+    if limit is not None:
+        legend["limit"] = f"dashes {_ORANGE}"
+    caption = f"Ticks at the foot mark the {len(untrained):,} never trained. " * bool(untrained)
+    title = f"{search.title(search.main)} against {trade_off.noun}"
+    return Chart(title, picture, legend, caption + _beyond(n_hidden))
+
+
+def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False) -> Chart | None:
+    """Every curve, to where it stopped or to where a dry run would have stopped it."""
+    trials = [_cut_short(trial) if as_if_not_dry else trial for trial in search.trials]
+    trials = [trial for trial in trials if trial.curve]
+    n_points = max(_MAX_POINTS_OF_CURVES // max(len(trials), 1), 2)
+    lines = {trial.number: _line(trial, min(n_points, 200)) for trial in trials}
+    if not any(map(len, lines.values())):
+        return None
+    colours = {"stopped": GREY, "failed": _PINK, "running": _ORANGE, "finished": _BLUE}
+    groups = {fate: [lines[t.number] for t in trials if fate_of(t) == fate] for fate in colours}
+    groups = {fate: kept for fate, own in groups.items() if (kept := [c for c in own if len(c)])}
+    best = lines.get(search.front[0].number) if search.front else None
+    is_large = sum(map(len, lines.values())) > _MAX_VECTOR_POINTS
+    n_hidden = 0
+
+    def draw(axes: Axes) -> None:
+        nonlocal n_hidden
+        _label_time(axes, unit)
+        ends = []
+        for fate, own in groups.items():
+            alpha = min(max(3 / math.sqrt(len(own)), 0.05), 0.8)
+            style = {"color": colours[fate], "alpha": alpha, "rasterized": is_large}
+            axes.add_collection(LineCollection(own, linewidths=1, **style))  # type: ignore[arg-type]
+            ends.append(np.array([line[-1] for line in own]))
+            _dots(axes, *ends[-1].T, colours[fate], is_faint=True)
+        if best is not None and len(best):
+            axes.plot(*best.T, color=_GREEN, linewidth=2.6, marker="o", markevery=[-1])
+        axes.autoscale_view()
+        needed = [] if best is None else best[-1:, 1]
+        n_hidden = _frame(axes, search, np.vstack(ends)[:, 1], needed, usual=0.1)
+
+    picture = svg(draw)
+    legend = {"best": _GREEN} if best is not None else {}
+    legend |= {fate: colours[fate] for fate in reversed(groups)}
+    caption = f"{count(len(trials), 'curve')}, each with a dot where it ends. {_beyond(n_hidden)}"
+    title = "The curves as they would have been" if as_if_not_dry else "Learning curves"
+    return Chart(title, picture, legend, caption)
+
+
+def prospects_chart(
+    search: JudgedSearch, candidates: Sequence[Candidate], unit: str
+) -> Chart | None:
+    """The likeliest losses beside the winner, each with its forecast."""
+    if not search.front or not len(best := _line(search.front[0])):
+        return None
+    by_name = {trial.name: trial for trial in search.trials}
+    shown = [one for one in candidates if one.forecast]
+    if not shown:
+        return None
+    hues = (colour for colour in COLOURS if colour != _GREEN)
+    colours = {one.trial: colour for one, colour in zip(shown, hues, strict=False)}
+
+    def draw(axes: Axes) -> None:
+        _label_time(axes, unit)
+        (start, _), (end, top) = best[0], best[-1]
+        axes.plot(*best.T, color=_GREEN, linewidth=2.6)
+        axes.axhline(top, color=_GREEN, linestyle=":", linewidth=1)
+        needed = [top]
+        for place, one in enumerate(shown, 1):
+            assert one.forecast is not None
+            colour, line = colours[one.trial], _line(by_name[one.trial])
+            x = end + 0.03 * place * max(end - start, 1)
+            low, value, high = one.forecast.values()
+            axes.plot(*line.T, color=colour)
+            _dots(axes, line[-1:, 0], line[-1:, 1], colour)
+            axes.plot([*line[-1:, 0], x], [*line[-1:, 1], value], "--", color=colour, alpha=0.4)
+            axes.plot([x, x], [low, high], color=colour, linewidth=3, alpha=0.55)
+            axes.plot(x, value, "_", color=colour, markersize=8, mew=2)
+            needed += [low, high, *line[-1:, 1]]
+        axes.set_xticks([tick for tick in axes.get_xticks() if start <= tick <= end])
+        _frame(axes, search, needed, needed)
+
+    legend = {"best": _GREEN} | {f"trial {name}": colour for name, colour in colours.items()}
+    caption = "Bars at the right are forecasts of where each would have ended, with 90% intervals."
+    return Chart("Beside the best trial", svg(draw), legend, caption)
+
+
+def progress_chart(search: JudgedSearch) -> Chart | None:
+    """The best result so far, trial by trial."""
+    main = search.main
+    pairs = sorted((trial.number, trial.results[main]) for trial in search.leaders)
+    if len(pairs := [pair for pair in pairs if math.isfinite(pair[1])]) < 2:
+        return None
+    (x, y), sign = np.array(pairs).T, search.signs[main]
+    best = sign * np.maximum.accumulate(sign * y)
+    n_hidden = 0
+
+    def draw(axes: Axes) -> None:
+        nonlocal n_hidden
+        axes.set(xlabel="Trial", ylabel=_score_label(search))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        _dots(axes, x, y, _BLUE, is_faint=len(x) > 100)
+        last = search.trials[-1].number
+        axes.step([*x, last], [*best, best[-1]], where="post", color=_GREEN, linewidth=1.8)
+        n_hidden = _frame(axes, search, y, best[-1:])
+
+    picture = svg(draw)
+    legend = {"best so far": _GREEN, "finished": _BLUE}
+    return Chart("Progress", picture, legend, _beyond(n_hidden))
+
+
+def _cut_short(trial: LoggedTrial) -> LoggedTrial:
+    if (stop := dry_stop(trial)) is None:
+        return trial
+    return dataclasses.replace(
+        trial, state="pruned", curve=dict(sorted(trial.curve.items())[:stop])
+    )
+
+
+def _last(trial: LoggedTrial) -> float:
+    return trial.curve[max(trial.curve)]
+
+
+def _line(trial: LoggedTrial, n_most: int = 200) -> Floats:
+    """Its finite reports as rows of step and value, thinned but with both ends."""
+    line = np.array(sorted(trial.curve.items()), dtype=float).reshape(-1, 2)
+    line = line[np.isfinite(line[:, 1])]
+    return line[np.linspace(0, len(line) - 1, n_most).astype(int)] if len(line) > n_most else line
+
+
+def _dots(axes: Axes, x: Floats, y: Floats, colour: str, *, is_faint: bool = False) -> None:
+    is_many = len(x) > _MAX_VECTOR_POINTS / 5
+    axes.plot(
+        x,
+        y,
+        "o",
+        color=colour,
+        markersize=2.5 if is_many else 3.5 if is_faint else 5,
+        mew=0,
+        alpha=0.3 if is_many else 0.55 if is_faint else 0.9,
+        rasterized=is_many,
+    )
+
+
+def _ring(axes: Axes, x: float, y: float) -> None:
+    axes.plot(x, y, "o", color=GREY, fillstyle="none", markersize=13, mew=1.6, gid="best")
+
+
+def _frame(
+    axes: Axes,
+    search: JudgedSearch,
+    scores: Sequence[float] | Floats,
+    needed: Sequence[float] | Floats,
+    usual: float = 0.5,
+) -> int:
+    """Leave out, and count, the scores so far below this quantile that they flatten the rest."""
+    values, kept = (np.array(one, dtype=float) for one in (scores, needed))
+    values, kept = values[np.isfinite(values)], kept[np.isfinite(kept)]
+    if not len(values):
+        axes.set_yticks([])
+        return 0
+    sign = search.signs[search.main]
+    is_log = sign < 0 and values.min() > 0 and np.median(values) > 20 * values.min()
+    merits, kept = (sign * (np.log(v.clip(1e-300)) if is_log else v) for v in (values, kept))
+    top, middle = merits.max(), np.quantile(merits, usual)
+    reach = 3 if len(merits) > 20 else 20
+    floor = middle - reach * (top - middle) if middle < top else -math.inf
+    bottom = min(merits[merits >= floor].min(), kept.min(initial=top))
+    margin = 0.07 * (top - bottom) or 0.01 * abs(top) or 0.01
+    ends = sign * np.array([bottom - margin, top + margin])
+    axes.set_yscale("log" if is_log else "linear")
+    axes.set_ylim(*sorted(np.exp(ends) if is_log else ends))
+    return int(np.sum(merits < bottom - margin))
+
+
+def _beyond(n_hidden: int) -> str:
+    return f"Too poor to show: {count(n_hidden, 'trial')}." * bool(n_hidden)
+
+
+def _label_time(axes: Axes, unit: str) -> None:
+    axes.set(xlabel="Epoch" if unit == "epoch" else "Step", ylabel="Reported value")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+
+
+def _score_label(search: JudgedSearch) -> str:
+    way = "higher" if search.signs[search.main] > 0 else "lower"
+    return f"{_short(search.title(search.main), _MAX_LABEL // 2)} ({way} is better)"
+
+
+def _short(label: str, n_most: int = _MAX_LABEL) -> str:
+    return label if len(label) <= n_most else label[: n_most - 1] + "\N{HORIZONTAL ELLIPSIS}"

@@ -1,0 +1,104 @@
+import json
+import lzma
+from pathlib import Path
+from types import SimpleNamespace
+
+import optuna
+import pytest
+
+from nas_surrogate.cli.main import main
+from nas_surrogate.cli.output import to_json
+from nas_surrogate.optuna import report
+from tests.studies import new_study, objective, rising
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def facts_of(capsys):
+    def facts_of(*words):
+        assert main(["report", *map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return facts_of
+
+
+def test_a_running_study_gives_the_same_facts_as_in_python_and_is_unchanged(facts_of, capsys):
+    study = new_study(storage="sqlite:///study.db")
+    study.optimize(objective, n_trials=8)
+    study.ask().report(0.1, 0)
+    before = Path("study.db").read_bytes()
+    facts = facts_of("study.db", "-o", "page.html")
+    own = json.loads(to_json(report(study, "own.html")))
+    assert facts == {**own, "source": facts["source"], "report": "page.html"}
+    assert facts["best"]["winner"]["params"] == study.best_params
+    assert Path("study.db").read_bytes() == before
+
+    assert main(["report", "sqlite:///study.db"]) == 0
+    out = capsys.readouterr().out
+    assert out.startswith(f"Trial {study.best_trial.number} is the best")
+    assert out.endswith("Wrote report.html.\n") and Path("report.html").exists()
+
+
+def test_a_study_of_the_first_release_has_its_limits(facts_of):
+    Path("old.db").write_bytes(lzma.decompress((FIXTURES / "release-1/study.db.xz").read_bytes()))
+    facts = facts_of("old.db")
+    study = optuna.load_study(study_name=None, storage="sqlite:///old.db")
+    winner = facts["best"]["winner"]
+    assert winner["trial"] == str(study.best_trial.number)
+    limit = winner["costs"]["params"]["limit"]
+    assert f"the limit of {limit:,.0f}" in winner["decision"]
+
+
+def test_an_nni_experiment_and_its_lines_for_the_batch_tuner(facts_of, tmp_path):
+    nni = pytest.importorskip("nni")
+    from nni.algorithms.hpo.batch_tuner import BatchTuner
+
+    from tests.nni_databases import Database
+
+    database = Database(tmp_path, tuner={"classArgs": {"optimize_mode": "maximize"}})
+    cut = {"x": 0.9, "optimizer": {"_name": "adam", "beta": 0.8}, "widths": [8, 4]}
+    database.trial("aa", 0, {"x": 0.5}, rising(0.5), 0.5)
+    database.trial("bb", 1, cut, rising(0.9)[:2], end="EARLY_STOPPED")
+    database.trial("cc", 2, {"x": 0.1}, rising(0.1)[:4], end=None)
+    facts = facts_of(tmp_path)
+    assert facts["n_trials"] == {"finished": 1, "stopped": 1, "running": 1}
+    assert facts["best"]["winner"]["trial"] == "aa" and facts["saved"]["avoided"] == {"stopped": 8}
+
+    config, tuner = SimpleNamespace(), BatchTuner()
+    exec(facts["lost"]["code"], {"config": config, "nni": nni})
+    tuner.update_search_space(config.search_space)
+    assert config.tuner.name == "Batch" and tuner.generate_parameters(0) == cut
+
+
+def test_a_table_is_asked_for_its_direction(facts_of, capsys):
+    Path("runs.csv").write_text("lr,params,macs,fit\n0.1,100,9,3\n0.2,200,7,1\n0.3,400,8,2\n")
+    assert main(["report", "runs.csv", "--value", "fit"]) == 2
+    assert "--direction" in capsys.readouterr().err
+    winner = facts_of("runs.csv", "--value", "fit", "--direction", "minimize")["best"]["winner"]
+    assert winner["params"] == {"lr": 0.2} and winner["costs"]["params"]["value"] == 200
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["study.db"], "--study"),
+        (["study.db", "--study", "c"], "no study 'c'"),
+        (["study.db", "--study", "a", "--direction", "maximize"], "Drop --direction"),
+        (["sqlite:///study.db", "--study", "a", "-o", "study.db"], "one of the sources"),
+        (["study.db", "--study", "a", "-o", "missing/a.html"], "missing/a.html"),
+        (["none.db"], "none.db"),
+    ],
+)
+def test_bad_input_is_named_and_writes_nothing(capsys, words, message):
+    storage = optuna.storages.RDBStorage("sqlite:///study.db")
+    for name in "ab":
+        optuna.create_study(storage=storage, study_name=name)
+    assert main(["report", *words]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in Path().iterdir()] == ["study.db"]
