@@ -120,10 +120,11 @@ class PruningPolicy:
             return Verdict("passed", reason, forecast)
         if not self._recent:
             return Verdict("passed", "there is no other candidate to compare it with yet", forecast)
-        others = self._recent_at_gate(posterior, trial)
-        best = posterior.best_score if model.best else float(others[0].max())
+        means, deviations, unseen = self._recent_at_gate(posterior, trial)
+        deviation, deviations = np.hypot(deviation, unseen), np.hypot(deviations, unseen)
+        best = posterior.best_score if model.best else float(means.max())
         promise = expected_improvement(mean, deviation, best)[0]
-        share = promise / expected_improvement(*others, best).mean()
+        share = promise / expected_improvement(means, deviations, best).mean()
         needed = _GATE_SHARE[options.mode]
         shown = math.floor(100 * min(share, 99)) / 100  # Rounding up could hide a shortfall.
         reason = (
@@ -166,15 +167,20 @@ class PruningPolicy:
         mean, deviation = self._expect(posterior, trial)
         return posterior.forecast(mean[0], deviation[0], self.model.signs[0])
 
-    def _recent_at_gate(self, posterior: Posterior, trial: LoggedTrial) -> tuple[Floats, Floats]:
-        """What recent candidates would promise now, less the parameters that follow the gate."""
+    def _recent_at_gate(
+        self, posterior: Posterior, trial: LoggedTrial
+    ) -> tuple[Floats, Floats, float]:
+        """Recent candidates' means and deviations now, less the parameters that follow the gate.
+
+        The third value is the deviation that those parameters may add: that of all scores.
+        """
         model, recent = self.model, self._recent
         shared = [set(one.params) for one in model.ended[-_N_RECENT:]] or [set()]
         if not (later := set.intersection(*shared) - trial.params.keys()):
-            return posterior.process.predict_own(posterior.rows_of(recent), afresh=True)
+            return *posterior.process.predict_own(posterior.rows_of(recent), afresh=True), 0.0
         rows = model.space.encode({k: t.params[k] for k in t.params.keys() - later} for t in recent)
         features = feature_table([one.features for one in recent])
-        return posterior.process.predict(model.points(rows, features))
+        return *posterior.process.predict(model.points(rows, features)), 1.0
 
     def _is_protected(self, trial: LoggedTrial) -> bool:
         model, timeline = self.model, self.model.timeline

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from scipy.special import ndtr
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.record import Forecast
 from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.pruning.gp import GaussianProcess, Observations
+from nas_surrogate.pruning.gp import GaussianProcess, Observations, chance_above
 from nas_surrogate.pruning.model import SearchModel
 from nas_surrogate.pruning.options import Options
 from nas_surrogate.pruning.space import Dimension
@@ -102,7 +101,7 @@ def _judge(
     if not front:
         chances = np.full(len(trials), math.nan)
     elif len(fits) == 1:
-        chances = ndtr((mean - fits[0].best_score) / deviation)
+        chances = chance_above(mean, deviation, fits[0].best_score)
     else:
         noise = np.random.default_rng(0).standard_normal((len(fits), _N_DRAWS, 1))
         is_beaten = np.True_

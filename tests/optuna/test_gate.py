@@ -148,9 +148,8 @@ def test_a_parameter_suggested_after_the_gate_is_not_used_by_it():
 
     study = new_study(surrogate=formula("x", x=(0, 1)))
     study.optimize(late, n_trials=60)
+    assert rejected_share(study.trials) < 0.6
     assert study.best_params["x"] > 0.9
-    rejected = [one.params["noise"] for one in study.trials if "x" not in one.params]
-    assert min(rejected) < 0.2 and max(rejected) > 0.8
 
 
 @pytest.mark.parametrize("seed", range(5))
