@@ -1,4 +1,4 @@
-"""An Optuna search over small CNNs on scikit-learn's digits. The two added lines are marked."""
+"""An Optuna search over small CNNs on scikit-learn's digits. The three added lines are marked."""
 
 import sys
 
@@ -8,7 +8,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
 
-from nas_surrogate.optuna import SurrogatePruner, explain, gate
+from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, explain, gate
 
 EPOCHS = 10
 
@@ -40,7 +40,7 @@ def objective(trial: optuna.trial.BaseTrial) -> float:
     lr = trial.suggest_float("lr", 1e-4, 0.3, log=True)
     momentum = trial.suggest_float("momentum", 0.0, 0.95)
     batch_size = trial.suggest_int("batch_size", 16, 256, log=True)
-    gate(trial, model, input_shape=(1, 8, 8))  # Added: may reject the trial before it trains.
+    gate(trial, model, input_shape=(1, 8, 8))  # Added: tells the search the model's size.
 
     optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=momentum)
     for epoch in range(EPOCHS):
@@ -59,9 +59,9 @@ def objective(trial: optuna.trial.BaseTrial) -> float:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    sampler = optuna.samplers.TPESampler(seed=0)
+    sampler = SurrogateSampler(seed=0)  # Added: proposes trials.
     pruner = SurrogatePruner(max_steps=EPOCHS)  # Added: stops trials from their curves.
     study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
-    study.optimize(objective, n_trials=int(sys.argv[1]) if len(sys.argv) > 1 else 100)
+    study.optimize(objective, n_trials=int(sys.argv[1]) if len(sys.argv) > 1 else 50)
     print(explain(study)[["number", "decision", "prediction", "value", "steps"]].to_string())
     print(f"Best accuracy {study.best_value:.3f} with {study.best_params}")

@@ -1,4 +1,4 @@
-"""The demo's search: small CNNs, really trained. ``examples/cnn_search.py`` is its twin."""
+"""The demo's search: small CNNs, really trained."""
 
 from __future__ import annotations
 

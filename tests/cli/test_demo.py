@@ -7,7 +7,12 @@ from PIL import Image
 from nas_surrogate.cli.main import main
 
 
-def test_really_trains_on_digits_beside_optunas_pruner(capsys):
+@pytest.fixture(autouse=True)
+def in_a_folder_for_the_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_really_trains_on_digits_beside_optunas_pruner(tmp_path, capsys):
     assert main(["demo", "--trials", "16", "--epochs", "3", "--compare", "--json"]) == 0
     searches = json.loads(capsys.readouterr().out)["searches"]
     ours, median = searches["surrogate"], searches["median"]
@@ -16,6 +21,8 @@ def test_really_trains_on_digits_beside_optunas_pruner(capsys):
     assert ours["n_rejected"] + ours["n_stopped"] + ours["n_finished"] == 16
     assert ours["epochs_spent"] < median["epochs_spent"]
     assert median["n_rejected"] == 0
+    page = (tmp_path / "demo-report.html").read_text(encoding="utf-8")
+    assert f"Trial {ours['best']['trial']} is the best" in page
 
 
 @pytest.mark.parametrize("form", ["npz", "folder"])

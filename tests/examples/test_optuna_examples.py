@@ -20,11 +20,12 @@ def best_accuracy(script, *words, cwd):
 
 
 def test_cnn_search(tmp_path):
-    assert best_accuracy("examples/cnn_search.py", "25", cwd=tmp_path) > 0.8
+    assert best_accuracy("examples/cnn_search.py", "12", cwd=tmp_path) > 0.8
 
 
-def test_the_optunahub_package_loads_and_searches(tmp_path):
-    example = "integrations/optunahub/package/pruners/nas_surrogate_pruner/example.py"
+@pytest.mark.parametrize("kind", ["pruner", "sampler"])
+def test_the_optunahub_packages_load_and_search(tmp_path, kind):
+    example = f"integrations/optunahub/package/{kind}s/nas_surrogate_{kind}/example.py"
     assert best_accuracy(example, cwd=tmp_path) > 0.8
 
 

@@ -22,7 +22,6 @@ def objective(trial: optuna.Trial) -> float:
         learning_rate_init=trial.suggest_float("lr", 1e-5, 0.1, log=True),
         random_state=0,
     )
-    module.gate(trial, None)  # Without a PyTorch model, it judges by the parameters alone.
     for epoch in range(EPOCHS):
         accuracy = model.partial_fit(x_train, y_train, classes=range(10)).score(x_valid, y_valid)
         trial.report(accuracy, epoch)
@@ -36,6 +35,6 @@ study = optuna.create_study(
     sampler=optuna.samplers.TPESampler(seed=0),
     pruner=module.SurrogatePruner(max_steps=EPOCHS),
 )
-study.optimize(objective, callbacks=[module.MaxTrainedTrials(20)])
+study.optimize(objective, n_trials=20)
 print(module.explain(study)["decision"].value_counts())
 print(f"Best accuracy {study.best_value:.3f}")
