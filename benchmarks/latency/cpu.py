@@ -1,7 +1,7 @@
 """Scores profiles of this machine on models that they were not fitted on, beside the baselines.
 
-    python -m benchmarks.latency.record probes:240 torchvision:80 convnet:420 convnet:120:int8 \\
-        mobile:420 mobile:120:int8 vit:120 convnet:60:retest mobile:60:retest vit:60:retest
+    python -m benchmarks.latency.record probes:240 torchvision:80 convnet:420 mobile:420 \\
+        vit:120 convnet:60:retest mobile:60:retest vit:60:retest
     nas-surrogate calibrate --out build/latency/probes.json
     python -m benchmarks.latency.cpu
 """
@@ -89,22 +89,16 @@ def plot(panels: dict[str, tuple[np.ndarray, np.ndarray, float]]) -> None:
 def main() -> None:
     probes = ns.load(FOLDER / "probes.json")
     results, tested, predictions = {}, [], []
-    for space, label in [
-        *((space, "first") for space in HELD_OUT),
-        ("convnet", "int8"),
-        ("mobile", "int8"),
-    ]:
-        rows = read(space, label)
+    for space in HELD_OUT:
+        rows = read(space)
         test, train = rows[:N_TEST], rows[N_TEST : 2 * N_TEST]
-        precision = "int8" if label == "int8" else "fp32"
-        profile = fit(train, precision)
-        result = results[f"{space} {label}"] = score(profile, train, test, 0.1)
-        result["from 20 models"] = within(predict(fit(train[:20], precision), test), test, 0.1)
-        if label == "first":
-            result["from probes"] = within(predict(probes, test), test, 0.1)
-            result["retest"] = within(measured(read(space, "retest")), test, 0.1)
-            tested += test
-            predictions.append(predict(profile, test))
+        profile = fit(train)
+        result = results[space] = score(profile, train, test, 0.1)
+        result["from 20 models"] = within(predict(fit(train[:20]), test), test, 0.1)
+        result["from probes"] = within(predict(probes, test), test, 0.1)
+        result["retest"] = within(measured(read(space, "retest")), test, 0.1)
+        tested += test
+        predictions.append(predict(profile, test))
     print("Within 10%, from 60 models\n", pd.DataFrame(results).round(3).to_string())
 
     classifiers = read("torchvision")

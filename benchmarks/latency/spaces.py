@@ -113,6 +113,8 @@ def vit(rng: Random) -> Sample:
 
 
 DEVELOPMENT: dict[str, Callable[[Random], Sample]] = {"assorted": assorted, "deep": deep}
+# Other draws from two of the spaces below. INT8's two planar terms came from profiling these.
+OTHERS: dict[str, Callable[[Random], Sample]] = {"other-convnet": convnet, "other-mobile": mobile}
 HELD_OUT: dict[str, Callable[[Random], Sample]] = {"convnet": convnet, "mobile": mobile, "vit": vit}
 
 
@@ -121,7 +123,7 @@ def sample(space: str, index: int) -> Sample:
     if space == "torchvision":
         return _classifier(classifier_names()[index])
     with torch.device("meta"):
-        return {**DEVELOPMENT, **HELD_OUT}[space](Random(f"{space} {index}"))
+        return {**DEVELOPMENT, **OTHERS, **HELD_OUT}[space](Random(f"{space} {index}"))
 
 
 def classifier_names() -> list[str]:

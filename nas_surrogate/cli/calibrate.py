@@ -37,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--input-shape", type=shape, metavar="SHAPE", help="one sample's shape, such as 3x32x32")
     add(
+        "--n-timings",
+        type=positive_count,
+        metavar="N",
+        help="time or export only the N models that tell the most about the rest, such as 10",
+    )
+    add(
         "--time-budget",
         type=positive_number,
         metavar="SECONDS",
@@ -106,7 +112,7 @@ def render(result: Mapping[str, Any]) -> str:
 
 def _check_combination(args: argparse.Namespace) -> None:
     clashes = {
-        "timings": ("export", "models", "input_shape", "time_budget"),
+        "timings": ("export", "models", "input_shape", "time_budget", "n_timings"),
         "export": ("base", "time_budget"),
     }
     for option, others in clashes.items():
@@ -142,6 +148,7 @@ def _calibrate(args: argparse.Namespace) -> dict[str, Any]:
         name=out.stem,
         resume=progress_file,
         time_budget=args.time_budget,
+        n_timings=args.n_timings,
     )
     profile.save(out)
     if not args.timings:
@@ -164,8 +171,8 @@ def _export(args: argparse.Namespace) -> dict[str, Any]:
     from nas_surrogate.latency.settings import TimingSettings
 
     models = _models(args.models) if args.models else None
-    subjects, total = as_subjects(models, args.input_shape, args.batch_size)
     settings = TimingSettings(batch_size=args.batch_size, precision=args.precision)
+    subjects, total = as_subjects(models, args.input_shape, settings, args.n_timings)
     with tqdm(subjects, total=total, desc="Exporting", unit="model") as bar:
         names = export_probes(bar, Path(args.export).expanduser(), settings)
     return {"folder": args.export, "n_probes": len(names)}

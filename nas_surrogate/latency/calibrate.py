@@ -48,6 +48,7 @@ def calibrate_device(
     time_budget: float | None = None,
     progress: bool = True,
     timer: Timer | None = None,
+    n_timings: int | None = None,
 ) -> DeviceProfile:
     """Fit a device profile, to timings made now or to ones made elsewhere.
 
@@ -74,6 +75,8 @@ def calibrate_device(
         timer: Times each model in place of ONNX Runtime. It is called with a copy of the model, in
             eval mode on the CPU, and one batch of input, and returns ms. ``threads`` and
             ``precision`` then only describe what it does.
+        n_timings: Time only this many of the models, chosen to tell the most about the others.
+            Ten out of 50 or more usually do.
 
     Returns:
         A profile with ``predict_ms``, ``interval_ms`` and ``save``. ``str()`` shows its formula,
@@ -94,6 +97,8 @@ def calibrate_device(
     check_timer(timer)
     if timer is not None and (timings is not None or provider != "cpu"):
         raise ValueError("timer makes the timings, so timings and provider do not apply. Drop one.")
+    if n_timings is not None and timings is not None:
+        raise ValueError("n_timings chooses what to time, so it cannot go with timings. Drop one.")
     stated = TimingSettings(threads=threads, batch_size=batch_size, precision=precision)
     if timings is None:
         from nas_surrogate.latency import measure
@@ -105,7 +110,7 @@ def calibrate_device(
             measure.warn_of_too_few_cores(settings)
         else:
             settings = dataclasses.replace(stated, provider=TIMER)
-        subjects, total = measure.as_subjects(models, input_shape, batch_size)
+        subjects, total = measure.as_subjects(models, input_shape, settings, n_timings)
         features, ms = measure.time_models(
             subjects,
             settings,

@@ -34,6 +34,7 @@ _DRIFTS = (
 )
 # The error expected of a new fit, which counts as much as two timings.
 _OPERATOR_NOISE, _COLUMN_NOISE, _NOISE_WEIGHT = 0.05, 0.1, 2.0
+_DESIGN_NOISE = 0.03
 # An old profile's error counts as at most this many timings, as new models may be another kind.
 _MAX_NOISE_WEIGHT = 8
 # Work that is nothing like a convolutional network's, by the kinds that would show it was timed.
@@ -50,11 +51,7 @@ def fit_operators(
             "These Features list no operator calls. Get them from extract_features, or fit a "
             "table of counts with calibrate_device(timings=table)."
         )
-    default_ms = DEFAULT_MS[settings.precision or "fp32"]
-    terms = tuple(Expression((term,)) for term in default_ms)
-    defaults = np.array(list(default_ms.values()))
-    groups = np.array([GROUP_OF[term] for term in default_ms])
-    shape = (groups[:, None] == groups) + np.eye(len(groups))
+    terms, defaults, shape = _operator_prior(settings.precision)
     fits = []
     for block in CHANNEL_BLOCKS:
         amounts = amounts_of_work(terms, as_table(features, block, settings.precision))
@@ -70,6 +67,36 @@ def fit_operators(
         channel_block=block,
         unseen_kinds=_still_unseen([kind for kinds in _DISTINCT_KINDS for kind in kinds], features),
     )
+
+
+def most_telling(features: Sequence[Features], precision: str | None, n_models: int) -> list[int]:
+    """The places of the models to time, each the one that leaves the least doubt about them all.
+
+    This is a greedy I-optimal design, under the prior that :func:`fit_operators` starts from.
+    """
+    if len(features) <= n_models:
+        return list(range(len(features)))
+    terms, defaults, shape = _operator_prior(precision)
+    # One factor for each block size, since the device's is not known yet.
+    factors = []
+    for block in CHANNEL_BLOCKS:
+        parts = defaults * amounts_of_work(terms, as_table(features, block, precision))
+        factors.append(parts / parts.sum(axis=1, keepdims=True))
+    prior = _SCALE_SD**2 + _OPERATOR_SPREADS[1] ** 2 * shape
+    covariances = [prior.copy() for _ in factors]
+    chosen: list[int] = []
+    for _ in range(n_models):
+        gains, updates = np.zeros(len(features)), []
+        for shares, covariance in zip(factors, covariances, strict=True):
+            pulls = shares @ covariance
+            pulls /= np.sqrt((pulls * shares).sum(axis=1, keepdims=True) + _DESIGN_NOISE**2)
+            gains += ((pulls @ (shares.T @ shares)) * pulls).sum(axis=1)
+            updates.append(pulls)
+        gains[chosen] = -np.inf
+        chosen.append(best := int(gains.argmax()))
+        for covariance, pulls in zip(covariances, updates, strict=True):
+            covariance -= np.outer(pulls[best], pulls[best])
+    return chosen
 
 
 def fit_table(
@@ -155,6 +182,14 @@ def as_table(
     rows = [model_columns(one, channel_block, precision) for one in features]
     shared = [name for name in rows[0] if all(name in row for row in rows)]
     return {name: np.array([row[name] for row in rows], dtype=float) for name in shared}
+
+
+def _operator_prior(precision: str | None) -> tuple[tuple[Expression, ...], Floats, Floats]:
+    """The terms, their default costs, and the shape of the covariance of the log costs."""
+    default_ms = DEFAULT_MS[precision or "fp32"]
+    groups = np.array([GROUP_OF[term] for term in default_ms])
+    shape = (groups[:, None] == groups) + np.eye(len(groups))
+    return tuple(Expression((t,)) for t in default_ms), np.array([*default_ms.values()]), shape
 
 
 def _check_enough(n_timings: int) -> None:

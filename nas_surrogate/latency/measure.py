@@ -22,7 +22,12 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from nas_surrogate._internal.checks import check_mapping, check_number, wrong_field
+from nas_surrogate._internal.checks import (
+    check_mapping,
+    check_number,
+    check_whole_number,
+    wrong_field,
+)
 from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.features import Features
 from nas_surrogate.features.isolation import restore_global_generators
@@ -34,6 +39,7 @@ from nas_surrogate.latency.export import (
     first_line,
     runnable_copy,
 )
+from nas_surrogate.latency.fitting import MIN_TIMINGS, most_telling
 from nas_surrogate.latency.probes import N_PROBES, built_in_probes
 from nas_surrogate.latency.settings import CPU, Timer, TimingSettings, n_usable_cores
 from nas_surrogate.latency.timing import Measurement, is_doubtful, time_interleaved
@@ -196,9 +202,21 @@ _RETRY_PARAMS = 200_000_000
 
 
 def as_subjects(
-    models: Iterable[Any] | None, input_shape: Sequence[int] | None, batch_size: int | None
+    models: Iterable[Any] | None,
+    input_shape: Sequence[int] | None,
+    settings: TimingSettings,
+    n_timings: int | None = None,
 ) -> tuple[Iterator[CountedModel], int | None]:
-    """The user's models, or else the built-in probes, and how many there are if that is known."""
+    """The user's models, or else the built-in probes, and how many there are if that is known.
+
+    With ``n_timings``, only that many of them: those whose timings would tell the most.
+    """
+    if n_timings is not None:
+        n_timings = check_whole_number("n_timings", n_timings, least=MIN_TIMINGS)
+        every = [one for _, one in _keyed(as_subjects(models, input_shape, settings)[0])]
+        places = most_telling([one.features for one in every], settings.precision, n_timings)
+        return (every[place] for place in places), len(places)
+    batch_size = settings.batch_size
     if models is None:
         if input_shape is not None:
             raise ValueError(

@@ -271,8 +271,11 @@ class Int8TermCounter(TermCounter):
 
     Integer kernels keep channels last and treat a convolution as a matrix product, one row per
     pixel. Their arithmetic is cheap, so packing the rows and rescaling the outputs matter more,
-    above all in the channels left over after the last whole vector.
+    above all in the channels left over after the last whole vector. After the last convolution the
+    channels come first again, where pooling is slower: each convolution clears the planar terms.
     """
+
+    is_planar = True
 
     def _is_fused(self, call: Call) -> bool:
         return call.operator in _INT8_FREE or (
@@ -294,6 +297,8 @@ class Int8TermCounter(TermCounter):
         self._kernel(call, "conv_calls")
         self.n_weights += call.weight_elements
         self.channels, self.absorbs = conv.out_channels, {"norm"}
+        self.terms.update(planar_pool_reads=0.0, planar_average_pool_outputs=0.0)
+        self.is_planar = False
         terms, taps = self.terms, math.prod(conv.kernel)
         if call.kind == "depthwise_conv":
             n_out, rows = conv.out_channels, conv.output_area
@@ -319,6 +324,8 @@ class Int8TermCounter(TermCounter):
         terms["tail_outputs"] += rows * (n_out % min(self.block, 4))
 
     def _other(self, call: Call) -> None:
+        # Only max pooling can run before the change of layout.
+        self.is_planar |= not call.operator.startswith("max_pool")
         if call.operator in _INT8_TERMS:
             self._kernel(call)
             self.terms[_INT8_TERMS[call.operator]] += call.output_elements
@@ -330,7 +337,9 @@ class Int8TermCounter(TermCounter):
             self.terms["global_pool_inputs"] += call.input_elements
         elif "max" not in call.operator:
             self.terms["average_pool_reads"] += self._reads(call)
+            self.terms["planar_average_pool_outputs"] += call.output_elements
         else:
+            self.terms["planar_pool_reads"] += self._reads(call) * self.is_planar
             self.terms["pool_reads"] += self._reads(call)
             tail = self.channels % min(self.block, 8) / max(self.channels, 1)
             self.terms["pool_tail_reads"] += self._reads(call) * tail
@@ -372,6 +381,8 @@ _GROUPS: dict[str, dict[str, tuple[float | None, float | None]]] = {
         "ragged_output_rows": (None, 3.2),
         "output_rows": (None, 0.9),
         "pool_tail_reads": (None, 0.23),
+        "planar_pool_reads": (None, 2),
+        "planar_average_pool_outputs": (None, 7),
     },
     "unblocked convolutions": {
         "unblocked_groups": (120, None),

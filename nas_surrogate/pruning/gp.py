@@ -193,7 +193,7 @@ class GaussianProcess:
         return self.points.terms[self._seen.trials].T @ (self._to_end[0] * self._weights)
 
     def believing(self, rows: Indices) -> Self:
-        """The process if these trials ended as expected, which sends the next proposal elsewhere."""
+        """The process if these trials ended as expected, to send the next proposal elsewhere."""
         final = (rows, np.full(len(rows), len(self._ages) - 1), self.predict_own(rows)[0])
         seen = Observations(*map(np.concatenate, zip(self._seen, final, strict=True)))
         return type(self)(self.kernel, self.points, self._ages, seen)

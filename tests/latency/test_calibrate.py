@@ -51,6 +51,19 @@ def test_times_models_and_leaves_out_repeats_and_failures(cnn, capsys):
     assert "Timing" in capsys.readouterr().err
 
 
+def test_a_few_timings_go_to_each_kind_of_work(timed):
+    alike = [nn.Conv2d(3, 16, 3, padding=n) for n in range(12)]
+    depthwise = nn.Sequential(nn.Conv2d(3, 96, 1), nn.Conv2d(96, 96, 7, groups=96))
+    dense = nn.Sequential(nn.Flatten(), nn.Linear(768, 512))
+    profile = ns.calibrate_device([*alike, depthwise, dense], SHAPE, n_timings=3, progress=False)
+    assert "3 timings" in repr(profile)
+    assert {ns.extract_features(one, SHAPE) for one in (depthwise, dense)} < set(timed)
+    with pytest.raises(ValueError, match=r"n_timings.* 3"):
+        ns.calibrate_device(alike, SHAPE, n_timings=2)
+    with pytest.raises(ValueError, match="n_timings chooses"):
+        ns.calibrate_device(timings=table(), n_timings=5)
+
+
 def test_a_stopped_calibration_goes_on_where_it_was(cnn, samples, tmp_path, timed, monkeypatch):
     def stopped():
         yield from map(cnn, range(3))

@@ -65,3 +65,17 @@ def test_integer_kernels_pay_for_the_channels_left_over():
     assert counted["conv_macs"] == 20 * 48 * 9 * 16
     assert (counted["ragged_output_rows"], counted["tail_outputs"]) == (16, 3 * 16)
     assert "other_calls" not in counted
+
+
+@pytest.mark.parametrize(
+    ("after", "planar"),
+    [
+        ([nn.ReLU(), nn.MaxPool2d(2)], {}),
+        ([nn.SiLU(), nn.MaxPool2d(2)], {"planar_pool_reads": 8 * 16}),
+        ([nn.AvgPool2d(2)], {"planar_average_pool_outputs": 8 * 4}),
+        ([nn.SiLU(), nn.AvgPool2d(2), nn.Conv2d(8, 8, 1)], {}),
+    ],
+)
+def test_integer_pooling_after_the_last_convolution_is_planar(after, planar):
+    counted = terms((3, 6, 6), nn.Conv2d(3, 8, 3), *after, counter=Int8TermCounter)
+    assert {name: n for name, n in counted.items() if "planar" in name} == planar
