@@ -27,7 +27,7 @@ from nas_surrogate.latency.settings import CPU, TimingSettings
 from nas_surrogate.latency.time_probes import load_model
 
 FOLDER = Path("build/latency")
-N_TURNS = 60
+N_TURNS, TURN_SECONDS = 20, 0.005
 
 
 def read(space: str, label: str = "first") -> list[dict]:
@@ -70,7 +70,7 @@ def record(space: str, n_models: int, label: str = "first") -> None:
 
 
 def record_in_turns(jobs: list[tuple[str, int, str]]) -> None:
-    """A turn is three runs, of which the first refills the caches."""
+    """A turn is three runs or more, of which the first few refill the caches."""
     names, runs = [], []
     for space, n_models, label in jobs:
         for index, one in enumerate(samples(space, n_models)):
@@ -82,8 +82,8 @@ def record_in_turns(jobs: list[tuple[str, int, str]]) -> None:
     rng, ms = np.random.default_rng(0), np.empty((len(runs), N_TURNS))
     for turn in range(N_TURNS):
         for place in rng.permutation(len(runs)):
-            stamps = []
-            for _ in range(3):
+            stamps: list[float] = []
+            while len(stamps) < 3 or stamps[-1] - stamps[0] < TURN_SECONDS:
                 runs[place]()
                 stamps.append(time.thread_time())
             ms[place, turn] = 1e3 * np.diff(stamps).min()

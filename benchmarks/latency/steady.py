@@ -1,4 +1,4 @@
-"""Scores INT8 profiles, and FP32 ones from ten timings, against timings that repeat within 1%.
+"""Scores INT8 profiles, and FP32 ones from ten timings, against timings made all in turns.
 
     python -m benchmarks.latency.record --in-turns convnet:120:int8-steady mobile:120:int8-steady
     python -m benchmarks.latency.record --in-turns convnet:120:steady mobile:120:steady \\
