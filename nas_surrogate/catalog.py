@@ -25,6 +25,7 @@ KINDS: dict[str, type[Surrogate]] = {
 BUILT_IN: dict[str, str] = {
     "lemur-prior": "surrogates/fitted/lemur-prior.json",
     "lemur-formula": "surrogates/fitted/lemur-formula.json",
+    "lemur-formula-60": "surrogates/fitted/lemur-formula-60.json",
     "universal": "surrogates/published/universal.json",
     "celeba-gender": "surrogates/published/celeba-gender.json",
     "cifar-10": "surrogates/published/cifar-10.json",

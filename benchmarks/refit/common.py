@@ -24,13 +24,17 @@ CACHE = Path("build/refit")
 
 
 def findings_for(
-    rows: Observations, core_seconds: float = DEFAULT_CORE_SECONDS, *, seed: int = 42
+    rows: Observations,
+    core_seconds: float = DEFAULT_CORE_SECONDS,
+    *,
+    max_nodes: int = 30,
+    seed: int = 42,
 ) -> Findings:
     settings = SearchSettings(
         engine=OperonEngine(),
         deadline=Deadline(),
         core_seconds=core_seconds,
-        max_nodes=30,
+        max_nodes=max_nodes,
         seed=seed,
         choose_by_rank=False,  # These benchmarks compare R², as the article does.
     )

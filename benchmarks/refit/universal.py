@@ -1,6 +1,8 @@
 """Fit our own universal formula on LEMUR, validate it, and write it into the package.
 
-python -m benchmarks.refit.universal DATA
+python -m benchmarks.refit.universal DATA [--max-nodes 60]
+
+It writes ``lemur-formula-60``. With another limit on its size, it only prints the scores.
 """
 
 from __future__ import annotations
@@ -25,7 +27,10 @@ from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.formula import Formula
 from nas_surrogate.symbolic.algebra import Sum, as_sum
 
-NAME = "lemur-formula"
+NAME = "lemur-formula-60"
+MAX_NODES = 60
+# A formula that read the input's size would have no say on images under LEMUR's 28 pixels.
+FEATURES = [name for name in (*ELEVEN, *TRUE_COUNTS, "epoch") if name != "height"]
 UNSEEN = "Leaving one dataset out"
 PREDICTORS = [FORMULA, FIXED, "Linear", "Ridge", "Random forest", "Boosting", "Shipped: universal"]
 
@@ -72,10 +77,13 @@ def standardised(findings: Findings, rows: Observations) -> Expression:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
+    parser.add_argument("--max-nodes", type=int, default=MAX_NODES)
     args = parser.parse_args()
-    features = [*ELEVEN, *TRUE_COUNTS, "epoch"]
-    rows = gather(read_lemur(args.data), target="accuracy", features=features, group="dataset")
-    findings = kept("universal", lambda: findings_for(by_row(rows), 240))
+    rows = gather(read_lemur(args.data), target="accuracy", features=FEATURES, group="dataset")
+    findings = kept(
+        f"universal-{args.max_nodes}",
+        lambda: findings_for(by_row(rows), 240, max_nodes=args.max_nodes),
+    )
 
     unseen = comparison(findings, UNSEEN)
     table = [[name, *(f"{own[p]:.3f}" for p in PREDICTORS)] for name, own in unseen.parts.items()]
@@ -88,8 +96,9 @@ def main() -> None:
 
     expression = standardised(findings, rows)
     print(f"{len(expression.nodes)} nodes: {expression}\n", *findings.notes, sep="\n")
-    path = Path(catalog.__file__).parent / "surrogates" / "fitted" / f"{NAME}.json"
-    Formula(expression, make_card(findings, rows, expression.inputs)).save(path)
+    if args.max_nodes == MAX_NODES:
+        path = Path(catalog.__file__).parent / "surrogates" / "fitted" / f"{NAME}.json"
+        Formula(expression, make_card(findings, rows, expression.inputs)).save(path)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ from nas_surrogate.symbolic.algebra import Nodes, Sum
 _N_PROBES = 1000
 # A prediction may leave the target's range by this many times its width.
 _MAX_OVERSHOOT = 2.0
+# Few trials come near a corner of the box, so there only an explosion counts.
+_N_CORNERS, _MAX_OVERSHOOT_IN_CORNER = 100, 100.0
 
 Interval: TypeAlias = tuple[float, float]
 Box: TypeAlias = dict[str, Interval]
@@ -66,6 +68,8 @@ class Domain:
             name: rng.permutation(np.r_[x, self.ranges[name] * 10])
             for name, x in self.mixed.items()
         }
+        for name, ends in self.ranges.items():
+            self._probes[name] = np.r_[self._probes[name], rng.choice(ends, _N_CORNERS)]
 
     def has_pole(self, expression: Expression) -> bool:
         """Whether it may be undefined or infinite somewhere in the box."""
@@ -91,7 +95,9 @@ class Domain:
         """Whether it strays far from the target's range, as it does next to a pole."""
         low, high = target.min(), target.max()
         distance = np.abs(expression.evaluate(self._probes) - (low + high) / 2)
-        return not (distance <= (0.5 + _MAX_OVERSHOOT) * (high - low)).all()
+        overshoot = np.full(distance.size, _MAX_OVERSHOOT)
+        overshoot[-_N_CORNERS:] = _MAX_OVERSHOOT_IN_CORNER
+        return not (distance <= (0.5 + overshoot) * (high - low)).all()
 
 
 def find_pole(

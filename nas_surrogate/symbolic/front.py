@@ -122,7 +122,9 @@ class ParetoFront:
             tuned = tune(expression, self._sample)
             self._tuned.update((expression, tuned))
             self.offer(tuned)
-            self.add_terms(terms_of(tuned))
+            # A wild term would displace the tame one that it was tuned from, and then be refused.
+            if not self._domain.is_wild(tuned, self._sample.target):
+                self.add_terms(terms_of(tuned))
 
     def trim(self, n_tried: int) -> None:
         """Try the largest formula without each of its parts, since engines leave idle ones in."""

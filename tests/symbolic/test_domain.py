@@ -7,7 +7,7 @@ import pytest
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.symbolic.domain import bounds, find_pole
+from nas_surrogate.symbolic.domain import Domain, bounds, find_pole
 
 RANGES = {"x": (-1, 2), "y": (0, 1), "wide": (1e-4, 1e6), "flag": (0, 1), "k": (1, 7)}
 LEVELS = {"flag": [0, 1], "k": [7, 1, 3, 5]}
@@ -131,3 +131,14 @@ def test_a_pole_planted_between_the_rows_is_never_missed():
                 expression = parse(outer.format(f"{inner} - {float(value)!r}"))
                 assert find_pole(expression, RANGES, levels=LEVELS), expression
     assert n_planted > 200
+
+
+def test_a_formula_that_explodes_only_where_several_inputs_are_extreme_is_wild():
+    rng = np.random.default_rng(0)
+    columns = {"lr": 10 ** rng.uniform(-3, 0, 5000), "momentum": rng.random(5000)}
+    columns["lr"][0], columns["momentum"][1] = 1e-5, 0.99999
+    domain, target = Domain(columns), np.array([0.0, 1.0])
+    assert domain.is_wild(parse("exp(0.4*(momentum - 0.9994)/lr)"), target)
+    assert not domain.is_wild(parse("exp(0.4*(momentum - 1)/lr)"), target)
+    assert not domain.is_wild(parse("exp(0.4*(momentum - 0.9999)/lr)"), target)  # 37, in a corner.
+    assert not domain.is_wild(parse("0.5"), target)
