@@ -272,7 +272,7 @@ def _lost(search: JudgedSearch, ledger: Ledger) -> Lost:
         distinct.setdefault(key_of(one.trial.params) or one.trial.number, one)
     leading = list(distinct.values())[:_N_LISTED]
     dry_run = _dry_run(search, ledger)
-    among = f"Of the {count(len(cut), 'trial')} stopped or rejected"
+    among = f"Of the trials stopped or rejected, {len(cut):,} in all"
     goal = "won" if len(search.signs) == 1 else "joined the front"
     if not leading:
         summary = [] if dry_run else ["No trial that might have won was cut short."]

@@ -115,7 +115,9 @@ def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False
         if best is not None and len(best):
             axes.plot(*best.T, color=_GREEN, linewidth=2.6, marker="o", markevery=[-1])
         axes.autoscale_view()
-        needed = [] if best is None else best[-1:, 1]
+        # With no result yet, the curves are short, and their starts are most of what there is.
+        starts = [line[0, 1] for own in groups.values() for line in own]
+        needed = [float(np.median(starts))] if best is None else best[-1:, 1]
         n_hidden = _frame(axes, search, np.vstack(ends)[:, 1], needed, usual=0.1)
 
     picture = svg(draw)

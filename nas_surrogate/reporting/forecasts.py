@@ -123,6 +123,7 @@ class Effects:
         bare = (dataclasses.replace(one, features={}) for one in trials if one.state != "running")
         self._model = _model_of(bare, signs, Options(surrogate="none"))
         self._rows = self._model.space.encode(trial.params for trial in self._model.ended)
+        self._misfits = self._model.space.encode(t.params for t in trials if not t.is_feasible)
 
     def on(self, objective: int) -> list[Effect]:
         """Each parameter that was varied, the most important first. None with too few trials."""
@@ -162,10 +163,14 @@ class Effects:
                     n_leading=_MIN_BEST,
                 )
                 changes += searched.changes(np.unique(dimension.at(np.linspace(0.1, 0.9, 9))))
-            if np.all(at_best % 1 == 0):  # No count goes below 1.
-                changes = [
-                    c for c in changes if c.action == "narrow" or (c.side, c.value) != ("below", 1)
-                ]
+            misfits = self._misfits[:, column]
+            is_barred = {
+                # No count goes below 1.
+                "below": (misfits < np.nanmin(values)).any()
+                or (np.all(at_best % 1 == 0) and dimension.low == 1),
+                "above": (misfits > np.nanmax(values)).any(),
+            }
+            changes = [one for one in changes if one.action == "narrow" or not is_barred[one.side]]
             effects.append(_effect(name, dimension, importances[column], at_best, changes))
         return sorted(effects, key=lambda effect: -effect.importance)
 

@@ -148,7 +148,8 @@ class JudgedSearch:
         """What to call an objective that the user may not have named."""
         if objective in ("value", "default"):
             return "score"
-        return re.sub(r"^values_(?=\d+$)", "objective ", objective)
+        # A bare number would run into the figure that follows it in a sentence.
+        return re.sub(r"^values_(\d+)$", r"objective[\1]", objective)
 
     def title(self, objective: str) -> str:
         """The same for a heading."""

@@ -325,3 +325,10 @@ def test_bad_arguments_are_named(tmp_path):
     with pytest.raises(OSError, match="missing"):
         report(new_study(), tmp_path / "missing" / "a.html")
     assert gc.isenabled()
+
+
+@pytest.mark.parametrize("max_params", [90_000, 100_000])
+def test_it_does_not_advise_a_range_that_a_limit_rules_out(read, max_params):
+    limit = ns.SizeConstraint(max_params=max_params)
+    facts, _ = read(sized(unpruned(), range(5, 101, 5), [limit]))
+    assert ("Widen width above 100" in str(facts["next"]["summary"])) == (max_params == 100_000)
