@@ -85,6 +85,8 @@ UNKNOWN_SHARES = {
 }
 # A dataset of LEMUR's, or a recorded search, counts for as much as this many variants.
 _MANY_RUNS_WEIGHT = 3.0
+# LEMUR has the only big models, which the trees would otherwise hardly split off.
+_BIG_MODELS_WEIGHT = 3.0
 _CARD = Card(
     name="baseline-plus-offset",
     target="accuracy",
@@ -178,9 +180,10 @@ def fit_offset(rows: pd.DataFrame) -> tuple[LearningCurve, HistGradientBoostingR
     """The learning curve, and the trees for what it leaves."""
     curve = _fit_curve(rows[rows["is_whole"]])
     left = (rows["actual"] - rows["baseline"]) / rows["span"] - (curve(rows) - 1)
-    weight = rows["weight"] * rows["span"] ** 2
+    is_big = rows["variant"].str.endswith("/lemur")
+    weight = rows["weight"] * rows["span"] ** 2 * np.where(is_big, _BIG_MODELS_WEIGHT, 1)
     directions = [int(term in _RISING) for term in OFFSET_TERMS]
-    model = boosting().set_params(max_iter=100, learning_rate=0.05, monotonic_cst=directions)
+    model = boosting().set_params(max_iter=100, learning_rate=0.1, monotonic_cst=directions)
     return curve, model.fit(rows[OFFSET_TERMS].to_numpy(), left, weight / weight.mean())
 
 

@@ -2,7 +2,8 @@
 
     python -m benchmarks.search.training DATA [--seeds 10] [--store build/training.jsonl]
 
-Seconds are the search's CPU time, with the sampler's and the pruner's own.
+Seconds are the search's CPU time, with the sampler's and the pruner's own. After a plus comes
+another prior: none, a built-in surrogate's name, or dataset for the dataset predictor.
 """
 
 from __future__ import annotations
@@ -21,11 +22,15 @@ from joblib import Parallel, delayed
 
 from benchmarks.output import print_table
 from benchmarks.search.cnn_spaces import SPACES, load_images, train
+from nas_surrogate import dataset_surrogate, describe_dataset
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, gate
 from nas_surrogate.replay.peers import make_peer
 from nas_surrogate.replay.summary import mean
 
-CONTENDERS = ("median", "halving", "hyperband", "gp", "pruner", "sampler")
+CONTENDERS = (
+    *("median", "halving", "hyperband", "gp", "pruner", "sampler"),
+    *("sampler+none", "sampler+lemur-formula-60", "sampler+dataset"),
+)
 DATASETS = ("fashion_mnist", "cifar10")
 _N_TRIALS = 50
 
@@ -51,7 +56,10 @@ def run(data: Path, dataset: str, name: str, seed: int) -> dict[str, Any]:
                 raise optuna.TrialPruned
         return accuracy
 
-    is_ours = name in ("pruner", "sampler")
+    kind, _, prior = name.partition("+")
+    is_ours = kind in ("pruner", "sampler")
+    if prior == "dataset":
+        prior = dataset_surrogate(describe_dataset((images.x_train, images.y_train)))
     samplers = {
         "gp": optuna.samplers.GPSampler(seed=seed),
         "sampler": SurrogateSampler(build, images.shape, seed=seed),
@@ -59,8 +67,8 @@ def run(data: Path, dataset: str, name: str, seed: int) -> dict[str, Any]:
     study = optuna.create_study(
         study_name=f"s{seed}",
         direction="maximize",
-        sampler=samplers.get(name, optuna.samplers.TPESampler(seed=seed)),
-        pruner=SurrogatePruner(max_steps=space.n_epochs)
+        sampler=samplers.get(kind, optuna.samplers.TPESampler(seed=seed)),
+        pruner=SurrogatePruner(prior or None, max_steps=space.n_epochs)
         if is_ours
         else make_peer(name.replace("gp", "median"), space.n_epochs),
     )

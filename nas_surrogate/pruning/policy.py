@@ -31,6 +31,8 @@ Sampling: TypeAlias = Literal["blind", "adaptive", "exhaustive", "ours"]
 # The expected improvement, in scores, that a whole run must promise where new candidates promise
 # the usual amount. The price follows the square root of what they do promise.
 _PRICE = {"safe": 0.035, "fast": 0.048}
+# Our sampler's candidates promise more, which would otherwise price out the close runners-up.
+_PRICE_UNDER_OURS = {**_PRICE, "safe": 0.02}
 _USUAL_PROMISE = 0.04
 # The chance that a trial is still running falls as this power of its length.
 _ATTRITION = 0.4
@@ -222,7 +224,8 @@ class PruningPolicy:
         fresh = posterior.rows_of([*self._recent, *rivals, trial])
         usual = expected_improvement(*process.predict_own(fresh, afresh=True), best).mean()
         promise = expected_improvement(mean, deviation, best)[0]
-        price = _PRICE[options.mode] * math.sqrt(usual / _USUAL_PROMISE)
+        prices = _PRICE_UNDER_OURS if self._sampling == "ours" else _PRICE
+        price = prices[options.mode] * math.sqrt(usual / _USUAL_PROMISE)
         # What going on is expected to cost, as a share of what starting a new trial is.
         cost = (1 - done ** (1 - _ATTRITION)) * (rungs[rung] / rungs[0]) ** _ATTRITION
         if mean[0] >= best or promise >= price * cost:

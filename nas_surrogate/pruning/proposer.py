@@ -235,7 +235,12 @@ class _Acquisition:
             for objective, process in enumerate(self._processes)
         ]
         if len(beliefs) == 1:
-            return expected_improvement(beliefs[0][0], self._optimism * beliefs[0][1], self._best)
+            [(mean, deviation)], kernel = beliefs, self._processes[0].kernel
+            # Augmented expected improvement: where only a run's own luck is in doubt, another run
+            # teaches nothing. Without this, a search repeats its leader and stops looking.
+            luck = math.sqrt(kernel.own_variance + kernel.noise_variance)
+            novelty = np.square(1 - luck / np.maximum(deviation, luck + 1e-6))
+            return novelty * expected_improvement(mean, self._optimism * deviation, self._best)
         means, deviations = np.array(beliefs).transpose(1, 0, 2)[:, :, None]
         leads = self._scalarised(means + deviations * self._noise) - self._best
         return np.asarray(np.logaddexp(0, 20 * leads).mean(axis=0) / 20)

@@ -9,8 +9,8 @@ from tests.manual import run_page
 from tests.studies import add_curves, rising
 
 
-def build_model(trial):
-    return nn.Sequential(nn.Flatten(), nn.Linear(64, trial.suggest_int("units", 1, 1000)))
+def build_model(params):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, params["units"]))
 
 
 def record_runs(names):
@@ -20,16 +20,21 @@ def record_runs(names):
     pd.DataFrame(rows, columns=["run", "epoch", "accuracy"]).to_csv("curves.csv", index=False)
 
 
+def store_study(names):
+    optuna.copy_study(
+        from_study_name=names["study"].study_name,
+        from_storage=names["study"]._storage,
+        to_storage="sqlite:///last_month.db",
+    )
+
+
 def test_the_optuna_page(tmp_path):
     names, output = run_page(
         "docs/optuna.md",
         tmp_path,
         names={"build_model": build_model, "train_one_epoch": lambda model, lr: lr},
-        before={"nas-surrogate replay": record_runs},
-        shorten={
-            "nas-surrogate replay": "nas-surrogate replay --seeds 2",
-            "create_study(": "create_study(sampler=optuna.samplers.TPESampler(seed=0), ",
-        },
+        before={"nas-surrogate replay": record_runs, "last_month.db": store_study},
+        shorten={"nas-surrogate replay": "nas-surrogate replay --seeds 2"},
     )
     assert "within the limit of 50,000" in output
     assert names["study"].best_params["units"] * (64 + 1) <= 50_000
