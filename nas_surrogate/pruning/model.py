@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from bisect import insort
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -183,11 +184,16 @@ class SearchModel:
         ranked, ended = self._ranked, self.ended
         return self._keep("evidence", len(ended), lambda: self._choose(ranked, ended))
 
-    def posterior(self, extra: Sequence[LoggedTrial] = (), objective: int = 0) -> Posterior:
-        """Fit to the ended and the running trials. ``extra`` ones are always included."""
+    def posterior(
+        self, extra: Sequence[LoggedTrial] = (), objective: int = 0, zoom: float = 1.0
+    ) -> Posterior:
+        """Fit to the ended, running and ``extra`` trials. ``zoom`` divides the length scales."""
         running = sorted(self.running.values(), key=lambda one: one.number)[-_N_RUNNING:]
         trials = {one.number: one for one in (*self.evidence, *running, *extra)}
-        return self._fit(list(trials.values()), self._kernel(objective), objective)
+        kernel = self._kernel(objective)
+        if zoom != 1:
+            kernel = dataclasses.replace(kernel, scales=kernel.scales / zoom)
+        return self._fit(list(trials.values()), kernel, objective)
 
     def points(self, rows: Floats, features: FeatureColumns, objective: int = 0) -> Points:
         """The points of candidates that are not trials yet."""

@@ -14,7 +14,7 @@ from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.record import Record
 from nas_surrogate.logs.trial import LoggedTrial
 from nas_surrogate.pruning.gp import expected_improvement
-from nas_surrogate.pruning.model import Posterior, SearchModel
+from nas_surrogate.pruning.model import SearchModel
 from nas_surrogate.pruning.prior import feature_table
 from nas_surrogate.pruning.sizes import SizeRegression
 from nas_surrogate.pruning.space import key_of, without_inactive
@@ -29,6 +29,9 @@ _N_FIRST_BUILDS, _MAX_BUILDS, _MAX_MISFITS_PER_ROUND, _MAX_ROUNDS = 8, 3, 8, 8
 _N_TRIALS_PER_SHAPE = 16
 # Each proposal scales the model's doubt by a random factor, so that some explore more than others.
 _OPTIMISM, _LOG_OPTIMISM_SPREAD = 1.15, 0.5
+# Half of the later ones look closer. A smooth fit alone follows a trend to the edge of a range, and
+# never learns that the peak lies just inside.
+_ZOOM, _N_TRIALS_TO_ZOOM = 4.0, 8
 _N_SAMPLES = 32
 _WORST_SCORE = -2.5
 
@@ -208,7 +211,8 @@ class _Acquisition:
     def __init__(self, model: SearchModel, number: int, rng: np.random.Generator) -> None:
         self._model = model
         n_objectives = len(model.signs)
-        self._posteriors: list[Posterior] = [model.posterior((), k) for k in range(n_objectives)]
+        zoom = _ZOOM if rng.random() < 0.5 and len(model.ended) >= _N_TRIALS_TO_ZOOM else 1.0
+        self._posteriors = [model.posterior((), k, zoom) for k in range(n_objectives)]
         first = self._posteriors[0]
         running = first.rows_of(
             t for t in model.running.values() if t.number != number and t.params

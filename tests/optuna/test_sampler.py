@@ -59,6 +59,13 @@ def test_it_finds_the_peak_with_any_pruner(pruner):
     assert study.best_value > 0.895  # Thirty random trials come to about 0.89.
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_it_does_not_stay_at_the_edge_beside_a_peak(seed):
+    study = new_study(pruner=optuna.pruners.MedianPruner(), seed=seed)
+    study.optimize(bowl, n_trials=30)
+    assert study.best_params["y"] == pytest.approx(0.2, abs=0.07)
+
+
 def test_it_minimises_an_objective_without_reports():
     study = new_study(direction="minimize")
     study.optimize(lambda trial: -quality(trial), n_trials=30)
