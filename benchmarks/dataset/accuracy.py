@@ -97,7 +97,7 @@ def score(fitted: Fitted, dataset: pd.Series, rows: pd.DataFrame) -> dict[str, f
         "probe_mse": (dataset["probe_accuracy"] - dataset["actual"]) ** 2,
         "baseline_coverage": np.nan if np.isnan(miss) else float(miss <= estimate.half_width),
         "baseline_half_width": estimate.half_width,
-        "unfamiliar": float(bool(estimate.doubts)),
+        "unfamiliar": float(bool(estimate.outliers)),
         **{key: x for n in _TRIALS for key, x in after_trials(surrogate, rows, n).items()},
     }
 

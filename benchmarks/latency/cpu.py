@@ -67,7 +67,7 @@ def score(profile: DeviceProfile, train: Rows, test: Rows, tolerance: float) -> 
         "Profile": within(predict(profile, test), test, tolerance),
         "median error": float(np.median(np.abs(predict(profile, test) / measured(test) - 1))),
         "90% interval holds": float(np.mean((low <= measured(test)) & (measured(test) <= high))),
-        "out of range": float(np.mean([bool(estimate.doubt) for estimate in estimates])),
+        "out of range": float(np.mean([bool(one.unreliable_reason) for one in estimates])),
         "from wrong defaults": float(np.mean([within(ms, test, tolerance) for ms in wrong])),
         **{name: within(ms, test, tolerance) for name, ms in baselines.items()},
     }

@@ -21,27 +21,27 @@ HAS_TRIAL_CONSTRAINTS = hasattr(Trial, "set_constraint")
 _PREFIX = "constraints:ns_"
 
 
-def _private(lost: str, fallback: _T) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
-    def decorate(function: Callable[_P, _T]) -> Callable[_P, _T]:
+def _private(lost: str) -> Callable[[Callable[_P, _T]], Callable[_P, _T | None]]:
+    def decorate(function: Callable[_P, _T]) -> Callable[_P, _T | None]:
         @functools.cache
         def warn() -> None:
             message = f"With this release of Optuna, nas-surrogate cannot {lost}. Upgrade it."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
         @functools.wraps(function)
-        def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
             try:
                 return function(*args, **kwargs)
             except AttributeError:
                 warn()
-                return fallback
+                return None
 
         return guarded
 
     return decorate
 
 
-@_private("save the reasons for its decisions", None)
+@_private("save the reasons for its decisions")
 def set_user_attr(study: Study, trial: FrozenTrial, key: str, value: str) -> None:
     """Save an attribute from a pruner or a sampler, which are handed only a copy of the trial."""
     study._storage.set_trial_user_attr(trial._trial_id, key, value)
@@ -49,7 +49,7 @@ def set_user_attr(study: Study, trial: FrozenTrial, key: str, value: str) -> Non
     trial.user_attrs[key] = value
 
 
-@_private("tell the sampler which trials break a limit", None)
+@_private("tell the sampler which trials break a limit")
 def set_constraints(study: Study, trial: FrozenTrial, violations: Mapping[str, float]) -> None:
     """Store a trial's violations of our limits. Optuna 4 asks for them by ``constraints_func``.
 
@@ -62,7 +62,7 @@ def set_constraints(study: Study, trial: FrozenTrial, violations: Mapping[str, f
                 study._storage.set_trial_system_attr(trial._trial_id, _PREFIX + name, value)
 
 
-@_private("keep a trial that breaks a limit from being the best", None)
+@_private("keep a trial that breaks a limit from being the best")
 def set_constraint_list(study: Study, trial: FrozenTrial, violations: Mapping[str, float]) -> None:
     """Under Optuna 4, do what its samplers do with the result of ``constraints_func``."""
     if not HAS_TRIAL_CONSTRAINTS:
@@ -74,7 +74,7 @@ def constraint_names(trial: FrozenTrial) -> list[str]:
     return [key.removeprefix(_PREFIX) for key in trial.system_attrs if key.startswith(_PREFIX)]
 
 
-@_private("see that a trial was enqueued or retried", None)
+@_private("see that a trial was enqueued or retried")
 def stored_copy(trial: Trial) -> FrozenTrial | None:
     """A live trial as its storage has it."""
     return trial.study._storage.get_trial(trial._trial_id)

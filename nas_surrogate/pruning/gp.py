@@ -195,7 +195,7 @@ class GaussianProcess:
     def believing(self, rows: Indices) -> Self:
         """The process if these trials ended as expected, to send the next proposal elsewhere."""
         final = (rows, np.full(len(rows), len(self._ages) - 1), self.predict_own(rows)[0])
-        seen = Observations(*map(np.concatenate, zip(self._seen, final, strict=True)))
+        seen = Observations._make(map(np.concatenate, zip(self._seen, final, strict=True)))
         return type(self)(self.kernel, self.points, self._ages, seen)
 
     def adapted_kernel(self) -> Kernel:

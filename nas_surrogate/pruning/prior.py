@@ -137,7 +137,7 @@ class Prior:
     def weights(self, process: GaussianProcess) -> dict[str, float]:
         """The weight that a search has learned for each part, by name. Full belief is 1."""
         weights = {
-            source.name: weight
+            source.name: float(weight)
             for source, weight, share in zip(
                 self._sources, process.source_weights, self.kernel.shares, strict=False
             )
@@ -169,7 +169,7 @@ class Prior:
         return (*shares.tolist(), *[1 - shares.sum()] * bool(self._rest))
 
     def _usual_kernel(self) -> Kernel:
-        usual = dict(self._usual)
+        usual: dict[str, Any] = dict(self._usual)
         dimensions = self.space.dimensions.values()
         breadth = max(len(dimensions), 1) ** usual.pop("scale_growth")
         # Among very many categories, few trials share one, so it can explain little.

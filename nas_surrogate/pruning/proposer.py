@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from optuna.distributions import BaseDistribution
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.record import Record
 from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.pruning.gp import expected_improvement
+from nas_surrogate.pruning.gp import GaussianProcess, Points, expected_improvement
 from nas_surrogate.pruning.model import SearchModel
 from nas_surrogate.pruning.prior import feature_table
 from nas_surrogate.pruning.sizes import SizeRegression
@@ -230,21 +231,16 @@ class _Acquisition:
         counts = ~np.isnan(first.values[:, -1])
         counts[running] = True
         if not counts.any():
-            counts = ~np.isnan(first.values).all(axis=1)
+            counts[:] = ~np.isnan(first.values).all(axis=1)
         self._best = float(self._standing[counts].max(initial=0.0))
 
     def __call__(self, rows: Floats, features: Mapping[str, Floats]) -> Floats:
-        beliefs = [
-            process.predict(self._model.points(rows, features, objective))
-            for objective, process in enumerate(self._processes)
-        ]
+        points = [self._model.points(rows, features, k) for k in range(len(self._processes))]
+        beliefs = [one.predict(own) for one, own in zip(self._processes, points, strict=True)]
         if len(beliefs) == 1:
-            [(mean, deviation)], kernel = beliefs, self._processes[0].kernel
-            # Augmented expected improvement: where only a run's own luck is in doubt, another run
-            # teaches nothing. Without this, a search repeats its leader and stops looking.
-            luck = math.sqrt(kernel.own_variance + kernel.noise_variance)
-            novelty = np.square(1 - luck / np.maximum(deviation, luck + 1e-6))
-            return novelty * expected_improvement(mean, self._optimism * deviation, self._best)
+            [(mean, deviation)] = beliefs
+            gain = expected_improvement(mean, self._optimism * deviation, self._best)
+            return gain * self._novelty(points[0])
         means, deviations = np.array(beliefs).transpose(1, 0, 2)[:, :, None]
         leads = self._scalarised(means + deviations * self._noise) - self._best
         return np.asarray(np.logaddexp(0, 20 * leads).mean(axis=0) / 20)
@@ -254,6 +250,22 @@ class _Acquisition:
         trials = self._posteriors[0].trials
         ranked = (trials[row] for row in np.argsort(-self._standing))
         return [trial.params for trial in ranked if trial.curve or trial.results][:count]
+
+    @functools.cached_property
+    def _as_if_all_finished(self) -> GaussianProcess:
+        values, process = self._posteriors[0].values, self._posteriors[0].process
+        unfinished = np.flatnonzero(np.isnan(values[:, -1]) & ~np.isnan(values).all(axis=1))
+        return process.believing(unfinished) if len(unfinished) else self._processes[0]
+
+    def _novelty(self, points: Points) -> Floats:
+        """The factor of augmented expected improvement, from 0 to 1.
+
+        Where only a run's own luck is in doubt, another run teaches nothing, and beside a stopped
+        trial it would be stopped too. Without this, a search repeats its leaders.
+        """
+        process = self._as_if_all_finished
+        luck = math.sqrt(process.kernel.own_variance + process.kernel.noise_variance)
+        return np.square(1 - luck / np.maximum(process.predict(points)[1], luck + 1e-6))
 
     def _scalarised(self, scores: Floats) -> Floats:
         if len(scores) == 1:

@@ -223,7 +223,7 @@ def without_inactive(rows: Floats, seen: Floats, is_category: Sequence[bool]) ->
                 continue
             if best is None or n_values < best[0]:
                 best = n_values, np.isin(rows[:, parent], list(without))
-                if not is_category[parent] and max(without) < min(with_it):
+                if not is_category[int(parent)] and max(without) < min(with_it):
                     best = n_values, rows[:, parent] <= max(without)
         if best is not None:
             result[best[1], column] = math.nan

@@ -102,7 +102,7 @@ class Timeline:
     @property
     def rungs(self) -> tuple[int, ...]:
         """The times at which curves are read."""
-        return rungs_of(self.n_steps or self._longest or 1)
+        return rungs_of(self.n_steps or self._longest + 1)
 
     @property
     def has_seen_a_run_out(self) -> bool:

@@ -61,7 +61,8 @@ def trade_off_chart(search: JudgedSearch, trade_off: TradeOff) -> Chart | None:
             axes.xaxis.set_major_locator(MaxNLocator(5))
             axes.xaxis.set_major_formatter(lambda value, _: quantity(value))
         for kind, colour in legend.items():
-            _dots(axes, *np.array(groups[kind]).T, colour, is_faint=colour == GREY)
+            x, y = np.array(groups[kind]).T
+            _dots(axes, x, y, colour, is_faint=colour == GREY)
         if untrained:
             marks = axes.plot(untrained, [0.02] * len(untrained), "|", color=GREY, alpha=0.6)[0]
             marks.set(transform=axes.get_xaxis_transform(), rasterized=len(untrained) > 200)
@@ -111,7 +112,7 @@ def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False
             style = {"color": colours[fate], "alpha": alpha, "rasterized": is_large}
             axes.add_collection(LineCollection(own, linewidths=1, **style))  # type: ignore[arg-type]
             ends.append(np.array([line[-1] for line in own]))
-            _dots(axes, *ends[-1].T, colours[fate], is_faint=True)
+            _dots(axes, ends[-1][:, 0], ends[-1][:, 1], colours[fate], is_faint=True)
         if best is not None and len(best):
             axes.plot(*best.T, color=_GREEN, linewidth=2.6, marker="o", markevery=[-1])
         axes.autoscale_view()

@@ -136,7 +136,7 @@ class JudgedSearch:
         self.ranked = standings(self.log, constraints, list(self.signs).index(self.main))
         self._standings = {one.trial.number: one for one in self.ranked}
         given = (one.found.limits for one in self.ranked if constraints and one.found.findings)
-        self.limits = next(given, None) or _recorded_limits(trials)
+        self.limits = next(given, {}) or _recorded_limits(trials)
         self.trials = [self._judged(trial) for trial in trials]
         by_number = {trial.number: trial for trial in self.trials}
         self.leaders = [by_number[one.trial.number] for one in self.ranked if one.meets]
@@ -269,7 +269,7 @@ def _recorded_figures(
             yield key, (value, "measured" if is_measured else source)
     if LATENCY in trial.features and not record.limits:
         # The first release said only in its reason how it came by a latency.
-        is_measured = re.search(r"[:;] measured \d", trial.decision)
+        is_measured = bool(re.search(r"[:;] measured \d", trial.decision))
         source = "measured" if is_measured else "predicted" if record.gate else "logged"
         yield LATENCY, (trial.features[LATENCY], source)
     for name, value in trial.attrs.items():

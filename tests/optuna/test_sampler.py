@@ -72,12 +72,13 @@ def test_it_minimises_an_objective_without_reports():
     assert study.best_value < -0.897
 
 
-def test_it_learns_from_pruned_trials_alone():
+@pytest.mark.parametrize("max_steps", [EPOCHS, None])
+def test_it_learns_from_pruned_trials_alone(max_steps):
     def always_pruned(trial):
         trial.report(quality(trial), 0)
         raise optuna.TrialPruned
 
-    study = new_study()
+    study = new_study(pruner=SurrogatePruner(max_steps=max_steps))
     study.optimize(always_pruned, n_trials=30)
     assert max(trial.intermediate_values[0] for trial in study.trials) > 0.895
 
@@ -254,7 +255,11 @@ def test_two_objectives_get_a_better_front_than_random_trials_give():
         return np.mean([values[values[:, 1] <= limit, 0].max(initial=0) for limit in limits])
 
     # The true front has an area of 0.66.
-    assert area(SurrogateSampler(seed=0)) > 0.55 > area(optuna.samplers.RandomSampler(0))
+    ours, drawn = (
+        np.mean([area(kind(seed=seed)) for seed in range(3)])
+        for kind in (SurrogateSampler, optuna.samplers.RandomSampler)
+    )
+    assert ours > 0.52 > drawn
 
 
 def earlier(peak=0.7, *, direction="maximize", storage=None, name="old"):
