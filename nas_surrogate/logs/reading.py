@@ -32,6 +32,7 @@ from nas_surrogate.logs.storage import (
 )
 from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.names import direction_of, listing
+from nas_surrogate.tables.columns import stray_word
 from nas_surrogate.tables.reading import read_table_with_notes
 
 _STUDY_OPTION = "--study (study= in Python)"
@@ -162,3 +163,17 @@ def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
     if len(set(lengths.values())) > 1:
         raise ValueError(f"Columns must be scalars or equally long, but the lengths are {lengths}.")
     return pd.DataFrame(cells)
+
+
+def cautions(log: TrialLog) -> list[str]:
+    """The log's warnings, and one for each parameter of a table that a stray word has made text."""
+    params = pd.DataFrame([trial.params for trial in log.trials if not trial.distributions])
+    strays = ((name, stray_word(params[name])) for name in params)
+    return [
+        *log.warnings,
+        *(
+            f"{name} has {word!r} among its numbers, so it is text."
+            for name, word in strays
+            if word
+        ),
+    ]

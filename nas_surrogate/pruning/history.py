@@ -25,9 +25,12 @@ def read_history(history: Any) -> Sequence[TrialLog]:
     if history is None or (isinstance(history, list | tuple) and not history):
         return ()
     if not (isinstance(history, dict) and _STORED in history):
-        from nas_surrogate.logs.reading import read_logs  # It imports pandas, which is slow.
+        from nas_surrogate.logs.reading import cautions, read_logs  # It imports pandas: slow.
 
-        history = stored_history(read_logs(history))
+        history = stored_history(logs := read_logs(history))
+        for log in logs:
+            for caution in cautions(log):
+                _logger.warning("In the history %r: %s", log.name, caution)
         if not history:
             _logger.warning("history holds no trial that trained, so the search starts without it.")
             return ()

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from nas_surrogate._internal.page import duration, quantity
 from nas_surrogate.limits.standings import why_none
 from nas_surrogate.logs.nni_metrics import DEFAULT
+from nas_surrogate.logs.reading import cautions
 from nas_surrogate.logs.trial import LoggedTrial
 from nas_surrogate.names import Direction, listing
 from nas_surrogate.pruning.space import key_of
@@ -131,7 +132,7 @@ def answer(search: JudgedSearch) -> Answers:
     """Work everything out."""
     log, ledger = search.log, Ledger(search.log.trials)
     lost = _lost(search, ledger)
-    notes = [*log.warnings, *log.notes]
+    notes = [*cautions(log), *log.notes]
     if not log.is_direction_recorded:
         ways = (f"{name} is to be {way}d" for name, way in log.objectives.items())
         notes.append(f"The log records no direction. Going by the name, {' and '.join(ways)}.")

@@ -296,6 +296,14 @@ def test_history_starts_a_search_near_the_peak_and_is_not_changed(kind, tmp_path
     assert path.read_bytes() == before
 
 
+def test_a_stray_word_in_a_table_of_history_is_named(tmp_path, caplog):
+    rows = [f"{x},0.{n + 1}" for n, x in enumerate(["#DIV/0!", 0.5, 0.2, 0.7, 0.4])]
+    (tmp_path / "old.csv").write_text("\n".join(["x,accuracy", *rows]))
+    SurrogateSampler(history=tmp_path / "old.csv")
+    [message] = messages(caplog)
+    assert "x has '#DIV/0!' among its numbers" in message
+
+
 def test_the_reasons_say_which_earlier_search_is_trusted():
     study = new_study(history=[earlier(0.0, name="far"), earlier(0.7, name="near")])
     study.optimize(bowl, n_trials=25)
