@@ -168,12 +168,6 @@ def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
 def cautions(log: TrialLog) -> list[str]:
     """The log's warnings, and one for each parameter of a table that a stray word has made text."""
     params = pd.DataFrame([trial.params for trial in log.trials if not trial.distributions])
-    strays = ((name, stray_word(params[name])) for name in params)
-    return [
-        *log.warnings,
-        *(
-            f"{name} has {word!r} among its numbers, so it is text."
-            for name, word in strays
-            if word
-        ),
-    ]
+    strays = [(name, word) for name in params if (word := stray_word(params[name]))]
+    text = "{} has {!r} among its numbers, so it is text."
+    return [*log.warnings, *(text.format(*stray) for stray in strays)]

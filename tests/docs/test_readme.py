@@ -1,16 +1,17 @@
-import optuna
-from torch import nn
-
 from tests.manual import run_page
+from tests.studies import EPOCHS, follow, rising
+
+
+def objective(trial):
+    return follow(trial, rising(trial.suggest_float("x", 0, 1)))
 
 
 def test_the_readme(tmp_path):
-    trial = optuna.create_study().ask()
-    model = nn.Conv2d(3, 4, 3)
-    run_page(
+    names, _ = run_page(
         "README.md",
         tmp_path,
-        names={"optuna": optuna, "trial": trial, "model": model, "epochs": 10},
+        names={"objective": objective, "epochs": EPOCHS},
         shorten={"nas-surrogate demo": "nas-surrogate demo --trials 5 --epochs 1"},
     )
-    assert trial.user_attrs["ns_decision"].startswith("passed")
+    assert names["study"].best_params["x"] > 0.9
+    assert "were saved" in (tmp_path / "search.html").read_text(encoding="utf-8")

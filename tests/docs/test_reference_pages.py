@@ -65,7 +65,7 @@ def test_pages_whose_commands_can_only_be_checked(tmp_path):
     "command",
     [
         "python -m benchmarks.absent",
-        "python -m benchmarks.search.replay DATA --absent",
+        "python -m benchmarks.search.arena DATA --absent",
         'pip install ".[absent]"',
         "make absent",
         "nas-surrogate inspect --absent",

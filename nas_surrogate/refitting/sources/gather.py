@@ -186,7 +186,7 @@ def _searches(
     searches, n_values = {}, 0
     for log, part in reversed(list(zip(logs, parts, strict=True))):
         target = part.target.column
-        if target != next(iter(log.objectives)) or len(part.values) > _MAX_ROWS_OF_A_SEARCH:
+        if target != next(iter(log.objectives), None) or len(part.values) > _MAX_ROWS_OF_A_SEARCH:
             continue
         model = model_of(dataclasses.replace(log, objectives={target: direction}), 1, Options())
         trials = for_surrogate(model.evidence)
