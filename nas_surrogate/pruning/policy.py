@@ -31,8 +31,9 @@ Sampling: TypeAlias = Literal["blind", "adaptive", "exhaustive", "ours"]
 # The expected improvement, in scores, that a whole run must promise where new candidates promise
 # the usual amount. The price follows the square root of what they do promise.
 _PRICE = {"safe": 0.035, "fast": 0.048}
-# Our sampler's candidates promise more, which would otherwise price out the close runners-up.
-_PRICE_UNDER_OURS = {**_PRICE, "safe": 0.02}
+# Our sampler's candidates promise more, which would price out the close runners-up. Blind draws
+# promise less, but the gate sifts them at no cost.
+_PRICE_UNDER = {("safe", "ours"): 0.02, ("fast", "blind"): 0.15}
 _USUAL_PROMISE = 0.04
 # The chance that a trial is still running falls as this power of its length.
 _ATTRITION = 0.4
@@ -224,8 +225,8 @@ class PruningPolicy:
         fresh = posterior.rows_of([*self._recent, *rivals, trial])
         usual = expected_improvement(*process.predict_own(fresh, afresh=True), best).mean()
         promise = expected_improvement(mean, deviation, best)[0]
-        prices = _PRICE_UNDER_OURS if self._sampling == "ours" else _PRICE
-        price = prices[options.mode] * math.sqrt(usual / _USUAL_PROMISE)
+        price = _PRICE_UNDER.get((options.mode, self._sampling), _PRICE[options.mode])
+        price *= math.sqrt(usual / _USUAL_PROMISE)
         # What going on is expected to cost, as a share of what starting a new trial is.
         cost = (1 - done ** (1 - _ATTRITION)) * (rungs[rung] / rungs[0]) ** _ATTRITION
         if mean[0] >= best or promise >= price * cost:
@@ -241,7 +242,7 @@ class PruningPolicy:
         may_be_last = bool(trial.record.violations) and self._sampling != "ours"
         is_early = trial.number < self._options.deadline
         # The first candidate is then the likeliest winner, and too good for a yardstick.
-        is_guided = any(one.leaders and one.share > 0.5 for one in self.model.sources)
+        is_guided = any(one.leaders and one.share > 0.5 for one in self.model.prior.believed)
         return self._options.mode == "fast" and is_early and not may_be_last and not is_guided
 
     def _alive(self, trial: LoggedTrial) -> list[LoggedTrial]:

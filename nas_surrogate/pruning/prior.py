@@ -27,6 +27,9 @@ _SIZE = TERMS.index("size")
 _SOURCE_WEIGHT = 0.7
 # The chance that none of the user's sources applies, and the default prior is the one to believe.
 _DEFAULT_CHANCE = 0.15
+# An earlier search whose scores correlate less than this with the default prior's has to earn its
+# weight. It is more often of the wrong direction, or of another problem, than a discovery.
+_CONTRARY = -0.3
 
 
 def feature_table(records: Sequence[Mapping[str, float]]) -> dict[str, Floats]:
@@ -72,6 +75,9 @@ class Prior:
         space: The search space.
         models: The features of some of its models, which set the terms' scales.
         n_steps: The length of a full run.
+
+    Attributes:
+        believed: The sources, less any earlier search that runs against the default prior.
     """
 
     def __init__(
@@ -102,7 +108,14 @@ class Prior:
         self._weights = weights / math.sqrt(np.square(spread * weights[:, 0]).sum() + 0.5)
         self._is_used = (spread > 1e-9) & (share is not None)
         self._size_range = 4 * spread[_SIZE] if spread[_SIZE] > 1e-9 else math.inf
-        self._moments = [_moments(source.scores(self, rows, features)) for source in sources]
+        scores = [source.scores(self, rows, features) for source in sources]
+        self._moments = [_moments(one) for one in scores]
+        usual = np.nan_to_num(terms - self._centre) @ self._weights[:, 0]
+        self.believed = [
+            source
+            for source, own in zip(sources, scores, strict=True)
+            if not (share and source.leaders and _correlation(own[:, 0], usual) < _CONTRARY)
+        ]
         self._rest = 1 - share if share else 0.0
         self.kernel = dataclasses.replace(self._usual_kernel(), shares=self._shares())
 
@@ -162,7 +175,9 @@ class Prior:
 
     def _shares(self) -> tuple[float, ...]:
         """A source that scores all candidates alike leaves its share to the others."""
-        given = np.array([source.share for source in self._sources])
+        given = np.array(
+            [one.share * (1 if one in self.believed else _DEFAULT_CHANCE) for one in self._sources]
+        )
         shares = given * [spread[0] > 1e-9 * abs(centre[0]) for centre, spread in self._moments]
         if shares.any():
             shares *= min(given.sum(), 1 - _DEFAULT_CHANCE) / shares.sum()
@@ -178,6 +193,12 @@ class Prior:
         scales[self.hyperparameters.lr_columns[:1]] = usual.pop("lr_scale")
         del usual["prior_doubt"], usual["term_doubt"]
         return Kernel(scales=scales, is_category=np.append(self.space.is_category, False), **usual)
+
+
+def _correlation(a: Floats, b: Floats) -> float:
+    """Pearson's, or 0 if either is constant."""
+    a, b = a - a.mean(), b - b.mean()
+    return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-9))
 
 
 def _moments(values: Floats) -> tuple[Floats, Floats]:

@@ -187,7 +187,9 @@ class Proposer:
         """Uniform draws, and neighbours of the leading trials of this and earlier searches."""
         model, space = self._model, self._model.space
         n_trials = len(model.ended) + 1
-        recommended = [params for source in model.sources for params in source.leaders]
+        # The first trial shows its parameters one by one, too few to judge a source by.
+        sources = model.prior.believed if model.ended else model.sources
+        recommended = [params for source in sources for params in source.leaders]
         if recommended and n_trials <= _N_RECOMMENDED:
             return space.allowed(space.encode(recommended), rng)
         # At first the choice is among few, since the prior's very best is always the same corner.

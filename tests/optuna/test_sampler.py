@@ -296,6 +296,19 @@ def test_history_starts_a_search_near_the_peak_and_is_not_changed(kind, tmp_path
     assert path.read_bytes() == before
 
 
+@pytest.mark.parametrize(("direction", "is_followed"), [("maximize", True), ("minimize", False)])
+def test_history_that_runs_against_the_default_prior_is_not_followed(direction, is_followed):
+    def objective(trial):
+        return follow(trial, rising(trial.suggest_int("width", 8, 512, log=True) ** 0.1 / 2))
+
+    old = optuna.create_study(direction=direction, sampler=optuna.samplers.RandomSampler(0))
+    old.optimize(objective, n_trials=20)
+    study = new_study(pruner=SurrogatePruner(max_steps=EPOCHS, mode="fast"), history=old)
+    study.optimize(objective, n_trials=3)
+    assert (study.trials[0].state.name == "COMPLETE") == is_followed
+    assert study.trials[1].params["width"] > 128
+
+
 def test_a_stray_word_in_a_table_of_history_is_named(tmp_path, caplog):
     rows = [f"{x},0.{n + 1}" for n, x in enumerate(["#DIV/0!", 0.5, 0.2, 0.7, 0.4])]
     (tmp_path / "old.csv").write_text("\n".join(["x,accuracy", *rows]))
