@@ -35,6 +35,9 @@ _PRICE = {"safe": 0.035, "fast": 0.048}
 # promise less, but the gate sifts them at no cost.
 _PRICE_UNDER = {("safe", "ours"): 0.02, ("fast", "blind"): 0.15}
 _USUAL_PROMISE = 0.04
+# Brief looks never show that slow starters end well. So in fast mode the price halves once this
+# many full runs' worth of training has found nothing better, and falls on to a share of itself.
+_PATIENCE, _LEAST_PRICE_SHARE = 2, 0.25
 # The chance that a trial is still running falls as this power of its length.
 _ATTRITION = 0.4
 # The share of recent candidates' promise that a candidate needs to pass the gate.
@@ -80,6 +83,7 @@ class PruningPolicy:
         self._n_trials = self._n_gated = self._n_rejected = 0
         self._n_early_ended = 0
         self._last_trained = -1
+        self._n_reports_in_vain = 0.0
         # For each running trial: its number of reports, and the search's size when that was new.
         self._last_heard: dict[int, tuple[int, int]] = {}
         self._kept_at: dict[int, int] = {}
@@ -107,6 +111,9 @@ class PruningPolicy:
             self._tried |= _choices(trial)
         if trial.curve:
             self._last_trained = max(self._last_trained, number)
+            self._n_reports_in_vain += self.model.timeline.progress(trial)
+        if self.model.best is trial:
+            self._n_reports_in_vain = 0.0
         if trial.is_feasible and trial.state != "failed":
             self._recent.append(trial)
 
@@ -225,8 +232,7 @@ class PruningPolicy:
         fresh = posterior.rows_of([*self._recent, *rivals, trial])
         usual = expected_improvement(*process.predict_own(fresh, afresh=True), best).mean()
         promise = expected_improvement(mean, deviation, best)[0]
-        price = _PRICE_UNDER.get((options.mode, self._sampling), _PRICE[options.mode])
-        price *= math.sqrt(usual / _USUAL_PROMISE)
+        price = self._price() * math.sqrt(usual / _USUAL_PROMISE)
         # What going on is expected to cost, as a share of what starting a new trial is.
         cost = (1 - done ** (1 - _ATTRITION)) * (rungs[rung] / rungs[0]) ** _ATTRITION
         if mean[0] >= best or promise >= price * cost:
@@ -235,6 +241,14 @@ class PruningPolicy:
         if any(source.is_chosen for source in model.sources):
             reason += f" ({self._evidence(posterior)})"
         return Verdict("stopped", reason, posterior.forecast(mean[0], deviation[0], model.signs[0]))
+
+    def _price(self) -> float:
+        mode = self._options.mode
+        price = _PRICE_UNDER.get((mode, self._sampling), _PRICE[mode])
+        if mode == "safe" or self._sampling == "blind":
+            return price
+        n_runs = self._n_reports_in_vain / self.model.timeline.rungs[-1]
+        return price * max(1 / (1 + (n_runs / _PATIENCE) ** 2), _LEAST_PRICE_SHARE)
 
     def _is_opening(self, trial: LoggedTrial) -> bool:
         """Whether a few trials are still to be sampled briefly, before the first full run."""

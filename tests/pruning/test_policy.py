@@ -75,6 +75,20 @@ def test_fast_mode_trains_less_than_safe_mode():
     assert 60 < cost("fast") < 0.9 * cost("safe") < 60 * 20 / 2
 
 
+def test_fast_mode_looks_longer_while_nothing_better_is_found(monkeypatch):
+    def lengths():
+        search, rng = Search(mode="fast", sampling="adaptive", max_steps=20), random.Random(0)
+        search.run(rising(0.9, 20), record=Record(gate="forced"))
+        curves = [rising(rng.uniform(0.5, 0.89), 20, rng.uniform(1, 4)) for _ in range(60)]
+        return [search.run(curve, rng.random()) for curve in curves]
+
+    patient = lengths()
+    monkeypatch.setattr("nas_surrogate.pruning.policy._PATIENCE", math.inf)
+    hasty = lengths()
+    assert patient[0] == hasty[0]
+    assert 1.2 * sum(hasty[30:]) < sum(patient[30:]) < 30 * 20 / 2
+
+
 @pytest.mark.parametrize(
     ("mode", "deadline", "first"),
     [("safe", None, 0), ("fast", None, 4), ("fast", 1, 0), ("fast", 9, 8)],
