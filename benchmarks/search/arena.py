@@ -4,9 +4,9 @@
         [--tasks tuning | limited | warm | misleading | ten | NAME ...] [--store FILE]
 
 A contender is a peer (median, halving, hyperband, gp), or pruner-MODE or sampler-MODE. After a
-plus comes what to leave out of ours: +no-prior or +no-models. With +refit the history comes as a
-refitted surrogate. Results are kept in the store, so an interrupted run goes on. Remove ours from
-it when the code changes.
+plus comes what to leave out of ours: +no-prior, +no-models, or +median in place of our pruner. With
++refit the history comes as a refitted surrogate. Results are kept in the store, so an interrupted
+run goes on. Remove ours from it when the code changes.
 """
 
 from __future__ import annotations
@@ -16,10 +16,8 @@ import itertools
 import json
 import logging
 import re
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +28,8 @@ from optuna.samplers import GPSampler, TPESampler
 from optuna.trial import TrialState
 
 from benchmarks.search import tasks
-from nas_surrogate import SizeConstraint, load, refit
+from benchmarks.search.histories import history_of, refitted
+from nas_surrogate import SizeConstraint
 from nas_surrogate.logs.record import DECISION_KEY, Record
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler
 from nas_surrogate.replay.arena import N_TRIALS, WOULD_END_AT, Task, run_search, speed_up
@@ -58,8 +57,6 @@ GROUPS = {
     "ten": ["&".join([f"{target}<{source}", *[f"{source}~0"] * 9]) for target, source in _PAIRS],
     "tuning-warm": [f"{name}<{name}~0.8" for name in tasks.TUNING],
 }
-_N_EARLIER_TRIALS = 60
-_N_IN_STOCK = 18
 _STATED = re.compile(
     r"^stopped.* (?P<word>under|about) an? (?P<percent>\d+)% chance of ending \w+ (?P<goal>\S+\d)"
 )
@@ -90,38 +87,13 @@ def contend(
         )
         limits = [SizeConstraint(max_params=max_params)] if max_params else []
         sampler = SurrogateSampler(*models, constraints=limits, seed=seed)
+    if variant == "median":
+        return {"sampler": sampler, "pruner": make_peer(variant, task.pool.n_steps)}
     prior = "none" if variant == "no-prior" else None
     if variant == "refit":
         prior, history = refitted(history), None
     pruner = SurrogatePruner(prior, max_steps=task.pool.n_steps, mode=mode, history=history)
     return {"sampler": sampler, "pruner": pruner}
-
-
-@cache
-def earlier_study(data: Path, source: str, seed: int) -> optuna.Study:
-    name, _, correlation = source.lstrip("-").partition("~")
-    task = tasks.load(data, name)
-    if correlation:
-        task = tasks.Relative(task, float(correlation), seed)
-    direction = "maximize" if (task.pool.sign > 0) != source.startswith("-") else "minimize"
-    study = optuna.create_study(direction=direction, sampler=TPESampler(seed=1000 + seed))
-    task.begin(1000 + seed)
-    run_search(task, study, n_trials=_N_EARLIER_TRIALS, budget=0)
-    return study
-
-
-def history_of(data: Path, sources: str, seed: int) -> list[optuna.Study]:
-    """After the first, the studies are drawn from a small stock, since each takes a search."""
-    stock = np.random.default_rng(seed).permutation(_N_IN_STOCK) + 100
-    seeds = [seed, *stock.tolist()]
-    return [earlier_study(data, one, s) for one, s in zip(sources.split("&"), seeds, strict=False)]
-
-
-def refitted(history: Sequence[optuna.Study]) -> Any:
-    """What a short refit saves, as read back from its file."""
-    with tempfile.TemporaryDirectory() as folder:
-        refit(history, time_budget=1, n_jobs=1).surrogate.save(path := Path(folder, "f.json"))
-        return load(path)
 
 
 def play(data: Path, job: Job) -> dict[str, Any]:
