@@ -38,6 +38,11 @@ class Classifier(pl.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=0.9)
 
+    def teardown(self, stage: str) -> None:
+        # Gloo's threads can abort a rank that exits with its process group open.
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+
 
 def objective(trial: optuna.Trial, n_devices: int) -> float:
     model = Classifier(
