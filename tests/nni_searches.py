@@ -68,14 +68,18 @@ def follow(assessor, job, metrics):
     return len(metrics)
 
 
-def run_trials(tuner, ids, score, assessor=None, **kwargs):
+def run_trials(tuner, ids, score, assessor=None, database=None, **kwargs):
     """Run a trial for each id, one after another, and return their parameters."""
     trials = []
     for number in ids:
         [parameters] = tuner.generate_multiple_parameters([number], **kwargs)
         trials.append(parameters)
         curve = rising(score(parameters))
-        is_whole = assessor is None or follow(assessor, f"job{number}", curve) == len(curve)
+        n_reports = len(curve) if assessor is None else follow(assessor, f"job{number}", curve)
+        is_whole = n_reports == len(curve)
+        if database is not None:
+            end = "SUCCEEDED" if is_whole else "EARLY_STOPPED"
+            database.trial(f"job{number}", number, parameters, curve[:n_reports], end=end)
         if is_whole:
             tuner.receive_trial_result(number, parameters, curve[-1], trial_job_id=f"job{number}")
         tuner.trial_end(number, is_whole)

@@ -53,10 +53,10 @@ def _no_faults(caplog, request):
         ("minimize", lambda: None),
     ],
 )
-def test_it_closes_in_on_the_best_with_any_assessor_or_none(mode, make_assessor):
-    assessor, sign = make_assessor(), 1 if mode == "maximize" else -1
-    tuner = tuned(mode, assessor=assessor if isinstance(assessor, SurrogateAssessor) else None)
-    trials = run_trials(tuner, range(24), lambda parameters: sign * peak(parameters), assessor)
+def test_it_closes_in_on_the_best_with_any_assessor_or_none(experiment, mode, make_assessor):
+    database, sign = Database(experiment), 1 if mode == "maximize" else -1
+    tuner, assessor = tuned(mode), make_assessor()
+    trials = run_trials(tuner, range(24), lambda one: sign * peak(one), assessor, database)
     at_random = 0.25
     assert statistics.median(abs(trial["x"] - 0.3) for trial in trials[12:]) < at_random / 2
 
