@@ -29,7 +29,7 @@ def test_the_optunahub_packages_load_and_search(tmp_path, kind):
     assert best_accuracy(example, cwd=tmp_path) > 0.8
 
 
-@pytest.mark.parametrize(("n_devices", "n_trials"), [(1, 12), (2, 4)])
+@pytest.mark.parametrize(("n_devices", "n_trials"), [(1, 12), (2, 5)])
 def test_lightning(tmp_path, monkeypatch, n_devices, n_trials):
     if sys.platform == "linux":
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
