@@ -268,7 +268,7 @@ def _weigh(advice: Floats, residuals: Floats, shares: Floats) -> tuple[Floats, F
     """The mean and the covariance of the sources' weights, from whitened scores.
 
     Each source's share is first updated by how well it alone explains the scores. That makes a
-    spike-and-slab prior, under which many unrelated sources cannot drown one that is related.
+    spike-and-slab prior, under which unrelated sources lose their weight as the trials come in.
     """
     gram, fit, slab = advice.T @ advice, advice.T @ residuals, _DOUBT_IF_RIGHT**2
     precision = gram.diagonal() + 1 / slab
