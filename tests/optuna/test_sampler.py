@@ -1,6 +1,7 @@
 import math
 import pickle
 import pickletools
+import threading
 
 import numpy as np
 import optuna
@@ -226,7 +227,8 @@ def test_it_proposes_only_models_that_fit_and_goes_up_to_the_limit(is_gated):
     assert list(explain(study)["params"]) == list(map(n_params, all_params(study)))
 
 
-def test_it_builds_few_models_and_leaves_the_random_numbers_alone():
+def test_it_builds_few_models_and_leaves_the_random_numbers_alone(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)  # Other tests leave idle threads.
     built = []
     study = new_study(lambda params: built.append(params) or mlp(params), (16,))
     state = torch.get_rng_state()
