@@ -14,7 +14,7 @@ test: $(VENV)/.dev
 # The adapter's tests again, with the last Optuna 4 in front of the installed one.
 test-optuna4: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/optuna4 "optuna<5"
-	OMP_NUM_THREADS=1 PYTHONPATH=$(VENV)/optuna4 $(BIN)/pytest -n 2 --dist loadfile \
+	OMP_NUM_THREADS=1 PYTHONPATH=$(VENV)/optuna4 $(BIN)/pytest \
 		tests/optuna tests/replay tests/cli/test_replay.py
 
 lint: $(VENV)/.dev

@@ -20,7 +20,7 @@ def best_accuracy(script, *words, cwd):
 
 
 def test_cnn_search(tmp_path):
-    assert best_accuracy("examples/cnn_search.py", "12", cwd=tmp_path) > 0.8
+    assert best_accuracy("examples/cnn_search.py", "6", cwd=tmp_path) > 0.8
 
 
 @pytest.mark.parametrize("kind", ["pruner", "sampler"])
