@@ -29,7 +29,7 @@ def test_the_optunahub_packages_load_and_search(tmp_path, kind):
     assert best_accuracy(example, cwd=tmp_path) > 0.8
 
 
-@pytest.mark.parametrize(("n_devices", "n_trials"), [(1, 12), (2, 3)])
+@pytest.mark.parametrize(("n_devices", "n_trials"), [(1, 12), (2, 5)])
 def test_lightning(tmp_path, monkeypatch, n_devices, n_trials):
     if sys.platform == "linux":
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -40,5 +40,4 @@ def test_lightning(tmp_path, monkeypatch, n_devices, n_trials):
     )
     stopped = table[table["decision"] == "stopped"]
     assert len(stopped) and set(stopped["state"]) == {"PRUNED"} and stopped["steps"].max() < 5
-    if n_devices == 1:  # The gate runs before any rank starts, and ranks are slow to start.
-        assert set(table["steps"][table["decision"] == "infeasible"]) == {0}
+    assert set(table["steps"][table["decision"].isin(["rejected", "infeasible"])]) == {0}
