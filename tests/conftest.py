@@ -3,6 +3,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import warnings
 
 import hypothesis
@@ -50,6 +51,12 @@ def _seeded():
     np.random.seed(0)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """Generators are rewound only in a lone thread, and other tests leave idle ones, as tqdm's."""
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 import json
 import random
-import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -165,10 +164,7 @@ def test_many_copies_are_named():
     assert "50% of the sampled images are copies" in description.notes[-1]
 
 
-def test_augmentation_follows_the_seed_and_leaves_the_callers_draws_alone(monkeypatch):
-    # Other tests may leave idle threads behind, such as tqdm's.
-    monkeypatch.setattr(threading, "active_count", lambda: 1)
-
+def test_augmentation_follows_the_seed_and_leaves_the_callers_draws_alone(one_thread):
     def draws():
         return random.random(), np.random.random(), torch.rand(()).item()
 

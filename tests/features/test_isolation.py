@@ -66,9 +66,7 @@ def snapshot(model):
 
 @pytest.mark.parametrize("counter", ["operators", "thop"])
 @pytest.mark.parametrize("fail", [False, True])
-def test_nothing_changes(run_on, monkeypatch, counter, fail):
-    # Other tests may leave idle threads behind, such as tqdm's.
-    monkeypatch.setattr(threading, "active_count", lambda: 1)
+def test_nothing_changes(run_on, one_thread, counter, fail):
     meddler = Meddler(fail)
     model, x = run_on(meddler), torch.ones(1, 4)
     before = snapshot(model)

@@ -59,9 +59,7 @@ PLACES = {
 
 
 @pytest.fixture(autouse=True)
-def _random_state_is_kept(monkeypatch):
-    # Other tests may leave idle threads behind, such as tqdm's.
-    monkeypatch.setattr(threading, "active_count", lambda: 1)
+def _random_state_is_kept(one_thread):
     before = torch.cuda.get_rng_state()
     yield
     assert torch.equal(torch.cuda.get_rng_state(), before)

@@ -1,7 +1,6 @@
 import math
 import pickle
 import pickletools
-import threading
 
 import numpy as np
 import optuna
@@ -227,8 +226,7 @@ def test_it_proposes_only_models_that_fit_and_goes_up_to_the_limit(is_gated):
     assert list(explain(study)["params"]) == list(map(n_params, all_params(study)))
 
 
-def test_it_builds_few_models_and_leaves_the_random_numbers_alone(monkeypatch):
-    monkeypatch.setattr(threading, "active_count", lambda: 1)  # Other tests leave idle threads.
+def test_it_builds_few_models_and_leaves_the_random_numbers_alone(one_thread):
     built = []
     study = new_study(lambda params: built.append(params) or mlp(params), (16,))
     state = torch.get_rng_state()
