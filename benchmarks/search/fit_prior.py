@@ -22,13 +22,13 @@ from scipy.special import log_ndtr
 from scipy.stats import spearmanr
 
 from benchmarks.search import tasks
+from nas_surrogate.decisions.gp import Points, earliness
+from nas_surrogate.decisions.knowledge import FILE, TERMS, Knowledge
+from nas_surrogate.decisions.model import Posterior
+from nas_surrogate.decisions.prior import Prior, feature_table
+from nas_surrogate.decisions.space import Space
+from nas_surrogate.decisions.timeline import Timeline
 from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.pruning.gp import Points, earliness
-from nas_surrogate.pruning.knowledge import FILE, TERMS, Knowledge
-from nas_surrogate.pruning.model import Posterior
-from nas_surrogate.pruning.prior import Prior, feature_table
-from nas_surrogate.pruning.space import Space
-from nas_surrogate.pruning.timeline import Timeline
 
 START = Knowledge(
     # At the end of a run; at its start; and how far the first may differ in another space.

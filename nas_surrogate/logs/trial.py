@@ -29,8 +29,10 @@ class LoggedTrial:
         curve: Its reports by step.
         results: For a complete trial, its final value on each objective, by name.
         attrs: The user's other values about it: user attributes, or a metric's further keys.
+        started: When it began, in seconds since the Unix epoch.
         seconds: How long it ran.
         is_feasible: False if it broke a limit, so that its results may be made up.
+        miss: The greatest value among the user's own constraints. Above 0, it broke one.
         is_enqueued: Whether the user chose its parameters.
         record: The facts behind our decision on it.
         decision: That decision in words, which start with its outcome. Empty if there was none.
@@ -45,8 +47,10 @@ class LoggedTrial:
     curve: Mapping[int, float] = field(default_factory=dict)
     results: Mapping[str, float] = field(default_factory=dict)
     attrs: Mapping[str, Any] = field(default_factory=dict)
+    started: float | None = None
     seconds: float | None = None
     is_feasible: bool = True
+    miss: float | None = None
     is_enqueued: bool = False
     record: Record = field(default_factory=Record)
     decision: str = ""

@@ -9,12 +9,12 @@ from typing import Any
 from nni.assessor import Assessor, AssessResult
 
 from nas_surrogate._internal.checks import check_choice, check_mapping
+from nas_surrogate.decisions.options import Mode as PruningMode
+from nas_surrogate.decisions.options import Options, SurrogateLike
 from nas_surrogate.logs.nni_metrics import metadata_of, value_of
 from nas_surrogate.logs.nni_store import MODES, Mode
 from nas_surrogate.nni._dispatcher import DispatcherState
 from nas_surrogate.nni._first_release import upgraded
-from nas_surrogate.pruning.options import Mode as PruningMode
-from nas_surrogate.pruning.options import Options, SurrogateLike
 
 # Under this many trials, none can be cut short at the start.
 _MIN_TRIALS_TO_WAIT = 5

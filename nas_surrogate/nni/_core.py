@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.policy import PruningPolicy, Sampling
+from nas_surrogate.decisions.proposer import Proposer
 from nas_surrogate.logs.nni_store import Mode
 from nas_surrogate.logs.record import Record
 from nas_surrogate.logs.trial import LoggedTrial
 from nas_surrogate.nni._space import FlatSpace
-from nas_surrogate.pruning.options import Options
-from nas_surrogate.pruning.policy import PruningPolicy, Sampling
-from nas_surrogate.pruning.proposer import Proposer
 
 
 def sign_of(mode: Mode | None) -> int:

@@ -8,9 +8,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from nas_surrogate.decisions.options import Options
 from nas_surrogate.logs.nni_metrics import plain
 from nas_surrogate.logs.record import Record
-from nas_surrogate.pruning.options import Options
 
 
 def upgraded(pickled: dict[str, Any]) -> dict[str, Any]:

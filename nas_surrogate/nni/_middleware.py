@@ -20,6 +20,8 @@ from nni.nas.space import BaseModelSpace, ExecutableModelSpace, ModelStatus, Sim
 from nni.nas.strategy.middleware import Filter
 
 from nas_surrogate._internal.checks import check_choice
+from nas_surrogate.decisions.options import Mode as PruningMode
+from nas_surrogate.decisions.options import Options, SurrogateLike
 from nas_surrogate.features import extract_features
 from nas_surrogate.features.isolation import restore_global_generators
 from nas_surrogate.latency.profile import Device, Precision, as_profile
@@ -28,8 +30,6 @@ from nas_surrogate.logs.nni_store import CHECKPOINTS, MODES, STORE, Mode, Stored
 from nas_surrogate.nni._config import read_constraints, read_shape
 from nas_surrogate.nni._first_release import upgraded
 from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, folder_of
-from nas_surrogate.pruning.options import Mode as PruningMode
-from nas_surrogate.pruning.options import Options, SurrogateLike
 
 # If so many first models all fail to run, the fault is in input_shape and not in the samples.
 _MAX_BROKEN_AT_FIRST = 10

@@ -13,13 +13,13 @@ import nni
 import numpy as np
 
 from nas_surrogate._internal.checks import check_choice
+from nas_surrogate.decisions.history import read_history
+from nas_surrogate.decisions.space import Space
 from nas_surrogate.logs.nni_metrics import canonical_json, plain
 from nas_surrogate.logs.nni_store import MODES, Mode
 from nas_surrogate.nni._config import read_function
 from nas_surrogate.nni._space import FlatSpace, check_space
 from nas_surrogate.nni._tuner import CheckingTuner
-from nas_surrogate.pruning.history import read_history
-from nas_surrogate.pruning.space import Space
 
 if TYPE_CHECKING:
     from nas_surrogate.nni._assessor import SurrogateAssessor

@@ -15,6 +15,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from nas_surrogate._internal.checks import check_count
+from nas_surrogate.decisions.history import read_history, stored_history
+from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.policy import Sampling
 from nas_surrogate.limits.builder import ModelBuilder
 from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.limits.feasibility import FeasibilityResult, Miss, examine, nearest_miss
@@ -31,10 +34,7 @@ from nas_surrogate.logs.record import Record, decision_text
 from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.nni._core import DecisionCore, sign_of
 from nas_surrogate.nni._space import distributions_of
-from nas_surrogate.pruning.explanation import decision_table
-from nas_surrogate.pruning.history import read_history, stored_history
-from nas_surrogate.pruning.options import Options
-from nas_surrogate.pruning.policy import Sampling
+from nas_surrogate.reporting.explanation import decision_table
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -15,6 +15,7 @@ import nni
 from nni.tuner import Tuner
 
 from nas_surrogate._internal.checks import check_choice
+from nas_surrogate.decisions.policy import Sampling
 from nas_surrogate.logs.nni_metrics import sample_of, value_of
 from nas_surrogate.logs.nni_store import MODES, Mode, StoredTrial
 from nas_surrogate.nni._config import read_constraints, read_function, read_shape, read_tuner
@@ -23,7 +24,6 @@ from nas_surrogate.nni._dispatcher import DispatcherState
 from nas_surrogate.nni._first_release import upgraded
 from nas_surrogate.nni._space import n_points
 from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, logger
-from nas_surrogate.pruning.policy import Sampling
 
 if TYPE_CHECKING:
     from nas_surrogate.nni._assessor import SurrogateAssessor

@@ -11,12 +11,12 @@ from optuna import Study
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.policy import PruningPolicy, Sampling
+from nas_surrogate.decisions.proposer import Proposer
 from nas_surrogate.logs.optuna_study import objectives_of, read_trial
 from nas_surrogate.logs.record import Record
 from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.pruning.options import Options
-from nas_surrogate.pruning.policy import PruningPolicy, Sampling
-from nas_surrogate.pruning.proposer import Proposer
 
 # By the name of a class that the sampler derives from.
 _ADAPTIVE = ("TPE", "GP", "CmaEs", "NSGAII", "NSGAIII", "PartialFixed", "Auto")

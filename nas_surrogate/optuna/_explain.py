@@ -9,7 +9,7 @@ from optuna import Study
 
 from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.optuna._cache import signs_of
-from nas_surrogate.pruning.explanation import decision_table
+from nas_surrogate.reporting.explanation import decision_table
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from optuna import Study, Trial, TrialPruned
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial, TrialState
 
+from nas_surrogate.decisions.knowledge import settings_of
 from nas_surrogate.features import Features
 from nas_surrogate.limits.constraints import Constraint, as_constraints
 from nas_surrogate.limits.feasibility import FeasibilityResult, examine
@@ -31,7 +32,6 @@ from nas_surrogate.logs.record import (
 from nas_surrogate.optuna import _compat
 from nas_surrogate.optuna._cache import TrialCache, sampler_names
 from nas_surrogate.optuna._pruner import SurrogatePruner
-from nas_surrogate.pruning.knowledge import settings_of
 
 if TYPE_CHECKING:
     from torch import nn, optim

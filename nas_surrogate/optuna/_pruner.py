@@ -16,11 +16,11 @@ from optuna.logging import get_logger
 from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial, TrialState
 
+from nas_surrogate.decisions.options import Mode, Options, SurrogateLike
+from nas_surrogate.decisions.timeline import Alignment
 from nas_surrogate.logs.record import DECISION_KEY, PRUNER_KEY, RECORD_KEY, decision_text
 from nas_surrogate.optuna._cache import TrialCache
 from nas_surrogate.optuna._compat import ignores_pruned_trials, set_user_attr
-from nas_surrogate.pruning.options import Mode, Options, SurrogateLike
-from nas_surrogate.pruning.timeline import Alignment
 
 # Under Optuna's own logger, so that a reason shows beside its "Trial 3 pruned."
 _trial_logger = get_logger("optuna.nas_surrogate")

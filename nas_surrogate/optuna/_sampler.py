@@ -15,14 +15,14 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
+from nas_surrogate.decisions.history import read_history, stored_history
+from nas_surrogate.decisions.proposer import Proposal
 from nas_surrogate.features import Features
 from nas_surrogate.limits.builder import ModelBuilder
 from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.logs.record import RECORD_KEY, Record
 from nas_surrogate.optuna import _compat
 from nas_surrogate.optuna._pruner import SurrogatePruner
-from nas_surrogate.pruning.history import read_history, stored_history
-from nas_surrogate.pruning.proposer import Proposal
 
 if TYPE_CHECKING:
     from torch import nn

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from nas_surrogate._internal.page import duration, quantity
+from nas_surrogate.decisions.space import key_of
 from nas_surrogate.limits.standings import why_none
 from nas_surrogate.logs.nni_metrics import DEFAULT
 from nas_surrogate.logs.reading import cautions
 from nas_surrogate.logs.trial import LoggedTrial
 from nas_surrogate.names import Direction, listing
-from nas_surrogate.pruning.space import key_of
 from nas_surrogate.reporting.forecasts import (
     MIN_TRIALS_FOR_EFFECTS,
     Effect,

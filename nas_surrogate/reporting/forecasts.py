@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.decisions.gp import GaussianProcess, Observations, chance_above
+from nas_surrogate.decisions.model import SearchModel
+from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.space import Dimension
 from nas_surrogate.logs.record import Forecast
 from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.pruning.gp import GaussianProcess, Observations, chance_above
-from nas_surrogate.pruning.model import SearchModel
-from nas_surrogate.pruning.options import Options
-from nas_surrogate.pruning.space import Dimension
 from nas_surrogate.reporting.ranges import BEST_SHARE, RangeChange, SearchedRange
 
 _T = TypeVar("_T")

@@ -15,10 +15,10 @@ import torch
 from nni.assessor import AssessResult
 from optuna.distributions import FloatDistribution
 
+from nas_surrogate.decisions.policy import PruningPolicy
 from nas_surrogate.nni import SurrogateAssessor, explain, report
 from nas_surrogate.optuna import SurrogatePruner
 from nas_surrogate.optuna import explain as explain_study
-from nas_surrogate.pruning.policy import PruningPolicy
 from tests import studies
 from tests.nni_databases import Database
 from tests.nni_searches import SPACE, Replaying, follow, in_trial, reported

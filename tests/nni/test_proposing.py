@@ -8,8 +8,8 @@ from nni.algorithms.hpo.medianstop_assessor import MedianstopAssessor
 from torch import nn
 
 from nas_surrogate import Features
+from nas_surrogate.decisions.proposer import Proposer
 from nas_surrogate.nni import SurrogateAssessor, SurrogateTuner, explain
-from nas_surrogate.pruning.proposer import Proposer
 from tests.nni_databases import Database
 from tests.nni_searches import SPACE, follow, repickled, reported, run_trials, sized
 from tests.studies import EPOCHS, rising

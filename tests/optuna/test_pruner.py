@@ -5,8 +5,8 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
+from nas_surrogate.decisions.policy import PruningPolicy
 from nas_surrogate.optuna import SurrogatePruner, explain, gate
-from nas_surrogate.pruning.policy import PruningPolicy
 from tests.studies import (
     EPOCHS,
     add_curves,

@@ -10,8 +10,8 @@ from optuna.trial import TrialState
 from torch import nn
 
 from nas_surrogate import Features, SizeConstraint
+from nas_surrogate.decisions.proposer import Proposer
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, explain, gate
-from nas_surrogate.pruning.proposer import Proposer
 from tests.studies import EPOCHS, follow, messages, rising
 
 pytestmark = pytest.mark.filterwarnings(

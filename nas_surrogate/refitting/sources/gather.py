@@ -10,6 +10,9 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.decisions.history import for_surrogate
+from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.sources import model_of
 from nas_surrogate.logs.columns import find_feature_columns
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.reading import naming_errors, read_logs
@@ -26,9 +29,6 @@ from nas_surrogate.names import (
     named_column,
     words_of,
 )
-from nas_surrogate.pruning.history import for_surrogate
-from nas_surrogate.pruning.options import Options
-from nas_surrogate.pruning.sources import model_of
 from nas_surrogate.refitting.observations import EPOCH, Labels, Observations, Rows
 from nas_surrogate.refitting.sources.inputs import (
     complete_rows,

@@ -12,13 +12,13 @@ import numpy as np
 from optuna.distributions import BaseDistribution
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.decisions.gp import GaussianProcess, Points, expected_improvement
+from nas_surrogate.decisions.model import SearchModel
+from nas_surrogate.decisions.prior import feature_table
+from nas_surrogate.decisions.sizes import SizeRegression
+from nas_surrogate.decisions.space import key_of, without_inactive
 from nas_surrogate.logs.record import Record
 from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.pruning.gp import GaussianProcess, Points, expected_improvement
-from nas_surrogate.pruning.model import SearchModel
-from nas_surrogate.pruning.prior import feature_table
-from nas_surrogate.pruning.sizes import SizeRegression
-from nas_surrogate.pruning.space import key_of, without_inactive
 
 # Candidates: uniform draws, which give way to neighbours of the leading trials as a search goes on.
 _N_DRAWS, _N_DRAWS_PER_TRIAL, _N_TRIALS_AT_FULL_DRAWS = 100, 8, 30

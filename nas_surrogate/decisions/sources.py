@@ -10,11 +10,11 @@ import numpy as np
 from nas_surrogate import catalog
 from nas_surrogate._internal.checks import is_number
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.decisions.history import history_in
+from nas_surrogate.decisions.model import SearchModel
+from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.prior import FeatureColumns, Prior, Source
 from nas_surrogate.logs.trial import TrialLog
-from nas_surrogate.pruning.history import history_in
-from nas_surrogate.pruning.model import SearchModel
-from nas_surrogate.pruning.options import Options
-from nas_surrogate.pruning.prior import FeatureColumns, Prior, Source
 from nas_surrogate.surrogates.base import DIRECTION, EPOCH_COLUMN, GUESSED, Surrogate, middle_of
 
 _LONG_RUN_EPOCHS = 50

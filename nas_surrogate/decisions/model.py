@@ -11,19 +11,19 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.logs.record import Forecast
-from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.pruning.gp import GaussianProcess, Kernel, Observations, Points
-from nas_surrogate.pruning.options import Options
-from nas_surrogate.pruning.prior import (
+from nas_surrogate.decisions.gp import GaussianProcess, Kernel, Observations, Points
+from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.prior import (
     FeatureColumns,
     Prior,
     Source,
     feature_table,
 )
-from nas_surrogate.pruning.scores import standard_scores
-from nas_surrogate.pruning.space import Space
-from nas_surrogate.pruning.timeline import Timeline
+from nas_surrogate.decisions.scores import standard_scores
+from nas_surrogate.decisions.space import Space
+from nas_surrogate.decisions.timeline import Timeline
+from nas_surrogate.logs.record import Forecast
+from nas_surrogate.logs.trial import LoggedTrial
 
 _T = TypeVar("_T")
 

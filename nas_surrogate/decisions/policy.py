@@ -15,14 +15,14 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.decisions.gp import chance_above, expected_improvement
+from nas_surrogate.decisions.mistakes import likely_mistakes
+from nas_surrogate.decisions.model import Posterior, SearchModel
+from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.prior import feature_table
+from nas_surrogate.decisions.sources import sources_of
 from nas_surrogate.logs.record import Forecast
 from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.pruning.gp import chance_above, expected_improvement
-from nas_surrogate.pruning.mistakes import likely_mistakes
-from nas_surrogate.pruning.model import Posterior, SearchModel
-from nas_surrogate.pruning.options import Options
-from nas_surrogate.pruning.prior import feature_table
-from nas_surrogate.pruning.sources import sources_of
 
 # How candidates are chosen: "blind" ignores results, "adaptive" reads a rejection as a poor result,
 # "exhaustive" must visit every point, and "ours" has already consulted this model.

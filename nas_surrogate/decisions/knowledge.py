@@ -18,8 +18,8 @@ import numpy as np
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate._internal.files import FileFormat
+from nas_surrogate.decisions.space import Dimension, Space
 from nas_surrogate.names import ADAPTIVE_OPTIMIZER, effect_of
-from nas_surrogate.pruning.space import Dimension, Space
 
 FILE = Path(__file__).with_name("default-prior.json")
 TERMS = (

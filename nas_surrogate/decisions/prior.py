@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.pruning.gp import GaussianProcess, Kernel, Points
-from nas_surrogate.pruning.knowledge import TERMS, Hyperparameters, Knowledge
-from nas_surrogate.pruning.space import Space
+from nas_surrogate.decisions.gp import GaussianProcess, Kernel, Points
+from nas_surrogate.decisions.knowledge import TERMS, Hyperparameters, Knowledge
+from nas_surrogate.decisions.space import Space
 
 FeatureColumns: TypeAlias = Mapping[str, Floats]
 

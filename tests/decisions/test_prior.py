@@ -7,11 +7,11 @@ import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 import nas_surrogate as ns
+from nas_surrogate.decisions import knowledge
+from nas_surrogate.decisions.prior import Prior, feature_table
+from nas_surrogate.decisions.sources import SurrogateSource
+from nas_surrogate.decisions.space import Space
 from nas_surrogate.features.record import feature_columns
-from nas_surrogate.pruning import knowledge
-from nas_surrogate.pruning.prior import Prior, feature_table
-from nas_surrogate.pruning.sources import SurrogateSource
-from nas_surrogate.pruning.space import Space
 from nas_surrogate.surrogates.base import EPOCH_COLUMN
 from tests.studies import formula
 

@@ -7,11 +7,11 @@ import random
 import pytest
 from optuna.distributions import FloatDistribution
 
+from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.policy import PruningPolicy
+from nas_surrogate.decisions.timeline import Timeline, rungs_of
 from nas_surrogate.logs.record import Record
 from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.pruning.options import Options
-from nas_surrogate.pruning.policy import PruningPolicy
-from nas_surrogate.pruning.timeline import Timeline, rungs_of
 from tests.studies import rising
 
 
@@ -83,7 +83,7 @@ def test_fast_mode_looks_longer_while_nothing_better_is_found(monkeypatch):
         return [search.run(curve, rng.random()) for curve in curves]
 
     patient = lengths()
-    monkeypatch.setattr("nas_surrogate.pruning.policy._PATIENCE", math.inf)
+    monkeypatch.setattr("nas_surrogate.decisions.policy._PATIENCE", math.inf)
     hasty = lengths()
     assert patient[0] == hasty[0]
     assert 1.2 * sum(hasty[30:]) < sum(patient[30:]) < 30 * 20 / 2

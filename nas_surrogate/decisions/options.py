@@ -11,11 +11,11 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 from nas_surrogate import catalog
 from nas_surrogate._internal.checks import check_choice, check_count, is_number
+from nas_surrogate.decisions.history import read_history, stored_history
+from nas_surrogate.decisions.knowledge import Knowledge, shipped
+from nas_surrogate.decisions.timeline import Alignment
 from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.names import ROLES
-from nas_surrogate.pruning.history import read_history, stored_history
-from nas_surrogate.pruning.knowledge import Knowledge, shipped
-from nas_surrogate.pruning.timeline import Alignment
 from nas_surrogate.surrogates.base import R2, Surrogate
 
 Mode: TypeAlias = Literal["safe", "fast"]

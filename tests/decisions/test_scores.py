@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from nas_surrogate.pruning.scores import standard_scores
+from nas_surrogate.decisions.scores import standard_scores
 
 NAN = np.nan
 CURVES = np.array(

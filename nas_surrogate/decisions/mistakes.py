@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from nas_surrogate.decisions.options import Options
 from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.pruning.options import Options
 
 _MIN_FALLEN = 3
 _N_TRAINED_FOR_ONE = 20

@@ -12,10 +12,10 @@ import numpy as np
 from scipy.special import ndtr
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.decisions.model import SearchModel
+from nas_surrogate.decisions.prior import feature_table
+from nas_surrogate.decisions.space import key_of
 from nas_surrogate.logs.record import Record
-from nas_surrogate.pruning.model import SearchModel
-from nas_surrogate.pruning.prior import feature_table
-from nas_surrogate.pruning.space import key_of
 
 _N_REMEMBERED = 96
 # What is regressed beside the features: the log of the share used of the tightest limit, and

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from nas_surrogate.pruning.gp import (
+from nas_surrogate.decisions.gp import (
     GaussianProcess,
     Kernel,
     Observations,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from nas_surrogate.pruning.space import Space, without_inactive
+from nas_surrogate.decisions.space import Space, without_inactive
 
 RANGES = {
     "batch": CategoricalDistribution([128, 16, 32]),
