@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
@@ -90,7 +90,7 @@ _ROLES = {
     "lr": r"(\w+_)?(lr|learn(ing)?_?rate)(_init(ial)?|_0)?|lr0|eta0?",
     "batch": r"(\w*train(ing)?_|mini_?)?(batch(_?size)?|bsz?)",
     "momentum": r"(sgd_)?mom(entum)?",
-    "dropout": r"(?!\w*(count|type|layers)$)(\w+_)?(drop_?out\w*|drop_?(rate|prob))|(p_?)?drop",
+    "dropout": r"(\w+_)?(drop_?out\w*|drop_?(rate|prob))|(p_?)?drop",
     "optimizer": r"opt(im(i[sz]er)?)?(_?(name|type))?",
     "weight_decay": r"(\w+_)?weight_?decay|wd|l2(_?(reg|penalty))?",
     "epochs": r"((n|nb|num|max|total|run|train|training)_?)+epochs?|epochs",
@@ -107,8 +107,30 @@ _FURTHER_ROLES = {
     r"|(hidden|embedding|embed|layer|fc)_size)(_?l?\d+|_(size|dim|mult|multiplier))?",
 }
 ROLES = (*_ROLES, *_FURTHER_ROLES)
-# They make another quantity of the name that follows, as in log_lr, min_lr and use_dropout.
-_QUALIFIERS = r"(log\d*|min|final|end|warmup|use|has|is)_"
+# Words that make another quantity of a name, wherever they stand in it: scheduler_min_lr is a
+# floor, use_dropout a switch, and freeze_layers and beam_width say nothing of a model's size.
+_OTHER_QUANTITY = {"log", "min", "minimum", "end", "no", "keep", "retain", "seed", "schedule"}
+_SWITCHES = {"use", "has", "is", "with", "enable", "apply", "auto", "scale", "reduce"}
+_NO_SIZE = {
+    *("freeze", "frozen", "freezed", "unfreeze", "unfrozen", "trainable", "tuned", "finetune"),
+    *("reinit", "skip", "drop", "dropout", "stochastic", "prune", "pruned", "checkpoint", "beam"),
+    *("bit", "image", "img", "input", "crop", "kernel", "window", "search", "queue"),
+}
+_NOT_OF_ROLE = {
+    "lr": _SWITCHES | {"final", "last", "warmup", "warm", "decay", "step", "lower"},
+    "dropout": _SWITCHES | {"count", "type", "layers", "mode", "position", "epoch", "samples"},
+    "weight_decay": _SWITCHES | {"final"},
+    "depth": _NO_SIZE | _SWITCHES,
+    "width": _NO_SIZE | _SWITCHES,
+}
+
+
+def _role_among(roles: Mapping[str, str], text: str) -> str | None:
+    name = re.sub("^(params|user_attrs)_", "", _snake_case(text))
+    role = next((role for role, usual in roles.items() if re.fullmatch(usual, name)), None)
+    if role in _NOT_OF_ROLE and words_of(name) & (_OTHER_QUANTITY | _NOT_OF_ROLE[role]):
+        return None
+    return role
 
 
 @lru_cache(maxsize=4096)
@@ -125,13 +147,7 @@ def role_of(name: str) -> str | None:
     """
     parts = re.split(r"[./:]|__", name)
     # The last part alone may say too little, as in optimizer.name.
-    for text in (parts[-1], "_".join(parts[-2:])):
-        words = re.sub("^(params|user_attrs)_", "", _snake_case(text))
-        if re.match(_QUALIFIERS, words):
-            return None
-        if role := next((r for r, usual in _ROLES.items() if re.fullmatch(usual, words)), None):
-            return role
-    return None
+    return _role_among(_ROLES, parts[-1]) or _role_among(_ROLES, "_".join(parts[-2:]))
 
 
 @lru_cache(maxsize=4096)
@@ -142,9 +158,7 @@ def effect_of(name: str) -> str | None:
         >>> [effect_of(name) for name in ("model.numFilters", "warmup_steps", "n_heads")]
         ['width', 'warmup', None]
     """
-    words = _snake_case(re.split(r"[./:]|__", name)[-1])
-    found = (role for role, usual in _FURTHER_ROLES.items() if re.fullmatch(usual, words))
-    return role_of(name) or next(found, None)
+    return role_of(name) or _role_among(_FURTHER_ROLES, re.split(r"[./:]|__", name)[-1])
 
 
 def name_for(role: str, names: Iterable[str]) -> str | None:

@@ -23,6 +23,31 @@ def test_roles(role, spellings):
     assert {name: names.role_of(name) for name in spellings} == dict.fromkeys(spellings, role)
 
 
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ["scheduler_min_lr", "cosineFinalLR", "sched_warmup_lr", "warm_up_lr", "auto_lr"],
+        ["dropout_keep_prob", "keep_dropout", "head_use_dropout", "mc_dropout_samples"],
+        ["freeze_layers", "num_frozen_layers", "model.unfreeze_blocks", "stochastic_depth"],
+        ["beam_width", "image_width", "bit_width", "log2_hidden", "no_weight_decay"],
+    ],
+)
+def test_a_name_that_only_ends_like_a_usual_one_has_no_role(spellings):
+    assert {name: names.effect_of(name) for name in spellings} == dict.fromkeys(spellings)
+
+
+def test_a_qualified_name_of_the_same_quantity_keeps_its_role():
+    roles = {
+        "max_lr": "lr",
+        "final_dropout": "dropout",
+        "input_dropout": "dropout",
+        "encoder_layers": "depth",
+        "use_bn": "norm",
+        "lr_schedule": "annealing",
+    }
+    assert {name: names.effect_of(name) for name in roles} == roles
+
+
 def test_the_very_name_of_a_role_comes_before_other_spellings():
     assert names.name_for("lr", ["width", "head_lr", "lr"]) == "lr"
     assert names.name_for("lr", ["width", "head_lr", "init_lr"]) == "head_lr"
