@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,20 +13,51 @@ from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate._internal.page import COLOURS, GREY, Chart, quantity, svg
+from nas_surrogate._internal.page import COLOURS, GREY, quantity, svg
 from nas_surrogate.logs.trial import LoggedTrial
 from nas_surrogate.reporting.answers import Candidate, count
+from nas_surrogate.reporting.forecasts import evenly
 from nas_surrogate.reporting.leaders import JudgedSearch, TradeOff
-from nas_surrogate.reporting.savings import dry_stop, fate_of
+from nas_surrogate.reporting.savings import Ledger, dry_stop, fate_of
 
 _BLUE, _ORANGE, _GREEN, _PINK, *_ = COLOURS
 # More points than this are drawn as one image, so that a page's size does not grow with a search.
 _MAX_VECTOR_POINTS = 2500
 _MAX_POINTS_OF_CURVES = 300_000
 _MAX_LABEL = 40
+_SAVINGS = {
+    "stopped": ("saved by stopping", _GREEN),
+    "rejected": ("saved by rejecting", _PINK),
+    "infeasible": ("saved by the limits", _ORANGE),
+}
 
 
-def trade_off_chart(search: JudgedSearch, trade_off: TradeOff) -> Chart | None:
+class Drawing(NamedTuple):
+    """A chart for the page, with a legend as a ``Chart``'s, or for a user's axes."""
+
+    title: str
+    draw: Callable[[Axes], None]
+    legend: Mapping[str, str]
+    caption: str = ""
+
+    @property
+    def svg(self) -> str:
+        """For the page."""
+        return svg(self.draw)
+
+    def plot(self, axes: Axes | None) -> Axes:
+        """Draw on these axes, or on a new figure."""
+        if axes is None:
+            from matplotlib import pyplot  # It starts a backend, which a page does not need.
+
+            axes = pyplot.subplots(layout="constrained")[1]
+        self.draw(axes)
+        axes.set_title(self.title)
+        axes.legend()
+        return axes
+
+
+def trade_off_chart(search: JudgedSearch, trade_off: TradeOff) -> Drawing | None:
     """The score against one cost, with the front and the limit."""
     points = search.points(trade_off.against)
     if not points:
@@ -46,21 +78,19 @@ def trade_off_chart(search: JudgedSearch, trade_off: TradeOff) -> Chart | None:
             groups.setdefault(kind, []).append((cost, score))
     untrained = [cost for cost, _ in groups.pop("never trained", [])]
     colours = {"stopped, as it last stood": GREY, "over a limit": _ORANGE, "finished": _BLUE}
-    legend = {kind: colour for kind, colour in colours.items() if kind in groups}
+    kinds = {kind: colour for kind, colour in colours.items() if kind in groups}
     on_front = {entry.trial for entry in trade_off.front}
     front = sorted((c, t.results[main], t.name) for t, c in points if t.name in on_front)
     costs = np.array([point.cost for point in points] + [limit] * (limit is not None))
-    n_hidden = 0
 
     def draw(axes: Axes) -> None:
-        nonlocal n_hidden
         unit = f" ({trade_off.unit})" * bool(trade_off.unit)
         axes.set(xlabel=_short(trade_off.label) + unit, ylabel=_score_label(search))
         axes.set_xscale("log" if 0 < 8 * costs.min() < costs.max() else "linear")
         if axes.get_xscale() == "linear":
             axes.xaxis.set_major_locator(MaxNLocator(5))
             axes.xaxis.set_major_formatter(lambda value, _: quantity(value))
-        for kind, colour in legend.items():
+        for kind, colour in kinds.items():
             x, y = np.array(groups[kind]).T
             _dots(axes, x, y, colour, is_faint=colour == GREY)
         if untrained:
@@ -75,20 +105,19 @@ def trade_off_chart(search: JudgedSearch, trade_off: TradeOff) -> Chart | None:
             _dots(axes, np.array(x), np.array(y), _GREEN)
             if search.front[0].name in names:
                 _ring(axes, *front[names.index(search.front[0].name)][:2])
-        scores = [score for kind in legend for _, score in groups[kind]]
-        n_hidden = _frame(axes, search, scores, [score for _, score, _ in front])
+        scores = [score for kind in kinds for _, score in groups[kind]]
+        _frame(axes, search, scores, [score for _, score, _ in front])
 
-    picture = svg(draw)
-    if front:
-        legend = {"best": "ring", "front": _GREEN, **dict(reversed(legend.items()))}
+    legend = {"best": "ring", "front": _GREEN} if front else {}
+    legend |= reversed(kinds.items())
     if limit is not None:
         legend["limit"] = f"dashes {_ORANGE}"
     caption = f"Ticks at the foot mark the {len(untrained):,} never trained. " * bool(untrained)
     title = f"{search.title(search.main)} against {trade_off.noun}"
-    return Chart(title, picture, legend, caption + _beyond(n_hidden))
+    return Drawing(title, draw, legend, caption)
 
 
-def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False) -> Chart | None:
+def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False) -> Drawing | None:
     """Every curve, to where it stopped or to where a dry run would have stopped it."""
     trials = [_cut_short(trial) if as_if_not_dry else trial for trial in search.trials]
     trials = [trial for trial in trials if trial.curve]
@@ -101,10 +130,8 @@ def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False
     groups = {fate: kept for fate, own in groups.items() if (kept := [c for c in own if len(c)])}
     best = lines.get(search.front[0].number) if search.front else None
     is_large = sum(map(len, lines.values())) > _MAX_VECTOR_POINTS
-    n_hidden = 0
 
     def draw(axes: Axes) -> None:
-        nonlocal n_hidden
         _label_time(axes, unit)
         ends = []
         for fate, own in groups.items():
@@ -119,19 +146,18 @@ def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False
         # With no result yet, the curves are short, and their starts are most of what there is.
         starts = [line[0, 1] for own in groups.values() for line in own]
         needed = [float(np.median(starts))] if best is None else best[-1:, 1]
-        n_hidden = _frame(axes, search, np.vstack(ends)[:, 1], needed, usual=0.1)
+        _frame(axes, search, np.vstack(ends)[:, 1], needed, usual=0.1)
 
-    picture = svg(draw)
     legend = {"best": _GREEN} if best is not None else {}
     legend |= {fate: colours[fate] for fate in reversed(groups)}
-    caption = f"{count(len(trials), 'curve')}, each with a dot where it ends. {_beyond(n_hidden)}"
+    caption = f"{count(len(trials), 'curve')}, each with a dot where it ends."
     title = "The curves as they would have been" if as_if_not_dry else "Learning curves"
-    return Chart(title, picture, legend, caption)
+    return Drawing(title, draw, legend, caption)
 
 
 def prospects_chart(
     search: JudgedSearch, candidates: Sequence[Candidate], unit: str
-) -> Chart | None:
+) -> Drawing | None:
     """The likeliest losses beside the winner, each with its forecast."""
     if not search.front or not len(best := _line(search.front[0])):
         return None
@@ -164,10 +190,51 @@ def prospects_chart(
 
     legend = {"best": _GREEN} | {f"trial {name}": colour for name, colour in colours.items()}
     caption = "Bars at the right are forecasts of where each would have ended, with 90% intervals."
-    return Chart("Beside the best trial", svg(draw), legend, caption)
+    return Drawing("Beside the best trial", draw, legend, caption)
 
 
-def progress_chart(search: JudgedSearch) -> Chart | None:
+def savings_chart(search: JudgedSearch) -> Drawing | None:
+    """What was spent and what was saved, added up trial by trial."""
+    trials, ledger = search.trials, Ledger(search.log.trials)
+    if not any(trial.state == "complete" for trial in trials):
+        return None
+    savings = ledger.savings()
+    layers, legend = [[ledger.spent(trial) for trial in trials]], {"spent": _BLUE}
+    for fate in savings.avoided:
+        layers.append([ledger.avoided(t) * (fate_of(t) == fate) for t in search.log.trials])
+        legend |= [_SAVINGS[fate]]
+    unit = "Trials" if savings.unit == "trial" else "Steps"
+
+    def draw(axes: Axes) -> None:
+        sums, numbers = np.cumsum(layers, axis=1), [trial.number for trial in trials]
+        axes.stackplot(numbers, sums, labels=list(legend), colors=list(legend.values()))
+        axes.set(xlabel="Trial", ylabel=f"{unit}, cumulative")
+
+    return Drawing(f"{unit} spent: {savings.spent:,} of {savings.total:,}", draw, legend)
+
+
+def forecasts_chart(search: JudgedSearch) -> Drawing | None:
+    """Each finished trial's last forecast against its result."""
+    finished = (trial for trial in search.trials if trial.results)
+    rows = [(t.results[search.main], *t.record.forecast) for t in finished if t.record.forecast]
+    if not (
+        rows := [row for row in evenly(rows, _MAX_VECTOR_POINTS // 10) if all(np.isfinite(row))]
+    ):
+        return None
+    actual, low, forecast, high = np.array(rows).T
+    label = "forecast, with its 90% interval"
+
+    def draw(axes: Axes) -> None:
+        errors = [forecast - low, high - forecast]
+        axes.errorbar(actual, forecast, errors, fmt="o", color=_BLUE, elinewidth=0.7, label=label)
+        axes.axline((actual[0],) * 2, slope=1, color=GREY, linestyle="--", label="exact")
+        axes.set(xlabel="Actual final value", ylabel="Predicted")
+
+    caption = "Trials finish because they did well, so more of them beat their forecast than not."
+    return Drawing("Predicted against actual", draw, {label: _BLUE, "exact": "dashes"}, caption)
+
+
+def progress_chart(search: JudgedSearch) -> Drawing | None:
     """The best result so far, trial by trial."""
     main = search.main
     pairs = sorted((trial.number, trial.results[main]) for trial in search.leaders)
@@ -175,20 +242,17 @@ def progress_chart(search: JudgedSearch) -> Chart | None:
         return None
     (x, y), sign = np.array(pairs).T, search.signs[main]
     best = sign * np.maximum.accumulate(sign * y)
-    n_hidden = 0
 
     def draw(axes: Axes) -> None:
-        nonlocal n_hidden
         axes.set(xlabel="Trial", ylabel=_score_label(search))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         _dots(axes, x, y, _BLUE, is_faint=len(x) > 100)
         last = search.trials[-1].number
         axes.step([*x, last], [*best, best[-1]], where="post", color=_GREEN, linewidth=1.8)
-        n_hidden = _frame(axes, search, y, best[-1:])
+        _frame(axes, search, y, best[-1:])
 
-    picture = svg(draw)
     legend = {"best so far": _GREEN, "finished": _BLUE}
-    return Chart("Progress", picture, legend, _beyond(n_hidden))
+    return Drawing("Progress", draw, legend)
 
 
 def _cut_short(trial: LoggedTrial) -> LoggedTrial:
@@ -234,13 +298,13 @@ def _frame(
     scores: Sequence[float] | Floats,
     needed: Sequence[float] | Floats,
     usual: float = 0.5,
-) -> int:
+) -> None:
     """Leave out, and count, the scores so far below this quantile that they flatten the rest."""
     values, kept = (np.array(one, dtype=float) for one in (scores, needed))
     values, kept = values[np.isfinite(values)], kept[np.isfinite(kept)]
     if not len(values):
         axes.set_yticks([])
-        return 0
+        return
     sign = search.signs[search.main]
     is_log = sign < 0 and values.min() > 0 and np.median(values) > 20 * values.min()
     merits, kept = (sign * (np.log(v.clip(1e-300)) if is_log else v) for v in (values, kept))
@@ -252,11 +316,9 @@ def _frame(
     ends = sign * np.array([bottom - margin, top + margin])
     axes.set_yscale("log" if is_log else "linear")
     axes.set_ylim(*sorted(np.exp(ends) if is_log else ends))
-    return int(np.sum(merits < bottom - margin))
-
-
-def _beyond(n_hidden: int) -> str:
-    return f"Too poor to show: {count(n_hidden, 'trial')}." * bool(n_hidden)
+    if n_hidden := int(np.sum(merits < bottom - margin)):
+        note = f"Too poor to show: {count(n_hidden, 'trial')}"
+        axes.set_title(note, loc="right", fontsize="small", color=GREY)
 
 
 def _label_time(axes: Axes, unit: str) -> None:

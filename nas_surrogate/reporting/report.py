@@ -52,6 +52,8 @@ def write_report(
         curves=charts.curves_chart(search, unit),
         dry_curves=answers.lost.dry_run and charts.curves_chart(search, unit, as_if_not_dry=True),
         prospects=charts.prospects_chart(search, answers.lost.candidates, unit),
+        savings=charts.savings_chart(search),
+        forecasts=charts.forecasts_chart(search),
         progress=charts.progress_chart(search),
         chance=chance_in_words,
         count=count,
