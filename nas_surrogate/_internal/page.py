@@ -10,6 +10,7 @@ import io
 import math
 import os
 import re
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -44,6 +45,8 @@ _CHART_STYLE = {
     "xtick.color": GREY,
     "ytick.color": GREY,
 }
+# Matplotlib has one set of settings. Two threads would each restore what the other had set.
+_STYLING = threading.Lock()
 # HTML allows no control characters, and UTF-8 no surrogates, which undecodable file names hold.
 _UNWRITABLE = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -81,7 +84,7 @@ def write_page(path: str | os.PathLike[str], template: Path, title: str, **value
 def svg(draw: Callable[[Axes], object], *, inches: tuple[float, float] = (4.8, 3.6)) -> Markup:
     """What ``draw`` puts on fresh axes, whatever the user's own matplotlib settings are."""
     text = io.StringIO()
-    with matplotlib.style.context(["default", _CHART_STYLE]), warnings.catch_warnings():
+    with _STYLING, matplotlib.style.context(["default", _CHART_STYLE]), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         canvas = Figure(figsize=inches, layout="constrained")
