@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn, Protocol, cast
 
-from nas_surrogate.cli.output import plain_warnings, stdout_to_stderr, to_json
+from nas_surrogate.cli.output import plain_warnings, printable, stdout_to_stderr, to_json
 
 # Each name is a module of this package that follows the Command protocol.
 COMMANDS = {
@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return _EXIT_INTERRUPTED
-    text = to_json(result) if args.json else command.render(result)
+    text = to_json(result) if args.json else printable(command.render(result))
     # A narrow encoding, such as an ASCII locale's, must not cost a finished run its output.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     try:
@@ -116,7 +116,7 @@ def _import_command(name: str) -> Command:
 
 def _complain(program: str, message: str) -> None:
     line = " ".join(part.strip() for part in message.splitlines() if part.strip())
-    print(f"{program}: error: {line}", file=sys.stderr)
+    print(f"{program}: error: {printable(line)}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,27 +14,35 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+# Control characters but the line feed, and those that reorder text.
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """With escape codes spelled out, so that a name in a user's file cannot drive the terminal."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
 
 def to_json(value: Any) -> str:
-    """Strict JSON, with numpy values as plain ones and ``null`` for NaN and infinity."""
-    return json.dumps(_plain(value), indent=2, allow_nan=False)
+    """Strict JSON, with numpy values as plain ones, NaN as ``null`` and infinity as text."""
+    return json.dumps(_plain(value), indent=2, allow_nan=False, default=str)
 
 
 def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
+    if hasattr(type(value), "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
-        return None
+        return None if math.isnan(value) else json.dumps(value)
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def format_table(rows: Iterable[Sequence[str]], *, right: Sequence[int] = ()) -> str:
     """Equally long rows as aligned columns. Those whose index is in ``right`` align right."""
-    rows = list(rows)
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
@@ -63,13 +72,14 @@ def plain_warnings() -> Iterator[None]:
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        is_repeat = record.getMessage() in seen
-        seen.add(record.getMessage())
+        record.msg, record.args = printable(record.getMessage()), ()
+        is_repeat = record.msg in seen
+        seen.add(record.msg)
         return not is_repeat
 
     logger, original = logging.getLogger("nas_surrogate"), warnings.formatwarning
     logger.addFilter(is_new)
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: printable(f"Warning: {message}\n")
     try:
         yield
     finally:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from nas_surrogate.cli.main import COMMANDS, main
+from nas_surrogate.cli.output import format_table
 
 
 @pytest.fixture
@@ -70,6 +71,21 @@ def test_what_the_terminal_cannot_encode_is_escaped(command, monkeypatch):
     assert stdout.buffer.getvalue().startswith(b"n is R\\xb2")
 
 
+def test_escape_codes_are_shown_as_text_on_every_way_out(command, capsys, caplog):
+    name, shown = "a\x1b[2J\x9b\x07\u202eb", r"a\x1b[2J\x9b\x07\u202eb"
+
+    def run(args):
+        assert warnings.formatwarning(name, UserWarning, __file__, 1) == f"Warning: {shown}\n"
+        logging.getLogger("nas_surrogate").warning("Doubt %s", name)
+        return {"n": name, "error": name}
+
+    command.run = run
+    assert main(["toy"]) == 2
+    assert capsys.readouterr() == (f"n is {shown}\n", f"nas-surrogate toy: error: {shown}\n")
+    assert caplog.messages == [f"Doubt {shown}"]
+    assert format_table([[name, "1"], ["c", "2"]]) == f"{shown}  1\n{'c':{len(shown)}}  2"
+
+
 def test_json_is_strict_and_alone_on_stdout(command, capfd):
     def run(args):
         print("from Python")
@@ -81,7 +97,7 @@ def test_json_is_strict_and_alone_on_stdout(command, capfd):
     assert main(["toy", "--json"]) == 0
     os.write(1, b" ")
     out, err = capfd.readouterr()
-    assert json.loads(out) == {"n": 2, "values": [[0.5, None], None], "path": "a"}
+    assert json.loads(out) == {"n": 2, "values": [[0.5, None], "Infinity"], "path": "a"}
     assert out.endswith(" "), "the descriptor was not restored"
     assert all(text in err for text in ("from Python", "from native code", "from a child"))
 
