@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from nas_surrogate._internal.checks import (
     check_choice,
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 Timing = Literal["never", "later", "unsure", "always"]
 Source = Literal["counted", "measured", "predicted", "unknown"]
+OnUnknown = Literal["reject", "keep"]
 
 _ELEMENT_BYTES = {"fp32": 4, "int8": 1}
 # What an ONNX graph spends, mostly on names: on attention, which becomes many nodes, on another
@@ -32,6 +33,8 @@ _ELEMENT_BYTES = {"fp32": 4, "int8": 1}
 _GRAPH_BYTES = {"fp32": (7000, 280, 330), "int8": (20_000, 1800, 700)}
 # Samplers and storages cannot take an infinite violation.
 _MAX_EXCESS = 1e30
+# The violation of a model that could not be checked, which no sampler may take for a near miss.
+UNCHECKED_VIOLATION = 1.0
 # A file that is predicted at this many times its limit is not worth an export.
 _HOPELESS_FILE = 2.0
 
@@ -70,6 +73,11 @@ class ConstraintResult:
         return name_in(self.key)
 
     @property
+    def is_unchecked(self) -> bool:
+        """Whether the model is to be rejected only because it could not be checked."""
+        return self.broken and not self.verified and self.source == "unknown"
+
+    @property
     def figure(self) -> Figure:
         """What a study keeps of it."""
         return Figure(max(-_MAX_EXCESS, min(self.value, _MAX_EXCESS)), self.error)
@@ -88,6 +96,8 @@ class ConstraintResult:
     @property
     def violation(self) -> float:
         """The excess as samplers take it: positive if the limit is broken, and only then."""
+        if self.is_unchecked:
+            return UNCHECKED_VIOLATION
         return max(self.excess, 1e-9) if self.broken else min(self.excess, 0.0)
 
 
@@ -128,15 +138,18 @@ class Constraint(ABC):
 class SizeConstraint(Constraint):
     """A limit on a model's parameters, its multiply-accumulates per sample, or both.
 
-    A model exactly at a limit meets it.
+    A model exactly at a limit meets it. One whose count may be too low, because an operator has
+    no rule, is rejected unless ``on_unknown`` is ``"keep"``.
 
     Example:
         >>> SizeConstraint(max_params=50_000)
-        SizeConstraint(max_params=50000, max_macs=None)
+        SizeConstraint(max_params=50000, max_macs=None, on_unknown='reject')
     """
 
     max_params: float | None = None
     max_macs: float | None = None
+    _: KW_ONLY
+    on_unknown: OnUnknown = "reject"
 
     def __post_init__(self) -> None:
         _check_limits(self, "max_params", "max_macs")
@@ -144,15 +157,17 @@ class SizeConstraint(Constraint):
     def _check(
         self, features: Features, model: nn.Module | None, options: CheckOptions
     ) -> list[ConstraintResult]:
-        gap = _uncounted(features)
+        gap, rule = uncounted_gap(features), self.on_unknown
         results = []
         if self.max_params is not None:
             # An unknown operator may hold weights of its own, as a scripted quantised one does.
             hidden = "" if features.params else gap
-            results.append(_count("params", "parameters", features.params, self.max_params, hidden))
+            results.append(
+                judge("params", "parameters", features.params, self.max_params, hidden, rule)
+            )
         if self.max_macs is not None:
             macs = (options.figure("macs") or Figure(features.macs)).value
-            results.append(_count("macs", "MACs", macs, self.max_macs, gap))
+            results.append(judge("macs", "MACs", macs, self.max_macs, gap, rule))
         return results
 
 
@@ -166,6 +181,7 @@ class MemoryConstraint(Constraint):
         precision: ``"fp32"`` or ``"int8"``, for weights and activations alike.
         ram_factor: Multiplies the activations, for a runtime that does not pack them perfectly.
         extra_ram_bytes: Added to them, for the runtime's own state.
+        on_unknown: What becomes of a model that cannot be checked: ``"reject"`` or ``"keep"``.
 
     Example:
         >>> MemoryConstraint(max_ram_bytes=256_000, precision="int8").max_ram_bytes
@@ -178,6 +194,7 @@ class MemoryConstraint(Constraint):
     precision: Literal["fp32", "int8"] = "fp32"
     ram_factor: float = 1.0
     extra_ram_bytes: float = 0
+    on_unknown: OnUnknown = "reject"
 
     def __post_init__(self) -> None:
         _check_limits(self, "max_file_bytes", "max_ram_bytes")
@@ -193,7 +210,7 @@ class MemoryConstraint(Constraint):
         if self.max_file_bytes is not None:
             results.append(self._check_file(self.max_file_bytes, features, model, options))
         if self.max_ram_bytes is not None:
-            results.append(self._check_ram(self.max_ram_bytes, features))
+            results.append(self._check_ram(self.max_ram_bytes, features, options))
         return results
 
     def _check_file(
@@ -201,9 +218,9 @@ class MemoryConstraint(Constraint):
     ) -> ConstraintResult:
         key, noun = f"file_bytes@{self.precision}", f"bytes of {self.precision} file"
         size, error = options.figure(key) or Figure(file_bytes(features, self.precision))
-        gap = _uncounted(features)
+        gap = uncounted_gap(features)
         if options.stored is not None and key not in options.stored.figures:
-            gap = gap or "only its weights are known"
+            gap = gap or f"only its weights are known; {cure_without_model(options)}"
         if options.timing == "always" and model is not None and size < _HOPELESS_FILE * limit:
             from nas_surrogate.latency.export import CountedModel, exported_bytes
 
@@ -213,19 +230,21 @@ class MemoryConstraint(Constraint):
             except (ImportError, ValueError) as failure:
                 gap = str(failure).partition(". ")[0]
         if error is None:
-            return replace(_count(key, noun, size, limit, gap), source="predicted")
-        result = _count(key, f"bytes of exported {self.precision} file", size, limit, "")
+            return judge(key, noun, size, limit, gap, self.on_unknown, "predicted")
+        result = judge(key, f"bytes of exported {self.precision} file", size, limit)
         return replace(result, source="measured", error=error)
 
-    def _check_ram(self, limit: float, features: Features) -> ConstraintResult:
+    def _check_ram(
+        self, limit: float, features: Features, options: CheckOptions
+    ) -> ConstraintResult:
         key = f"ram_bytes@{self.precision}"
         if (self.ram_factor, self.extra_ram_bytes) != (1, 0):
             key += f"*{self.ram_factor:g}+{self.extra_ram_bytes:.0f}"
         peak = ram_bytes(features, self.precision)
         size = math.ceil(self.ram_factor * peak + self.extra_ram_bytes)
-        gap = "" if peak else "these features have no peak_activation_elements"
-        result = _count(key, f"bytes of RAM in {self.precision}", size, limit, gap)
-        return result if peak else replace(result, source="unknown")
+        gap = f"there is no peak_activation_elements; {cure_without_model(options)}" * (not peak)
+        noun = f"bytes of RAM in {self.precision}"
+        return judge(key, noun, size if peak else math.nan, limit, gap, self.on_unknown)
 
 
 @dataclass(frozen=True)
@@ -234,9 +253,10 @@ class CustomConstraint(Constraint):
 
     Args:
         name: What messages and the study call the figure.
-        measure: Takes the model and returns the figure, or NaN if it has none. The model then
-            passes as unverified. An error that it raises is the trial's.
+        measure: Takes the model and returns the figure, or NaN if it has none. An error that it
+            raises is the trial's.
         max_value: The highest figure allowed.
+        on_unknown: What becomes of a model that has no figure: ``"reject"`` or ``"keep"``.
 
     Example:
         >>> CustomConstraint("blocks", len, 12).name
@@ -246,6 +266,8 @@ class CustomConstraint(Constraint):
     name: str
     measure: Callable[[Any], float]
     max_value: float
+    _: KW_ONLY
+    on_unknown: OnUnknown = "reject"
 
     _cost_rank = 1
 
@@ -255,6 +277,7 @@ class CustomConstraint(Constraint):
         if not callable(self.measure):
             raise TypeError(f"measure must be a function of the model, but got {self.measure!r}.")
         check_number("max_value", self.max_value)
+        check_choice("on_unknown", self.on_unknown, get_args(OnUnknown))
 
     def _check(
         self, features: Features, model: nn.Module | None, options: CheckOptions
@@ -262,20 +285,15 @@ class CustomConstraint(Constraint):
         key = f"{self.name}@custom"
         value = (options.figure(key) or Figure(math.nan)).value
         value = value if model is None else self._figure(model)
-        broken, limit = bool(value > self.max_value), f"the limit of {self.max_value:.10g}"
-        reason = f"{self.name} is {value:.10g}, {'over' if broken else 'within'} {limit}"
+        gap = ""
         if math.isnan(value):
-            why = "the model was not run" if model is None else "its measure gave NaN"
-            reason = f"no {self.name}, kept against {limit} (unverified: {why})"
-        result = ConstraintResult(
-            key=key,
-            value=value,
-            limit=float(self.max_value),
-            broken=broken,
-            verified=not math.isnan(value),
-            reason=reason,
-            source="unknown" if math.isnan(value) else "measured",
-        )
+            gap = "its measure gave NaN; have it return a number for such models"
+            gap = gap if model is not None else f"it needs the model; {cure_without_model(options)}"
+        result = judge(key, self.name, value, self.max_value, gap, self.on_unknown, "measured")
+        if not gap:
+            side = "over" if result.broken else "within"
+            reason = f"{self.name} is {value:.10g}, {side} the limit of {self.max_value:.10g}"
+            result = replace(result, reason=reason)
         return [result]
 
     def _figure(self, model: nn.Module) -> float:
@@ -311,7 +329,8 @@ def ram_bytes(features: Features, precision: str) -> int:
     return _ELEMENT_BYTES[precision] * features.peak_activation_elements
 
 
-def _check_limits(constraint: Constraint, *names: str) -> None:
+def _check_limits(constraint: Any, *names: str) -> None:
+    check_choice("on_unknown", constraint.on_unknown, get_args(OnUnknown))
     given = {name: value for name in names if (value := getattr(constraint, name)) is not None}
     if not given:
         kind = type(constraint).__name__
@@ -320,22 +339,47 @@ def _check_limits(constraint: Constraint, *names: str) -> None:
         check_limit(name, value)
 
 
-def _uncounted(features: Features) -> str:
-    return f"{', '.join(features.uncounted)} could not be counted" if features.uncounted else ""
+def uncounted_gap(features: Features) -> str:
+    """Why a model's counts may be too low, and the cure. Empty if they are whole."""
+    names = ", ".join(features.uncounted)
+    return names and f"{names} could not be counted; use other operators or a CustomConstraint"
 
 
-def _count(key: str, noun: str, count: float, limit: float, gap: str) -> ConstraintResult:
-    """A count against its limit. ``gap`` says why the count may be too low, if it may."""
-    broken = bool(count > limit)
-    verified = broken or not gap
-    reason = f"{count:,.0f} {noun}, {'over' if broken else 'within'} the limit of {limit:,.0f}"
+def cure_without_model(options: CheckOptions) -> str:
+    """How to hand a limit the model, of which it has only the features or the record."""
+    if options.stored is None:
+        return "give the model itself, not its Features"
+    return "give best_trial build_model and input_shape"
+
+
+def judge(
+    key: str,
+    noun: str,
+    value: float,
+    limit: float,
+    gap: str = "",
+    on_unknown: OnUnknown = "reject",
+    source: Source = "counted",
+) -> ConstraintResult:
+    """A figure against its limit. ``gap`` is why it is NaN or may be too low, with the cure."""
+    is_over = bool(value > limit)
+    verified = is_over or not gap
+    is_rejected = not verified and on_unknown == "reject"
+    if verified:
+        verdict, doubt = "over" if is_over else "within", ""
+    elif is_rejected:
+        verdict, doubt = "rejected against", f" (unverified: {gap}, or pass on_unknown='keep')"
+    else:
+        verdict, doubt = "kept against", f" (unverified: {gap})"
+    figure = f"no figure for {noun}" if math.isnan(value) else f"{value:,.0f} {noun}"
     return ConstraintResult(
         key=key,
-        value=float(count),
+        value=float(value),
         limit=float(limit),
-        broken=broken,
+        broken=is_over or is_rejected,
         verified=verified,
-        reason=reason if verified else f"{reason} (unverified: {gap})",
+        reason=f"{figure}, {verdict} the limit of {limit:,.13g}{doubt}",
+        source="unknown" if is_rejected or math.isnan(value) else source,
     )
 
 
@@ -360,6 +404,10 @@ def check_constraints(
     """Every constraint's results, in an order that is the same for every model."""
     results: list[ConstraintResult] = []
     for constraint in sorted(constraints, key=lambda constraint: constraint._cost_rank):
-        is_out = any(result.broken for result in results)
-        results += constraint._check(features, None if is_out else model, options)
+        is_spared = model is not None and any(result.broken for result in results)
+        for result in constraint._check(features, None if is_spared else model, options):
+            if is_spared and constraint._cost_rank and result.is_unchecked:
+                reason = f"{result.name} was not checked, as the model is out already"
+                result = replace(result, broken=False, reason=reason)
+            results.append(result)
     return results

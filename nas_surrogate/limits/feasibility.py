@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.features.record import feature_columns, from_columns, pack_calls
 from nas_surrogate.limits.constraints import (
+    UNCHECKED_VIOLATION,
     CheckOptions,
     Constraint,
     ConstraintResult,
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 # Figures that no limit is on, but that a later one may need.
 _PEAK, N_UNCOUNTED = "peak_activation_elements", "n_uncounted"
+# Limits that let it pass unverified. Records from when that was the default lack this figure.
+N_KEPT = "n_kept_unverified"
 
 
 @dataclass(frozen=True)
@@ -103,15 +106,14 @@ class FeasibilityResult:
         unsettled = [finding.reason for finding in self.findings if not finding.verified]
         if not (isinstance(subject, Features) and unsettled and self.is_feasible):
             return ""
-        return (
-            f"A limit cannot be verified from Features alone, and lets such models pass: "
-            f"{'; '.join(unsettled)}. Give the model itself where it can be measured."
-        )
+        reasons = "; ".join(unsettled)
+        return f"A limit cannot be verified from Features alone, and lets them pass: {reasons}."
 
     def _figures(self) -> dict[str, Figure]:
         if (features := self.features) is None:
             return {}
         counts = {_PEAK: features.peak_activation_elements, N_UNCOUNTED: len(features.uncounted)}
+        counts[N_KEPT] = sum(not (one.verified or one.broken) for one in self.findings)
         if features.calls:
             counts |= {f"file_bytes@{one}": file_bytes(features, one) for one in ("fp32", "int8")}
         counted = Record(features=self.columns)
@@ -181,11 +183,22 @@ class Miss(NamedTuple):
     violation: float
     reason: str
 
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether it is out only because it could not be checked."""
+        return self.violation == UNCHECKED_VIOLATION and "(unverified: " in self.reason
+
 
 def nearest_miss(misses: Iterable[Miss]) -> str:
     """What to tell a user whose search finds nothing feasible."""
-    nearest = min(misses, key=lambda miss: miss.violation)
-    return (
-        f"The nearest miss, by {nearest.violation:.1%}, was {nearest.name}: {nearest.reason} "
-        "Raise the limit, or let the search space hold smaller models."
-    )
+    ranked = sorted(misses, key=lambda miss: miss.violation)
+    parts = []
+    if nearest := next((miss for miss in ranked if not miss.is_unchecked), None):
+        parts.append(
+            f"The nearest miss, by {nearest.violation:.1%}, was {nearest.name}: {nearest.reason} "
+            "Raise the limit, or let the search space hold smaller models."
+        )
+    if unchecked := [miss for miss in ranked if miss.is_unchecked]:
+        name, _, reason = unchecked[0]
+        parts.append(f"{len(unchecked)} could not be checked, such as {name}: {reason}")
+    return " ".join(parts)

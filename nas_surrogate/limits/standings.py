@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nas_surrogate.limits.constraints import Constraint, ConstraintResult, Source
 from nas_surrogate.limits.feasibility import (
+    N_KEPT,
     N_UNCOUNTED,
     FeasibilityResult,
     Miss,
@@ -58,8 +59,8 @@ def standings(
 
     Args:
         log: The search.
-        constraints: The limits. With none, a trial must have met those that it ran under, and must
-            not be known to break those of the latest trial that had any.
+        constraints: The limits. With none, a trial must meet those that it ran under, and those
+            of the latest trial that had any.
         objective: Which objective ranks them. One of unknown direction is maximised.
     """
     name, direction = list(log.objectives.items())[objective]
@@ -69,7 +70,7 @@ def standings(
     return [
         _against(trial, trial.results[name], constraints)
         if constraints
-        else Standing(trial, trial.results[name], _as_recorded(trial.record, latest))
+        else _as_recorded(trial, trial.results[name], latest)
         for trial in finished
     ]
 
@@ -83,10 +84,10 @@ def why_none(log: TrialLog, ranked: Sequence[Standing]) -> str:
     ]
     if ranked:
         parts = [f"No finished trial is known to meet the limits, of {len(ranked)}."]
-        if n_unchecked := len(ranked) - len(misses):
+        if lacking := [one for one in ranked if one.found.is_feasible]:
             parts.append(
-                f"The study lacks the figures to check {n_unchecked} of them: give build_model "
-                "and input_shape."
+                f"The study lacks the figures to check {len(lacking)} of them: give build_model "
+                f"and input_shape. Trial {lacking[0].trial.name}: {lacking[0].reason}."
             )
     else:
         parts = [f"No trial has finished with a result that counts, of {len(log.trials)}."]
@@ -114,40 +115,51 @@ def _against(trial: LoggedTrial, value: float, constraints: Sequence[Constraint]
     lacking = [
         f for f in found.findings if f.source == "unknown" and f.key not in trial.record.limits
     ]
-    return Standing(trial, value, found, bool(found.findings) and not lacking)
+    findings = [replace(f, broken=False) if f in lacking else f for f in found.findings]
+    return Standing(trial, value, replace(found, findings=findings), bool(findings) and not lacking)
 
 
-def _as_recorded(record: Record, latest: Mapping[str, float]) -> FeasibilityResult:
+def _as_recorded(trial: LoggedTrial, value: float, latest: Mapping[str, float]) -> Standing:
+    record = trial.record
     loosest_first = sorted([*record.limits.items(), *latest.items()], key=lambda item: -item[1])
-    findings = [
-        _finding(record, key, figure, limit)
-        for key, limit in dict(loosest_first).items()
-        if (figure := record.figure(key)) is not None
-    ]
+    findings = [_finding(record, key, limit) for key, limit in dict(loosest_first).items()]
     rest = [name for name in record.violations if name not in {one.name for one in findings}]
-    return FeasibilityResult(None, [*findings, *(_verdict(record, name) for name in rest)])
+    findings += [_verdict(record, name) for name in rest]
+    # Only a limit whose user asked for that lets a trial pass unchecked.
+    waived = record.limits if N_KEPT in record.figures else {}
+    is_checked = all(f.verified or f.source != "unknown" or f.key in waived for f in findings)
+    return Standing(trial, value, FeasibilityResult(None, findings), is_checked)
 
 
-def _finding(record: Record, key: str, figure: Figure, limit: float) -> ConstraintResult:
-    name, is_measured = name_in(key), figure.error == 0 or key.endswith("@custom")
+def _finding(record: Record, key: str, limit: float) -> ConstraintResult:
+    name, (value, error) = name_in(key), record.figure(key) or Figure(math.nan)
+    is_measured = error == 0 or key.endswith("@custom")
     source: Source = "measured" if is_measured else "predicted" if name in _PREDICTED else "counted"
-    is_exact = is_measured or (source == "counted" and N_UNCOUNTED not in record.figures)
-    side = "over" if figure.value > limit else "within"
+    may_be_low = N_UNCOUNTED in record.figures and name in ("macs", "file_bytes")
+    is_wild = name == LATENCY and error is None and not record.is_verified and bool(record.limits)
+    is_over = bool(record.breaks({key: limit}))
+    is_unknown = math.isnan(value) or ((may_be_low or is_wild) and not (is_measured or is_over))
+    is_exact = is_measured or source == "counted"
+    side, bound = "over" if value > limit else "within", f"the limit of {_number(limit)}"
     return ConstraintResult(
         key=key,
-        value=figure.value,
+        value=value,
         limit=limit,
-        broken=bool(record.breaks({key: limit})) or record.violations.get(name, 0) > 0,
-        verified=is_exact or (record.is_verified and record.limits.get(key) == limit),
-        reason=f"{name} {source} at {_number(figure.value)}, {side} the limit of {_number(limit)}",
-        source=source,
-        error=figure.error,
+        broken=is_over or record.violations.get(name, 0) > 0,
+        verified=not is_unknown
+        and (is_exact or (record.is_verified and record.limits.get(key) == limit)),
+        reason=f"{name} was not checked against {bound} (unverified: no sound figure is stored)"
+        if is_unknown
+        else f"{name} {source} at {_number(value)}, {side} {bound}",
+        source="unknown" if is_unknown else source,
+        error=error,
     )
 
 
 def _verdict(record: Record, name: str) -> ConstraintResult:
     """A limit of which the record has the violation alone, as a share."""
     violation = record.violations[name]
+    has_figure = violation != 0 or record.is_verified
     return ConstraintResult(
         key=name,
         value=1 + violation,
@@ -155,7 +167,7 @@ def _verdict(record: Record, name: str) -> ConstraintResult:
         broken=violation > 0,
         verified=record.is_verified,
         reason=f"it {'broke' if violation > 0 else 'passed'} the limit on {name} when it ran",
-        source="unknown",
+        source="predicted" if has_figure and not record.is_verified else "unknown",
     )
 
 

@@ -9,7 +9,7 @@ from benchmarks.features.mlperf_tiny import MODELS
 from nas_surrogate import CustomConstraint, Features, MemoryConstraint, SizeConstraint
 from nas_surrogate.latency.export import CountedModel, exported_bytes
 from nas_surrogate.limits.constraints import check_constraints, file_bytes
-from nas_surrogate.limits.feasibility import examine
+from nas_surrogate.limits.feasibility import Miss, examine, nearest_miss
 
 
 def findings(constraint, **counts):
@@ -23,12 +23,64 @@ def test_a_model_at_the_limit_meets_it(params, broken):
     assert finding.violation == pytest.approx(params / 100 - 1)
 
 
-def test_a_mac_limit_is_unverified_if_an_operator_was_not_counted():
-    limit = SizeConstraint(max_macs=100)
-    [under] = findings(limit, params=1, macs=50, uncounted=("fft",))
+UNCHECKABLE = {
+    "uncounted MACs": (
+        lambda **options: SizeConstraint(max_macs=100, **options),
+        Features(params=1, macs=50, uncounted=("fft",)),
+        "fft could not be counted; use other operators",
+    ),
+    "hidden weights": (
+        lambda **options: SizeConstraint(max_params=9, **options),
+        Features(params=0, macs=0, uncounted=("my::layer",)),
+        "my::layer could not be counted",
+    ),
+    "uncounted file": (
+        lambda **options: MemoryConstraint(10**6, **options),
+        Features(params=1, macs=50, uncounted=("fft",)),
+        "fft could not be counted",
+    ),
+    "no peak": (
+        lambda **options: MemoryConstraint(max_ram_bytes=10**6, **options),
+        Features(params=1, macs=1),
+        "give the model itself",
+    ),
+    "no model": (
+        lambda **options: CustomConstraint("blocks", len, 1, **options),
+        Features(params=1, macs=1),
+        "give the model itself",
+    ),
+    "NaN": (
+        lambda **options: CustomConstraint("mj", lambda _: math.nan, 1, **options),
+        nn.ReLU(),
+        "its measure gave NaN; have it return a number",
+    ),
+}
+
+
+@pytest.mark.parametrize(("make", "subject", "cause"), UNCHECKABLE.values(), ids=UNCHECKABLE)
+def test_what_cannot_be_checked_is_rejected_unless_asked(make, subject, cause):
+    rejected, kept = (
+        examine(subject, (4,), [limit]).findings[0] for limit in (make(), make(on_unknown="keep"))
+    )
+    assert (rejected.broken, rejected.verified, rejected.source) == (True, False, "unknown")
+    assert rejected.violation == 1
+    assert cause in rejected.reason and "on_unknown='keep'" in rejected.reason
+    assert (kept.broken, kept.verified) == (False, False) and cause in kept.reason
+    with pytest.raises(ValueError, match="on_unknown must be 'reject' or 'keep'"):
+        make(on_unknown="pass")
+
+
+def test_a_count_that_is_too_low_and_yet_over_settles_the_limit():
+    limit = SizeConstraint(max_macs=100, on_unknown="keep")
     [over] = findings(limit, params=1, macs=150, uncounted=("fft",))
-    assert (under.verified, under.broken, over.verified, over.broken) == (False, False, True, True)
-    assert "unverified: fft" in under.reason
+    assert (over.verified, over.broken, over.violation) == (True, True, 0.5)
+
+
+def test_a_miss_that_was_not_checked_is_not_called_near():
+    [finding] = findings(CustomConstraint("blocks", len, 1), params=1, macs=1)
+    unchecked = Miss("trial 0", finding.violation, finding.reason)
+    assert nearest_miss([unchecked]).startswith("1 could not be checked, such as trial 0: no fig")
+    assert "by 300.0%, was trial 1" in nearest_miss([unchecked, Miss("trial 1", 3.0, "Big.")])
 
 
 @pytest.mark.parametrize("limit", [None, 0, -1, math.nan, math.inf, "1M", True])
@@ -43,11 +95,6 @@ def test_a_quantised_model_is_held_to_its_limits():
     limits = [SizeConstraint(max_params=1000), MemoryConstraint(10_000, precision="int8")]
     params, size = examine(model, (100,), limits).findings
     assert (params.value, params.broken, size.broken) == (10_100, True, True)
-
-
-def test_no_parameters_beside_an_unknown_operator_is_unverified():
-    [finding] = findings(SizeConstraint(max_params=9), params=0, macs=0, uncounted=("my::layer",))
-    assert not finding.verified
 
 
 @pytest.mark.parametrize(
@@ -83,7 +130,7 @@ def test_int8_weights_have_scales_and_32_bit_biases():
 def test_features_that_were_typed_in_give_a_file_size_but_no_ram():
     size, ram = findings(MemoryConstraint(1000, 1000), params=500, macs=500)
     assert (size.value, size.broken) == (2000, True)
-    assert (ram.broken, ram.verified) == (False, False)
+    assert (ram.broken, ram.verified) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -96,17 +143,16 @@ def test_a_custom_limit(value, limit, violation):
     assert (finding.name, finding.verified, finding.violation) == ("energy", True, violation)
 
 
-def test_a_custom_limit_without_a_figure_is_unverified():
+def test_a_model_that_is_out_is_spared_the_custom_limit():
     model, blocks = nn.Sequential(nn.Linear(4, 4)), CustomConstraint("blocks", len, 1)
     assert pickle.loads(pickle.dumps(blocks)) == blocks
     assert examine(model, (4,), [blocks], timing="never").is_verified
-    for subject, limits in (
-        (Features(params=1, macs=1), [blocks]),
-        (model, [CustomConstraint("blocks", lambda _: math.nan, 1)]),
-        (model, [CustomConstraint("blocks", lambda _: 1 / 0, 1), SizeConstraint(1)]),
-    ):
-        finding = examine(subject, (4,), limits).findings[-1]
-        assert (finding.name, finding.verified, finding.violation) == ("blocks", False, 0)
+    found = examine(
+        model, (4,), [CustomConstraint("blocks", lambda _: 1 / 0, 1), SizeConstraint(1)]
+    )
+    finding = found.findings[-1]
+    assert (finding.name, finding.verified, finding.violation) == ("blocks", False, 0)
+    assert found.reasons == ["20 parameters, over the limit of 1"]
 
 
 @pytest.mark.parametrize(

@@ -25,9 +25,13 @@ def first_width(model):
 # Each lets widths up to 40 pass.
 LIMITS = {
     "file_bytes": lambda: ns.MemoryConstraint(max_file_bytes=64_000),
-    "ram_bytes": lambda: ns.MemoryConstraint(max_ram_bytes=40 * (36 + 16), precision="int8"),
-    "width": lambda: ns.CustomConstraint("width", first_width, 40),
-    "latency_ms": lambda: ns.LatencyConstraint(true_ms(40.5), board_profile(), timer=Board()),
+    "ram_bytes": lambda **options: ns.MemoryConstraint(
+        max_ram_bytes=40 * (36 + 16), precision="int8", **options
+    ),
+    "width": lambda **options: ns.CustomConstraint("width", first_width, 40, **options),
+    "latency_ms": lambda **options: ns.LatencyConstraint(
+        true_ms(40.5), board_profile(), timer=Board(), **options
+    ),
 }
 
 
@@ -90,7 +94,7 @@ def test_the_tuner_keeps_to_the_limit(name):
 @pytest.mark.parametrize("name", ["ram_bytes", "width", "latency_ms"])
 @pytest.mark.parametrize("where", ["gate", "sampler", "nni"])
 def test_features_that_cannot_settle_a_limit_are_mentioned_once(name, where, caplog):
-    features, limit = ns.Features(params=10, macs=10), LIMITS[name]()
+    features, limit = ns.Features(params=10, macs=10), LIMITS[name](on_unknown="keep")
     if where == "gate":
         study = optuna.create_study()
         assert not any(gate(study.ask(), features, constraints=limit).verified for _ in range(3))
