@@ -207,10 +207,14 @@ class DeviceProfile(Surrogate):
         if not self._model.n_timings:
             reason = "; ".join(filter(None, [_NOT_CALIBRATED, reason]))
         is_extrapolated = bool(reason) and self._extends and math.isfinite(ms)
-        if features.uncounted or any(kind in features.work for kind in self._unseen_kinds):
+        if self._has_no_price(features):
             # Costs that were never timed mean nothing, unless no timed model came near this one.
             is_extrapolated = is_extrapolated and ms > self._model.ms_range[1]
         return LatencyEstimate(ms, log_scale, reason, is_extrapolated)
+
+    def _has_no_price(self, features: Features) -> bool:
+        """Whether some of the model's operators were not counted, or are of a kind never timed."""
+        return bool(features.uncounted) or any(kind in features.work for kind in self._unseen_kinds)
 
     @property
     def _extends(self) -> bool:

@@ -53,8 +53,6 @@ _MIN_FRESH_TIMINGS = 8
 _MAX_SLOWDOWN = 2.0
 # Dropout does nothing at inference, and an object's address differs from process to process.
 _IMMATERIAL = re.compile(r"(?<=\(p=)[\d.e-]+(?=, inplace=)| at 0x[\da-fA-F]+")
-_NOT_AT_HAND = "the model was not at hand to measure"
-_REMOTE = "the device is remote or measuring is off"
 
 
 class LatencyConstraint(Constraint):
@@ -62,16 +60,17 @@ class LatencyConstraint(Constraint):
 
     A model that is surely under the limit passes, and one that is surely over is rejected. The
     rest are measured if the device is this machine or there is a timer, and each measurement
-    improves the profile. Failing that, the prediction decides, and shows as unverified.
-    It can be pickled, and shared between threads.
+    improves the profile. Failing that, the prediction decides, and shows as unverified. A model
+    that has no prediction either is rejected. It can be pickled, and shared between threads.
 
     Args:
         max_ms: The limit, for one run of the profile's batch size.
         device: A profile from ``calibrate_device``, its file, or a built-in name.
         risk: For a model in range that is too close to call and cannot be measured: the greatest
             chance of being over the limit at which it still passes. By default 0.5.
-        on_unknown: What becomes of a model that can be neither predicted nor measured. With
-            ``"reject"`` and no ``risk``, every model that is not surely under the limit is out.
+        on_unknown: ``"keep"`` passes a model that can be neither predicted nor measured.
+            ``"reject"`` is stricter than the default: it also rejects an unmeasured model that is
+            out of range or, without ``risk``, too close to call.
         measure: Whether to measure on this machine. By default, if the profile was made on it.
         threads: The threads that the limit is for. By default the profile's.
         precision: The precision that the limit is for. By default the profile's, or FP32.
@@ -90,7 +89,7 @@ class LatencyConstraint(Constraint):
         device: Device,
         *,
         risk: float | None = None,
-        on_unknown: Literal["keep", "reject"] = "keep",
+        on_unknown: Literal["keep", "reject"] | None = None,
         measure: bool | None = None,
         threads: int | None = None,
         precision: Precision | None = None,
@@ -101,7 +100,8 @@ class LatencyConstraint(Constraint):
             raise ValueError(f"risk must be between 0 and 1, such as 0.1, but got {risk!r}.")
         if measure not in (None, True, False):
             raise TypeError(f"measure must be True, False or None, but got {measure!r}.")
-        check_choice("on_unknown", on_unknown, ("keep", "reject"))
+        if on_unknown is not None:
+            check_choice("on_unknown", on_unknown, ("keep", "reject"))
         wanted = TimingSettings(threads=threads, precision=precision)
         check_timer(timer)
         if timer is not None and measure is False:
@@ -117,7 +117,7 @@ class LatencyConstraint(Constraint):
         max_ms: float,
         profile: DeviceProfile,
         risk: float | None,
-        on_unknown: str,
+        on_unknown: str | None,
         timer: Timer | None,
         measure: bool | None,
         wanted: TimingSettings,
@@ -212,8 +212,11 @@ class LatencyConstraint(Constraint):
         if may_time and self._here is not None and self._timer is None:
             pace.sample()  # The more often, the better a measurement can tell a slow spell.
         estimate = self._estimate(features)
-        note = _NOT_AT_HAND if self._here else _REMOTE
         is_wanted = options.timing == "always" or not self._is_sure(estimate)
+        if is_wanted and self._here is not None and options.timing == "never":
+            # The gate will time it, so only a prediction that is over counts against it.
+            return [self._predicted(estimate, self._is_over(estimate), "it was not timed")]
+        note = self._why_untimed()
         if may_time and key and model is not None and is_wanted:
             if options.timing == "later":
                 now = dataclasses.replace(options, timing="unsure")
@@ -240,7 +243,18 @@ class LatencyConstraint(Constraint):
         elif figure is not None and math.isnan(estimate.ms):
             doubt = "the study does not say which device this figure is for"
             estimate = LatencyEstimate(figure.value, math.nan, doubt, True)
-        return self._by_prediction(estimate, _NOT_AT_HAND if self._here else _REMOTE)
+        elif self._key not in record.limits and not estimate.is_usable:
+            # No verdict yet: the caller counts it as unchecked, and may build its model.
+            return self._predicted(estimate, False, self._doubt(estimate, self._why_untimed()))
+        return self._by_prediction(estimate, self._why_untimed())
+
+    def _why_untimed(self) -> str:
+        if self._here is None:
+            return "the device is remote or measuring is off"
+        return "the model was not at hand to measure"
+
+    def _is_over(self, estimate: LatencyEstimate) -> bool:
+        return estimate.is_usable and estimate.ms > self.max_ms
 
     def _is_sure(self, estimate: LatencyEstimate) -> bool:
         if estimate.unreliable_reason:
@@ -252,7 +266,11 @@ class LatencyConstraint(Constraint):
         """``note`` says why it was not measured."""
         if self._is_sure(estimate):
             return self._predicted(estimate, estimate.ms > self.max_ms)
-        return self._predicted(estimate, self._rejects(estimate), self._doubt(estimate, note))
+        broken, doubt = self._rejects(estimate), self._doubt(estimate, note)
+        if broken and not estimate.is_usable:
+            how = "give the limit a model that it can time" if self._here else "give a timer"
+            doubt += f"; calibrate on models like it, {how}, or pass on_unknown='keep'"
+        return self._predicted(estimate, broken, doubt)
 
     def _doubt(self, estimate: LatencyEstimate, note: str) -> str:
         if reason := estimate.unreliable_reason:
@@ -263,7 +281,9 @@ class LatencyConstraint(Constraint):
         """The verdict of a prediction that is not sure."""
         if self._risk is not None and not estimate.unreliable_reason:
             return estimate.chance_over(self.max_ms) > self._risk
-        return self._on_unknown == "reject" or (estimate.is_usable and estimate.ms > self.max_ms)
+        if not estimate.is_usable:
+            return self._on_unknown != "keep"
+        return self._on_unknown == "reject" or self._is_over(estimate)
 
     def _estimate(self, features: Features) -> LatencyEstimate:
         profile = self._profile
@@ -273,7 +293,11 @@ class LatencyConstraint(Constraint):
             )
             reason = estimate.unreliable_reason or f"it was timed with {self._mismatch}"
             return LatencyEstimate(estimate.ms, estimate.log_scale, reason)
-        return profile._estimate(features, self._wanted.precision)
+        estimate = profile._estimate(features, self._wanted.precision)
+        if estimate.ms <= self.max_ms and profile._has_no_price(features):
+            # Work that has no price can only add to it, so this shows nothing.
+            return dataclasses.replace(estimate, is_extrapolated=False)
+        return estimate
 
     def _timing_key(self, features: Features, model: nn.Module) -> str | None:
         """Names the model and how it would be timed, alike in every process."""
@@ -399,6 +423,7 @@ class LatencyConstraint(Constraint):
     def __getstate__(self) -> dict[str, Any]:
         """The arguments, with the profile as it has been improved."""
         return {
+            "version": 2,
             "max_ms": self.max_ms,
             "device": self._profile,
             "risk": self._risk,
@@ -416,6 +441,9 @@ class LatencyConstraint(Constraint):
             machine = state["here"] and state["here"].machine
             state |= {**vars(state["wanted"]), "device": state["profile"], "machine": machine}
             state["timer"] = None
+        if "version" not in state and state["on_unknown"] == "keep":
+            # That was the default, so it is no sign that the user wanted unchecked models.
+            state["on_unknown"] = None
         measure = state["measure"]
         if measure and state["machine"] != machine_name():
             # A worker on another machine must not take its own timings for the device's.

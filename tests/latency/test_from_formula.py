@@ -6,6 +6,7 @@ import pytest
 
 import nas_surrogate as ns
 from nas_surrogate.latency.profile import as_profile
+from nas_surrogate.limits.feasibility import examine
 from nas_surrogate.optuna import gate
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.formula import Formula, GroupedFormula
@@ -46,15 +47,13 @@ def test_its_interval_follows_the_held_out_error():
 def test_it_is_not_trusted_past_its_ranges_even_after_a_save(tmp_path):
     as_profile(formula()).save(tmp_path / "profile.json")
     limit = ns.LatencyConstraint(10, tmp_path / "profile.json")
-    decision = gate(
-        optuna.trial.FixedTrial({}), ns.Features(params=1, macs=11e7), constraints=limit
-    )
-    assert decision.feasible and not decision.verified and "outside its range" in decision.reason
+    [finding] = examine(ns.Features(params=1, macs=11e7), None, [limit]).findings
+    assert finding.broken and finding.source == "unknown" and "outside its range" in finding.reason
 
 
-def test_one_that_was_never_validated_rejects_nothing():
+def test_one_that_was_never_validated_decides_nothing():
     with pytest.warns(UserWarning, match="not calibrated"):
-        limit = ns.LatencyConstraint(10, formula(scores={}))
+        limit = ns.LatencyConstraint(10, formula(scores={}), on_unknown="keep")
     assert decide(limit, 9e7)[:2] == (True, False)
 
 

@@ -97,13 +97,13 @@ def test_a_measurement_can_reject(local):
     assert finding.reason.startswith("measured") and finding.broken and finding.verified
 
 
-@pytest.mark.parametrize("on_unknown", ["keep", "reject"])
+@pytest.mark.parametrize("on_unknown", [None, "keep", "reject"])
 def test_out_of_range_on_a_remote_device_follows_on_unknown(remote, on_unknown):
     constraint = ns.LatencyConstraint(1e-6, remote, risk=0.01, on_unknown=on_unknown)
     transformer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     with pytest.warns(UserWarning, match="no timed model had attention"):
         finding = check(constraint, transformer, (8, 16))
-    assert (finding.broken, finding.verified) == (on_unknown == "reject", False)
+    assert (finding.broken, finding.verified) == (on_unknown != "keep", False)
     assert check(constraint, transformer, (8, 16)) == finding
 
 
@@ -145,9 +145,55 @@ def test_a_failed_export_warns_once_and_the_search_goes_on(local):
     assert [trial.value for trial in study.trials] == [predicted(local, 64)] * 3
 
 
+UNPRICED = {
+    "lstm": (lambda: nn.LSTM(64, 512, 2, batch_first=True), (50, 64)),
+    "transformer": (lambda: nn.TransformerEncoderLayer(64, 2, 128, batch_first=True), (50, 64)),
+    "conv1d": (lambda: nn.Sequential(nn.Conv1d(8, 64, 5), nn.Conv1d(64, 64, 5)), (8, 1000)),
+}
+
+
+@pytest.mark.parametrize("max_ms", [0.01, 1e6])
+@pytest.mark.parametrize(("build", "shape"), UNPRICED.values(), ids=UNPRICED)
+def test_what_can_be_neither_predicted_nor_timed_is_rejected(build, shape, max_ms):
+    limits = [ns.LatencyConstraint(max_ms, "sm-f926b-cpu", on_unknown=o) for o in (None, "keep")]
+    with pytest.warns(UserWarning, match="latency is unverified"):
+        finding, kept = (check(limit, build(), shape) for limit in limits)
+    assert (finding.broken, finding.verified, finding.source) == (True, False, "unknown")
+    assert "cannot be trusted here, as" in finding.reason and "on_unknown='keep'" in finding.reason
+    assert (kept.broken, kept.verified) == (False, False)
+
+
+@pytest.mark.parametrize("on_unknown", [None, "reject"])
+def test_looking_ahead_spares_what_the_gate_could_time(remote, on_unknown):
+    build, shape = UNPRICED["transformer"]
+    for timer, is_feasible in ((None, False), (lambda *_: 1.0, True)):
+        limit = ns.LatencyConstraint(5, remote, timer=timer, on_unknown=on_unknown)
+        assert examine(build(), shape, [limit], timing="never").is_feasible == is_feasible
+
+
+def test_a_model_with_no_prediction_whose_timing_fails_is_rejected(remote):
+    build, shape = UNPRICED["transformer"]
+    limit = ns.LatencyConstraint(1e6, remote, timer=lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="The timer failed"):
+        [finding] = examine(build(), shape, [limit], timing="later").settled().findings
+    assert (finding.broken, finding.source) == (True, "unknown")
+    assert "ZeroDivisionError" in finding.reason
+
+
+def test_a_pickle_keeps_unknown_models_only_if_that_was_a_choice(remote, monkeypatch):
+    build, shape = UNPRICED["transformer"]
+    features = ns.extract_features(build(), shape)
+    limit = ns.LatencyConstraint(1e6, remote, on_unknown="keep")
+    assert examine(features, None, [pickle.loads(pickle.dumps(limit))]).is_feasible
+    # As release 0.1 wrote it, when "keep" was the default.
+    state = {name: value for name, value in limit.__getstate__().items() if name != "version"}
+    monkeypatch.setattr(ns.LatencyConstraint, "__getstate__", lambda _: state)
+    assert not examine(features, None, [pickle.loads(pickle.dumps(limit))]).is_feasible
+
+
 def test_an_uncalibrated_formula_never_decides():
     with pytest.warns(UserWarning, match="describes another device"):
-        constraint = ns.LatencyConstraint(1e-6, "latency-gpu")
+        constraint = ns.LatencyConstraint(1e-6, "latency-gpu", on_unknown="keep")
     large, tiny = check(constraint, cnn(256), (3, 32, 32)), check(constraint, cnn(8))
     assert large.value > 1 and math.isnan(tiny.value)
     for finding in (large, tiny):
@@ -256,11 +302,12 @@ def test_a_model_far_larger_than_any_that_was_timed_goes_by_its_prediction(atten
         if attends:
             model.append(nn.TransformerEncoderLayer(218**2, 2, 8, batch_first=True))
     features = ns.extract_features(model, (3, 224, 224))
-    for max_ms, broken in ((32, True), (1e9, False)):
+    for max_ms, is_over in ((32, True), (1e9, False)):
         limit = ns.LatencyConstraint(max_ms, "sm-f926b-cpu")
         [finding] = examine(features, None, [limit]).findings
-        assert "cannot be trusted" in finding.reason
-        assert (finding.broken, finding.violation > 1, finding.verified) == (broken, broken, False)
+        assert "cannot be trusted" in finding.reason and not finding.verified
+        # Attention has no price there, so a prediction under the limit shows nothing.
+        assert (finding.broken, finding.violation > 1) == (is_over or attends, is_over)
 
 
 def test_a_model_that_needs_the_newer_exporter_is_measured(local):
