@@ -118,15 +118,16 @@ def _is_in_a_series(name: str, siblings: Iterable[Hashable]) -> bool:
 # Settings
 
 
-def default_settings(
+def input_columns(
     table: pd.DataFrame,
     values: Floats,
     target: str,
-    roles: Collection[str],
-    grouped: Sequence[str],
-    diagnostics: Diagnostics,
+    roles: Collection[str] = (),
+    grouped: Sequence[str] = (),
+    diagnostics: Diagnostics | None = None,
 ) -> list[str]:
     """The columns that are known before training, apart from those with other ``roles``."""
+    diagnostics = diagnostics or Diagnostics()
     names = [name for name in map(str, table) if name not in roles]
     # A table that groups its parameters has said which they are.
     if grouped:

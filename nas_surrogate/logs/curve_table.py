@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.columns import (
     Diagnostics,
-    default_settings,
     find_feature_columns,
+    input_columns,
     is_copy,
     is_identifier,
     sample_rows,
@@ -141,7 +141,14 @@ class CurveTable:
         return list(map(str, self.long.rows[self.long.run].take(firsts)))
 
 
-def read_curve_table(table: pd.DataFrame, name: str, choice: ColumnChoice) -> TrialLog:
+@dataclass(frozen=True, kw_only=True)
+class TableLog(TrialLog):
+    """The log of a plain table. Its trials are built from the rows only when they are asked for."""
+
+    table: CurveTable
+
+
+def read_curve_table(table: pd.DataFrame, name: str, choice: ColumnChoice) -> TableLog:
     """Read a table with a row per trial, per report, or per trial with its curve as a list.
 
     Raises:
@@ -160,7 +167,7 @@ def read_curve_table(table: pd.DataFrame, name: str, choice: ColumnChoice) -> Tr
     chosen = diagnostics if choice.params is None else Diagnostics()
     parts = (step, model, long.run, long.seconds) if choice.needs_curves else (step, model)
     roles = [column for column in parts if column is not None]
-    settings = default_settings(table, values, long.value, roles, long.declared, chosen)
+    settings = input_columns(table, values, long.value, roles, long.declared, chosen)
 
     trial = np.arange(len(table)) if long.owners is None else long.owners
     steps = epoch = np.full(len(table), np.nan)
@@ -185,7 +192,7 @@ def read_curve_table(table: pd.DataFrame, name: str, choice: ColumnChoice) -> Tr
         if find_name([step], *EPOCH_NAMES) or (states is not None and (states == "pruned").any()):
             epoch = _ordinals(steps, trial, step)
         else:  # A "step" without curves may be that of a schedule.
-            settings += default_settings(table[[step]], values, long.value, (), (), chosen)
+            settings += input_columns(table[[step]], values, long.value, (), (), chosen)
 
     curves = CurveTable(
         long=long,
@@ -200,7 +207,7 @@ def read_curve_table(table: pd.DataFrame, name: str, choice: ColumnChoice) -> Tr
         settings=settings,
         model=model,
     )
-    return TrialLog(
+    return TableLog(
         name=name,
         objectives={long.value: None},
         trials=_TableTrials(curves),
