@@ -119,7 +119,8 @@ def _with_decisions(
                 record=ours.record,
                 decision=ours.decision,
             )
-        merged.append(_with_params(trial, trial.params))
+        nested = parameters[trial.name] or trial.nested_params
+        merged.append(replace(_with_params(trial, trial.params), nested_params=nested))
     return merged
 
 
@@ -158,7 +159,7 @@ def _with_params(trial: LoggedTrial, parameters: Mapping[str, Any]) -> LoggedTri
     # A list stays a list here, which no distribution can hold.
     scalars = {name for name, value in params.items() if not isinstance(value, list)}
     distributions = {name: d for name, d in trial.distributions.items() if name in scalars}
-    return replace(trial, params=params, distributions=distributions)
+    return replace(trial, params=params, nested_params=parameters, distributions=distributions)
 
 
 def _direction(config: Mapping[str, Any], stored: Sequence[StoredTrial]) -> Mode | None:
@@ -255,23 +256,28 @@ def read_trials(path: Path, *, ends_at_result: bool = False) -> tuple[list[Logge
             states[name] = _STATE_AFTER[event]
             seconds[name] = (ms - started_ms[name]) / 1000 if ms and started_ms.get(name) else None
     reports: dict[str, dict[int, Any]] = defaultdict(dict)
+    reported_ms: dict[tuple[str, int], float] = {}
     finals: dict[str, Any] = {}
-    for name, kind, sequence, data in _select(
-        path, "trialJobId, type, sequence, data from MetricData order by rowid"
+    for ms, name, kind, sequence, data in _select(
+        path, "timestamp, trialJobId, type, sequence, data from MetricData order by rowid"
     ):
         if kind == "FINAL" and finals.get(name) is None:
             finals[name] = decode(data)
         elif kind == "PERIODICAL":
             if sequence + 1 in reports[name]:  # A resumed trial starts again.
                 reports[name].clear()
-            reports[name][sequence + 1] = decode(data)
+            reports[name][sequence + 1], reported_ms[name, sequence + 1] = decode(data), ms
     trials, n_unreported = [], 0
     for number, name in enumerate(parameters):
         final = finals.get(name)
         state = "complete" if ends_at_result and final is not None else states.get(name, "running")
         n_unreported += state == "complete" and final is None
         trial = _logged(name, number, state, parameters[name], reports[name], final)
-        trials.append(replace(trial, seconds=seconds.get(name)))
+        if start := started_ms.get(name):
+            times = {step: ((reported_ms[name, step] or 0) - start) / 1000 for step in trial.curve}
+            elapsed = times if min(times.values(), default=0) >= 0 else {}
+            trial = replace(trial, started=start / 1000, seconds=seconds[name], elapsed=elapsed)
+        trials.append(trial)
     note = f"{n_unreported} trials reported no final result, so their last report is it."
     return trials, [note] if n_unreported else []
 

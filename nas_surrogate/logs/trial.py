@@ -12,8 +12,6 @@ from nas_surrogate.names import Direction, State
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
 
-    from nas_surrogate.logs.curve_table import CurveTable
-
 
 @dataclass(frozen=True, kw_only=True)
 class LoggedTrial:
@@ -24,9 +22,11 @@ class LoggedTrial:
         number: Its place in the search, from 0.
         state: ``"pruned"`` covers every trial that was stopped or turned away on purpose.
         params: Its parameters by the user's names, nested ones joined with dots.
+        nested_params: Under NNI, its parameters as it received them.
         distributions: The range or the choices of each parameter, where the source tells.
         features: The columns of its model's features, if we recorded them.
         curve: Its reports by step.
+        elapsed: By step, the seconds from its start to that report, where the source tells.
         results: For a complete trial, its final value on each objective, by name.
         attrs: The user's other values about it: user attributes, or a metric's further keys.
         started: When it began, in seconds since the Unix epoch.
@@ -42,9 +42,11 @@ class LoggedTrial:
     number: int = 0
     state: State
     params: Mapping[str, Any]
+    nested_params: Mapping[str, Any] | None = None
     distributions: Mapping[str, BaseDistribution] = field(default_factory=dict)
     features: Mapping[str, float] = field(default_factory=dict)
     curve: Mapping[int, float] = field(default_factory=dict)
+    elapsed: Mapping[int, float] = field(default_factory=dict)
     results: Mapping[str, float] = field(default_factory=dict)
     attrs: Mapping[str, Any] = field(default_factory=dict)
     started: float | None = None
@@ -65,8 +67,9 @@ class TrialLog:
         objectives: Each objective's name, and its direction if that is known. Curves belong to
             the first.
         is_direction_recorded: False if only the objectives' names tell their directions.
+        is_order_known: False if the trials' numbers say nothing of when they ran, as in a table
+            that has no times and is sorted by score.
         origin: Where it was read from, without a password.
-        table: A plain table's rows. Its trials are built from them only when they are asked for.
         notes: What the user should know about the reading, a sentence each.
         warnings: The same, for what calls a refit into question.
     """
@@ -75,7 +78,8 @@ class TrialLog:
     objectives: Mapping[str, Direction | None]
     trials: Sequence[LoggedTrial]
     is_direction_recorded: bool = True
+    is_order_known: bool = True
     origin: str = ""
-    table: CurveTable | None = None
+    table: Any = None
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()

@@ -38,6 +38,17 @@ def test_only_a_trial_that_succeeded_has_a_result(tmp_path):
     assert database.path.read_bytes() == before and len(list(tmp_path.rglob("*.*"))) == 1
 
 
+def test_the_times_of_reports_tell_start_up_from_training(tmp_path):
+    database, nested = Database(tmp_path), {"optimizer": {"_name": "sgd"}, "skip": None}
+    database.trial("a", 0, nested)
+    for step, ms in enumerate([3000, 3200, 3400]):
+        cells = {"timestamp": ms, "type": "PERIODICAL", "sequence": step, "data": '"0.5"'}
+        database.insert("MetricData", trialJobId="a", parameterId=0, **cells)
+    [trial] = read_nni_log(tmp_path).trials
+    assert (trial.started, trial.seconds, trial.elapsed) == (1, 2.5, {1: 2, 2: 2.2, 3: 2.4})
+    assert trial.nested_params == nested
+
+
 def test_trials_that_took_each_others_parameters_get_them_back(tmp_path):
     database = Database(tmp_path)
     # The ids start again at a resume. The last trial failed before it could say what it had.

@@ -362,14 +362,14 @@ def test_nni_trials_that_had_swapped_parameters_get_their_own_after_a_resume(tmp
         database.executescript(
             "create table ExperimentProfile (id, params);"
             "create table TrialJobEvent (timestamp, trialJobId, event, data);"
-            "create table MetricData (trialJobId, parameterId, type, sequence, data);"
+            "create table MetricData (timestamp, trialJobId, parameterId, type, sequence, data);"
         )
         for x, name in enumerate("ab"):
             form = json.dumps({"parameter_id": x, "parameters": {"x": x}})
             database.execute("insert into TrialJobEvent values (1, ?, 'RUNNING', ?)", (name, form))
             for got in (1 - x, x):
-                metric = name, got, str(got / 2)
-                database.execute("insert into MetricData values (?, ?, 'PERIODICAL', 0, ?)", metric)
+                metric = 2, name, got, "PERIODICAL", 0, str(got / 2)
+                database.execute("insert into MetricData values (?, ?, ?, ?, ?, ?)", metric)
     assert contents(gather(path)) == ({"x": [0, 1]}, [0, 0.5])
     assert reported_id(path, "a") == 0
 

@@ -1,0 +1,150 @@
+"""How trials really ended, where a log calls them all complete: with a penalty, or cut short."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nas_surrogate._internal.checks import is_number
+from nas_surrogate._internal.columns import Floats
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.names import Direction, listing, name_for
+
+_SIGNS = {"maximize": 1, "minimize": -1, None: 0}
+# How many times the usual result a round number must be, if it recurs and if it does not.
+_FAR, _FAR_ALONE = 10, 100
+# No model's result is that large, but the greatest integers and floats are.
+_HUGE = 1e18
+# The share of its whole rise that a run which has levelled off gains in its last quarter.
+_LEVEL = 0.05
+
+
+def settled(log: TrialLog) -> TrialLog:
+    """With penalties as failures and short runs as stopped. The directions must be final."""
+    log = with_stops(log)
+    trials, notes = list(log.trials), list(log.notes)
+    for name, direction in log.objectives.items():
+        results = np.array([trial.results.get(name, math.nan) for trial in trials], float)
+        if penalties := find_penalties(results, direction):
+            notes.append(describe_penalties(name, results, penalties))
+            trials = [_without(penalties, name, trial) for trial in trials]
+    return replace(log, trials=trials, notes=notes)
+
+
+def find_penalties(results: Floats, direction: Direction | None) -> list[float]:
+    """The values that an objective returned in place of a result, such as 1e6 or -1.
+
+    They are round, on the bad side, and far from all but a few real results.
+    """
+    values, counts = np.unique(results[~np.isnan(results)], return_counts=True)
+    if not len(values):
+        return []
+    sizes, is_bad = np.abs(values), np.sign(values) != _SIGNS[direction]
+    usual = np.quantile(np.minimum(sizes, _HUGE), 0.25, method="lower")
+    is_suspect = is_bad & (sizes >= max(100, _FAR * usual))
+    is_suspect[is_suspect] = [_is_round(size) for size in sizes[is_suspect].tolist()]
+    is_penalty = is_bad & (sizes >= _HUGE) & (usual < _HUGE)
+    is_real = ~is_suspect & ~is_penalty
+    real = np.sort(np.repeat(sizes[is_real], counts[is_real]))
+    n_near = len(real) - real.searchsorted(sizes / np.where(counts > 1, _FAR, _FAR_ALONE))
+    is_penalty |= is_suspect & (n_near < np.minimum(counts, len(real) / 4))
+    if direction == "maximize" and values[~is_penalty & (values != -1)].min(initial=1) > 0:
+        is_penalty |= (values == -1) & (len(values) > 1)
+    return [float(value) for value in values[is_penalty]]
+
+
+def describe_penalties(name: str, results: Floats, penalties: Sequence[float]) -> str:
+    """The note on them."""
+    n_trials, shown = np.isin(results, penalties).sum(), dict.fromkeys(f"{x:g}" for x in penalties)
+    return (
+        f"{name} is {listing([*shown], 3)} in {n_trials:,} of the trials. That is taken as a "
+        "penalty and not as a result, so they count as failed."
+    )
+
+
+def _is_round(size: float) -> bool:
+    """As 1e6, 999 and 1e6 plus a small excess are, and the greatest integer of 32 bits."""
+    return math.isclose(size, float(f"{size:.0e}"), rel_tol=1.5e-3) or size == 2**31 - 1
+
+
+def _without(penalties: Sequence[float], name: str, trial: LoggedTrial) -> LoggedTrial:
+    curve = {step: math.nan if x in penalties else x for step, x in trial.curve.items()}
+    if trial.results.get(name) not in penalties:
+        return replace(trial, curve=curve)
+    # One that broke a limit has a cause of its own.
+    return replace(
+        trial, curve=curve, results={}, state="failed" if trial.is_feasible else "pruned"
+    )
+
+
+def with_stops(log: TrialLog) -> TrialLog:
+    """With the complete trials that a scheduler cut short as pruned."""
+    if any(trial.state == "pruned" and trial.curve for trial in log.trials):
+        return log
+    rows = [i for i, trial in enumerate(log.trials) if trial.state == "complete" and trial.curve]
+    trials = list(log.trials)
+    curves = [np.array([x for _, x in sorted(trials[i].curve.items())], float) for i in rows]
+    names = dict.fromkeys(name for i in rows for name in trials[i].params)
+    params = {name: [trials[i].params.get(name) for i in rows] for name in names}
+    is_stopped = find_stopped(curves, params, next(iter(log.objectives.values()), None))
+    if not is_stopped.any():
+        return log
+    for i in np.array(rows)[is_stopped]:
+        trials[i] = replace(trials[i], state="pruned", results={})
+    return replace(log, trials=trials, notes=[*log.notes, describe_stops(is_stopped)])
+
+
+def find_stopped(
+    curves: Sequence[Floats], params: Mapping[str, Iterable[Any]], direction: Direction | None
+) -> NDArray[np.bool_]:
+    """Which runs a scheduler ended, as Ray's do without saying so.
+
+    It is all of the short runs or none. A scheduler ends those that trail, while most are still
+    improving. A run that ends itself has levelled off, or has the length that a parameter gave it.
+    """
+    lengths = np.array([len(curve) for curve in curves])
+    none, is_short = np.zeros(len(curves), bool), lengths < lengths.max(initial=0)
+    if not is_short.any():
+        return none
+    numbers = {n: np.array(x, float) for n, x in params.items() if all(map(is_number, x))}
+    if (epochs := name_for("epochs", numbers)) and numbers[epochs].min() > 0:
+        # A run may report once before it trains, and Ray leaves out its last report.
+        is_short = lengths + 1 < numbers[epochs] * np.max((lengths - 1) / numbers[epochs])
+    elif any(_go_together(values, lengths) for values in numbers.values()):
+        return none
+    curves = [np.nan_to_num(curve, nan=curve[0]).clip(-_HUGE, _HUGE) for curve in curves]
+    full = [curve for curve, short in zip(curves, is_short, strict=True) if not short]
+    rise = np.median([curve[-1] - curve[0] for curve in full])
+    sign = _SIGNS[direction] or np.sign(rise)
+    short = [sign * curves[i] for i in np.flatnonzero(is_short)]
+    usual = {
+        n: sign * np.median([curve[n - 1] for curve in full if len(curve) >= n] or [math.nan])
+        for n in set(lengths[is_short])
+    }
+    n_behind = sum(curve[-1] < usual[len(curve)] for curve in short)
+    n_level = sum(map(_has_levelled_off, short)) if rise else 0
+    return is_short if n_behind >= 0.7 * len(short) and n_level <= len(short) / 2 else none
+
+
+def describe_stops(is_stopped: NDArray[np.bool_]) -> str:
+    """The note on them."""
+    return (
+        f"{is_stopped.sum():,} of the trials are logged as complete, but ended early while behind "
+        "the others, as a scheduler such as Ray's leaves them. They count as stopped."
+    )
+
+
+def _go_together(values: Floats, lengths: NDArray[np.int_]) -> bool:
+    """Whether each value has one length, and each length one value."""
+    return len({*zip(values, lengths, strict=True)}) == len({*values}) == len({*lengths})
+
+
+def _has_levelled_off(scores: Floats) -> bool:
+    best = np.maximum.accumulate(scores)
+    before = best[: -max(len(best) // 4, 1)]
+    return bool(len(before) and best[-1] - before[-1] <= _LEVEL * (best[-1] - best[0]))

@@ -1,0 +1,113 @@
+import math
+import sys
+
+import numpy as np
+import optuna
+import pytest
+
+from nas_surrogate.logs.endings import find_penalties, settled
+from nas_surrogate.logs.optuna_study import read_study
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+
+LOSSES = np.random.default_rng(0).uniform(0.2, 2.5, 20).tolist()
+
+
+@pytest.mark.parametrize(
+    ("direction", "made_up"),
+    [
+        ("minimize", [1e6] * 25),
+        ("minimize", [1e6]),
+        ("minimize", [100, 100]),
+        ("minimize", [999, 9999, 1e9, 1e9]),
+        ("minimize", [1e6 + excess for excess in range(25)]),
+        ("minimize", [sys.float_info.max, math.inf, sys.maxsize, 2**31 - 1]),
+        ("maximize", [-1e6] * 25),
+        ("maximize", [-1, -sys.float_info.max]),
+        (None, [1e6] * 3),
+    ],
+)
+def test_penalties_are_found(direction, made_up):
+    found = find_penalties(np.array([*LOSSES, math.nan, *made_up]), direction)
+    assert found == sorted(set(map(float, made_up)))
+
+
+@pytest.mark.parametrize(
+    ("direction", "results"),
+    [
+        ("maximize", [*LOSSES, *[500] * 5]),
+        ("maximize", [*LOSSES, 0, 0, -1, -0.3]),
+        ("minimize", [0.01, 0.02, 0.015, 0.9, 0.9]),
+        ("minimize", [*LOSSES, 73_412.5]),
+        ("minimize", np.geomspace(1, 1e4, 200).round()),
+        ("minimize", [100, 200, 300, 1000, 2000, 2000, 5000]),
+        ("minimize", [1e6] * 4),
+        ("minimize", [2e19, 3.1e19, 4.7e20]),
+    ],
+    ids=["a cap", "below 0", "chance", "diverged", "a tail", "round", "all alike", "FLOPs"],
+)
+def test_real_results_are_no_penalties(direction, results):
+    assert find_penalties(np.array(results, float), direction) == []
+
+
+def test_a_studys_penalties_become_failures_once():
+    study = optuna.create_study()
+    for value in [*LOSSES, *[1e6] * 25]:
+        trial = study.ask()
+        trial.report(value, 1)
+        study.tell(trial, value)
+    log = settled(settled(read_study(study)))
+    assert [trial.state for trial in log.trials] == ["complete"] * 20 + ["failed"] * 25
+    assert not log.trials[-1].results and math.isnan(log.trials[-1].curve[1])
+    assert len(log.notes) == 1 and "1e+06 in 25 of the trials" in log.notes[0]
+
+
+LEVELS = [0.9, 0.5, 0.6, 0.92, 0.4, 0.7, 0.65, 0.88, 0.55, 0.45, 0.95, 0.75]
+RUNGS = [10, 1, 2, 10, 1, 4, 2, 10, 1, 1, 10, 4]
+
+
+def states(lengths, params=lambda i: {}, speed=0.3, direction="maximize"):
+    sign = 1 if direction == "maximize" else -1
+    curves = [
+        {step: sign * level * (1 - math.exp(-speed * step)) for step in range(1, n + 1)}
+        for level, n in zip(LEVELS, lengths, strict=True)
+    ]
+    trials = [
+        LoggedTrial(
+            name=str(i),
+            state="complete",
+            params={"lr": LEVELS[i] / 100, **params(i)},
+            curve=curve,
+            results={"value": curve[len(curve)]},
+        )
+        for i, curve in enumerate(curves)
+    ]
+    log = settled(TrialLog(name="", objectives={"value": direction}, trials=trials))
+    assert all(bool(trial.results) == (trial.state == "complete") for trial in log.trials)
+    return [trial.state for trial in log.trials]
+
+
+@pytest.mark.parametrize("direction", ["maximize", "minimize"])
+def test_runs_that_a_scheduler_ended_count_as_stopped(direction):
+    expected = ["complete" if n == 10 else "pruned" for n in RUNGS]
+    assert states(RUNGS, direction=direction) == expected
+    assert states(RUNGS, lambda i: {"epochs": 10}, direction=direction) == expected
+
+
+def test_only_runs_short_of_their_own_epochs_count_as_stopped():
+    epochs = [10, 10, 10, 5, 10, 10, 10, 10, 10, 10, 10, 4]
+    found = states(np.minimum(RUNGS, epochs), lambda i: {"num_epochs": epochs[i]})
+    assert [i for i, state in enumerate(found) if state == "complete"] == [0, 3, 7, 10, 11]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lengths": RUNGS, "params": lambda i: {"epochs": RUNGS[i]}},
+        {"lengths": RUNGS, "params": lambda i: {"batch": 640 // RUNGS[i]}},
+        {"lengths": [round(20 * level) for level in LEVELS], "speed": 1},
+        {"lengths": [3, 9, 7, 2, 10, 5, 6, 4, 8, 10, 2, 5]},
+    ],
+    ids=["epochs", "steps per epoch", "a plateau", "a time limit"],
+)
+def test_runs_that_ended_by_themselves_are_complete(options):
+    assert set(states(**options)) == {"complete"}
