@@ -29,6 +29,8 @@ _PLAIN = {
     mark: str.maketrans(f"{mark}\N{MINUS SIGN}", ".-", f"%{_GROUPING}{other}")
     for mark, other in (".,", ",.")
 }
+# These digits are all alike to the patterns, so a long column of numbers has few shapes.
+_SHAPE = str.maketrans("23456789", "1" * 8)
 
 
 def is_number(text: str) -> bool:
@@ -41,46 +43,31 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
-def shown_marks(columns: Iterable[Iterable[str]]) -> set[str]:
-    """The decimal marks that some column of numbers leaves no doubt about."""
-    possible = (_possible_marks(_filled(map(clean, cells))) for cells in columns)
-    return {marks for marks in possible if len(marks) == 1}
-
-
 def parse_columns(
-    columns: Mapping[str, pd.Series[Any]],
-    shown: set[str],
-    delimiter: str,
-    locate: Callable[[str, str], str],
-) -> dict[str, pd.Series[Any]]:
+    columns: Mapping[str, list[str]], delimiter: str, locate: Callable[[str, str], str]
+) -> pd.DataFrame:
     """Give each column of text its type.
 
     Args:
         columns: The cells by column.
-        shown: The decimal marks of the file's other columns.
         delimiter: What parts the file's cells.
         locate: Says for an error where a column has a text.
     """
-    # Most columns repeat a few values, so each distinct text is looked at once.
-    factors = {name: pd.factorize(cells) for name, cells in columns.items()}
-    texts = {name: list(map(clean, unique.tolist())) for name, (_, unique) in factors.items()}
-    filled = {name: _filled(texts[name]) for name in texts}
-    marks = {name: _possible_marks(filled[name]) for name in texts}
-    shown = shown | {possible for possible in marks.values() if len(possible) == 1}
+    filled = {name: _examples(cells) for name, cells in columns.items()}
+    marks = {name: _possible_marks(texts) for name, texts in filled.items()}
+    shown = {possible for possible in marks.values() if len(possible) == 1}
 
     parsed = {}
-    for name, (codes, _) in factors.items():
-        values: Sequence[object]
-        place = partial(locate, name)
-        if mark := _decimal_mark(filled[name], marks[name], shown, delimiter, place):
-            _check_percent_signs(filled[name], place)
-            values = [None if t.lower() in MISSING else _number(t, mark) for t in texts[name]]
-        elif all(text.lower() in _BOOLEANS for text in filled[name]):
-            values = [_BOOLEANS.get(text.lower()) for text in texts[name]]
+    for name, cells in columns.items():
+        texts, place = filled[name], partial(locate, name)
+        if mark := _decimal_mark(texts, marks[name], shown, delimiter, place):
+            _check_percent_signs(texts, place)
+            parsed[name] = typed_series(_numbers(cells, texts, mark))
+        elif all(text.lower() in _BOOLEANS for text in texts):
+            parsed[name] = typed_series(_BOOLEANS.get(cell.strip().lower()) for cell in cells)
         else:
-            values = [text or None for text in texts[name]]
-        parsed[name] = typed_series(values).take(codes).reset_index(drop=True)
-    return parsed
+            parsed[name] = typed_series(clean(cell) or None for cell in cells)
+    return pd.DataFrame(parsed)
 
 
 def rounds_to(number: float, text: str) -> bool:
@@ -95,8 +82,8 @@ def rounds_to(number: float, text: str) -> bool:
 
 def typed_series(values: Iterable[object]) -> pd.Series[Any]:
     """A column in which whole numbers and booleans keep their type beside missing cells."""
-    column = pd.Series(list(values), dtype=object)
-    kinds = {type(value) for value in column if value is not None}
+    column = pd.Series(cells := list(values), dtype=object)
+    kinds = set(map(type, cells)) - {type(None)}
     if column.isna().any():
         if kinds == {bool}:
             return column.astype("boolean")
@@ -107,12 +94,18 @@ def typed_series(values: Iterable[object]) -> pd.Series[Any]:
     return column.infer_objects()
 
 
-def _filled(texts: Iterable[str]) -> list[str]:
-    return [text for text in texts if text.lower() not in MISSING]
+def _examples(cells: Sequence[str]) -> list[str]:
+    """A filled cell of each shape. These settle the column's type."""
+    by_shape = dict(zip(_translated(cells, _SHAPE), cells, strict=True))
+    return [text for text in map(clean, by_shape.values()) if text.lower() not in MISSING]
 
 
 def _possible_marks(texts: Sequence[str]) -> str:
     return "".join(mark for mark, number in _NUMBER.items() if all(map(number.fullmatch, texts)))
+
+
+def _translated(texts: Sequence[str], table: Mapping[int, int | None]) -> list[str]:
+    return "\0".join(texts).translate(table).split("\0") if texts else []
 
 
 def _decimal_mark(
@@ -145,7 +138,7 @@ def _decimal_mark(
     if not shown and delimiter != ";" and "," not in doubtful:
         return "."
     raise ValueError(
-        f"{locate(doubtful)} could be {_number(doubtful, '.')} or {_number(doubtful, ',')}. "
+        f"{locate(doubtful)} could be {_decimal(doubtful, '.')} or {_decimal(doubtful, ',')}. "
         "Save the table with commas between cells, decimal points and no thousands separators."
     )
 
@@ -160,11 +153,12 @@ def _check_percent_signs(texts: Sequence[str], locate: Callable[[str], str]) -> 
         )
 
 
-def _number(text: str, mark: str) -> int | float:
-    if text.endswith("%"):
-        return float(_decimal(text, mark))
-    digits = text.translate(_PLAIN[mark])
-    return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
+def _numbers(cells: list[str], examples: list[str], mark: str) -> list[int | float | None]:
+    if any(text.endswith("%") for text in examples):
+        return [float(_decimal(t, mark)) if is_number(t) else None for t in map(clean, cells)]
+    is_whole = all(text.lstrip("+-").isdigit() for text in _translated(examples, _PLAIN[mark]))
+    convert, plain = int if is_whole else float, _translated(cells, _PLAIN[mark])
+    return [None if text.strip().lower() in MISSING else convert(text) for text in plain]
 
 
 def _decimal(text: str, mark: str) -> Decimal:

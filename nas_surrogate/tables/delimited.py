@@ -1,29 +1,21 @@
-"""CSV and its relatives: finding the delimiter, the header and the rows for pandas to parse."""
+"""CSV and its relatives: finding the delimiter, the header and the rows."""
 
 from __future__ import annotations
 
 import csv
-import io
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import chain, dropwhile, islice, takewhile
+from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from nas_surrogate.names import is_identifier_name
-from nas_surrogate.tables.cells import (
-    MISSING,
-    clean,
-    is_number,
-    parse_columns,
-    rounds_to,
-    shown_marks,
-)
+from nas_surrogate.tables.cells import MISSING, clean, is_number, parse_columns, rounds_to
 from nas_surrogate.tables.columns import check_width
 
 # In the order that settles a tie: a comma is the likeliest to be part of a cell.
@@ -37,14 +29,11 @@ _STATISTICS = {
     **{"median": "median", "min": "min", "max": "max", "std": "std", "stdev": "std"},
     "count": "count",
 }
-_MISSING_SPELLINGS = [*MISSING, *map(str.upper, MISSING), "NaN", "None"]
-# Before 3.1 pandas may miss a float's last digit by default, and from then on it warns of this.
-_IS_EXACT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
+_LINE = re.compile(r".+\n?|\n")
 
 
 class _Row(NamedTuple):
-    start: int
-    end: int
+    line: int
     cells: list[str]
 
     @property
@@ -55,7 +44,7 @@ class _Row(NamedTuple):
 def parse_delimited(text: str, notes: list[str]) -> pd.DataFrame:
     """Read delimited text. Unlike ``pandas.read_csv``, refuse a row that has lost cells.
 
-    ``text`` ends in a line break. ``notes`` gets a sentence for each kind of row that is left out.
+    ``notes`` gets a sentence for each kind of row that is left out.
     """
     samples = {delimiter: _sample(text, delimiter) for delimiter in _DELIMITERS}
     delimiter = max(samples, key=lambda delimiter: _fit(samples[delimiter]))
@@ -63,52 +52,51 @@ def parse_delimited(text: str, notes: list[str]) -> pd.DataFrame:
     head = list(islice((r for r in _rows(text, delimiter) if not r.is_comment), _N_SAMPLE_ROWS))
     if not head:
         return pd.DataFrame()
-    layout = _find_layout(text, delimiter, head)
-    body = _checked_body(layout, notes)
+    sheet = _find_header(text, delimiter, head)
+    # Most cells repeat, so sharing equal ones keeps the memory near the file's size.
+    cells = list(map(sys.intern, chain.from_iterable(_body(sheet, notes))))
+    width = len(sheet.names)
 
-    above, last_rows = _split_labelled_end(body, delimiter)
-    table = _parse(layout, above)
-    n_kept = next((i for i, row in enumerate(last_rows) if _is_summary(row, table)), len(last_rows))
+    def parse(end: int) -> pd.DataFrame:
+        columns = {name: cells[i:end:width] for i, name in enumerate(sheet.columns)}
+        return parse_columns(columns, delimiter, sheet.locate)
+
+    starts = range(width, len(cells), width)[::-1][: len(_STATISTICS)]
+    labelled = list(takewhile(_statistic, (cells[i : i + width] for i in starts)))[::-1]
+    table = parse(len(cells) - len(labelled) * width)
+    n_kept = next((i for i, row in enumerate(labelled) if _is_summary(row, table)), len(labelled))
     if n_kept:
-        table = _parse(layout, body[: len(above) + last_rows[n_kept - 1].end])
-    if labels := [_label(row)[1] for row in last_rows[n_kept:]]:
+        table = parse((len(table) + n_kept) * width)
+    if labels := [_label(row)[1] for row in labelled[n_kept:]]:
         notes.append(f"Left out as summaries of the rows above: {', '.join(labels)}.")
-    is_unused = [n for i, n in enumerate(table) if not layout.names[i] and table[n].isna().all()]
+    is_unused = [n for i, n in enumerate(table) if not sheet.names[i] and table[n].isna().all()]
     return table.drop(columns=is_unused)
 
 
-def _rows(text: str, delimiter: str, start: int = 0) -> Iterator[_Row]:
-    """The rows from a place in the text on, without those of only blanks and dashes."""
-    end = start
+def _rows(text: str, delimiter: str) -> Iterator[_Row]:
+    """The rows, without those of only blanks and dashes."""
+    line = 1
 
     def lines() -> Iterator[str]:
-        nonlocal end
-        while (first := end) < len(text):
-            end = text.find("\n", first) + 1 or len(text)
-            yield text[first:end]
-        if start < end:
+        yield from (match[0] for match in _LINE.finditer(text))
+        if reader.line_num >= line:
             raise csv.Error("a quote is never closed")
 
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
     try:
-        for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True):
+        for cells in reader:
             if "".join(cells).replace("-", "").strip():
-                yield _Row(start, end, cells)
-            start = end
+                yield _Row(line, cells)
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(
-            f"Line {_line(text, start)} cannot be read: {error}. Check its quotes."
-        ) from error
-
-
-def _line(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
+        raise ValueError(f"Line {line} cannot be read: {error}. Check its quotes.") from error
 
 
 # The delimiter and the header
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Sheet:
     """What the start of a file tells. A column without a name has an empty one."""
 
     text: str
@@ -121,11 +109,14 @@ class _Layout:
     def columns(self) -> list[str]:
         return [name or f"Unnamed: {i}" for i, name in enumerate(self.names)]
 
+    def rows(self) -> Iterator[_Row]:
+        last = self.headers[-1].line
+        return dropwhile(lambda row: row.line <= last, _rows(self.text, self.delimiter))
+
     def locate(self, column: str, cell: str) -> str:
         i = self.columns.index(column)
-        rows = _rows(self.text, self.delimiter, self.headers[-1].end)
-        start = next((r.start for r in rows if cell in map(clean, r.cells[i : i + 1])), 0)
-        return f"{cell!r} (line {_line(self.text, start)}, column {column!r})"
+        line = next(row.line for row in self.rows() if cell in map(clean, row.cells[i : i + 1]))
+        return f"{cell!r} (line {line}, column {column!r})"
 
 
 def _sample(text: str, delimiter: str) -> list[_Row]:
@@ -148,9 +139,9 @@ def _fit(rows: list[_Row]) -> tuple[int, int]:
     return sum(len(row.cells) >= n_names for row in rows[start:]), n_names
 
 
-def _find_layout(text: str, delimiter: str, head: list[_Row]) -> _Layout:
+def _find_header(text: str, delimiter: str, head: list[_Row]) -> _Sheet:
     start = _header_position(head)
-    comments = list(_rows(text[: head[0].start], delimiter))
+    comments = list(takewhile(lambda row: row.line < head[0].line, _rows(text, delimiter)))
     # What looks like a comment is the header if there is no other, as in "# layers,accuracy".
     if _number_in(head[start].cells) and comments and len(comments[-1].cells) == len(head[0].cells):
         head, start = [comments[-1], *head], 0
@@ -160,7 +151,7 @@ def _find_layout(text: str, delimiter: str, head: list[_Row]) -> _Layout:
     levels = zip(*(map(clean, row.cells) for row in headers), strict=True)
     names = [".".join(filter(None, parts)) for parts in levels]
 
-    line, named = _line(text, headers[0].start), [name for name in names if name]
+    line, named = headers[0].line, [name for name in names if name]
     if number := _number_in(named):
         raise ValueError(
             f"Line {line} should name the columns, but has the number {number!r}. "
@@ -171,13 +162,13 @@ def _find_layout(text: str, delimiter: str, head: list[_Row]) -> _Layout:
     for title in head[:start]:
         if sum(bool(cell.strip()) for cell in title.cells) >= len(named):
             raise ValueError(
-                f"Line {line} looks like the header, but line {_line(text, title.start)} above it "
+                f"Line {line} looks like the header, but line {title.line} above it "
                 f"is as wide: {title.cells!r:.80}. Start the table with its one row of names."
             )
     repeats = [row.cells for row in headers]
-    body = [r.cells for r in below if r.cells not in repeats and not _statistic(r)]
+    body = [r.cells for r in below if r.cells not in repeats and not _statistic(r.cells)]
     samples = [[cells[i] for cells in body if i < len(cells)] for i in range(len(names))]
-    return _Layout(text, delimiter, headers, names, samples)
+    return _Sheet(text, delimiter, headers, names, samples)
 
 
 def _number_in(cells: list[str]) -> str | None:
@@ -214,56 +205,38 @@ def _is_second_level(header: list[str], below: list[str]) -> bool:
 # The rows
 
 
-def _checked_body(layout: _Layout, notes: list[str]) -> str:
-    """The text of the rows, without blank ones, comments and repeats of the header."""
-    text, delimiter, names = layout.text, layout.delimiter, layout.names
-    width = max(i for i, name in enumerate(names, 1) if name)
-    headers = [row.cells for row in layout.headers]
-    parts, first = re.escape(delimiter), "|".join(re.escape(cells[0]) for cells in headers)
-    unusual = rf'[-\s"{parts}]*?\n| *"?(?:#|(?:{first})"?[{parts}\n])'
-    body = text[layout.headers[-1].end :]
-    # Without its cells, a file that a program wrote is one line of delimiters over and over.
-    skeleton = body.encode().translate(None, bytes({*range(256)} - {*f'{delimiter}"\n'.encode()}))
-    is_even = skeleton == f"{delimiter * (width - 1)}\n".encode() * skeleton.count(b"\n")
-    if is_even and not re.search(f"\n(?:{unusual})", f"\n{body}"):
-        return body
-
-    # One match passes over all rows that are plainly in order, so only the others take time.
-    cell = rf'(?:[^{parts}"\n]*+(?!")|(?:"[^"]*+")++)'
-    plain = re.compile(rf"(?:(?!{unusual}){cell}(?:{parts}{cell}){{{width - 1}}}{parts}*+\n)*+")
-
-    kept, commented, position = [], [], layout.headers[-1].end
-    while match := plain.match(text, position):
-        kept.append(match[0])
-        if (row := next(_rows(text, delimiter, match.end()), None)) is None:
-            break
-        position, cells = row.end, row.cells
-        is_whole = len(cells) >= width and not any(map(str.strip, cells[len(names) :]))
-        if row.is_comment and not (is_whole and _is_like_the_others(cells, layout)):
-            commented += [row.start] if _number_in(cells[1:]) else []
+def _body(sheet: _Sheet, notes: list[str]) -> Iterator[list[str]]:
+    """Each row's cell for each column, without comments and repeats of the header."""
+    n_columns = len(sheet.names)
+    n_named = max(i for i, name in enumerate(sheet.names, 1) if name)
+    headers, commented = [row.cells for row in sheet.headers], []
+    for row in sheet.rows():
+        cells = row.cells
+        is_whole = len(cells) >= n_named and not "".join(cells[n_columns:]).strip()
+        if row.is_comment and not (is_whole and _is_like_the_others(cells, sheet)):
+            commented += [row.line] if _number_in(cells[1:]) else []
         elif cells in headers:  # Logs that were joined or appended to repeat their header.
             continue
         elif is_whole:
-            kept.append(text[row.start : row.end])
+            yield cells[:n_columns] + [""] * (n_columns - len(cells))
         else:
             raise ValueError(
-                f"Line {_line(text, row.start)} has {len(cells)} cells, but the header on line "
-                f"{_line(text, layout.headers[0].start)} has {width}: "
-                f"{delimiter.join(cells)!r:.80}. Complete or delete the line, and put quotes "
-                f"around cells that contain {delimiter!r}."
+                f"Line {row.line} has {len(cells)} cells, but the header on line "
+                f"{sheet.headers[0].line} has {n_named}: {sheet.delimiter.join(cells)!r:.80}. "
+                "Complete or delete the line, and put quotes around cells that contain "
+                f"{sheet.delimiter!r}."
             )
     if commented:
         notes.append(
             f"Rows that start with '# ' are left out as comments: {len(commented):,}, the first "
-            f"on line {_line(text, commented[0])}."
+            f"on line {commented[0]}."
         )
-    return "".join(kept)
 
 
-def _is_like_the_others(cells: list[str], layout: _Layout) -> bool:
+def _is_like_the_others(cells: list[str], sheet: _Sheet) -> bool:
     """Whether a line that starts as a comment does is a row, such as that of the run "# 1"."""
-    columns = list(zip(cells, layout.names, layout.samples, strict=False))
-    if is_identifier_name(layout.columns[0]):
+    columns = list(zip(cells, sheet.names, sheet.samples, strict=False))
+    if is_identifier_name(sheet.columns[0]):
         columns.pop(0)
     is_padded = len(cells) > 1 and not any(map(str.strip, cells[1:]))
     return not is_padded and all(
@@ -275,29 +248,15 @@ def _are_numbers(cells: list[str]) -> bool:
     return all(cell.lower() in MISSING or is_number(cell) for cell in map(str.strip, cells))
 
 
-def _split_labelled_end(body: str, delimiter: str) -> tuple[str, list[_Row]]:
-    """The text before the last rows that start with a word such as "Total", and those rows."""
-    end = len(body)
-    for _ in _STATISTICS:
-        start = body.rfind("\n", 0, max(end - 1, 0)) + 1
-        label = re.match(rf'[\s"{delimiter}]*([^"\n{delimiter}]*)', body[start:end])
-        # An odd number of quotes is the end of a cell of several lines.
-        is_row = start > 0 and body.count('"', start, end) % 2 == 0
-        if not (is_row and label and label[1].strip().lower().rstrip(":") in _STATISTICS):
-            break
-        end = start
-    return body[:end], list(_rows(body[end:], delimiter))
+def _label(row: list[str]) -> tuple[int, str]:
+    return next((i, cell.strip()) for i, cell in enumerate(row) if cell.strip())
 
 
-def _label(row: _Row) -> tuple[int, str]:
-    return next((i, cell.strip()) for i, cell in enumerate(row.cells) if cell.strip())
-
-
-def _statistic(row: _Row) -> str | None:
+def _statistic(row: list[str]) -> str | None:
     return _STATISTICS.get(_label(row)[1].lower().rstrip(":"))
 
 
-def _is_summary(row: _Row, above: pd.DataFrame) -> bool:
+def _is_summary(row: list[str], above: pd.DataFrame) -> bool:
     """Whether a labelled row holds a spreadsheet's totals or averages."""
     (place, label), statistic = _label(row), _statistic(row)
     labels = above.iloc[:, place]
@@ -308,59 +267,9 @@ def _is_summary(row: _Row, above: pd.DataFrame) -> bool:
     # "max" and "mean" are also the choices of a pooling layer, so the numbers must bear it out.
     matches = [
         rounds_to(float(cells.astype(float).agg(statistic)), text)
-        for text, (_, cells) in zip(map(str.strip, row.cells), above.items(), strict=False)
+        for text, (_, cells) in zip(map(str.strip, row), above.items(), strict=False)
         if is_number(text) and pd.api.types.is_numeric_dtype(cells)
     ]
     # A run may well tie with the highest or the lowest.
-    may_tie = statistic in ("min", "max") and all(map(str.strip, row.cells))
+    may_tie = statistic in ("min", "max") and all(map(str.strip, row))
     return len(above) > 1 and bool(matches) and all(matches) and not may_tie
-
-
-# The cells
-
-
-def _parse(layout: _Layout, body: str) -> pd.DataFrame:
-    """pandas types the columns of plain numbers. The others are read as text, and typed by us."""
-    delimiter, names = layout.delimiter, layout.columns
-    # With a header of full width, pandas takes no row's trailing delimiter for an index.
-    data = (delimiter.join(map(str, range(len(names)))) + "\n" + body).encode()
-    shown = shown_marks(layout.samples)
-    mark = "".join(shown) or ("." if delimiter == "," else "")
-    mark = mark if len(mark) == 1 and mark != delimiter else ""
-
-    def read(places: list[int], **options: Any) -> dict[int, pd.Series[Any]]:
-        options |= {"index_col": False, "skipinitialspace": True, "keep_default_na": False}
-        options |= {} if _IS_EXACT else {"float_precision": "round_trip"}
-        table = pd.read_csv(
-            io.BytesIO(data), sep=delimiter, usecols=places, low_memory=False, **options
-        )
-        return {i: table[str(i)] for i in places}
-
-    words = [i for i, sample in enumerate(layout.samples) if not _are_numbers(sample)]
-    columns = read(
-        list(range(len(names))),
-        dtype=dict.fromkeys(map(str, words), object),
-        na_values={str(i): _MISSING_SPELLINGS for i in range(len(names)) if i not in words},
-        decimal=mark or ".",
-    )
-    decimals = [
-        i
-        for i, cells in columns.items()
-        if cells.dtype == np.float64 and mark and mark in "".join(layout.samples[i])
-    ]
-    wholes = [i for i, cells in columns.items() if cells.dtype == np.int64]
-    if wholes and _has_leading_zeros(data, delimiter):
-        wholes = []
-    if others := sorted(columns.keys() - {*words, *decimals, *wholes}):
-        columns |= read(others, dtype=object)
-    texts = {names[i]: columns[i] for i in sorted([*words, *others])}
-    shown = {mark} & shown if decimals else set()
-    typed = parse_columns(texts, shown, delimiter, layout.locate)
-    return pd.DataFrame({name: typed.get(name, columns[i]) for i, name in enumerate(names)})
-
-
-def _has_leading_zeros(data: bytes, delimiter: str) -> bool:
-    """Whether some cell starts as 007 does, which pandas would take for 7."""
-    codes = np.frombuffer(data, np.uint8)
-    places = np.flatnonzero((codes[1:-1] == ord("0")) & (codes[2:] - ord("0") < 10))
-    return bool(np.isin(codes[places], list(f'{delimiter}\n "'.encode())).any())

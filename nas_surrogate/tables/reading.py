@@ -134,11 +134,9 @@ def _first_sheet(data: bytes, notes: list[str]) -> str:
 
 
 def _decode(data: bytes, notes: list[str]) -> str:
-    # Numbers and punctuation are nothing like prose, so no threshold of plausibility applies.
-    matches = from_bytes(
-        data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    # Numbers and punctuation are nothing like prose, so no test of plausibility applies.
+    unjudged: dict[str, Any] = {"steps": 1, "chunk_size": 1, "threshold": math.inf}
+    match = from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False, **unjudged).best()
     if match is None or "\0" in (text := str(match)):
         raise ValueError(
             "The file is binary data, or text in another encoding than UTF-8, UTF-16 and "
@@ -146,10 +144,8 @@ def _decode(data: bytes, notes: list[str]) -> str:
         )
     if match.encoding == "cp1252":
         notes.append("It is not UTF-8, and is read as Windows-1252.")
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined carry a byte-order mark at each seam.
-    return text.replace("\n\ufeff", "\n") + ("" if text.endswith("\n") else "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
 
 
 def _flatten(table: pd.DataFrame) -> pd.DataFrame:

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nas_surrogate.tables import find_column, numeric_column, read_table, reading
+from nas_surrogate.names import find_name
+from nas_surrogate.tables import numeric_column, read_table, reading
 
 CSV = "model,lr,accuracy,units,norm\nréseau,0.001,0.915,1024,true\nnone,1e-05,0.07,,false\n"
 SEMICOLONS = CSV.replace(",", ";").replace(".", ",")
@@ -242,15 +243,15 @@ def test_a_dataframe_gives_up_its_index_and_is_not_changed():
     assert source.to_dict() == {" loss ": {7: 0.5}}
 
 
-def test_find_column():
+def test_a_column_is_found_however_it_is_spelled():
     table = pd.DataFrame(columns=["Run ID", "Époque", "val/acc", "lr", "LR"])
-    assert find_column(table, "trial", "run_id", "lr") == "Run ID"
-    assert find_column(table, "epoque") == "Époque"
-    assert find_column(table, "val_acc") == "val/acc"
-    assert find_column(table, "LR") == "LR"
-    assert find_column(table, "run") is None
+    assert find_name(table, "trial", "run_id", "lr") == "Run ID"
+    assert find_name(table, "epoque") == "Époque"
+    assert find_name(table, "val_acc") == "val/acc"
+    assert find_name(table, "LR") == "LR"
+    assert find_name(table, "run") is None
     with pytest.raises(ValueError, match="could each be 'Lr'"):
-        find_column(table, "Lr")
+        find_name(table, "Lr")
 
 
 def test_numeric_column_points_at_the_word(read):
