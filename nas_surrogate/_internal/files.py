@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import reprlib
 import shutil
 import uuid
@@ -44,29 +43,29 @@ MAX_FILE_BYTES = 16 * 2**20
 MAX_DEPTH = 32
 # An empty list takes 3 bytes in a file, and over 60 in memory.
 MAX_CONTAINERS = 1_000_000
-
-# Group 1 is a bracket outside any string.
-_BRACKET = re.compile(r'(?:[^][{}"]++|"(?:[^"\\]++|\\.)*+"?)*+(.?)', re.DOTALL)
+_TOO_DEEP = f"Its JSON is nested too deeply: the limit is {MAX_DEPTH} levels."
 
 
 def read_json(path: Path) -> Any:
     """The file's value. Raises ``ValueError`` if it passes a limit or is not strict JSON."""
     with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
+        data = _check_size(file.read(MAX_FILE_BYTES + 1))
     try:
-        text = _within_limits(data)
-        return json.loads(text, parse_constant=_refuse_constant, object_pairs_hook=_unique_keys)
+        value = json.loads(data, parse_constant=_refuse_constant, object_pairs_hook=_unique_keys)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(
             f"It is not valid JSON ({error}). If it was cut short, copy or save it again."
         ) from error
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    _check_depth(value)
+    return value
 
 
 def write_json(path: Path, value: Any) -> None:
     """Write ``value``, leaving any old file whole if that fails."""
-    data = (_layout(value, indent="") + "\n").encode()
-    _within_limits(data)
-    write_atomically(path, data)
+    _check_depth(value)
+    write_atomically(path, _check_size((_layout(value, indent="") + "\n").encode()))
 
 
 def _layout(value: Any, indent: str) -> str:
@@ -83,23 +82,20 @@ def _layout(value: Any, indent: str) -> str:
     return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"
 
 
-def _within_limits(data: bytes) -> str:
-    """The text of a file, checked before anything is built from it."""
+def _check_size(data: bytes) -> bytes:
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"The file is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
-    text = data.decode(json.detect_encoding(data))
-    depth = n_containers = 0
-    for match in _BRACKET.finditer(text):
-        is_opening = match[1] in ("[", "{")
-        depth += 1 if is_opening else -1
-        n_containers += is_opening
-        if depth < 0:
-            break  # This is the end, or where the parser will complain.
+    if data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
+        raise ValueError(f"Its JSON passes the limit of {MAX_CONTAINERS:,} lists and objects.")
+    return data
+
+
+def _check_depth(value: Any, depth: int = 1) -> None:
+    if isinstance(value, dict | list | tuple):
         if depth > MAX_DEPTH:
-            raise ValueError(f"Its JSON is nested too deeply: the limit is {MAX_DEPTH} levels.")
-        if n_containers > MAX_CONTAINERS:
-            raise ValueError(f"Its JSON passes the limit of {MAX_CONTAINERS:,} lists and objects.")
-    return text
+            raise ValueError(_TOO_DEEP)
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)
 
 
 def _refuse_constant(text: str) -> NoReturn:
