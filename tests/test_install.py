@@ -1,17 +1,14 @@
 """What an install declares, and how a missing extra says to add it."""
 
 import ast
-import json
 import re
 import sys
 import tomllib
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from packaging.requirements import Requirement
 
-from nas_surrogate._internal import imports
 from nas_surrogate._internal.imports import import_extra
 
 ROOT = Path(__file__).parents[1]
@@ -20,10 +17,9 @@ DISTRIBUTIONS = {
     "PIL": "pillow",
     "charset_normalizer": "charset-normalizer",
     "sklearn": "scikit-learn",
+    "time_machine": "time-machine",
     "yaml": "pyyaml",
 }
-WHEEL = "file:///wheels/nas_surrogate-0.1.0-py3-none-any.whl"
-FROM_FOLDER = 'In the folder that you installed from, run: pip install ".[plot]"'
 
 
 def _nodes():
@@ -67,7 +63,7 @@ def test_all_repeats_the_nni_extra():
         ("linux", "aarch64", (3, 11), {"nni", "pyoperon"}),
     ],
 )
-def test_what_all_leaves_out_on_a_platform_says_why(system, machine, python, missing, monkeypatch):
+def test_what_all_leaves_out_on_a_platform_is_what_has_no_build(system, machine, python, missing):
     extras = PROJECT["optional-dependencies"]
     there = {"sys_platform": system, "platform_machine": machine}
     there["python_version"] = "{}.{}".format(*python)
@@ -75,54 +71,17 @@ def test_what_all_leaves_out_on_a_platform_says_why(system, machine, python, mis
     installed = {one.name for one in wanted if not one.marker or one.marker.evaluate(there)}
     assert {"nni", "pyoperon"} - installed == missing
 
-    monkeypatch.setattr(imports, "sys", SimpleNamespace(platform=system, version_info=python))
-    monkeypatch.setattr("platform.machine", lambda: machine)
-    for package in ("nni", "pyoperon"):
-        monkeypatch.setitem(sys.modules, package, None)
-        with pytest.raises(ModuleNotFoundError) as caught:
-            import_extra(package, extra="all")
-        causes = (f"no build for {system} on {machine}", "Use Python 3.13")
-        assert any(cause in str(caught.value) for cause in causes) == (package in missing)
-        assert ("pip install" in str(caught.value)) == (package not in missing)
-
 
 @pytest.mark.parametrize(
-    ("origin", "advice"),
+    ("source", "kind", "cause"),
     [
-        (None, FROM_FOLDER),
-        ({"url": "file:///clone", "dir_info": {"editable": True}}, FROM_FOLDER),
-        ({"url": WHEEL, "archive_info": {}}, f'Run: pip install "nas-surrogate[plot] @ {WHEEL}"'),
-        (
-            {"url": "file:///clone", "vcs_info": {"vcs": "git", "commit_id": "0a1b"}},
-            'Run: pip install "nas-surrogate[plot] @ git+file:///clone@0a1b"',
-        ),
+        ("import absent_package", ModuleNotFoundError, "'absent_package'"),
+        ("from ast import Removed", ImportError, "cannot import name 'Removed'"),
     ],
 )
-def test_a_missing_extra_names_the_command_for_this_install(origin, advice, tmp_path, monkeypatch):
-    record = tmp_path / "nas_surrogate-0.1.0.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text("Name: nas-surrogate\nVersion: 0.1.0\n")
-    if origin:
-        (record / "direct_url.json").write_text(json.dumps(origin))
+def test_a_missing_extra_names_the_cause_and_the_cure(source, kind, cause, tmp_path, monkeypatch):
+    (tmp_path / "incomplete.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
 
-    with pytest.raises(ModuleNotFoundError, match="'absent_package'") as caught:
-        import_extra("absent_package", extra="plot")
-
-    assert str(caught.value).endswith(advice)
-    assert caught.value.name == "absent_package"
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("from ast import Removed", "upgrade typeguard$"),
-        ("from os import removed", "^cannot import"),
-    ],
-)
-def test_only_nni_on_too_new_a_python_is_sent_to_typeguard(source, message, tmp_path, monkeypatch):
-    (tmp_path / "outdated.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-
-    with pytest.raises(ImportError, match=message):
-        import_extra("outdated", extra="nni")
+    with pytest.raises(kind, match=rf'{cause}.*pip install "\.\[nni\]".*docs/install.md'):
+        import_extra("incomplete", extra="nni")

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-import json
 import os
-import platform
 import re
 import sys
 from collections.abc import Iterator
@@ -14,65 +12,21 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-_PROJECT = "nas-surrogate"
-# The systems and processors that these have wheels for. The markers in pyproject.toml agree.
-_BUILT_FOR = {
-    "nni": {("linux", "x86_64"), ("darwin", "x86_64"), ("win32", "AMD64")},
-    "pyoperon": {("linux", "x86_64"), ("darwin", "arm64"), ("win32", "AMD64")},
-}
-
 
 def import_extra(module: str, *, extra: str) -> ModuleType:
-    """Import ``module``, or raise an error that says how to install it, or why one cannot."""
+    """Import ``module``, or raise an error that says how to install it."""
     try:
         return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        cure = why_unavailable(module.partition(".")[0]) or (
-            f"This needs {_PROJECT}'s '{extra}' extra. {how_to_install(extra)}"
-        )
-        raise ModuleNotFoundError(f"{error}. {cure}", name=error.name) from error
     except ImportError as error:
-        # The typeguard that NNI pins imports ast.Str, which Python 3.14 removed.
-        if extra == "nni" and error.name == "ast":
-            raise ImportError(
-                f"NNI cannot be imported on this Python: {error}. Use Python 3.13 or earlier, or "
-                "override the typeguard that NNI pins: pip install --upgrade typeguard"
-            ) from error
-        raise
-
-
-def why_unavailable(package: str) -> str | None:
-    """A sentence, with no full stop, if no extra can install this package here."""
-    builds = _BUILT_FOR.get(package)
-    if builds and (sys.platform, platform.machine()) not in builds:
-        others = ", ".join(f"{system} on {machine}" for system, machine in sorted(builds))
-        return f"{package} has no build for {sys.platform} on {platform.machine()}, only {others}"
-    if package == "nni" and sys.version_info >= (3, 14):
-        return "NNI cannot be imported on this Python. Use Python 3.13 or earlier"
-    return None
+        raise type(error)(f"{error}. {how_to_install(extra)}", name=error.name) from error
 
 
 def how_to_install(extra: str) -> str:
-    """A sentence, with no full stop, that ends in the command that adds an extra to this install.
-
-    It never gives the project's bare name, under which an index may hold a stranger's package.
-    """
-    if url := _installed_url():
-        return f'Run: pip install "{_PROJECT}[{extra}] @ {url}"'
-    return f'In the folder that you installed from, run: pip install ".[{extra}]"'
-
-
-def _installed_url() -> str | None:
-    """The repository or archive that the installer recorded, as in PEP 610. None for a folder."""
-    from importlib import metadata
-
-    try:
-        origin = json.loads(metadata.distribution(_PROJECT).read_text("direct_url.json") or "{}")
-    except metadata.PackageNotFoundError:
-        return None
-    if repository := origin.get("vcs_info"):
-        return f"{repository['vcs']}+{origin['url']}@{repository['commit_id']}"
-    return origin["url"] if "archive_info" in origin else None
+    """Advice without the project's bare name, under which an index may hold another package."""
+    return (
+        f'This needs nas-surrogate\'s {extra!r} extra. In a clone, run: pip install ".[{extra}]" '
+        "(its docs/install.md has the command for a git URL, and the platforms that lack an extra)."
+    )
 
 
 def import_object(spec: str) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 import time
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate._internal.imports import how_to_install, why_unavailable
+from nas_surrogate._internal.imports import import_extra
 from nas_surrogate.formula.expression import Expression, Node
 from nas_surrogate.formula.operators import Operator
 
@@ -145,14 +144,9 @@ class OperonEngine:
 
 def _import_operon() -> ModuleType:
     try:
-        return importlib.import_module("pyoperon.sklearn")
+        return import_extra("pyoperon.sklearn", extra="refit")
     except ImportError as error:
-        cure = why_unavailable("pyoperon") or how_to_install("refit")
-        raise ImportError(
-            f"Operon cannot be imported: {error}. {cure}. If pyoperon has no "
-            'wheel for this platform or Python, pass engine="pysr" (--engine pysr). '
-            f"{how_to_install('pysr')}."
-        ) from error
+        raise ImportError(f'{error} Without Operon, pass engine="pysr" (--engine pysr).') from error
 
 
 def _convert(tree: Any, names: dict[int, str]) -> Expression | None:

@@ -44,7 +44,7 @@ _SETTINGS = {
     "optimize_probability": 0.003,
 }
 _WAY_OUT = (
-    f"{how_to_install('pysr')}. Or set {PYTHON_VARIABLE} to the python of an environment that has "
+    f"{how_to_install('pysr')} Or set {PYTHON_VARIABLE} to the python of an environment that has "
     "PySR."
 )
 # PySR prints (-2)^x as "-2.0 ^ x", and always puts a space after the minus of a subtraction.

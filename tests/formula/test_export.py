@@ -11,25 +11,31 @@ def outline(items):
     return " ".join(
         item.text or (f"[{outline(item)}]" if item.tag == "mrow" else item.tag + outline(item))
         for item in items
-    ).translate(str.maketrans(MINUS + "\N{DOT OPERATOR}\N{MULTIPLICATION SIGN}", "-*x"))
+    ).translate(str.maketrans(MINUS + "\N{MIDDLE DOT}\N{MULTIPLICATION SIGN}", "-*x"))
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("a - (b + c)*-3", "a - [( b + c )] * [( -3 )]"),
+        ("a - (b + c)*-3", "a - [( b + c )] * [( - 3 )]"),
         ("a - -b*c", "a - [( - b * c )]"),
         ("(a + b)/(c*d)", "mfrac[a + b] [c * d]"),
-        ("(a/b)^(c + d)", "msup[[( mfrac[a] [b] )]] [c + d]"),
-        ("(-2)^a", "msup[[( -2 )]] [a]"),
-        ("square(a) + square(-a)", "msup[a] [2] + msup[[( - a )]] [2]"),
-        ("1.5e-7^2", "msup[[( 1.5 x msup[10] [-7] )]] [2]"),
+        ("(a/b)^(c + d)", "msup[( mfrac[a] [b] )] [c + d]"),
+        ("(-2)^a", "msup[( - 2 )] [a]"),
+        ("square(a) + square(-a)", "msup[( a )] [2] + msup[( - a )] [2]"),
+        ("1.5e-7^2", "msup[( 1.5 x msup10 [- 7] )] [2]"),
         ("-sqrt(abs(log(exp(1))))", "- msqrt[[| ln [( exp [( 1 )] )] |]]"),
+        (r"`a_1 } &amp; \bf`*`7`", r"a_1 } &amp; \bf * 7"),
         ("`<mi>&`", "<mi>&"),
     ],
 )
 def test_mathml(text, expected):
     assert outline(to_mathml(parse(text))) == expected
+
+
+def test_a_leading_minus_is_no_place_to_break_a_line():
+    signs = [item.get("form") for item in to_mathml(parse("-a - b")) if item.text == MINUS]
+    assert signs == ["prefix", None]
 
 
 def test_sympy_takes_names_as_plain_symbols():

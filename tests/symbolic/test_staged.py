@@ -56,7 +56,7 @@ def test_operon_returns_nothing_after_its_deadline():
 
 def test_a_missing_operon_names_both_ways_out(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyoperon.sklearn", None)
-    with pytest.raises(ImportError, match=r'\[refit\].*no wheel.*engine="pysr"'):
+    with pytest.raises(ImportError, match=r'\[refit\].*platforms.*engine="pysr"'):
         OperonEngine()
 
 
