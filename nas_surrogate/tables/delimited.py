@@ -5,9 +5,10 @@ from __future__ import annotations
 import csv
 import re
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, dropwhile, islice, takewhile
 from typing import NamedTuple
@@ -30,6 +31,7 @@ _STATISTICS = {
     "count": "count",
 }
 _LINE = re.compile(r".+\n?|\n")
+_CELL_LIMIT_LOCK = threading.Lock()
 
 
 class _Row(NamedTuple):
@@ -41,6 +43,18 @@ class _Row(NamedTuple):
         return self.cells[0].startswith("# ")
 
 
+@contextmanager
+def _cells_of_any_length() -> Iterator[None]:
+    """A cell may hold a whole curve. The csv module's limit is the process's, so it is put back."""
+    with _CELL_LIMIT_LOCK:
+        limit = csv.field_size_limit(2**31 - 1)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(limit)
+
+
+@_cells_of_any_length()
 def parse_delimited(text: str, notes: list[str]) -> pd.DataFrame:
     """Read delimited text. Unlike ``pandas.read_csv``, refuse a row that has lost cells.
 

@@ -1,3 +1,4 @@
+import csv
 import gzip
 import io
 import json
@@ -136,6 +137,16 @@ def test_a_cell_far_down_counts_as_much_as_the_first(read, usual, last, cells):
     assert len(column) == 301
     found = [None if pd.isna(cell) else cell for cell in column.iloc[[0, -1]]]
     assert found == [None if pd.isna(cell) else cell for cell in cells]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("n_steps", [30_000, 300_000])
+def test_a_cell_may_hold_a_long_curve(read, delimiter, n_steps):
+    table = pd.DataFrame({"lr": [0.1, 0.2], "curve": [str([0.5] * n_steps), "[0.25]"]})
+    limit = csv.field_size_limit()
+    assert len(table["curve"][0]) > limit
+    pd.testing.assert_frame_equal(read(table.to_csv(sep=delimiter, index=False)), table)
+    assert csv.field_size_limit() == limit
 
 
 def test_a_short_row_far_down_is_refused(read):
