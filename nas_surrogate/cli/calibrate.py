@@ -174,7 +174,7 @@ def _export(args: argparse.Namespace) -> dict[str, Any]:
     settings = TimingSettings(batch_size=args.batch_size, precision=args.precision)
     subjects, total = as_subjects(models, args.input_shape, settings, args.n_timings)
     with tqdm(subjects, total=total, desc="Exporting", unit="model") as bar:
-        names = export_probes(bar, Path(args.export).expanduser(), settings)
+        names = export_probes(bar, Path(args.export).expanduser(), settings, args.provider)
     return {"folder": args.export, "n_probes": len(names)}
 
 

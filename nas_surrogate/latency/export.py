@@ -16,6 +16,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -23,12 +24,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
+from torch.overrides import TorchFunctionMode
 
 from nas_surrogate._internal.imports import import_extra
 from nas_surrogate.features import Features, _compat
 from nas_surrogate.features.counting import count_operators
 from nas_surrogate.features.inputs import Inputs, check_model, tensors_in
 from nas_surrogate.features.isolation import ModelCopier, restore_global_generators
+from nas_surrogate.latency.settings import CPU, import_runtime, is_nvidia
 
 Feeds = dict[str, NDArray[Any]]
 
@@ -37,6 +40,7 @@ _OPSET = 17
 # The exporter keeps its state in globals.
 _EXPORTING = threading.Lock()
 _CPU = torch.device("cpu")
+_HALVES = (torch.float16, torch.bfloat16)
 _thread = threading.local()
 
 
@@ -73,16 +77,26 @@ class CountedModel:
         return cls(model, inputs, features)
 
 
-def export(subject: CountedModel, path: Path, precision: str, *, trace: bool = True) -> Feeds:
+def export(
+    subject: CountedModel,
+    path: Path,
+    precision: str,
+    *,
+    trace: bool = True,
+    provider: str = CPU,
+    samples: Sequence[Feeds] = (),
+) -> Feeds:
     """Write a copy of the model, in eval mode, to ``path``, and return inputs to run it on.
 
     Torch's tracing exporter goes first, unless ``trace`` is false: it is 7 to 55 times quicker
     than the newer one, but knows fewer operators. Weights over 2 GB go to files beside ``path``.
+    INT8 is of the kind that ``provider`` runs. Its ranges come from ``samples``, which a timing
+    can do without.
     """
+    import_runtime()
     import_extra("onnx", extra="latency")
     # The CPU spares an accelerator's memory, but the model's code may be tied to its own device.
-    state = itertools.chain(subject.model.parameters(), subject.model.buffers())
-    own = [t.device for t in state if t.device.type not in ("cpu", "meta")][:1]
+    own = _accelerator(subject.model)
     failures = []
     with _EXPORTING, restore_global_generators(), _this_thread_silenced():
         for dynamo, device in itertools.product((False, True) if trace else (True,), (_CPU, *own)):
@@ -92,7 +106,7 @@ def export(subject: CountedModel, path: Path, precision: str, *, trace: bool = T
                     feeds = _export_copy(subject, path, device, dynamo)
                 if precision == "int8":
                     step = "quantised to INT8"
-                    _quantize(path, feeds)
+                    _quantize(path, samples or [feeds], is_nvidia(provider))
                 return feeds
             except Exception as error:
                 failures.append((step, error))
@@ -103,6 +117,22 @@ def export(subject: CountedModel, path: Path, precision: str, *, trace: bool = T
         cure = "Install onnxscript, so that torch's newer exporter can try."
     name = type(subject.model).__name__
     raise MeasurementError(f"{name} could not be {step}: {first_line(cause)}. {cure}") from cause
+
+
+def torch_outputs(subject: CountedModel, batches: Sequence[Tensor]) -> Iterator[list[NDArray[Any]]]:
+    """What the model that is exported, in FP32 and eval mode, gives for each batch."""
+    [device] = _accelerator(subject.model) or [_CPU]
+    with _own_modes(device):
+        flat, _ = _flat_copy(subject, device)
+    for batch in batches:
+        with _own_modes(device), torch.no_grad():
+            outputs = flat(batch.to(device, copy=True))
+        yield [output.numpy(force=True) for output in outputs]
+
+
+def _accelerator(model: nn.Module) -> list[torch.device]:
+    state = itertools.chain(model.parameters(), model.buffers())
+    return [t.device for t in state if t.device.type not in ("cpu", "meta")][:1]
 
 
 def exported_bytes(subject: CountedModel, precision: str) -> int:
@@ -143,7 +173,22 @@ class _Flat(nn.Module):
         for old, new in zip(self.example_tensors(), tensors, strict=True):
             copier.substitute(old, new)
         args, kwargs = copier.copy(self.example)
-        return tuple(tensors_in(self.model(*args, **kwargs)))
+        with _InFloat32():
+            return tuple(tensors_in(self.model(*args, **kwargs)))
+
+
+class _InFloat32(TorchFunctionMode):
+    """Overrules a forward's own casts to half precision and its autocast, as the copy is FP32."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def full(value: Any) -> Any:
+            return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+
+        func = Tensor.float if func in (Tensor.half, Tensor.bfloat16) else func
+        with contextlib.ExitStack() as stack:
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            return func(*map(full, args), **{k: full(v) for k, v in (kwargs or {}).items()})
 
 
 @contextlib.contextmanager
@@ -233,23 +278,27 @@ def _randomize(clone: nn.Module) -> None:
             weight.uniform_(-bound, bound, generator=generator)
 
 
-def _quantize(path: Path, feeds: Feeds) -> None:
-    """Quantise weights and activations. Their ranges affect accuracy only, so one input will do."""
+def _quantize(path: Path, samples: Sequence[Feeds], is_for_gpu: bool) -> None:
+    """Quantise each channel's weights, and the activations over the ranges that they take."""
     tools = import_extra("onnxruntime.quantization", extra="latency")
     tools.quant_pre_process(str(path), str(path), skip_symbolic_shape=True)
-    used = {value.name for value in import_extra("onnx", extra="latency").load(path).graph.input}
-    batches = iter([{name: array for name, array in feeds.items() if name in used}])
-
-    class Reader:
-        def get_next(self) -> Feeds | None:
-            return next(batches, None)
-
+    graph = import_extra("onnx", extra="latency").load(path).graph
+    batches = ({value.name: feeds[value.name] for value in graph.input} for feeds in samples)
+    # An attention mask adds a huge negative number, beside which every score would round to 0.
+    scores = {node.input[0] for node in graph.node if node.op_type == "Softmax"}
+    masks = [n for n in graph.node if n.op_type in ("Add", "Where") and n.output[0] in scores]
+    masked = {node.output[0] for node in masks}
     tools.quantize_static(
         str(path),
         str(path),
-        Reader(),
-        activation_type=tools.QuantType.QUInt8,
+        SimpleNamespace(get_next=lambda: next(batches, None)),
+        per_channel=True,
+        # Weights of 7 bits keep the sums from saturating on x86 processors without VNNI.
+        reduce_range=not is_for_gpu,
+        activation_type=tools.QuantType.QInt8 if is_for_gpu else tools.QuantType.QUInt8,
         weight_type=tools.QuantType.QInt8,
+        nodes_to_exclude=[n.name for n in graph.node if masked & {*n.input, *n.output}],
+        extra_options={"ActivationSymmetric": is_for_gpu},
     )
 
 

@@ -34,6 +34,7 @@ from nas_surrogate.features.isolation import restore_global_generators
 from nas_surrogate.features.record import to_record
 from nas_surrogate.latency.export import (
     CountedModel,
+    Feeds,
     MeasurementError,
     export,
     first_line,
@@ -41,7 +42,7 @@ from nas_surrogate.latency.export import (
 )
 from nas_surrogate.latency.fitting import MIN_TIMINGS, most_telling
 from nas_surrogate.latency.probes import N_PROBES, built_in_probes
-from nas_surrogate.latency.settings import CPU, Timer, TimingSettings, n_usable_cores
+from nas_surrogate.latency.settings import CPU, Timer, TimingSettings, current_gpu, n_usable_cores
 from nas_surrogate.latency.timing import Measurement, is_doubtful, time_interleaved
 
 # Two measurements at once would slow each other down. A user's timer may itself measure.
@@ -130,9 +131,14 @@ def measure_together(
                     results[index] = _ask(timer, subject, settings)
             except MeasurementError as error:
                 results[index] = error
-        with _denormals_flushed():
-            results.update(zip(runs, time_interleaved(list(runs.values()), settings), strict=True))
+        results.update(zip(runs, time_runs(list(runs.values()), settings), strict=True))
     return [results[index] for index in range(len(subjects))]
+
+
+def time_runs(runs: Sequence[Callable[[], object]], settings: TimingSettings) -> list[Measurement]:
+    """Time loaded models, while this process times no others."""
+    with _MEASURING, _denormals_flushed():
+        return time_interleaved(runs, settings)
 
 
 def _ask(timer: Timer, subject: CountedModel, settings: TimingSettings) -> Measurement:
@@ -155,31 +161,52 @@ def _ask(timer: Timer, subject: CountedModel, settings: TimingSettings) -> Measu
     return Measurement._of_one(ms, settings)
 
 
-def _load(
-    subject: CountedModel, settings: TimingSettings, trace: bool = True
-) -> Callable[[], object]:
-    """Return a function that runs the model once."""
-    # Imported late, as it needs the runtime, whose absence `TimingSettings.here` explains.
-    from nas_surrogate.latency.time_probes import IdleProviderError, load_model
-
+def _load(subject: CountedModel, settings: TimingSettings) -> Callable[[], object]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "model.onnx")
-        feeds = export(subject, path, settings.precision or "fp32", trace=trace)
-        try:
-            with _denormals_flushed():
-                return load_model(path, settings.provider or CPU, settings.threads or 1, feeds)
-        except IdleProviderError as error:
-            raise MeasurementError(str(error)) from None
-        except Exception as error:
-            if trace:
-                # The tracing exporter writes some graphs that the runtime then refuses.
-                with suppress(MeasurementError):
-                    return _load(subject, settings, trace=False)
-            raise MeasurementError(
-                f"ONNX Runtime could not run {type(subject.model).__name__} with "
-                f"{settings.provider}: {first_line(error)}. Replace that operator, or choose "
-                "another provider or precision."
-            ) from error
+        return export_and_load(subject, Path(folder, "model.onnx"), settings)
+
+
+def export_and_load(
+    subject: CountedModel,
+    path: Path,
+    settings: TimingSettings,
+    samples: Sequence[Feeds] = (),
+    made_for: str | None = None,
+    trace: bool = True,
+) -> Callable[..., Any]:
+    """Write a file that the runtime accepts, and return a function that runs it once.
+
+    ``made_for`` is the provider that the file is meant for, if another one is to run it.
+    """
+    precision, provider = settings.precision or "fp32", settings.provider or CPU
+    feeds = export(
+        subject, path, precision, trace=trace, provider=made_for or provider, samples=samples
+    )
+    from nas_surrogate.latency.time_probes import IdleProviderError
+
+    try:
+        return load(path, settings, feeds)
+    except IdleProviderError as error:
+        raise MeasurementError(str(error)) from None
+    except Exception as error:
+        if trace:
+            # The tracing exporter writes some graphs that the runtime then refuses.
+            with suppress(MeasurementError):
+                return export_and_load(subject, path, settings, samples, made_for, trace=False)
+        raise MeasurementError(
+            f"ONNX Runtime could not run {type(subject.model).__name__} with {provider}: "
+            f"{first_line(error)}. Replace that operator, or choose another provider or precision."
+        ) from error
+
+
+def load(path: Path, settings: TimingSettings, feeds: Feeds) -> Callable[..., Any]:
+    """Return a function that runs the file once, on ``feeds`` unless it is given others."""
+    # Imported late, as it needs the runtime, whose absence `TimingSettings.here` explains.
+    from nas_surrogate.latency.time_probes import load_model
+
+    gpu, _ = current_gpu(settings.provider)
+    with _denormals_flushed():
+        return load_model(path, settings.provider or CPU, settings.threads or 1, feeds, gpu)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from nas_surrogate.features.record import from_record, to_record
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.latency.profile import model_column
-from nas_surrogate.latency.settings import TimingSettings
+from nas_surrogate.latency.settings import CPU, TimingSettings
 from nas_surrogate.names import (
     MACHINE_NAMES,
     MS_NAMES,
@@ -182,7 +182,7 @@ def check_ms(ms: Floats) -> Floats:
 
 
 def export_probes(
-    subjects: Iterable[CountedModel], folder: Path, settings: TimingSettings
+    subjects: Iterable[CountedModel], folder: Path, settings: TimingSettings, provider: str = CPU
 ) -> list[str]:
     """Write each model, their features, an empty table of timings and a script that fills it in.
 
@@ -200,7 +200,7 @@ def export_probes(
     folder.mkdir(parents=True, exist_ok=True)
     before = set(folder.iterdir())
     try:
-        return _write_probes(subjects, folder, settings)
+        return _write_probes(subjects, folder, settings, provider)
     except BaseException:
         for path in set(folder.iterdir()) - before:
             if path.name.startswith("probe_") or path.name in (MANIFEST, TIMINGS, SCRIPT):
@@ -212,7 +212,7 @@ def export_probes(
 
 
 def _write_probes(
-    subjects: Iterable[CountedModel], folder: Path, settings: TimingSettings
+    subjects: Iterable[CountedModel], folder: Path, settings: TimingSettings, provider: str
 ) -> list[str]:
     from nas_surrogate.latency.export import MeasurementError, export
 
@@ -220,7 +220,7 @@ def _write_probes(
     for index, subject in enumerate(subjects):
         path = folder / f"probe_{index:03}.onnx"
         try:
-            export(subject, path, settings.precision or "fp32")
+            export(subject, path, settings.precision or "fp32", provider=provider)
             probes[path.stem] = to_record(subject.features)
         except MeasurementError as error:
             path.unlink(missing_ok=True)

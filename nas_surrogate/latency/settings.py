@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from nas_surrogate._internal.checks import (
@@ -38,7 +39,7 @@ class TimingSettings:
     """How models were run. ``None`` stands for unknown, as for timings made elsewhere.
 
     Attributes:
-        machine: The processor's name.
+        machine: The processor's name, and the GPU's if the provider runs on one.
         runtime: The inference runtime and its version.
         provider: ONNX Runtime's execution provider, or ``"timer"`` for the user's own timer.
         threads: Threads within one operator.
@@ -69,11 +70,12 @@ class TimingSettings:
         cls, *, provider: str = CPU, threads: int = 1, batch_size: int = 1, precision: str = "fp32"
     ) -> TimingSettings:
         """The settings of a measurement on this machine. Raises if they cannot be met."""
-        runtime = import_extra("onnxruntime", extra="latency")
+        runtime = import_runtime()
+        provider = _find_provider(provider, runtime.get_available_providers())
         return cls(
-            machine=machine_name(),
+            machine=machine_name(provider),
             runtime=f"onnxruntime {runtime.__version__}",
-            provider=_find_provider(provider, runtime.get_available_providers()),
+            provider=provider,
             threads=check_count("threads", threads),
             batch_size=check_count("batch_size", batch_size),
             precision=check_choice("precision", precision, PRECISIONS),
@@ -105,9 +107,34 @@ class TimingSettings:
         return ", ".join(f"{k} {v}" for k, v in self._known().items()) or "unknown settings"
 
 
+def import_runtime() -> ModuleType:
+    """ONNX Runtime, by way of the timer, which turns its telemetry off first."""
+    import_extra("nas_surrogate.latency.time_probes", extra="latency")
+    return import_extra("onnxruntime", extra="latency")
+
+
+def is_nvidia(provider: str | None) -> bool:
+    """Whether the provider, however it is spelled, runs on an NVIDIA GPU."""
+    return (provider or "").lower().startswith(("cuda", "tensorrt"))
+
+
+def current_gpu(provider: str | None) -> tuple[int, str]:
+    """The number and the name of the GPU that the provider is to use, which is torch's."""
+    if is_nvidia(provider):
+        import torch
+
+        if torch.cuda.is_available():
+            return torch.cuda.current_device(), torch.cuda.get_device_name()
+    return 0, ""
+
+
+def machine_name(provider: str | None = None) -> str:
+    """What the provider runs on here. Not the host's name, which changes with every container."""
+    return " with ".join(filter(None, [_processor_name(), current_gpu(provider)[1]]))
+
+
 @functools.cache
-def machine_name() -> str:
-    """The processor's name. Not the host's, which changes with every container."""
+def _processor_name() -> str:
     name = platform.processor()
     with suppress(OSError, subprocess.SubprocessError):
         if sys.platform == "darwin":
@@ -140,5 +167,6 @@ def _find_provider(name: str, available: list[str]) -> str:
             return provider
     raise ValueError(
         f"The execution provider {name!r} is not installed. Choose one of {', '.join(available)}, "
-        "or install the build of ONNX Runtime that has it, such as onnxruntime-gpu for CUDA."
+        "or change to the build that has it, as two cannot share an environment. For CUDA: "
+        "pip uninstall onnxruntime, then pip install onnxruntime-gpu."
     )

@@ -9,18 +9,25 @@ from __future__ import annotations
 
 import argparse
 import csv
-import functools
 import json
+import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+# ONNX Runtime reports to Microsoft unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
+
+if os.environ["ORT_DISABLE_TELEMETRY"] == "1":
+    onnxruntime.disable_telemetry_events()  # For older releases, and an earlier import.
 
 COLUMNS = ["probe", "ms", "runtime", "provider", "threads"]
 _CPU = "CPUExecutionProvider"
+_CUDA, _TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 _LOG_FATAL_ONLY = 4
 
 
@@ -29,9 +36,9 @@ class IdleProviderError(RuntimeError):
 
 
 def load_model(
-    path: Path, provider: str, threads: int, feeds: Mapping[str, Any] | None = None
-) -> Callable[[], object]:
-    """Run the model once, on ``feeds`` or else on ones, and return a function that does so."""
+    path: Path, provider: str, threads: int, feeds: Mapping[str, Any] | None = None, gpu: int = 0
+) -> Callable[..., Any]:
+    """Run the model on ``feeds`` or on ones. Return a function that does so, or takes others."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _LOG_FATAL_ONLY
@@ -41,15 +48,20 @@ def load_model(
     # In every release, a profile tells which provider ran each node.
     options.enable_profiling = provider != _CPU
     options.profile_file_prefix = str(path)
-    providers = list(dict.fromkeys([provider, _CPU]))
+    chosen: dict[str, dict[str, int]] = {provider: {}}
+    if provider in (_CUDA, _TENSORRT):
+        if hasattr(onnxruntime, "preload_dlls"):  # From 1.21. It finds the libraries of pip's CUDA.
+            onnxruntime.preload_dlls()
+        # CUDA runs what TensorRT cannot. Its default is TF32, which has 10 bits of mantissa.
+        chosen = {provider: {"device_id": gpu}, _CUDA: {"device_id": gpu, "use_tf32": 0}}
+    providers = list({**chosen, _CPU: {}}.items())
     session = onnxruntime.InferenceSession(str(path), options, providers, enable_fallback=False)
     session.disable_fallback()  # Older releases ignore the keyword.
     used = {v.name: _ones(v) if feeds is None else feeds[v.name] for v in session.get_inputs()}
-    run = functools.partial(session.run, None, used)
-    run()
+    session.run(None, used)
     if provider != _CPU:
         _check_that_it_ran(provider, session)
-    return run
+    return lambda given=used: session.run(None, given)
 
 
 def _ones(value: Any) -> Any:
@@ -73,9 +85,9 @@ def _check_that_it_ran(provider: str, session: Any) -> None:
         )
 
 
-def time_model(path: Path, provider: str, threads: int) -> float:
+def time_model(path: Path, provider: str, threads: int, gpu: int) -> float:
     """The lower quartile, in ms, of at least five runs and half a second, after a warm-up."""
-    run = load_model(path, provider, threads)
+    run = load_model(path, provider, threads, gpu=gpu)
     seconds: list[float] = []
     end = time.perf_counter() + 0.5
     while (start := time.perf_counter()) < end or len(seconds) < 5:
@@ -89,6 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--provider", default=_CPU, choices=onnxruntime.get_available_providers())
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--gpu", type=int, default=0, help="its number, for CUDA or TensorRT")
     args = parser.parse_args()
     table = Path(__file__).with_name("timings.csv")
     rows = list(csv.DictReader(table.read_text(encoding="utf-8-sig").splitlines()))
@@ -101,7 +114,8 @@ def main() -> None:
         if row["ms"]:
             continue
         try:
-            ms = time_model(table.with_name(row["probe"] + ".onnx"), args.provider, args.threads)
+            path = table.with_name(row["probe"] + ".onnx")
+            ms = time_model(path, args.provider, args.threads, args.gpu)
         except Exception as error:
             print(row["probe"], "failed:", error)
             continue

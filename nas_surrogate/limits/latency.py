@@ -10,7 +10,7 @@ import numbers
 import re
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -147,7 +147,7 @@ class LatencyConstraint(Constraint):
         made, name = self._base.settings, self._base.card.name
         is_ours = made.machine is not None and (made.runtime or "").startswith("onnxruntime")
         self._here: TimingSettings | None = None
-        is_local = is_ours and made.machine == machine_name()
+        is_local = is_ours and made.machine == machine_name(made.provider)
         how: dict[str, Any] = {
             "threads": self._wanted.threads or made.threads or 1,
             "batch_size": made.batch_size or 1,
@@ -167,8 +167,9 @@ class LatencyConstraint(Constraint):
                 yield f"Latency will be predicted but not measured: {error}"
         elif self._measure is None and is_ours:
             yield (
-                f"{name!r} was made on {made.machine}, but this is {machine_name()}, so nothing "
-                "will be measured. Pass measure=False if that is the device, or calibrate here."
+                f"{name!r} was made on {made.machine}, but this is {machine_name(made.provider)}, "
+                "so nothing will be measured. Pass measure=False if that is the device, or "
+                "calibrate here."
             )
         wanted = self._here or self._wanted
         if differences := made.differences(wanted):
@@ -243,9 +244,6 @@ class LatencyConstraint(Constraint):
         elif figure is not None and math.isnan(estimate.ms):
             doubt = "the study does not say which device this figure is for"
             estimate = LatencyEstimate(figure.value, math.nan, doubt, True)
-        elif self._key not in record.limits and not estimate.is_usable:
-            # No verdict yet: the caller counts it as unchecked, and may build its model.
-            return self._predicted(estimate, False, self._doubt(estimate, self._why_untimed()))
         return self._by_prediction(estimate, self._why_untimed())
 
     def _why_untimed(self) -> str:
@@ -291,7 +289,8 @@ class LatencyConstraint(Constraint):
             estimate = profile._estimate(
                 features, None if profile.settings.precision else self._wanted.precision
             )
-            reason = estimate.unreliable_reason or f"it was timed with {self._mismatch}"
+            reason = f"it was timed with {self._mismatch}"
+            reason = reason if profile._model.n_timings else estimate.unreliable_reason
             return LatencyEstimate(estimate.ms, estimate.log_scale, reason)
         estimate = profile._estimate(features, self._wanted.precision)
         if estimate.ms <= self.max_ms and profile._has_no_price(features):
@@ -328,16 +327,28 @@ class LatencyConstraint(Constraint):
 
         assert self._here is not None
         subject = CountedModel.of(model, features.input_shape, batch_size=self._here.batch_size)
-        result = measure(subject, self._here, self._timer)
-        if is_doubtful(result) and self.max_ms < result.ms < _MAX_SLOWDOWN * self.max_ms:
-            result = min(result, measure(subject, self._here, self._timer), key=lambda one: one.ms)
-        # A drifting clock would otherwise give one model a verdict that its twin does not get.
-        slowdown = pace.slowdown(result._pace) if self._here.provider == CPU else 1.0
-        result = dataclasses.replace(result, ms=result.ms / slowdown)
+        result = self._steadied(functools.partial(measure, subject, self._here, self._timer))
         if result.busy:
             self._warn_once("busy", "The machine is busy, so measured latencies may be too high.")
         self._remember({key: (features, result)}, self._here)
         return result
+
+    def _steadied(self, time: Callable[[], Measurement]) -> Measurement:
+        result = time()
+        if is_doubtful(result) and self.max_ms < result.ms < _MAX_SLOWDOWN * self.max_ms:
+            result = min(result, time(), key=lambda one: one.ms)
+        # A drifting clock would otherwise give one model a verdict that its twin does not get.
+        slowdown = pace.slowdown(result._pace) if result.settings.provider == CPU else 1.0
+        return dataclasses.replace(result, ms=result.ms / slowdown)
+
+    def _at(self, precision: str) -> LatencyConstraint:
+        """The same limit, on a file of this precision."""
+        state = self.__getstate__() | {"precision": precision}
+        if self._timer is not None and self._here and self._here.precision != precision:
+            state |= {"timer": None, "measure": False}  # It would time another kind of file.
+        limit = object.__new__(LatencyConstraint)
+        limit.__setstate__(state)
+        return limit
 
     def _remember(
         self, new: Mapping[str, tuple[Features, Measurement]], here: TimingSettings
@@ -433,6 +444,7 @@ class LatencyConstraint(Constraint):
             "threads": self._wanted.threads,
             "precision": self._wanted.precision,
             "machine": self._here and self._here.machine,
+            "provider": self._here and self._here.provider,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -445,7 +457,7 @@ class LatencyConstraint(Constraint):
             # That was the default, so it is no sign that the user wanted unchecked models.
             state["on_unknown"] = None
         measure = state["measure"]
-        if measure and state["machine"] != machine_name():
+        if measure and state["machine"] != machine_name(state.get("provider")):
             # A worker on another machine must not take its own timings for the device's.
             measure = False
         wanted = TimingSettings(threads=state["threads"], precision=state["precision"])

@@ -16,7 +16,9 @@ from torch import nn
 import nas_surrogate as ns
 from nas_surrogate.latency import time_probes
 from nas_surrogate.latency.export import CountedModel, export
+from nas_surrogate.latency.measure import load
 from nas_surrogate.latency.probes import Apply
+from nas_surrogate.latency.settings import TimingSettings, machine_name
 from tests.manual import ROOT
 from tests.torchscript import jit
 
@@ -281,3 +283,84 @@ def test_an_export_leaves_other_threads_warnings_alone(tmp_path, capsys):
         assert warnings.filters == before
     assert [str(one.message) for one in caught] == ["from training"]
     assert capsys.readouterr().err == "epoch 1\n"
+
+
+def under_autocast(x, layer):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        return layer(x).relu()
+
+
+HALVED = {
+    "half": lambda: Apply(lambda x, layer: layer(x.half()), conv().half()),
+    "to": lambda: Apply(lambda x, layer: layer(x.to(dtype=torch.bfloat16)), conv().bfloat16()),
+    "autocast": lambda: Apply(under_autocast, conv()),
+}
+
+
+@pytest.mark.parametrize("trace", [True, False])
+@pytest.mark.parametrize("build", HALVED.values(), ids=HALVED)
+def test_a_forward_s_own_half_precision_is_exported_as_fp32(tmp_path, build, trace):
+    path, model = tmp_path / "model.onnx", build()
+    feeds = export(CountedModel.of(model, (8, 6, 6)), path, "fp32", trace=trace)
+    [output] = onnxruntime.InferenceSession(path).run(None, feeds)
+    assert output.dtype == np.float32 and not torch.is_autocast_enabled("cpu")
+    expected = model(torch.from_numpy(feeds["input_0"])).detach().float()
+    np.testing.assert_allclose(output, expected, atol=0.02)
+
+
+@pytest.mark.parametrize(("chosen", "seen"), [(None, "1"), ("0", "0")])
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import runpy; runpy.run_path('nas_surrogate/latency/time_probes.py')",
+        "from nas_surrogate.latency.settings import TimingSettings; TimingSettings.here()",
+    ],
+    ids=["timer", "package"],
+)
+def test_telemetry_is_off_before_the_runtime_starts(monkeypatch, start, chosen, seen):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    if chosen:
+        monkeypatch.setenv("ORT_DISABLE_TELEMETRY", chosen)
+    # It stops at the import, so that nothing is sent in either case.
+    code = (
+        "import os, sys\n"
+        "class Spy:\n"
+        "    def find_spec(name, *_):\n"
+        "        if name == 'onnxruntime': sys.exit(str(os.getenv('ORT_DISABLE_TELEMETRY')))\n"
+        f"sys.meta_path.insert(0, Spy)\n{start}"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    assert done.stderr.strip() == seen
+
+
+def test_int8_for_a_gpu_is_symmetric(tmp_path):
+    subject = CountedModel.of(nn.Sequential(conv(), nn.ReLU(), conv()), (8, 6, 6))
+    export(subject, tmp_path / "model.onnx", "int8", provider="cuda")
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    values = {one.name: onnx.numpy_helper.to_array(one) for one in graph.initializer}
+    zeros = [values[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"]
+    assert zeros and all(zero.dtype == np.int8 and zero == 0 for zero in zeros)
+
+
+def test_what_cuda_is_asked_for(tmp_path, monkeypatch):
+    asked, session = [], onnxruntime.InferenceSession
+    feeds = export(CountedModel.of(conv(), (8, 6, 6)), tmp_path / "model.onnx", "fp32")
+
+    def on_the_cpu(path, options, providers, **_):
+        asked.append(providers)
+        return session(path, options)
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.raises(ValueError, match="uninstall onnxruntime, then pip install onnxruntime-gpu"):
+        TimingSettings.here(provider="cuda")
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    for name, value in (("is_available", True), ("current_device", 1), ("get_device_name", "L4")):
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    settings = TimingSettings.here(provider="cuda")
+    assert settings.machine == f"{machine_name()} with L4"
+    monkeypatch.setattr(onnxruntime, "InferenceSession", on_the_cpu)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: asked.append("dlls"), raising=False)
+    with pytest.raises(time_probes.IdleProviderError, match="did not start"):
+        load(tmp_path / "model.onnx", settings, feeds)
+    cuda = ("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})
+    assert asked == ["dlls", [cuda, ("CPUExecutionProvider", {})]]

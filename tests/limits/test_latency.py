@@ -257,7 +257,7 @@ def test_threads_share_it_and_a_pickle_keeps_what_it_learned(local, calm):
 def test_a_worker_on_another_machine_does_not_measure(local, monkeypatch, measure):
     data = pickle.dumps(ns.LatencyConstraint(predicted(local, 64), local, measure=measure))
     assert check(pickle.loads(data), cnn(64)).reason.startswith("measured")
-    monkeypatch.setattr(latency_constraint, "machine_name", lambda: "Abacus")
+    monkeypatch.setattr(latency_constraint, "machine_name", lambda _: "Abacus")
     assert "the device is remote" in check(pickle.loads(data), cnn(64)).reason
 
 
