@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from nas_surrogate.latency.measure import measure_latency
     from nas_surrogate.limits.constraints import CustomConstraint, MemoryConstraint, SizeConstraint
     from nas_surrogate.limits.latency import LatencyConstraint
+    from nas_surrogate.limits.shipping import export_model
     from nas_surrogate.refitting.run import refit
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "calibrate_device",
     "dataset_surrogate",
     "describe_dataset",
+    "export_model",
     "extract_features",
     "load",
     "measure_latency",
@@ -43,6 +45,7 @@ _MODULES = {
     "calibrate_device": "latency.calibrate",
     "dataset_surrogate": "dataset.surrogate",
     "describe_dataset": "dataset.description",
+    "export_model": "limits.shipping",
     "extract_features": "features",
     "load": "catalog",
     "measure_latency": "latency.measure",
