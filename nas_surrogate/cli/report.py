@@ -51,9 +51,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def render(result: Mapping[str, Any]) -> str:
-    """Each answer in its sentences."""
-    parts = [result[name]["summary"] for name in ("best", "trade_off", "saved", "lost", "next")]
-    paragraphs = (textwrap.fill(" ".join(part), _WIDTH) for part in [*parts, result["notes"]])
+    """Each answer in its sentences, and the advice as a list."""
+    parts = [" ".join(result[name]["summary"]) for name in ("saved", "best", "lost", "trade_off")]
+    paragraphs = [textwrap.fill(part, _WIDTH) for part in [*parts, " ".join(result["notes"])]]
+    steps = (
+        textwrap.wrap(f"- {s}", _WIDTH, subsequent_indent="  ") for s in result["next"]["summary"]
+    )
+    paragraphs.insert(2, "\n".join(line for step in steps for line in step))
     return "\n\n".join([*filter(None, paragraphs), f"Wrote {result['report']}."])
 
 

@@ -11,25 +11,22 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate._internal.page import COLOURS, GREY, quantity, svg
+from nas_surrogate._internal.page import COLOURS, GREY, duration, quantity, svg
 from nas_surrogate.logs.trial import LoggedTrial
-from nas_surrogate.reporting.answers import Candidate, count
+from nas_surrogate.reporting.answers import PROMISING, Candidate, count
 from nas_surrogate.reporting.forecasts import evenly
 from nas_surrogate.reporting.leaders import JudgedSearch, TradeOff
-from nas_surrogate.reporting.savings import Ledger, dry_stop, fate_of
+from nas_surrogate.reporting.savings import CUT_SHORT, dry_stop, fate_of
 
 _BLUE, _ORANGE, _GREEN, _PINK, *_ = COLOURS
 # More points than this are drawn as one image, so that a page's size does not grow with a search.
 _MAX_VECTOR_POINTS = 2500
 _MAX_POINTS_OF_CURVES = 300_000
 _MAX_LABEL = 40
-_SAVINGS = {
-    "stopped": ("saved by stopping", _GREEN),
-    "rejected": ("saved by rejecting", _PINK),
-    "infeasible": ("saved by the limits", _ORANGE),
-}
+_STOPPED, _OVER = "stopped, at its last report", "over a limit"
 
 
 class Drawing(NamedTuple):
@@ -57,64 +54,76 @@ class Drawing(NamedTuple):
         return axes
 
 
-def trade_off_chart(search: JudgedSearch, trade_off: TradeOff) -> Drawing | None:
-    """The score against one cost, with the front and the limit."""
-    points = search.points(trade_off.against)
-    if not points:
+def trade_off_chart(
+    search: JudgedSearch, trade_off: TradeOff, candidates: Sequence[Candidate]
+) -> Drawing | None:
+    """The score against one cost, with the front, the limit and the trials that were cut short."""
+    if not (points := search.points(trade_off.against)):
         return None
     main, limit = search.main, trade_off.limit
     real = {one.trial.number for one in search.ranked}
     # Last reports belong in the picture only if they are what a trial returns.
     is_alike = all(_last(t) == t.results[main] for t in search.leaders if t.curve)
-    groups: dict[str, list[tuple[float, float]]] = {}
-    for trial, cost in points:
-        if trial.number in real:
-            kind, score = "finished" if trial.is_feasible else "over a limit", trial.results[main]
-        elif fate_of(trial) == "stopped" and is_alike:
-            kind, score = "stopped, as it last stood", _last(trial)
-        else:
-            kind, score = "never trained" * (not trial.curve and trial.state == "pruned"), 0.0
-        if kind and math.isfinite(score):
-            groups.setdefault(kind, []).append((cost, score))
-    untrained = [cost for cost, _ in groups.pop("never trained", [])]
-    colours = {"stopped, as it last stood": GREY, "over a limit": _ORANGE, "finished": _BLUE}
-    kinds = {kind: colour for kind, colour in colours.items() if kind in groups}
-    on_front = {entry.trial for entry in trade_off.front}
-    front = sorted((c, t.results[main], t.name) for t, c in points if t.name in on_front)
-    costs = np.array([point.cost for point in points] + [limit] * (limit is not None))
+    stopped = {t.name: _last(t) for t in search.trials if fate_of(t) == "stopped" and is_alike}
+    scores = stopped | {t.name: t.results[main] for t in search.trials if t.number in real}
+    cost_of = {point.trial.name: point.cost for point in points}
+    colours = {_STOPPED: GREY, _OVER: _ORANGE, "finished": _BLUE}
+    groups: dict[str, list[tuple[float, float]]] = {kind: [] for kind in colours}
+    untrained: dict[str, list[float]] = {GREY: [], _ORANGE: []}
+    for trial, cost, _ in points:
+        is_over = not trial.is_feasible or (limit is not None and cost > limit)
+        if math.isfinite(scores.get(trial.name, math.nan)):
+            kind = _OVER if is_over else _STOPPED if trial.name in stopped else "finished"
+            groups[kind].append((cost, scores[trial.name]))
+        elif not trial.curve and fate_of(trial) in CUT_SHORT:
+            untrained[_ORANGE if is_over else GREY].append(cost)
+    unplaced = [score for name, score in stopped.items() if name not in cost_of]
+    front = sorted((cost_of[one.trial], one.results[main]) for one in trade_off.front)
+    winner = search.front[0].name if search.front else ""
+    bets = [c for c in candidates if c.forecast and c.chance >= PROMISING and c.trial in cost_of]
+    costs = np.array([*cost_of.values()] + [limit] * (limit is not None))
+    n_predicted = sum(point.is_predicted for point in points)
+    how = "predicted" if n_predicted == len(points) else "partly predicted" * bool(n_predicted)
 
     def draw(axes: Axes) -> None:
-        unit = f" ({trade_off.unit})" * bool(trade_off.unit)
+        unit = f" ({detail})" if (detail := ", ".join(filter(None, [trade_off.unit, how]))) else ""
         axes.set(xlabel=_short(trade_off.label) + unit, ylabel=_score_label(search))
         axes.set_xscale("log" if 0 < 8 * costs.min() < costs.max() else "linear")
         if axes.get_xscale() == "linear":
             axes.xaxis.set_major_locator(MaxNLocator(5))
             axes.xaxis.set_major_formatter(lambda value, _: quantity(value))
-        for kind, colour in kinds.items():
-            x, y = np.array(groups[kind]).T
-            _dots(axes, x, y, colour, is_faint=colour == GREY)
-        if untrained:
-            marks = axes.plot(untrained, [0.02] * len(untrained), "|", color=GREY, alpha=0.6)[0]
-            marks.set(transform=axes.get_xaxis_transform(), rasterized=len(untrained) > 200)
+        for kind, own in groups.items():
+            _dots(axes, own, colours[kind], is_faint=kind == _STOPPED)
+        for colour, own_costs in untrained.items():
+            _ticks(axes, own_costs, colour, is_at_foot=True)
+        _ticks(axes, unplaced, GREY, is_at_foot=False)
         if limit is not None:
             axes.axvline(limit, color=_ORANGE, linestyle="--", linewidth=1.4, gid="limit")
         if front:
-            x, y, names = zip(*front, strict=True)
             where = "steps-pre" if search.signs.get(trade_off.against) == 1 else "steps-post"
-            axes.plot(x, y, drawstyle=where, color=_GREEN, linewidth=1.8, gid="front")
-            _dots(axes, np.array(x), np.array(y), _GREEN)
-            if search.front[0].name in names:
-                _ring(axes, *front[names.index(search.front[0].name)][:2])
-        scores = [score for kind in kinds for _, score in groups[kind]]
-        _frame(axes, search, scores, [score for _, score, _ in front])
+            axes.plot(*np.transpose(front), drawstyle=where, color=_GREEN, lw=1.8, gid="front")
+            _dots(axes, front, _GREEN)
+        if winner in cost_of:
+            ring = {"color": GREY, "fillstyle": "none", "markersize": 13, "mew": 1.6, "gid": "best"}
+            axes.plot(cost_of[winner], scores[winner], "o", **ring)  # type: ignore[arg-type]
+        needed = [score for _, score in front]
+        for one in bets:
+            needed += _forecast_bar(axes, cost_of[one.trial], one, _PINK)
+        _frame(axes, search, [s for own in groups.values() for _, s in own] + needed, needed)
 
     legend = {"best": "ring", "front": _GREEN} if front else {}
-    legend |= reversed(kinds.items())
-    if limit is not None:
-        legend["limit"] = f"dashes {_ORANGE}"
-    caption = f"Ticks at the foot mark the {len(untrained):,} never trained. " * bool(untrained)
-    title = f"{search.title(search.main)} against {trade_off.noun}"
-    return Drawing(title, draw, legend, caption)
+    legend |= {kind: colours[kind] for kind in reversed(groups) if groups[kind]}
+    legend |= {"forecast of a likely loss": _PINK} if bets else {}
+    legend |= {} if limit is None else {"limit": f"dashes {_ORANGE}"}
+    n_untrained = sum(map(len, untrained.values()))
+    caption = [
+        f"Ticks at the foot mark the {n_untrained:,} never trained" * bool(n_untrained),
+        ", in orange if over a limit. " if untrained[_ORANGE] else ". " * bool(n_untrained),
+        f"Ticks at the left mark the {len(unplaced):,} stopped whose {trade_off.noun} is unknown."
+        * bool(unplaced),
+    ]
+    title = " ".join(filter(None, [search.title(main), "against", how, trade_off.noun]))
+    return Drawing(title, draw, legend, "".join(caption))
 
 
 def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False) -> Drawing | None:
@@ -139,7 +148,7 @@ def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False
             style = {"color": colours[fate], "alpha": alpha, "rasterized": is_large}
             axes.add_collection(LineCollection(own, linewidths=1, **style))  # type: ignore[arg-type]
             ends.append(np.array([line[-1] for line in own]))
-            _dots(axes, ends[-1][:, 0], ends[-1][:, 1], colours[fate], is_faint=True)
+            _dots(axes, ends[-1], colours[fate], is_faint=True)
         if best is not None and len(best):
             axes.plot(*best.T, color=_GREEN, linewidth=2.6, marker="o", markevery=[-1])
         axes.autoscale_view()
@@ -159,7 +168,7 @@ def prospects_chart(
     search: JudgedSearch, candidates: Sequence[Candidate], unit: str
 ) -> Drawing | None:
     """The likeliest losses beside the winner, each with its forecast."""
-    if not search.front or not len(best := _line(search.front[0])):
+    if len(search.signs) > 1 or not search.front or not len(best := _line(search.front[0])):
         return None
     by_name = {trial.name: trial for trial in search.trials}
     shown = [one for one in candidates if one.forecast]
@@ -175,15 +184,12 @@ def prospects_chart(
         axes.axhline(top, color=_GREEN, linestyle=":", linewidth=1)
         needed = [top]
         for place, one in enumerate(shown, 1):
-            assert one.forecast is not None
             colour, line = colours[one.trial], _line(by_name[one.trial])
             x = end + 0.03 * place * max(end - start, 1)
-            low, value, high = one.forecast.values()
+            low, value, high = _forecast_bar(axes, x, one, colour)
             axes.plot(*line.T, color=colour)
-            _dots(axes, line[-1:, 0], line[-1:, 1], colour)
+            _dots(axes, line[-1:], colour)
             axes.plot([*line[-1:, 0], x], [*line[-1:, 1], value], "--", color=colour, alpha=0.4)
-            axes.plot([x, x], [low, high], color=colour, linewidth=3, alpha=0.55)
-            axes.plot(x, value, "_", color=colour, markersize=8, mew=2)
             needed += [low, high, *line[-1:, 1]]
         axes.set_xticks([tick for tick in axes.get_xticks() if start <= tick <= end])
         _frame(axes, search, needed, needed)
@@ -194,23 +200,36 @@ def prospects_chart(
 
 
 def savings_chart(search: JudgedSearch) -> Drawing | None:
-    """What was spent and what was saved, added up trial by trial."""
-    trials, ledger = search.trials, Ledger(search.log.trials)
+    """What the trials cost, added up, against what they would have cost with none cut short."""
+    trials, ledger = search.log.trials, search.ledger
     if not any(trial.state == "complete" for trial in trials):
         return None
-    savings = ledger.savings()
-    layers, legend = [[ledger.spent(trial) for trial in trials]], {"spent": _BLUE}
-    for fate in savings.avoided:
-        layers.append([ledger.avoided(t) * (fate_of(t) == fate) for t in search.log.trials])
-        legend |= [_SAVINGS[fate]]
-    unit = "Trials" if savings.unit == "trial" else "Steps"
+    savings, cuts = ledger.savings(), [ledger.cut(trial) for trial in trials]
+    spent, saved = [float(ledger.spent(t)) for t in trials], [float(cut.n_units) for cut in cuts]
+    title, unit = f"{savings.spent:,} of {savings.total:,}", f"{savings.unit.capitalize()}s"
+    if (seconds := savings.seconds_spent) and savings.seconds_avoided is not None:
+        whole = seconds + savings.seconds_avoided
+        unit, length = (
+            ("Hours", 3600) if whole > 7200 else ("Minutes", 60) if whole > 120 else ("Seconds", 1)
+        )
+        spent, saved = (
+            [(t.seconds or 0) / length for t in trials],
+            [c.seconds / length for c in cuts],
+        )
+        title = f"Time spent: {duration(seconds)} of about {duration(whole)}"
+    else:
+        title = f"{unit} spent: {title}"
+    x, low, high = [t.number for t in trials], np.cumsum(spent), np.cumsum(np.add(spent, saved))
+    full = "every trial to the end, estimated"
 
     def draw(axes: Axes) -> None:
-        sums, numbers = np.cumsum(layers, axis=1), [trial.number for trial in trials]
-        axes.stackplot(numbers, sums, labels=list(legend), colors=list(legend.values()))
-        axes.set(xlabel="Trial", ylabel=f"{unit}, cumulative")
+        axes.plot(x, low, color=_BLUE, linewidth=2, label="spent")
+        axes.plot(x, high, "--", color=_GREEN, label=full)
+        axes.fill_between(x, low, high, color=_GREEN, alpha=0.15, linewidth=0)
+        axes.set(xlabel="Trial", ylabel=f"{unit}, cumulative", ylim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
 
-    return Drawing(f"{unit} spent: {savings.spent:,} of {savings.total:,}", draw, legend)
+    return Drawing(title, draw, {"spent": _BLUE, full: f"dashes {_GREEN}"})
 
 
 def forecasts_chart(search: JudgedSearch) -> Drawing | None:
@@ -238,7 +257,8 @@ def progress_chart(search: JudgedSearch) -> Drawing | None:
     """The best result so far, trial by trial."""
     main = search.main
     pairs = sorted((trial.number, trial.results[main]) for trial in search.leaders)
-    if len(pairs := [pair for pair in pairs if math.isfinite(pair[1])]) < 2:
+    pairs = [pair for pair in pairs if math.isfinite(pair[1])]
+    if len(pairs) < 2 or not search.log.is_order_known:
         return None
     (x, y), sign = np.array(pairs).T, search.signs[main]
     best = sign * np.maximum.accumulate(sign * y)
@@ -246,7 +266,7 @@ def progress_chart(search: JudgedSearch) -> Drawing | None:
     def draw(axes: Axes) -> None:
         axes.set(xlabel="Trial", ylabel=_score_label(search))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        _dots(axes, x, y, _BLUE, is_faint=len(x) > 100)
+        _dots(axes, pairs, _BLUE, is_faint=len(x) > 100)
         last = search.trials[-1].number
         axes.step([*x, last], [*best, best[-1]], where="post", color=_GREEN, linewidth=1.8)
         _frame(axes, search, y, best[-1:])
@@ -274,7 +294,8 @@ def _line(trial: LoggedTrial, n_most: int = 200) -> Floats:
     return line[np.linspace(0, len(line) - 1, n_most).astype(int)] if len(line) > n_most else line
 
 
-def _dots(axes: Axes, x: Floats, y: Floats, colour: str, *, is_faint: bool = False) -> None:
+def _dots(axes: Axes, points: ArrayLike, colour: str, *, is_faint: bool = False) -> None:
+    x, y = np.reshape(points, (-1, 2)).T
     is_many = len(x) > _MAX_VECTOR_POINTS / 5
     axes.plot(
         x,
@@ -288,8 +309,23 @@ def _dots(axes: Axes, x: Floats, y: Floats, colour: str, *, is_faint: bool = Fal
     )
 
 
-def _ring(axes: Axes, x: float, y: float) -> None:
-    axes.plot(x, y, "o", color=GREY, fillstyle="none", markersize=13, mew=1.6, gid="best")
+def _ticks(axes: Axes, values: Sequence[float], colour: str, *, is_at_foot: bool) -> None:
+    """Marks on one axis, for trials that have no place on the other."""
+    edge = [0.02] * len(values)
+    [marks] = axes.plot(
+        *((values, edge, "|") if is_at_foot else (edge, values, "_")),
+        color=colour,
+        transform=axes.get_xaxis_transform() if is_at_foot else axes.get_yaxis_transform(),
+    )
+    marks.set(alpha=0.6, rasterized=len(values) > 200)
+
+
+def _forecast_bar(axes: Axes, x: float, candidate: Candidate, colour: str) -> list[float]:
+    """Draw its interval and its median, and return those."""
+    low, value, high = (candidate.forecast or {}).values()
+    axes.plot([x, x], [low, high], color=colour, linewidth=3, alpha=0.55)
+    axes.plot(x, value, "_", color=colour, markersize=8, mew=2)
+    return [low, value, high]
 
 
 def _frame(
@@ -328,7 +364,9 @@ def _label_time(axes: Axes, unit: str) -> None:
 
 def _score_label(search: JudgedSearch) -> str:
     way = "higher" if search.signs[search.main] > 0 else "lower"
-    return f"{_short(search.title(search.main), _MAX_LABEL // 2)} ({way} is better)"
+    is_predicted = search.front and search.main in search.entry(search.front[0]).predicted
+    title = _short(search.title(search.main), _MAX_LABEL // 2)
+    return f"{title} ({'predicted; ' if is_predicted else ''}{way} is better)"
 
 
 def _short(label: str, n_most: int = _MAX_LABEL) -> str:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from scipy.stats import kruskal
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.decisions.gp import GaussianProcess, Observations, chance_above
@@ -33,6 +34,8 @@ _N_FOLDS = 10
 _N_SHUFFLES = 4
 _MIN_BEST, _MAX_BEST = 3, 50
 _MIN_IMPORTANCE = 0.02
+# Of more parameters than this, only those are modelled whose effect shows on its own.
+_MAX_PARAMS, _FALSE_ALARMS = 40, 0.05
 
 
 class Prospect(NamedTuple):
@@ -120,6 +123,7 @@ class Effects:
     """Which parameters mattered, by the trials alone: the model has no prior and no sizes."""
 
     def __init__(self, trials: Sequence[LoggedTrial], signs: Sequence[int]) -> None:
+        self._trials = trials
         bare = (dataclasses.replace(one, features={}) for one in trials if one.state != "running")
         self._model = _model_of(bare, signs, Options(surrogate="none"))
         self._rows = self._model.space.encode(trial.params for trial in self._model.ended)
@@ -135,7 +139,15 @@ class Effects:
         if is_scored.sum() < MIN_TRIALS_FOR_EFFECTS:
             return []
         scored = model.space.encode(trial.params for trial in fit.trials)[is_scored]
-        importances = self._importances(fit.process, scored, fit.scores[is_scored, -1], objective)
+        scores = fit.scores[is_scored, -1]
+        if rows.shape[1] > _MAX_PARAMS:
+            names = _screened(model.space.dimensions, scored, scores)
+            narrowed = [
+                dataclasses.replace(t, params={n: t.params[n] for n in names if n in t.params})
+                for t in self._trials
+            ]
+            return Effects(narrowed, model.signs).on(objective) if names else []
+        importances = self._importances(fit.process, scored, scores, objective)
         best = self._best(objective)
 
         def merit(column: int, value: float) -> float:
@@ -162,15 +174,15 @@ class Effects:
                     judge="the model",
                     n_leading=_MIN_BEST,
                 )
-                changes += searched.changes(np.unique(dimension.at(np.linspace(0.1, 0.9, 9))))
-            misfits = self._misfits[:, column]
-            is_barred = {
-                # No count goes below 1.
-                "below": (misfits < np.nanmin(values)).any()
-                or (np.all(at_best % 1 == 0) and dimension.low == 1),
-                "above": (misfits > np.nanmax(values)).any(),
-            }
-            changes = [one for one in changes if one.action == "narrow" or not is_barred[one.side]]
+                misfits = self._misfits[:, column]
+                is_barred = {
+                    # No count goes below 1.
+                    "below": (misfits < np.nanmin(values)).any()
+                    or (np.all(at_best % 1 == 0) and dimension.low == 1),
+                    "above": (misfits > np.nanmax(values)).any(),
+                }
+                inner = np.unique(dimension.at(np.linspace(0.1, 0.9, 9)))
+                changes = searched.changes(inner, [side for side in is_barred if is_barred[side]])
             effects.append(_effect(name, dimension, importances[column], at_best, changes))
         return sorted(effects, key=lambda effect: -effect.importance)
 
@@ -210,6 +222,19 @@ class Effects:
             is_shown = before.mean() < 1 and losses.mean() > by_chance
             importances.append(float(losses.mean()) if is_shown else 0.0)
         return importances
+
+
+def _screened(dimensions: Mapping[str, Dimension], rows: Floats, scores: Floats) -> list[str]:
+    """The parameters whose choices or quarters differ in score, beyond chance among so many."""
+    p_values = {}
+    for (name, dimension), values in zip(dimensions.items(), rows.T, strict=True):
+        own, values = scores[~np.isnan(values)], values[~np.isnan(values)]
+        if dimension.categories is None and len(np.unique(values)) > 4:
+            values = np.quantile(values, [0.25, 0.5, 0.75]).searchsorted(values).astype(float)
+        if len(kinds := np.unique(values)) > 1 and np.ptp(own):
+            p_values[name] = kruskal(*(own[values == kind] for kind in kinds)).pvalue
+    leading = sorted(p_values, key=p_values.__getitem__)[:_MAX_PARAMS]
+    return [name for name in leading if p_values[name] * len(p_values) < _FALSE_ALARMS]
 
 
 def _effect(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,11 +17,14 @@ from nas_surrogate._internal.checks import is_number
 from nas_surrogate._internal.page import duration, quantity
 from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.limits.standings import standings
+from nas_surrogate.logs.endings import settled
 from nas_surrogate.logs.record import name_in
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
-from nas_surrogate.names import LATENCY, count_of, is_latency_name, is_spread_name
+from nas_surrogate.names import LATENCY, count_of, is_latency_name, is_spread_name, listing
+from nas_surrogate.reporting.savings import Ledger
 
 SECONDS = "seconds"
+PREDICTED = "\N{ALMOST EQUAL TO}\N{NO-BREAK SPACE}"
 
 _PEAK = "peak_activation_elements"
 _LABELS = {
@@ -39,6 +43,8 @@ _UNITS = {
     SECONDS: "s",
 }
 _MAX_TRADE_OFFS = 4
+# A value beyond this stands for infinity, and would overflow when it is squared.
+_HUGE = 1e150
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,21 +63,28 @@ class Cost:
     is_over: bool = False
 
     def show(self, value: float | None = None) -> str:
-        """Its value, or another of its kind, with the unit."""
+        """Its value, or another of its kind, with the unit. Its own is marked if predicted."""
+        mark = PREDICTED * (value is None and self.source == "predicted")
         value = self.value if value is None else value
         if self.unit == "s":
             return duration(value)
         is_whole = float(value).is_integer() and abs(value) < 1e13
-        return f"{f'{value:,.0f}' if is_whole else quantity(value, 3)} {self.unit}".strip()
+        return f"{mark}{f'{value:,.0f}' if is_whole else quantity(value, 3)} {self.unit}".strip()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """A trial as the report lists it."""
+    """A trial as the report lists it.
+
+    Attributes:
+        results: For a trial that did not finish, the objectives that were known before it trained.
+        predicted: The objectives whose results are predictions.
+    """
 
     trial: str
     params: Mapping[str, Any]
     results: Mapping[str, float]
+    predicted: Sequence[str]
     costs: Mapping[str, Cost]
     n_reports: int
     last_report: float
@@ -83,6 +96,7 @@ class Point(NamedTuple):
 
     trial: LoggedTrial
     cost: float
+    is_predicted: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,24 +129,21 @@ class JudgedSearch:
         constraints: The limits. By default, those that its latest trial ran under.
 
     Attributes:
-        main: The name of the objective to rank by: the first that is maximised, or else the first.
+        main: The name of the objective to rank by. That is the first, which curves belong to, or
+            without curves the first that is maximised.
         ranked: The standing of each finished trial, best first.
         leaders: Those trials that meet the limits.
         front: Those of them that no other beats on every objective.
         limits: The highest figure allowed, by the key of its cost.
+        figures: For each objective that is one of the costs, its key and the factor between them.
     """
 
     def __init__(self, log: TrialLog, constraints: Sequence[Constraint] = ()) -> None:
         self.signs = {name: 1 if way == "maximize" else -1 for name, way in log.objectives.items()}
-        self.main = max(self.signs, key=self.signs.__getitem__)
-        trials = [
-            # A table may lack one of a trial's results.
-            dataclasses.replace(trial, results={}, state="failed")
-            if trial.state == "complete" and len(trial.results) < len(self.signs)
-            else trial
-            for trial in sorted(log.trials, key=lambda trial: trial.number)
-        ]
-        self.log = dataclasses.replace(log, trials=trials)
+        has_curves = any(trial.curve for trial in log.trials)
+        self.main = max(self.signs, key=lambda name: has_curves or self.signs[name])
+        self.log = _tidied(settled(log))
+        trials, self.ledger = self.log.trials, Ledger(self.log.trials)
         self.ranked = standings(self.log, constraints, list(self.signs).index(self.main))
         self._standings = {one.trial.number: one for one in self.ranked}
         given = (one.found.limits for one in self.ranked if constraints and one.found.findings)
@@ -143,6 +154,7 @@ class JudgedSearch:
         merits = [[s * trial.results[n] for n, s in self.signs.items()] for trial in self.leaders]
         self.front = [self.leaders[row] for row in _pareto_rows(merits)]
         self._digits = _digits_to_tell_apart([one.value for one in self.ranked[:6]])
+        self.figures = {name: found for name in self.signs if (found := self._figure_of(name))}
 
     def label(self, objective: str) -> str:
         """What to call an objective that the user may not have named."""
@@ -160,12 +172,20 @@ class JudgedSearch:
         """A score, to as many digits as the leaders need to differ."""
         return quantity(score, self._digits)
 
+    def result(self, entry: Entry, objective: str) -> str:
+        """One of a trial's results, marked if it is a prediction."""
+        value = entry.results[objective]
+        text = self.show(value) if objective == self.main else quantity(value)
+        return PREDICTED * (objective in entry.predicted) + text
+
     def entry(self, trial: LoggedTrial) -> Entry:
         """What the report says of a trial."""
+        known = {name: self._known(trial, name) for name in self.signs}
         return Entry(
             trial=trial.name,
             params=trial.params,
-            results=trial.results,
+            results={name: value for name, (value, _) in known.items() if not math.isnan(value)},
+            predicted=[name for name, (_, is_predicted) in known.items() if is_predicted],
             costs=self.costs(trial),
             n_reports=len(trial.curve),
             last_report=trial.curve[max(trial.curve)] if trial.curve else math.nan,
@@ -189,14 +209,8 @@ class JudgedSearch:
 
     def points(self, against: str) -> list[Point]:
         """Every trial for which this objective, or the cost with this key, is known."""
-        found = []
-        for trial in self.trials:
-            if against in self.signs:
-                value = trial.results.get(against, math.nan)
-            else:
-                value = dict(self._figures(trial)).get(against, (math.nan,))[0]
-            found += [Point(trial, value)] if math.isfinite(value) else []
-        return found
+        points = (Point(trial, *self._known(trial, against)) for trial in self.trials)
+        return [point for point in points if math.isfinite(point.cost)]
 
     def trade_offs(self) -> list[TradeOff]:
         """Against the other objectives, or the limited costs, or else the most telling one."""
@@ -204,7 +218,8 @@ class JudgedSearch:
         sample = sample or next((one for one in reversed(self.trials) if one.features), None)
         costs = self.costs(sample) if sample else {}
         keys = [name for name in self.signs if name != self.main]
-        keys += [key for key in costs if key in self.limits]
+        drawn = {key for key, _ in self.figures.values()}
+        keys += [key for key in costs if key in self.limits and key not in drawn]
         keys = keys or sorted(costs, key=lambda key: not is_latency_name(name_in(key)))[:1]
         return [self._trade_off(key, costs.get(key)) for key in keys[:_MAX_TRADE_OFFS]]
 
@@ -214,13 +229,39 @@ class JudgedSearch:
         signs = self.signs[self.main], self.signs.get(key, -1)
         merits = [[signs[0] * t.results[self.main], signs[1] * known[t.number]] for t in trials]
         is_cost = cost is not None and key not in self.signs
+        figure, factor = self.figures.get(key, (key, 1))
         return TradeOff(
             against=key,
             label=cost.label if cost and is_cost else self.title(key),
             unit=cost.unit if cost and is_cost else "",
-            limit=self.limits.get(key),
+            limit=factor * self.limits[figure] if figure in self.limits else None,
             front=[self.entry(trials[row]) for row in _pareto_rows(merits)],
         )
+
+    def _known(self, trial: LoggedTrial, name: str) -> tuple[float, bool]:
+        """An objective or a cost, or NaN, and whether that is a prediction."""
+        key, factor = self.figures.get(name, (None if name in self.signs else name, 1))
+        figure, source = dict(self._figures(trial) if key else ()).get(key or "", (math.nan, ""))
+        value = trial.results.get(name, factor * figure)
+        # A trial that was measured after it had ended has returned the prediction.
+        is_outdated = source == "measured" and not math.isclose(
+            value, factor * figure, rel_tol=1e-5
+        )
+        return value, source == "predicted" or is_outdated
+
+    def _figure_of(self, objective: str) -> tuple[str, float] | None:
+        """The cost that a minimised objective equals, or is a multiple of in several trials."""
+        matches = defaultdict(set)
+        for one in self.ranked if self.signs[objective] < 0 else ():
+            for key, (value, _) in self._figures(one.trial):
+                if (
+                    value
+                    and key != SECONDS
+                    and 0 < (result := one.trial.results[objective]) < _HUGE
+                ):
+                    matches[key, float(f"{result / value:.7g}")].add(value)
+        found = [match for match, values in matches.items() if len(values) > 1 or match[1] == 1]
+        return max(found, key=lambda match: len(matches[match]), default=None)
 
     def _figures(self, trial: LoggedTrial) -> Iterator[tuple[str, tuple[float, str]]]:
         """What was recorded, and after it what today's limits made of that."""
@@ -235,6 +276,34 @@ class JudgedSearch:
         fits = standing.meets if standing else not trial.record.breaks(self.limits)
         fits = fits and (standing is not None or trial.is_feasible)
         return trial if fits == trial.is_feasible else dataclasses.replace(trial, is_feasible=fits)
+
+
+def _tidied(log: TrialLog) -> TrialLog:
+    """In order, and without the columns that never vary, which may hold anything."""
+    seen = defaultdict(list)
+    for trial in log.trials:
+        for name in trial.params.keys() - trial.distributions.keys():
+            seen[name].append(repr(trial.params[name]))
+    constants = {name for name, values in seen.items() if len(values) > 1 == len(set(values))}
+    trials = []
+    for trial in sorted(log.trials, key=lambda trial: trial.number):
+        # A table may lack one of a trial's results.
+        is_lacking = trial.state == "complete" and len(trial.results) < len(log.objectives)
+        trials.append(
+            dataclasses.replace(
+                trial,
+                state="failed" if is_lacking else trial.state,
+                params={name: v for name, v in trial.params.items() if name not in constants},
+                curve=_bounded(trial.curve),
+                results={} if is_lacking else _bounded(trial.results),
+            )
+        )
+    notes = [f"Left out for being constant: {listing(sorted(constants), 8)}."] if constants else []
+    return dataclasses.replace(log, trials=trials, notes=[*log.notes, *notes])
+
+
+def _bounded(values: Mapping[Any, float]) -> dict[Any, float]:
+    return {key: v * math.inf if abs(v) > _HUGE else v for key, v in values.items()}
 
 
 def _recorded_limits(trials: Sequence[LoggedTrial]) -> dict[str, float]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.page import quantity
 
 BEST_SHARE = 0.2
 
@@ -22,12 +23,12 @@ _MIN_VALUES = 3
 
 @dataclass(frozen=True)
 class RangeChange:
-    """To drop, or to add, the values on one side of ``value``."""
+    """A parameter's new range. An end that is None is to move outwards."""
 
     name: str
     action: Literal["narrow", "widen"]
-    side: Literal["below", "above"]
-    value: float
+    low: float | None
+    high: float | None
     sentence: str
 
 
@@ -54,36 +55,48 @@ class SearchedRange:
     judge: str
     n_leading: int | None = None
 
-    def changes(self, inner: Floats | None) -> Iterator[RangeChange]:
-        """The advice. To be widened, an end must beat the ``inner`` values, if those are given."""
+    def changes(self, inner: Floats | None, barred: Container[str] = ()) -> list[RangeChange]:
+        """The advice. To be widened, an end must beat the ``inner`` values, if those are given.
+
+        The ``barred`` sides, ``"below"`` or ``"above"``, cannot be widened.
+        """
         name, best, merit = self.name, self.best, self.merit
         if len(np.unique([*best, *self.others])) < _MIN_VALUES:
-            return
+            return []
         typical = float(np.median(best[: self.n_leading]))
         # The fewer the best are, the more easily they miss an end.
         rarity = max(BEST_SHARE * (len(best) + len(self.others)) / len(best), 1)
-        side: Literal["below", "above"]
-        for sign, end in ((-1, self.low), (1, self.high)):
-            side, inwards = ("below", "above") if sign < 0 else ("above", "below")
+        ends: list[float | None] = [self.low, self.high]
+        poor, changes = [], []
+        for index, (sign, end) in enumerate(((-1, self.low), (1, self.high))):
+            side, inwards = ("below", "above")[::-sign]
             furthest = sign * float(np.max(sign * best))
             n_beyond = int(np.sum(sign * self.others > sign * furthest))
             if n_beyond >= round(_MIN_TRIALS_CUT_OFF * rarity) and merit(end) < merit(typical):
-                sentence = (
-                    f"Narrow {name}: none of the {n_beyond:,} trials {side} {furthest:.3g} was "
-                    f"among the best {len(best):,}, and {self.judge} expects worse at "
-                    f"{end:.3g} too."
-                )
-                yield RangeChange(name, "narrow", side, furthest, sentence)
+                ends[index] = furthest
+                poor.append(f"the {n_beyond:,} trials {side} {quantity(furthest, 3)}")
+                continue
             is_crowded = abs(self._position(typical) - self._position(end)) < _EDGE
             is_at_zero = sign < 0 and not self.is_log and -_EDGE / 4 < self._position(0) <= 0
-            if inner is None or not is_crowded or is_at_zero:
+            if inner is None or not is_crowded or is_at_zero or side in barred:
                 continue
             if merit(end) > max((merit(one) for one in inner if one != end), default=math.inf):
-                sentence = (
-                    f"Widen {name} {side} {end:.3g}, if it can go there: the best trials lie at or "
-                    f"just {inwards} that, and {self.judge} still improves towards it."
+                ends[index] = None
+                changes.append(
+                    f"Widen {name} {side} {quantity(end, 3)}, if it can go there: the best trials "
+                    f"lie at or just {inwards} that, and {self.judge} still improves towards it."
                 )
-                yield RangeChange(name, "widen", side, end, sentence)
+        found = [RangeChange(name, "widen", ends[0], ends[1], sentence) for sentence in changes]
+        if poor:
+            shown = [quantity(end, 3) for end in dict.fromkeys(ends) if end is not None]
+            new = f"between {shown[0]} and {shown[1]}" if shown[1:] else shown[0]
+            new += " or less" if ends[0] is None else " or more" if ends[1] is None else ""
+            sentence = (
+                f"Narrow {name} to {new}: none of {' or '.join(poor)} was among the best "
+                f"{len(best):,}, and {self.judge} expects worse there too."
+            )
+            found.append(RangeChange(name, "narrow", ends[0], ends[1], sentence))
+        return found
 
     def _position(self, value: float) -> float:
         points = np.array([value, self.low, self.high])

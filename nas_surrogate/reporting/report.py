@@ -15,9 +15,10 @@ from nas_surrogate._internal.page import MISSING, quantity, write_page
 from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.reporting import charts
-from nas_surrogate.reporting.answers import answer, chance_in_words, count, literal
+from nas_surrogate.reporting.answers import PROMISING, answer, chance_in_words, count
 from nas_surrogate.reporting.forecasts import evenly
-from nas_surrogate.reporting.leaders import Entry, JudgedSearch
+from nas_surrogate.reporting.leaders import PREDICTED, Entry, JudgedSearch
+from nas_surrogate.reporting.rerun import source_of
 
 _TEMPLATE = Path(__file__).with_name("templates") / "report.html"
 
@@ -40,7 +41,7 @@ def write_report(
     """Write the page, and return its facts as plain values. A failure leaves any old file whole."""
     search = JudgedSearch(log, constraints)
     answers = answer(search)
-    unit = answers.saved.unit
+    unit, lost = answers.saved.unit, answers.lost.candidates
     write_page(
         path,
         _TEMPLATE,
@@ -48,10 +49,10 @@ def write_report(
         "Search report" if log.name.startswith("no-name-") else log.name,
         search=search,
         answers=answers,
-        trade_offs=[charts.trade_off_chart(search, one) for one in answers.trade_off.fronts],
+        trade_offs=[charts.trade_off_chart(search, one, lost) for one in answers.trade_off.fronts],
         curves=charts.curves_chart(search, unit),
         dry_curves=answers.lost.dry_run and charts.curves_chart(search, unit, as_if_not_dry=True),
-        prospects=charts.prospects_chart(search, answers.lost.candidates, unit),
+        prospects=charts.prospects_chart(search, lost, unit),
         savings=charts.savings_chart(search),
         forecasts=charts.forecasts_chart(search),
         progress=charts.progress_chart(search),
@@ -59,7 +60,9 @@ def write_report(
         count=count,
         evenly=evenly,
         keys=_keys,
-        literal=literal,
+        predicted=PREDICTED,
+        promising=PROMISING,
+        source_of=source_of,
         objective_titles=[search.title(name) for name in search.signs],
         missing=MISSING,
         setting=_setting,
@@ -74,5 +77,5 @@ def _keys(entries: Iterable[Entry], field: str) -> list[str]:
 def _setting(value: Any) -> str:
     """A parameter's value for reading. The code on the page has all its digits."""
     if not is_number(value) or isinstance(value, bool):
-        return str(value)
+        return str(getattr(value, "__name__", value))
     return f"{value:,.0f}" if value == int(value) and abs(value) < 1e9 else quantity(value, 3)

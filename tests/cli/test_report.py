@@ -1,5 +1,6 @@
 import json
 import lzma
+import math
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,7 +42,8 @@ def test_a_running_study_gives_the_same_facts_as_in_python_and_is_unchanged(fact
 
     assert main(["report", "sqlite:///study.db"]) == 0
     out = capsys.readouterr().out
-    assert out.startswith(f"Trial {study.best_trial.number} is the best")
+    assert out.startswith(" ".join(facts["saved"]["summary"][0].split()[:6]))
+    assert f"\nTrial {study.best_trial.number} is the best" in out
     assert out.endswith("Wrote report.html.\n") and Path("report.html").exists()
 
 
@@ -56,13 +58,14 @@ def test_a_study_of_the_first_release_has_its_limits(facts_of):
 
 
 def test_an_nni_experiment_and_its_lines_for_the_batch_tuner(facts_of, tmp_path):
-    nni = pytest.importorskip("nni")
+    pytest.importorskip("nni")
     from nni.algorithms.hpo.batch_tuner import BatchTuner
 
     from tests.nni_databases import Database
 
     database = Database(tmp_path, tuner={"classArgs": {"optimize_mode": "maximize"}})
     cut = {"x": 0.9, "optimizer": {"_name": "adam", "beta": 0.8}, "widths": [8, 4]}
+    cut |= {"schedule": {"_name": "flat"}, "head": {"units": 4}, "norm": None, "clip": math.inf}
     database.trial("aa", 0, {"x": 0.5}, rising(0.5), 0.5)
     database.trial("bb", 1, cut, rising(0.9)[:2], end="EARLY_STOPPED")
     database.trial("cc", 2, {"x": 0.1}, rising(0.1)[:4], end=None)
@@ -71,7 +74,7 @@ def test_an_nni_experiment_and_its_lines_for_the_batch_tuner(facts_of, tmp_path)
     assert facts["best"]["winner"]["trial"] == "aa" and facts["saved"]["avoided"] == {"stopped": 8}
 
     config, tuner = SimpleNamespace(), BatchTuner()
-    exec(facts["lost"]["code"], {"config": config, "nni": nni})
+    exec(facts["lost"]["code"], {"config": config})
     tuner.update_search_space(config.search_space)
     assert config.tuner.name == "Batch" and tuner.generate_parameters(0) == cut
 
@@ -82,6 +85,14 @@ def test_a_table_is_asked_for_its_direction(facts_of, capsys):
     assert "--direction" in capsys.readouterr().err
     winner = facts_of("runs.csv", "--value", "fit", "--direction", "minimize")["best"]["winner"]
     assert winner["params"] == {"lr": 0.2} and winner["costs"]["params"]["value"] == 200
+
+
+def later_a_sorted_table_has_no_trend_and_its_constant_columns_stay_out(facts_of):
+    rows = [f"{n * 7 % 20 + 1},hf_secret,{0.9 - n / 100}" for n in range(20)]
+    Path("runs.csv").write_text("\n".join(["width,hub_token,accuracy", *rows]))
+    facts = facts_of("runs.csv")
+    assert facts["next"]["trend"] == "unknown" and "order is unknown" in str(facts["next"])
+    assert "hf_secret" not in str(facts) + Path("report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
-import matplotlib.figure
 import optuna
 import pytest
 
-from nas_surrogate.optuna import explain, gate, plot_forecasts, plot_savings
-from tests.studies import EPOCHS, SMALL, follow, formula, new_study, objective, rising
+from nas_surrogate.optuna import explain, gate
+from tests.studies import SMALL, follow, formula, new_study, objective, rising
 
 
 @pytest.fixture(scope="module")
@@ -11,10 +10,6 @@ def study():
     study = new_study(surrogate=formula("x"))
     study.optimize(objective, n_trials=120)
     return study
-
-
-def axes():
-    return matplotlib.figure.Figure().subplots()
 
 
 def test_has_a_decision_and_a_reason_for_each_trial(study):
@@ -62,20 +57,3 @@ def test_explains_an_empty_study_and_one_that_never_used_us():
     assert "reason" in explain(plain)
     plain.optimize(lambda trial: 1.0, n_trials=1)
     assert explain(plain)["decision"].tolist() == ["kept"]
-
-
-def test_plots_each_completed_trials_forecast(study):
-    rows = explain(study).dropna(subset=["prediction", "value"])
-    points = plot_forecasts(study, ax=axes()).containers[0].lines[0]
-    assert points.get_xydata().tolist() == rows[["value", "prediction"]].to_numpy().tolist()
-
-
-def test_plots_the_steps_saved(study):
-    spent = sum(len(trial.intermediate_values) for trial in study.trials)
-    assert plot_savings(study, ax=axes()).get_title() == f"Steps spent: {spent} of {120 * EPOCHS:,}"
-
-
-@pytest.mark.parametrize("plot", [plot_forecasts, plot_savings])
-def test_plots_say_when_there_is_nothing_to_show(plot):
-    with pytest.raises(ValueError, match=r"No .* yet"):
-        plot(new_study())

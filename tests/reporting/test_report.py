@@ -1,18 +1,24 @@
-import datetime
+import enum
 import gc
+import json
 import math
 import re
+import sys
 import warnings
-from html.parser import HTMLParser
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
+import matplotlib
 import numpy as np
 import optuna
 import pytest
-from optuna.distributions import FloatDistribution
 from optuna.trial import TrialState
 
 import nas_surrogate as ns
+from nas_surrogate._internal.page import svg
+from nas_surrogate.cli.output import to_json
 from nas_surrogate.optuna import SurrogatePruner, gate, report
+from tests.reporting.pages import add, sized, unpruned
 from tests.studies import EPOCHS, follow, new_study, rising
 
 pytestmark = [
@@ -21,67 +27,6 @@ pytestmark = [
 ]
 
 ODD = "</style><script>alert('x')</script><img src=\"//a\"> $a\\b$ &amp; {0} 学习率\n'"
-HEADINGS = ["The best model", "The trade-off", "What was saved", "What may have been lost"]
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.source, self.tags, self.links, self.text = path.read_text("utf-8"), set(), [], ""
-        self.feed(self.source)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.add(tag)
-        self.links += [value for name, value in attrs if name.endswith(("href", "src"))]
-
-    def handle_data(self, data):
-        self.text += data
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(study, **options):
-        facts = report(study, tmp_path / "report.html", **options)
-        page = Page(tmp_path / "report.html")
-        assert re.findall("<h2>(.*?)</h2>", page.source) == [*HEADINGS, "What to do next"]
-        assert all(link.startswith(("#", "data:")) for link in page.links)
-        assert not {"script", "img", "link"} & page.tags
-        for part in ("best", "trade_off", "saved", "lost", "next"):
-            assert facts[part]["summary"] and all(s in page.text for s in facts[part]["summary"])
-        return facts, page
-
-    return read
-
-
-def add(study, x, curve, *, is_finished=True, seconds=None, **more):
-    trial = optuna.trial.create_trial(
-        state=TrialState.COMPLETE if is_finished else TrialState.PRUNED,
-        value=curve[-1] if is_finished else None,
-        params={"x": x},
-        distributions={"x": FloatDistribution(0, 1)},
-        intermediate_values=dict(enumerate(curve)),
-        **more,
-    )
-    trial.datetime_complete = trial.datetime_start + datetime.timedelta(seconds=seconds or 0)
-    study.add_trial(trial)
-
-
-def sized(study, widths, limits=()):
-    """A wider model scores more, and has 1,000 parameters for each unit of width."""
-
-    def objective(trial):
-        width = trial.suggest_int("width", 1, 100)
-        gate(trial, ns.Features(params=1000 * width, macs=5000 * width), constraints=limits)
-        return follow(trial, rising(width / 100))
-
-    for width in widths:
-        study.enqueue_trial({"width": width})
-    study.optimize(objective, n_trials=len(widths))
-    return study
-
-
-def unpruned(direction="maximize"):
-    return new_study(direction, pruner=optuna.pruners.NopPruner())
 
 
 def test_the_winner_meets_the_limit_that_is_drawn(read):
@@ -142,27 +87,6 @@ def test_a_study_that_never_used_us_has_its_own_attributes_and_constraints(read)
     assert (front["label"], [one["trial"] for one in front["front"]]) == ("latency_ms", ["1", "2"])
 
 
-def test_the_time_saved_leaves_out_what_every_trial_spends_on_setting_up(read):
-    study = unpruned()
-    for x, n_epochs in ((0.9, 10), (0.8, 10), (0.2, 2), (0.1, 2), (0.3, 4)):
-        add(study, x, rising(x)[:n_epochs], is_finished=n_epochs == 10, seconds=30 + 5 * n_epochs)
-    saved = read(study)[0]["saved"]
-    assert (saved["spent"], saved["avoided"]) == (28, {"stopped": 8 + 8 + 6})
-    assert saved["seconds_spent"] == 5 * 30 + 5 * 28
-    assert saved["seconds_avoided"] == pytest.approx(5 * 22)
-
-
-def test_a_trial_saves_only_the_epochs_that_it_had_chosen(read):
-    study = unpruned()
-    for epochs, n_reports in ((8, 8), (20, 20), (4, 1)):
-        study.enqueue_trial({"epochs": epochs})
-        (trial := study.ask()).suggest_int("epochs", 2, 20)
-        for step in range(n_reports):
-            trial.report(0.5, step)
-        study.tell(trial, *([0.5] if epochs == n_reports else [None, TrialState.PRUNED]))
-    assert read(study)[0]["saved"]["avoided"] == {"stopped": 3}
-
-
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_likeliest_loss_comes_first_and_its_lines_train_it(read, sign):
     study = new_study("maximize" if sign > 0 else "minimize")
@@ -177,7 +101,7 @@ def test_the_likeliest_loss_comes_first_and_its_lines_train_it(read, sign):
     def objective(trial):
         return follow(trial, [sign * v for v in rising(trial.suggest_float("x", 0, 1))])
 
-    exec(lost["code"], {"study": study, "objective": objective, "optuna": optuna})
+    exec(lost["code"], {"study": study, "objective": objective})
     assert study.best_params == {"x": 0.95}
     assert {trial.state.name for trial in study.trials[15:]} == {"COMPLETE"}
     again = {one["trial"] for one in read(study)[0]["lost"]["candidates"]}
@@ -224,7 +148,11 @@ def test_it_finds_what_mattered_and_the_optimum_at_an_edge(read):
     effects = {effect["name"]: effect for effect in advice["effects"]["value"]}
     assert next(iter(effects)) == "edge" and effects["kind"]["among_best"][0] == "good"
     assert {name for name in effects if effects[name]["importance"]} == {"edge", "inside", "kind"}
-    assert [s.split(",")[0] for s in advice["summary"] if "Widen" in s] == ["Widen edge above 2"]
+    widen, edge, inside = advice["summary"][:3]
+    assert widen.startswith("Widen edge above 2,") and str(advice["summary"]).count("Widen") == 1
+    assert re.match(r"Narrow edge to 1\.\d+ or more:", edge)
+    low, high = re.match("Narrow inside to between (.*?) and (.*?):", inside).groups()
+    assert 1 < float(low) < 1.5 < float(high) <= 2
 
 
 @pytest.mark.parametrize("trend", ["paying", "flat"])
@@ -233,7 +161,7 @@ def test_noise_has_no_effects_and_a_trend_is_seen(read, trend):
     for number in range(45):
         add(study, rng.random(), [rng.random() + number / 45 * (1 if trend == "paying" else -1)])
     advice = read(study)[0]["next"]
-    assert advice["trend"] == trend and advice["summary"][0].startswith("No parameter")
+    assert advice["trend"] == trend and advice["summary"][-1].startswith("No parameter")
 
 
 def test_two_objectives_have_optunas_front(read):
@@ -276,7 +204,7 @@ def test_an_empty_study_and_one_where_nothing_finished(read):
 
 
 @pytest.mark.parametrize("direction", ["maximize", "minimize"])
-@pytest.mark.parametrize("odd", [math.nan, math.inf, -math.inf, 1e300, 0.0])
+@pytest.mark.parametrize("odd", [math.nan, math.inf, -math.inf, 1e140, sys.float_info.max, 0.0])
 def test_values_of_any_kind_make_a_page(read, direction, odd):
     study = unpruned(direction)
     for number in range(16):
@@ -284,6 +212,136 @@ def test_values_of_any_kind_make_a_page(read, direction, odd):
         add(study, number / 16, curve, is_finished=len(curve) == 3, seconds=number)
     facts, page = read(study)
     assert facts["best"]["winner"]["trial"] == "0" and not re.search(r"\bnan\b", page.text)
+
+
+@pytest.mark.parametrize("penalty", [1e6, sys.float_info.max])
+def test_penalties_are_failures_and_change_no_finding(read, penalty):
+    clean, mixed = unpruned("minimize"), unpruned("minimize")
+    for number in range(45):
+        x, is_penalty = number * 7 % 45 / 45, number >= 20
+        curve = [2, 1, penalty] if is_penalty else [2, 1, 0.9 - number / 50 - x / 9]
+        for study in [mixed] if is_penalty else [clean, mixed]:
+            add(study, x, curve, seconds=1 if is_penalty else 10 + 4 * number)
+    add(mixed, 0.5, [penalty], is_finished=False)
+    (expected, _), (facts, page) = read(clean), read(mixed)
+    assert facts["n_trials"] == {"finished": 20, "failed": 25, "stopped": 1}
+    assert facts["trade_off"]["summary"] == expected["trade_off"]["summary"]
+    assert facts["next"]["trend"] == expected["next"]["trend"] == "paying"
+    assert page.text.index("count as failed") < page.text.index("What to do next")
+
+
+@pytest.mark.parametrize(("seconds", "is_offered"), [(239, False), (200, True)])
+def test_a_cheaper_choice_is_cheaper_by_more_than_noise(read, seconds, is_offered):
+    study = unpruned()
+    add(study, 0.9, [0.9], seconds=240)
+    add(study, 0.8, [0.8], seconds=seconds)
+    assert ("A cheaper choice" in read(study)[1].text) == is_offered
+
+
+@pytest.mark.parametrize(("is_max", "scale"), [(True, 1), (False, 1e-3)])
+def test_a_predicted_objective_is_marked_wherever_it_stands(read, is_max, scale):
+    from torch import nn
+
+    study = optuna.create_study(directions=["maximize" if is_max else "minimize", "minimize"])
+    study.set_metric_names(["score", "delay"])
+    limit = ns.LatencyConstraint(1e4, "sm-f926b-cpu")
+    for width in (8, 32, 64, 128):
+        with warnings.catch_warnings(action="ignore"):  # The model is out of the profile's range.
+            model = nn.Conv2d(3, width, 3)
+            ms = gate(trial := study.ask(), model, (3, 64, 64), constraints=limit).ms
+        study.tell(trial, [math.tanh(width / 50) * (1 if is_max else -1), ms * scale])
+    facts, page = read(study)
+    [front] = facts["trade_off"]["fronts"]
+    assert front["limit"] == pytest.approx(1e4 * scale) and len(front["front"]) == 4
+    assert facts["best"]["winner"]["predicted"] == ["delay"]
+    assert facts["trade_off"]["summary"][0].count("delay ≈") == 2
+    assert "delay (predicted)" in page.text and "≈ marks a prediction" in page.text
+    assert 'id="best"' in page.source.partition("<svg")[2] and 'id="limit"' in page.source
+    shown = re.escape(f"{ms * scale:.4g}")
+    assert re.search(f"≈.{shown}", page.text) and not re.search(f"<td>{shown}<", page.source)
+
+
+def test_a_winner_that_ties_with_a_cheaper_trial_has_its_ring(read):
+    study = unpruned()
+    for x, seconds in ((0.1, 100), (0.2, 10)):
+        add(study, x, [0.9], seconds=seconds)
+    assert '<g id="best"' in read(study)[1].source
+
+
+def test_a_probable_winner_is_trained_before_anything_else(read):
+    study = unpruned()
+    for x in np.linspace(0.7, 0.05, 20).tolist():
+        add(study, x, rising(x))
+    reason = {"ns_decision": "stopped: at epoch 8 of 10 it had a 3% chance."}
+    add(study, 0.99, rising(0.99)[:8], is_finished=False, user_attrs=reason)
+    facts, page = read(study)
+    assert facts["lost"]["candidates"][0]["chance"] > 0.9
+    assert facts["next"]["summary"][0].startswith("First train trial 20 again")
+    assert "probably wins" in facts["best"]["summary"][1]
+    assert facts["next"]["trend"] == "unknown" and "stopped paying" not in page.text
+    assert page.text.index("date from the stop") < page.text.index("a 3% chance")
+
+
+class Kind(enum.Enum):
+    ONE = 1
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+
+
+def test_the_code_runs_whatever_the_choices_are(read):
+    choices = [
+        dict,
+        np.float32,
+        Kind.ONE,
+        Level.LOW,
+        math.tanh,
+        (math.inf,),
+        [-math.inf, Kind],
+        "a",
+    ]
+    study, seen = unpruned(), []
+
+    def objective(trial):
+        seen.append([trial.suggest_categorical(f"c{i}", [0, one]) for i, one in enumerate(choices)])
+        if trial.number == 1:
+            trial.report(0.5, 0)
+            raise optuna.TrialPruned
+        return follow(trial, rising(0.5))
+
+    study.enqueue_trial({f"c{i}": 0 for i in range(len(choices))})
+    study.enqueue_trial({f"c{i}": one for i, one in enumerate(choices)})
+    with warnings.catch_warnings(action="ignore"):  # Only memory can store such choices.
+        study.optimize(objective, n_trials=2)
+        facts, _ = read(study)
+        exec(facts["lost"]["code"], {"study": study, "objective": objective})
+    assert seen[2] == choices and study.trials[2].state == TrialState.COMPLETE
+    assert json.loads(to_json(facts))["lost"]["candidates"][0]["params"]["c5"] == ["Infinity"]
+
+
+def test_among_hundreds_of_parameters_it_finds_the_two_that_matter(read):
+    study, rng = unpruned(), np.random.default_rng(0)
+    ranges = {f"p{i}": optuna.distributions.FloatDistribution(0, 1) for i in range(300)}
+    for row in rng.random((100, 300)).tolist():
+        params, value = dict(zip(ranges, row, strict=True)), row[7] - 4 * (row[99] - 0.5) ** 2
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=ranges, value=value))
+    effects = read(study)[0]["next"]["effects"]["value"]
+    assert {effect["name"] for effect in effects if effect["importance"]} == {"p7", "p99"}
+
+
+def test_two_threads_leave_the_settings_of_matplotlib_as_they_were():
+    first_is_in, second_is_in = Event(), Event()
+
+    def second():
+        first_is_in.wait()
+        svg(lambda axes: second_is_in.set() or first.result())
+
+    before = dict.copy(matplotlib.rcParams)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(svg, lambda axes: first_is_in.set() or second_is_in.wait(0.3))
+        pool.submit(second).result()
+    assert dict.copy(matplotlib.rcParams) == before
 
 
 def test_the_users_names_stay_text_and_the_code_keeps_them(read):
@@ -304,7 +362,7 @@ def test_the_users_names_stay_text_and_the_code_keeps_them(read):
     facts, page = read(study)
     assert page.text.count(ODD) > 8
     queued = optuna.create_study()
-    exec(facts["lost"]["code"].rpartition("study.optimize")[0], {"study": queued, "optuna": optuna})
+    exec(facts["lost"]["code"].rpartition("study.optimize")[0], {"study": queued})
     assert {t.system_attrs["fixed_params"][ODD] for t in queued.trials} == {ODD, None, math.inf}
 
 
