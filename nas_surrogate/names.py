@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
@@ -161,14 +161,17 @@ def effect_of(name: str) -> str | None:
     return role_of(name) or _role_among(_FURTHER_ROLES, re.split(r"[./:]|__", name)[-1])
 
 
-def name_for(role: str, names: Iterable[str]) -> str | None:
-    """The one of ``names`` with this role. ``learning_rate`` comes before ``backbone_lr``."""
+def name_for(role: str, names: Iterable[str], preferred: Container[str] = ()) -> str | None:
+    """The one of ``names`` with this role. ``learning_rate`` comes before ``backbone_lr``.
 
-    def is_qualified(name: str) -> bool:
-        return role_of("_".join(words_in_order(name)[1:])) == role
+    Only the role's very name comes before those in ``preferred``.
+    """
 
-    found = [name for name in names if role_of(name) == role]
-    return min(found, key=lambda name: (name != role, is_qualified(name)), default=None)
+    def rank(name: str) -> tuple[bool, ...]:
+        is_qualified = role_of("_".join(words_in_order(name)[1:])) == role
+        return name != role, name not in preferred, is_qualified
+
+    return min((name for name in names if role_of(name) == role), key=rank, default=None)
 
 
 # Counts of a model

@@ -56,8 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Refit, then save the surrogate and the report. After Ctrl-C, they get other names."""
-    from nas_surrogate.refitting.result import Refit
-    from nas_surrogate.refitting.run import refit
+    from nas_surrogate.refitting.run import Refit, refit
 
     check_outputs([args.out, *filter(None, [args.report])], args.sources)
     options = ["target", "features", "group", "family", "direction", "study", "base"]

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 from nas_surrogate._internal.checks import is_number
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
-from nas_surrogate.surrogates.base import DIRECTION, GUESSED, StoredTrial, Surrogate
+from nas_surrogate.surrogates.base import DIRECTION, GUESSED, KeptTrial, Surrogate
 
 _STORED = "nas-surrogate history"
-_KEPT = ("name", "state", "params", "distributions", "features", "curve", "results")
+# What a pickle holds of a trial, beyond the ``KeptTrial`` of a surrogate's file and its steps.
+_FURTHER = ("state", "distributions", "results", "seconds")
 _PRIOR_FEATURES = ("nn_total_params", "true_macs", "norm_count")
 _MAX_REPORTS = 50
 
@@ -34,67 +35,67 @@ def read_history(history: Any) -> Sequence[TrialLog]:
         if not history:
             _logger.warning("history holds no trial that trained, so the search starts without it.")
             return ()
-    return tuple(
-        TrialLog(name=name, objectives=objectives, trials=[LoggedTrial(**one) for one in trials])
-        for name, objectives, trials in history[_STORED]
-    )
+    return tuple(_restored(*search) for search in history[_STORED])
 
 
 def stored_history(logs: Sequence[TrialLog]) -> dict[str, Any] | None:
     """What is learned from earlier searches as plain values, so that a pickle needs no source."""
     stored = []
     for log in logs:
-        trained = (t for t in log.trials if t.is_feasible and (t.curve or t.results))
-        if trials := [{name: copy.copy(getattr(t, name)) for name in _KEPT} for t in trained]:
-            stored.append((log.name, dict(log.objectives), trials))
+        trials = [
+            {**_kept(t), "steps": sorted(t.curve), **{f: copy(getattr(t, f)) for f in _FURTHER}}
+            for t in log.trials
+            if t.is_feasible and (t.curve or t.results)
+        ]
+        stored += [(log.name, dict(log.objectives), trials)] if trials else []
     return {_STORED: stored} if stored else None
 
 
-def for_surrogate(trials: Iterable[LoggedTrial]) -> list[StoredTrial]:
-    """Trials as a surrogate's file holds them, with long curves thinned."""
-    trials = list(trials)
-    stride = math.ceil(max((len(trial.curve) for trial in trials), default=0) / _MAX_REPORTS) or 1
-    stored = []
-    for trial in trials:
-        values = [trial.curve[step] for step in sorted(trial.curve)]
-        kept = values[stride - 1 :: stride] or values[-1:]
-        result = next(iter(trial.results.values()), math.nan)
-        stored.append(
-            StoredTrial(
-                params={k: v for k, v in trial.params.items() if _is_plain(v)},
-                features={k: trial.features[k] for k in _PRIOR_FEATURES if k in trial.features},
-                curve=[value if math.isfinite(value) else None for value in kept],
-                result=result if math.isfinite(result) else None,
-            )
-        )
-    return stored
+def for_surrogate(trials: Iterable[LoggedTrial]) -> list[KeptTrial]:
+    """Trials as a surrogate's file holds them: in JSON's values, and with long curves thinned."""
+    kept = [*map(_kept, trials)]
+    stride = math.ceil(max((len(trial["curve"]) for trial in kept), default=0) / _MAX_REPORTS) or 1
+    for trial in kept:
+        trial["curve"] = trial["curve"][stride - 1 :: stride] or trial["curve"][-1:]
+        trial["params"] = {name: x for name, x in trial["params"].items() if _is_plain(x)}
+        trial["features"] = {n: x for n, x in trial["features"].items() if n in _PRIOR_FEATURES}
+    return kept
 
 
 def history_in(surrogate: Surrogate) -> list[TrialLog]:
     """The searches that a refit kept with its formula."""
     card = surrogate.card
-    direction = None if card.provenance.get(DIRECTION) == GUESSED else card.direction
+    objectives = {
+        card.target: None if card.provenance.get(DIRECTION) == GUESSED else card.direction
+    }
+    return [_restored(name, objectives, trials) for name, trials in surrogate._searches.items()]
 
-    def restored(stored: StoredTrial) -> LoggedTrial:
-        result = stored["result"]
-        return LoggedTrial(
-            name="",
-            state="pruned" if result is None else "complete",
-            params=stored["params"],
-            features=stored["features"],
-            curve={step: math.nan if v is None else v for step, v in enumerate(stored["curve"])},
-            results={} if result is None else {card.target: result},
-        )
 
-    return [
-        TrialLog(name=name, objectives={card.target: direction}, trials=[*map(restored, trials)])
-        for name, trials in surrogate._searches.items()
+def _kept(trial: LoggedTrial) -> KeptTrial:
+    values = [
+        *(x for _, x in sorted(trial.curve.items())),
+        next(iter(trial.results.values()), None),
     ]
+    *curve, result = (float(x) if x is not None and math.isfinite(x) else None for x in values)
+    return KeptTrial(
+        params={**trial.params}, features={**trial.features}, curve=curve, result=result
+    )
+
+
+def _restored(name: str, objectives: Any, stored: Iterable[Mapping[str, Any]]) -> TrialLog:
+    trials = []
+    for one in map(dict, stored):
+        if "result" in one:  # In a pickle of release 0.1, the fields are a LoggedTrial's already.
+            result, values = one.pop("result"), one["curve"]
+            steps = one.pop("steps", range(len(values)))
+            one["curve"] = {
+                s: math.nan if x is None else x for s, x in zip(steps, values, strict=True)
+            }
+            one.setdefault("state", "pruned" if result is None else "complete")
+            one.setdefault("results", {} if result is None else dict.fromkeys(objectives, result))
+        trials.append(LoggedTrial(**{"name": str(len(trials)), **one}))
+    return TrialLog(name=name, objectives=objectives, trials=trials)
 
 
 def _is_plain(value: Any) -> bool:
-    return (
-        value is None
-        or isinstance(value, str | bool)
-        or (is_number(value) and math.isfinite(value))
-    )
+    return value is None or isinstance(value, str | bool) or is_number(value)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.surrogates.base import StoredTrial
+from nas_surrogate.surrogates.base import KeptTrial
 
 EPOCH = "epoch"
 
@@ -30,6 +30,7 @@ class Observations:
             if it varies.
         context: Every numeric column that is known, constant or not, with NaN for unknown, and
             also under LEMUR's names where one is recognised. Shipped surrogates read these.
+        aliases: The user's name for each of LEMUR's, where a column holds it as it is.
         target: The observed values, finite, in their own units.
         is_direction_guessed: Whether neither the user, the log nor the name gave the direction.
         fills: For each conditional input, the value that stands in its gaps.
@@ -52,6 +53,7 @@ class Observations:
 
     inputs: Mapping[str, Floats]
     context: Mapping[str, Floats]
+    aliases: Mapping[str, str] = field(default_factory=dict)
     target: Floats
     target_name: str
     direction: Literal["maximize", "minimize"]
@@ -67,7 +69,7 @@ class Observations:
     group_name: str | None = None
     family: Labels | None = None
     sources: Sequence[str] = ()
-    searches: Mapping[str, Sequence[StoredTrial]] = field(default_factory=dict)
+    searches: Mapping[str, Sequence[KeptTrial]] = field(default_factory=dict)
     counts: Mapping[str, int] = field(default_factory=dict)
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()

@@ -1,15 +1,13 @@
-"""What ``refit`` returns, and its findings as plain values for the report and the command line."""
+"""A refit's findings as plain values, for the report and the command line."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.refitting.observations import Labels, describe_counts
-from nas_surrogate.surrogates.base import Surrogate
+from nas_surrogate.refitting.observations import Labels
 from nas_surrogate.surrogates.formula import Formula
 from nas_surrogate.symbolic.staged import Stage
 
@@ -28,38 +26,6 @@ VerdictName = Literal[
     "no better than the mean",
     "not validated",
 ]
-
-
-class Refit:
-    """A refitted surrogate, and the evidence for it. ``str()`` gives a summary.
-
-    Attributes:
-        surrogate: To save, or to give to a pruner or a limit. Its card has the validation scores.
-    """
-
-    surrogate: Surrogate
-
-    def __init__(self, surrogate: Surrogate, evidence: Evidence) -> None:
-        self.surrogate = surrogate
-        self._evidence = evidence
-
-    def report(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole analysis as one self-contained HTML file."""
-        from nas_surrogate.refitting.reports import write_report
-
-        write_report(self._evidence, path)
-
-    def __str__(self) -> str:
-        evidence = self._evidence
-        blocks = [[describe_counts(evidence.counts), *evidence.notes]]
-        for findings in evidence.findings:
-            where = f" on {findings.label}" if findings.label else ""
-            headline = f"{findings.formula.card.target}{where} = {findings.formula}"
-            blocks.append([headline, *findings.summary, *findings.advice])
-        return "\n\n".join(map("\n".join, blocks))
-
-    def __repr__(self) -> str:
-        return f"<Refit: {self.surrogate!r}>"
 
 
 class Score(NamedTuple):

@@ -16,10 +16,10 @@ from joblib import effective_n_jobs
 from threadpoolctl import threadpool_limits
 
 from nas_surrogate import catalog
-from nas_surrogate._internal.checks import check_choice, check_count, check_limit
-from nas_surrogate.refitting.observations import Observations
+from nas_surrogate._internal.checks import check_choice, check_count, check_limit, wrong_field
+from nas_surrogate.refitting.observations import Observations, describe_counts
 from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, check_enough, group_levels
-from nas_surrogate.refitting.result import Comparison, Evidence, Refit
+from nas_surrogate.refitting.result import Comparison, Evidence
 from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.workers import JobRunner
 from nas_surrogate.surrogates.base import Surrogate
@@ -53,6 +53,38 @@ _MIN_DEFAULT_ITERATIONS = 3500
 # Worker processes take a few seconds to start, and threads share the GIL for a part of the work.
 _MIN_SECONDS_FOR_PROCESSES = 40.0
 _MAX_GAIN_OF_THREADS = 1.3
+
+
+class Refit:
+    """A refitted surrogate, and the evidence for it. ``str()`` gives a summary.
+
+    Attributes:
+        surrogate: To save, or to give to a pruner or a limit. Its card has the validation scores.
+    """
+
+    surrogate: Surrogate
+
+    def __init__(self, surrogate: Surrogate, evidence: Evidence) -> None:
+        self.surrogate = surrogate
+        self._evidence = evidence
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole analysis as one self-contained HTML file."""
+        from nas_surrogate.refitting.reports import write_report  # It imports matplotlib.
+
+        write_report(self._evidence, path)
+
+    def __str__(self) -> str:
+        evidence = self._evidence
+        blocks = [[describe_counts(evidence.counts), *evidence.notes]]
+        for findings in evidence.findings:
+            where = f" on {findings.label}" if findings.label else ""
+            headline = f"{findings.formula.card.target}{where} = {findings.formula}"
+            blocks.append([headline, *findings.summary, *findings.advice])
+        return "\n\n".join(map("\n".join, blocks))
+
+    def __repr__(self) -> str:
+        return f"<Refit: {self.surrogate!r}>"
 
 
 def refit(
@@ -150,21 +182,14 @@ def _warn(messages: Sequence[str]) -> None:
 
 
 def _check_numbers(seed: object, time_budget: object, max_nodes: int, n_jobs: object) -> None:
-    if (
-        isinstance(seed, bool)
-        or not isinstance(seed, numbers.Integral)
-        or not 0 <= int(seed) < 2**31
-    ):
-        raise ValueError(f"seed must be a whole number from 0 to 2^31 - 1, but got {seed!r}.")
+    if type(seed) is bool or not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**31:
+        raise wrong_field("seed", "a whole number from 0 to 2^31 - 1", seed)
     if time_budget is not None:
         check_limit("time_budget", time_budget)
-    check_count("max_nodes", max_nodes)
-    if not _MIN_NODES <= max_nodes <= _MAX_NODES:
-        raise ValueError(
-            f"max_nodes must be from {_MIN_NODES} to {_MAX_NODES}, but got {max_nodes}."
-        )
+    if not _MIN_NODES <= check_count("max_nodes", max_nodes) <= _MAX_NODES:
+        raise wrong_field("max_nodes", f"from {_MIN_NODES} to {_MAX_NODES}", max_nodes)
     if not isinstance(n_jobs, numbers.Integral) or n_jobs == 0:
-        raise ValueError(f"n_jobs must be a number of workers, or -1 for all, but got {n_jobs!r}.")
+        raise wrong_field("n_jobs", "a number of workers, or -1 for all", n_jobs)
 
 
 def run_refit(

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS
+from nas_surrogate.dataset.columns import INPUTS
 from nas_surrogate.dataset.correction import Correction, KernelAxis, fit_correction
 from nas_surrogate.dataset.offset import COMPUTED
 from nas_surrogate.dataset.surrogate import DatasetSurrogate
-from nas_surrogate.names import role_of
 from nas_surrogate.refitting.observations import EPOCH, Observations, Rows
 from nas_surrogate.surrogates.base import Card, Surrogate
 
@@ -96,7 +95,7 @@ def update(base: Surrogate, observations: Observations) -> Update:
     full_marks = _check(observations)
     rows = observations.take(_thinned(observations))
     actual = rows.target / full_marks
-    aliases, unknown = _aliases(observations), np.full(len(rows), np.nan)
+    aliases, unknown = dict(rows.aliases), np.full(len(rows), np.nan)
     known = {k: rows.context.get(k, rows.context.get(aliases.get(k, k), unknown)) for k in INPUTS}
     taken = {*INPUTS, *COMPUTED, *aliases.values(), rows.epoch_name}
     own = [name for name in rows.inputs if name not in taken]
@@ -169,36 +168,6 @@ def _thinned(rows: Observations) -> Rows:
     is_last = np.diff(rows.run[order], append=rows.run.max() + 1) != 0
     ranked = np.r_[rng.permutation(order[is_last]), rng.permutation(order[~is_last])]
     return np.sort(ranked[:_MAX_ROWS])
-
-
-def _aliases(rows: Observations) -> dict[str, str]:
-    """The user's names for Stage 2's inputs, so that it reads their tables as it was fitted."""
-    aliases: dict[str, str] = {}
-    for name in dict.fromkeys([*rows.inputs, *rows.context]):
-        column, is_category, _ = name.partition("=")
-        meaning = _meaning(name, rows)
-        if is_category:
-            meaning = "optimizer" if role_of(column) == "optimizer" else None
-        if meaning is not None and column not in (meaning, *INPUTS):
-            aliases.setdefault(meaning, column)
-    return aliases
-
-
-def _meaning(name: str, rows: Observations) -> str | None:
-    """Which of Stage 2's inputs a numeric column is."""
-    if EPOCH not in rows.context and role_of(name) == "epochs":
-        return EPOCH
-    # Equal values alone do not make a setting: among five trials, any flag may match the optimiser.
-    possible = [role for role in SETTINGS if role == role_of(name)]
-    if name in rows.inputs:
-        possible += [EPOCH] if name == rows.epoch_name else FEATURES
-    values = rows.inputs.get(name)
-    if values is None or name in rows.fills:  # The context has constants, and keeps gaps.
-        values = rows.context.get(name, np.empty(0))
-    present = (k for k in possible if k in rows.context)
-    return next(
-        (k for k in present if np.array_equal(rows.context[k], values, equal_nan=True)), None
-    )
 
 
 def _axes(

@@ -84,8 +84,8 @@ class Card:
             object.__setattr__(self, name, {k: check(f"card.{name}[{k!r}]", v) for k, v in items})
 
 
-class StoredTrial(TypedDict):
-    """A trial that a refit learned from. None stands for what is not a finite number."""
+class KeptTrial(TypedDict):
+    """A trial that is kept as history. None stands for what is not a finite number."""
 
     params: Mapping[str, Any]
     features: Mapping[str, float]
@@ -105,7 +105,7 @@ class Surrogate(ABC):
     accepts_unknown: ClassVar[bool] = False
     card: Card
     # By name, the telling trials of each search behind a refit, for the next search to learn from.
-    _searches: Mapping[str, Sequence[StoredTrial]] = {}
+    _searches: Mapping[str, Sequence[KeptTrial]] = {}
 
     @property
     @abstractmethod
@@ -148,8 +148,7 @@ class Surrogate(ABC):
         return surrogate
 
     def _document(self) -> dict[str, Any]:
-        # Without searches it is a file of version 1, which earlier releases can read too.
-        extra = {"searches": self._searches} if self._searches else {"version": 1}
+        extra = {"searches": self._searches} if self._searches else {}
         return {"kind": self.kind, "card": asdict(self.card), "model": self._body(), **extra}
 
     @abstractmethod
@@ -178,7 +177,7 @@ def _from_document(document: Mapping[str, Any], kinds: Mapping[str, type[Surroga
     return kinds[kind]._restore(document)
 
 
-def _read_trials(value: object) -> list[StoredTrial]:
+def _read_trials(value: object) -> list[KeptTrial]:
     if not isinstance(value, list) or not value:
         raise wrong_field("Each of searches", "a list of trials", value)
 
@@ -187,12 +186,12 @@ def _read_trials(value: object) -> list[StoredTrial]:
 
     trials = []
     for one in value:
-        one = check_record("Each trial", one, required=tuple(StoredTrial.__annotations__))
+        one = check_record("Each trial", one, required=tuple(KeptTrial.__annotations__))
         if not isinstance(one["curve"], list):
             raise wrong_field("A trial's curve", "a list of numbers", one["curve"])
         features = check_mapping("A trial's features", one["features"]).items()
         trials.append(
-            StoredTrial(
+            KeptTrial(
                 params=check_mapping("A trial's params", one["params"]),
                 features={name: check_number(f"The feature {name}", x) for name, x in features},
                 curve=[*map(number, one["curve"])],

@@ -114,6 +114,6 @@ def test_a_pickle_holds_the_saved_document_and_names_only_the_class(surrogate, t
 
 
 def test_a_pickle_from_a_later_release_asks_for_an_upgrade(surrogate):
-    later = pickle.dumps(surrogate).replace(b'"version":1', b'"version":9')
+    later = pickle.dumps(surrogate).replace(b'"version":2', b'"version":9')
     with pytest.raises(ValueError, match="Upgrade nas-surrogate"):
         pickle.loads(later)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nas_surrogate._internal.columns import Floats
 from nas_surrogate.decisions.history import for_surrogate
 from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.sources import model_of
@@ -46,7 +45,7 @@ from nas_surrogate.refitting.sources.trial_table import (
     link,
     trial_table,
 )
-from nas_surrogate.surrogates.base import StoredTrial
+from nas_surrogate.surrogates.base import KeptTrial
 from nas_surrogate.tables.columns import as_numbers, number_rows
 
 _MAX_ROWS_OF_A_SEARCH = 200_000
@@ -148,13 +147,17 @@ def gather(
         own = None if data.epoch_column is None else as_numbers(data.columns[data.epoch_column])
         inputs[epoch_name] = data.epoch if own is None else own
     _warn_of_bias(data, groups, diagnostics)
-    context: dict[str, Floats] = context_of(data)
+    context, aliases = context_of(data)
     if np.isfinite(data.epoch).all():
         context[EPOCH] = data.epoch
+        aliases.pop(EPOCH, None)  # A run's planned length stands in only for unknown epochs.
+        if epoch_name != EPOCH and np.array_equal(inputs.get(epoch_name, ()), data.epoch):
+            aliases[EPOCH] = epoch_name
     run = _runs(data, names)
     return Observations(
         inputs=inputs,
         context=context,
+        aliases=aliases,
         target=data.values,
         target_name=data.target.name,
         direction=chosen_direction or "maximize",
@@ -181,7 +184,7 @@ def gather(
 
 def _searches(
     logs: Sequence[TrialLog], parts: Sequence[TrialTable], direction: Direction
-) -> dict[str, list[StoredTrial]]:
+) -> dict[str, list[KeptTrial]]:
     """The trials that a search would learn from with these logs as history, the last log first."""
     searches, n_values = {}, 0
     for log, part in reversed(list(zip(logs, parts, strict=True))):

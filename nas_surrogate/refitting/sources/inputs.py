@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.dataset.columns import SETTINGS, is_adaptive
+from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS, is_adaptive
 from nas_surrogate.logs.columns import resembles
 from nas_surrogate.logs.curve_table import MAX_LEVELS
 from nas_surrogate.names import (
@@ -21,10 +21,10 @@ from nas_surrogate.names import (
     find_name,
     is_input_name,
     listing,
-    role_of,
+    name_for,
     words_in_order,
 )
-from nas_surrogate.refitting.observations import Rows
+from nas_surrogate.refitting.observations import EPOCH, Rows
 from nas_surrogate.refitting.sources.trial_table import RowDiagnostics, TrialTable
 from nas_surrogate.surrogates.base import middle_of
 from nas_surrogate.tables.cells import is_number
@@ -204,8 +204,12 @@ def _indicators(cells: pd.Series[Any]) -> dict[str, Floats]:
 # Under the names that shipped surrogates read
 
 
-def context_of(data: TrialTable) -> dict[str, Floats]:
-    """Every numeric column, and under LEMUR's names all that can be recognised."""
+def context_of(data: TrialTable) -> tuple[dict[str, Floats], dict[str, str]]:
+    """Every numeric column, and under LEMUR's names all that can be recognised.
+
+    Returns:
+        The columns, and the user's name for each of LEMUR's that stands for one unchanged.
+    """
     columns = {str(name): as_numbers(cells) for name, cells in data.columns.items()}
     own = {name: numbers for name, numbers in columns.items() if numbers is not None}
     known = {str(name): cells.to_numpy(float) for name, cells in data.features.items()}
@@ -216,24 +220,29 @@ def context_of(data: TrialTable) -> dict[str, Floats]:
         known.setdefault("nn_flops", 2 * known["true_macs"])
     elif "nn_flops" in known and "nn_flops" not in own:
         known["true_macs"] = known["nn_flops"] / 2
-    # Of several columns for one role, the one with its very name counts, or else the first setting.
-    for name in sorted(
-        columns, key=lambda name: (role_of(name) != name, name not in data.settings)
-    ):
-        role = role_of(name)
-        if role == "optimizer" and name not in own and "adaptive" not in own:
-            codes, words = pd.factorize(data.columns[name], use_na_sentinel=False)
-            known.setdefault("adaptive", is_adaptive(words)[codes])
-        elif role in SETTINGS and name in own and name not in data.features:
-            known.setdefault(str(role), own[name])
+    aliases = {}
+    for role in (*SETTINGS, "optimizer", "epochs"):
+        usable = [n for n in columns if (n in own) != (role == "optimizer") and n not in known]
+        if name := name_for(role, usable, data.settings):
+            aliases[EPOCH if role == "epochs" else role] = name
+    known |= {role: own[aliases[role]] for role in SETTINGS if role in aliases}
+    if "optimizer" in aliases and "adaptive" not in own:
+        codes, words = pd.factorize(data.columns[aliases["optimizer"]], use_na_sentinel=False)
+        known["adaptive"] = is_adaptive(words)[codes]
     if "height" not in known:
         known |= _shape(own)
     if "fp32" not in own and (column := find_name(data.columns, "precision", "dtype")):
         codes, words = pd.factorize(data.columns[column], use_na_sentinel=False)
         fp32 = np.array([_PRECISIONS.get(str(word).lower(), np.nan) for word in words])[codes]
         known |= {} if np.isnan(fp32).all() else {"fp32": fp32}
+    for feature in filter(known.__contains__, FEATURES):
+        same = (n for n in data.settings if np.array_equal(own.get(n, ()), known[feature], True))
+        aliases[feature] = next(same, feature)
     # A parameter called "width" or "depth" is not what LEMUR means by it.
-    return {**{n: x for n, x in own.items() if n not in (*SHAPE_NAMES, "depth")}, **known}
+    context = {**{n: x for n, x in own.items() if n not in (*SHAPE_NAMES, "depth")}, **known}
+    return context, {
+        meaning: name for meaning, name in aliases.items() if name not in (*INPUTS, meaning)
+    }
 
 
 def _counts(columns: Mapping[str, Floats]) -> dict[str, Floats]:
