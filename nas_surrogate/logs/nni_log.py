@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nas_surrogate._internal.sqlite import head_of, journal_of, read_only_uri
 from nas_surrogate.logs.nni_metrics import (
     DEFAULT,
     METADATA_KEY,
@@ -24,7 +25,6 @@ from nas_surrogate.logs.nni_metrics import (
     value_of,
 )
 from nas_surrogate.logs.nni_store import MODES, Mode, StoredTrial, find_store, read_store
-from nas_surrogate.logs.sqlite_header import is_sqlite, read_only_uri, uses_write_ahead_log
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import State
 
@@ -52,12 +52,11 @@ def is_nni_log(path: Path) -> bool:
     """Whether ``path`` is an experiment's folder, its ``nni.sqlite``, or an export of it."""
     if path.is_dir():
         return _database_in(path) is not None or find_store(path) is not None
-    head = _head(path)
-    if is_sqlite(head):
-        # NNI's never has such a log.
-        return not uses_write_ahead_log(head) and _has_nni_tables(path)
+    if journal := journal_of(path):
+        # NNI's never has a write-ahead log, beside which even a reader leaves files.
+        return journal != "wal" and _has_nni_tables(path)
     # Without its zero bytes, UTF-16 reads as ASCII.
-    return _ID_NAME.search(head.replace(b"\0", b"")) is not None
+    return _ID_NAME.search(head_of(path, _HEAD_BYTES).replace(b"\0", b"")) is not None
 
 
 def read_nni_log(path: Path) -> TrialLog:
@@ -66,7 +65,7 @@ def read_nni_log(path: Path) -> TrialLog:
     The objective is named ``default``, as in NNI, and steps count the reports from 1. Proposals
     that our tuner or middleware turned away are among the pruned trials.
     """
-    if path.is_file() and not is_sqlite(_head(path)):
+    if path.is_file() and not journal_of(path):
         return _read_export(path)
     database = _database_in(path) if path.is_dir() else path
     is_in_place = database is not None and database.resolve().parent.name == DATABASE.parent.name
@@ -175,13 +174,6 @@ def _database_in(folder: Path) -> Path | None:
     return next(filter(Path.is_file, [folder / DATABASE, folder / DATABASE.name]), None)
 
 
-def _head(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(_HEAD_BYTES)
-
-
 # The database, in which NNI's manager records an experiment.
 
 
@@ -222,6 +214,13 @@ def was_stopped(path: Path, trial_id: str) -> bool:
     """Whether an assessor or the user ended a trial."""
     rows = _select(path, "event from TrialJobEvent where trialJobId = ?", trial_id)
     return any(_STATE_AFTER.get(event) == "pruned" for (event,) in rows)
+
+
+def started_at(path: Path, trial_id: str) -> float | None:
+    """When a trial last began to run, in seconds since the Unix epoch."""
+    query = "max(timestamp) from TrialJobEvent where trialJobId = ? and event = 'RUNNING'"
+    [(ms,)] = _select(path, query, trial_id)
+    return ms / 1000 if ms else None
 
 
 def received_id(path: Path, submitted_id: int) -> int:

@@ -21,12 +21,7 @@ from optuna.storages.journal import JournalFileBackend
 from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from nas_surrogate.logs.sqlite_header import (
-    HEADER_BYTES,
-    is_sqlite,
-    read_only_uri,
-    uses_write_ahead_log,
-)
+from nas_surrogate._internal.sqlite import head_of, journal_of, read_only_uri
 
 _JOURNAL_HEADER = b'{"op_code"'
 # One letter before the colon is a drive of Windows.
@@ -51,10 +46,7 @@ def refuse_mistyped_url(source: str) -> None:
 
 def is_storage(source: str) -> bool:
     """Whether ``source`` is a database URL, a SQLite file or a journal file."""
-    if is_url(source):
-        return True
-    head = _header(Path(source))
-    return is_sqlite(head) or head.startswith(_JOURNAL_HEADER)
+    return is_url(source) or bool(journal_of(Path(source).expanduser())) or _is_journal(source)
 
 
 def without_password(source: str) -> str:
@@ -70,7 +62,7 @@ def without_password(source: str) -> str:
 @contextmanager
 def open_storage(source: str) -> Iterator[BaseStorage]:
     """A storage to read from. Its studies are of no use once it is closed."""
-    if not is_url(source) and _header(Path(source)).startswith(_JOURNAL_HEADER):
+    if not is_url(source) and _is_journal(source):
         try:
             journal = JournalStorage(JournalFileBackend(str(Path(source).expanduser())))
         except (AssertionError, KeyError, TypeError, ValueError) as error:
@@ -140,12 +132,9 @@ def _file_of(url: URL) -> Path:
     return Path(name).expanduser()
 
 
-def _header(path: Path) -> bytes:
-    path = path.expanduser()
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
+def _is_journal(source: str) -> bool:
+    head = head_of(Path(source).expanduser(), 100)
+    return head.removeprefix(codecs.BOM_UTF8).startswith(_JOURNAL_HEADER)
 
 
 def _copy_database(path: Path, folder: Path) -> str:
@@ -154,7 +143,7 @@ def _copy_database(path: Path, folder: Path) -> str:
         raise ValueError(f"There is no file {str(path)!r}.")
     path = path.resolve()
     # Without its log nobody has the database open, so it can be read without making one.
-    is_at_rest = uses_write_ahead_log(_header(path)) and not Path(f"{path}-wal").exists()
+    is_at_rest = journal_of(path) == "wal" and not Path(f"{path}-wal").exists()
     uri = read_only_uri(path) + ("&immutable=1" if is_at_rest else "")
     with (
         closing(sqlite3.connect(uri, uri=True)) as original,

@@ -9,7 +9,7 @@ import optuna
 import pytest
 from optuna.distributions import FloatDistribution, IntDistribution
 
-from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
+from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log, started_at
 from nas_surrogate.nni import GatedTuner, SurrogateAssessor
 from tests.nni.conftest import experiment as experiment
 from tests.nni_databases import Database
@@ -47,6 +47,7 @@ def test_the_times_of_reports_tell_start_up_from_training(tmp_path):
     [trial] = read_nni_log(tmp_path).trials
     assert (trial.started, trial.seconds, trial.elapsed) == (1, 2.5, {1: 2, 2: 2.2, 3: 2.4})
     assert trial.nested_params == nested
+    assert (started_at(database.path, "a"), started_at(database.path, "b")) == (1, None)
 
 
 def test_trials_that_took_each_others_parameters_get_them_back(tmp_path):

@@ -1,12 +1,15 @@
 import logging
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path, PureWindowsPath
 
+import optuna
 import pytest
 
+from nas_surrogate._internal.sqlite import journal_of, read_only_uri
 from nas_surrogate.logs.reading import read_logs
-from nas_surrogate.logs.sqlite_header import read_only_uri
 from nas_surrogate.logs.storage import is_url, refuse_mistyped_url, without_password
 
 OLD_STUDY = (Path(__file__).parents[1] / "fixtures" / "study-optuna-2.10.sql").read_text()
@@ -28,6 +31,48 @@ def test_an_old_optunas_file_is_read_and_stays_as_it_was(tmp_path, monkeypatch):
     assert (log.trials[1].curve, log.trials[1].results) == ({1: 1.25, 2: 1.5}, {"value": 1.5})
     assert log.trials[1].distributions["lr"].log
     assert (path.read_bytes(), logging.getLogger().handlers) == (before, [])
+
+
+def in_another_process(script, path):
+    code = f"import sqlite3, sys; db = sqlite3.connect(sys.argv[1], timeout=0); {script}"
+    return subprocess.run(
+        [sys.executable, "-S", "-c", f"{code}; db.close()", path], capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize("prefix", ["", "sqlite:///"])
+def test_reading_a_study_that_this_process_writes_loses_no_trial(tmp_path, prefix):
+    path = database(tmp_path / "study.db", "PRAGMA journal_mode = WAL;")
+    study = optuna.create_study(storage=f"sqlite:///{path}")
+    count = "print(*db.execute('SELECT count(*) FROM trials').fetchone())"
+    for n_trials in (2, 4):
+        study.optimize(lambda trial: trial.suggest_float("x", 0, 1), 2)
+        assert len(read_logs(f"{prefix}{path}")[0].trials) == n_trials
+        # A reader that finds no lock but its own deletes the log, in which we go on writing.
+        assert in_another_process(count, path).stdout == f"{n_trials}\n"
+        assert Path(f"{path}-wal").exists()
+
+
+def test_telling_what_a_database_is_keeps_this_processs_locks(tmp_path):
+    path = database(tmp_path / "old.db", OLD_STUDY)
+    with closing(sqlite3.connect(path, isolation_level=None)) as writer:
+        writer.execute("BEGIN IMMEDIATE")
+        assert len(read_logs(path)[0].trials) == 3
+        assert "locked" in in_another_process("db.execute('BEGIN IMMEDIATE')", path).stderr
+
+
+def test_sqlite_tells_its_files_from_others_and_leaves_none_behind(tmp_path):
+    for name, text in {"empty": "", "a byte": "x", "table": "lr,loss\n" * 999}.items():
+        (tmp_path / name).write_text(text)
+    database(tmp_path / "plain", "CREATE TABLE t (x);")
+    database(tmp_path / "wal", "PRAGMA journal_mode = WAL; CREATE TABLE t (x);")
+    (tmp_path / "cut short").write_bytes((tmp_path / "plain").read_bytes()[:200])
+    found = {path.name: journal_of(path) for path in tmp_path.iterdir()}
+    assert found == {
+        **dict.fromkeys(["empty", "a byte", "table"]),
+        **{"plain": "rollback", "cut short": "rollback", "wal": "wal"},
+    }
+    assert {path.name for path in tmp_path.iterdir()} == found.keys()
 
 
 @pytest.mark.parametrize(
