@@ -22,7 +22,7 @@ def new_study(direction="maximize", *, seed=0, storage=None, pruner=None, **opti
     return optuna.create_study(
         direction=direction,
         sampler=optuna.samplers.RandomSampler(seed),
-        pruner=pruner or SurrogatePruner(**{"max_steps": EPOCHS, "seed": seed, **options}),
+        pruner=pruner or SurrogatePruner(**{"max_steps": EPOCHS, **options}),
         storage=storage,
     )
 

@@ -13,7 +13,7 @@ from tests import release_2
 from tests.release_1 import SHAPE, cnn
 from tests.release_2 import FOLDER, MAX_WIDTH
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:.*was made on")
+pytestmark = pytest.mark.filterwarnings("error:nas-surrogate could not", "ignore:.*was made on")
 
 
 def unpacked(name):
@@ -73,7 +73,6 @@ def test_stored_measurements_still_decide_and_are_not_made_again(tmp_path):
     assert not timed
 
 
-@pytest.mark.filterwarnings("ignore:.*not a nn.Module")
 def test_a_pickled_tuner_goes_on_with_its_assessor(caplog):
     from nas_surrogate.nni import explain
     from tests.nni_searches import run_trials

@@ -22,6 +22,9 @@ Mode: TypeAlias = Literal["safe", "fast"]
 SurrogateLike: TypeAlias = Surrogate | str | os.PathLike[str] | None
 
 _NO_PRIOR = "none"
+# In a pickle, the columns may have keys that nothing reads, and are sifted apart.
+_DROPPED = ("seed", "columns")
+_FIRST_OPTIONS = ("max_steps", "max_reject_rate", "finish_by", "columns")
 _MIN_DEADLINE = 5
 # The cap forces the gate to accept about this many trials before one of them must finish.
 _N_ACCEPTED_BY_DEADLINE = 1.5
@@ -36,7 +39,6 @@ class Options:
     surrogate: Surrogate | Literal["none"] | None = None
     max_steps: int | None = None
     max_reject_rate: float = 0.7
-    seed: int = 0
     finish_by: int | None = None
     columns: Mapping[str, str | float] = field(default_factory=dict)
     mode: Mode = "safe"
@@ -55,8 +57,6 @@ class Options:
                 f"max_reject_rate must be at least 0 and below 1, but got {self.max_reject_rate!r}."
             )
         object.__setattr__(self, "max_reject_rate", float(self.max_reject_rate))
-        if not isinstance(self.seed, numbers.Integral):
-            raise TypeError(f"seed must be a whole number, but got {self.seed!r}.")
         if not isinstance(self.n_warmup_steps, numbers.Integral) or self.n_warmup_steps < 0:
             raise ValueError(
                 f"n_warmup_steps must be a whole number from 0, but got {self.n_warmup_steps!r}."
@@ -84,6 +84,13 @@ class Options:
             **rest,
         )
 
+    @classmethod
+    def from_pickle(cls, arguments: Mapping[str, Any]) -> Self:
+        """The options for these :meth:`arguments`, less those that later releases have dropped."""
+        options = cls.from_arguments(**{k: v for k, v in arguments.items() if k not in _DROPPED})
+        columns = {k: v for k, v in arguments.get("columns", {}).items() if k in options._inputs()}
+        return dataclasses.replace(options, columns=columns)
+
     def arguments(self) -> dict[str, Any]:
         """The arguments that are not at their defaults, which is all that a pickle holds."""
         defaults = vars(Options(knowledge=self.knowledge))
@@ -107,8 +114,10 @@ class Options:
             for one in settings.surrogates[: len(settings.shares)]
             if one.card.name != "lemur-prior"
         ]
-        names = ("max_steps", "max_reject_rate", "seed", "finish_by", "columns")
-        return cls(surrogate=next(iter(own), None), **{n: getattr(settings, n) for n in names})
+        return cls.from_pickle(
+            {name: getattr(settings, name) for name in _FIRST_OPTIONS}
+            | {"surrogate": next(iter(own), None)}
+        )
 
     def with_history(self, history: Sequence[TrialLog]) -> Self:
         """These options, with more earlier searches."""
@@ -137,18 +146,19 @@ class Options:
             return 0.0
         return _SHARE_BESIDE_OWN if self.surrogates or self.history else 1.0
 
+    def _inputs(self) -> list[str]:
+        """The keys that ``columns`` may have."""
+        read = [*self.surrogates, catalog.built_in("lemur-prior")]
+        names = dict.fromkeys([*ROLES, *(name for one in read for name in one.inputs)])
+        return [name for name in names if name != "epoch"]
+
     def _check_columns(self) -> None:
         if not isinstance(self.columns, Mapping):
             raise TypeError(
                 f'columns must be a dict such as {{"lr": "eta"}}, but got {self.columns!r}.'
             )
-        if not self.columns:
-            return
-        read = [*self.surrogates, catalog.built_in("lemur-prior"), catalog.built_in("universal")]
-        inputs = dict.fromkeys([*ROLES, *(name for one in read for name in one.inputs)])
-        del inputs["epoch"]
         for name, source in self.columns.items():
-            if name not in inputs:
+            if name not in (inputs := self._inputs()):
                 raise ValueError(
                     f"columns has the key {name!r}, which the surrogate does not read. Its keys "
                     f"are the inputs ({', '.join(inputs)}), and its values your parameters."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import sys
 import threading
@@ -33,9 +34,10 @@ class ModelBuilder:
         self._build_model, self._input_shape = build_model, input_shape
         self._known: OrderedDict[str, Record] = OrderedDict()
         self._lock = threading.Lock()
-        self._error: Exception | None = None
+        self.error: Exception | None = None
+        self._translate: Callable[[dict[str, Any]], dict[str, Any]] = dict
         self._makes_modules = True
-        self._has_warned = self._has_cautioned = False
+        self._has_cautioned = False
 
     @classmethod
     def of(
@@ -62,16 +64,17 @@ class ModelBuilder:
         The record is empty if a parameter is missing, as a conditional one is until a trial has
         asked for it.
         """
+        params = self._translate(params)
         with self._lock:
             if (key := _key(params)) in self._known:
                 return self._known[key]
             try:
                 with self._random_state_kept():
-                    model = self._build_model(dict(params))
+                    model = self._build_model(params)
                     self._makes_modules = not isinstance(model, Features)
                     found = examine(model, self._input_shape, self.constraints, timing="never")
             except Exception as error:
-                self._error = error
+                self.error = error
                 return Record() if isinstance(error, KeyError) else None
             if not self._has_cautioned and (caution := found.caution(model)):
                 self._has_cautioned = True
@@ -81,15 +84,11 @@ class ModelBuilder:
                 self._known.popitem(last=False)
             return record
 
-    def warn_of_failure(self) -> None:
-        """Say once that the last model, which a real trial had, could not be examined."""
-        if not self._has_warned:
-            self._has_warned = True
-            _logger.warning(
-                "The sampler cannot use the size or the limits of a trial's model, as building or "
-                "counting it raised %r. Check build_model and input_shape.",
-                self._error,
-            )
+    def through(self, translate: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
+        """The same builder, for parameters that must first be put into ``build_model``'s form."""
+        other = copy.copy(self)
+        other._translate = translate
+        return other
 
     def arguments(self) -> dict[str, Any]:
         """What it was made from."""

@@ -33,7 +33,7 @@ MODES = ("maximize", "minimize")
 
 
 @dataclass(kw_only=True, eq=False)
-class StoredTrial:
+class StoredProposal:
     """The file of one proposal, whether or not it became a trial, as the adapter updates it.
 
     Everything else reads it through :meth:`as_logged`.
@@ -132,26 +132,31 @@ class StoredTrial:
         )
 
 
+StoredTrial = StoredProposal
+
 _FORMAT = FileFormat(
-    "nas-surrogate NNI trial", "an NNI trial", tuple(f.name for f in fields(StoredTrial)), version=2
+    "nas-surrogate NNI trial",
+    "an NNI trial",
+    tuple(f.name for f in fields(StoredProposal)),
+    version=2,
 )
 _FORMAT_1 = replace(
     _FORMAT, fields=tuple({"distributions": "position"}.get(name, name) for name in _FORMAT.fields)
 )
 
 
-def write_trial(store: Path, trial: StoredTrial) -> None:
+def write_trial(store: Path, trial: StoredProposal) -> None:
     """Save a trial, or replace its file."""
     store.mkdir(parents=True, exist_ok=True)
     _FORMAT.write(store / f"{trial.number:06}.json", trial.to_json())
 
 
-def read_store(store: Path) -> tuple[list[StoredTrial], list[str]]:
+def read_store(store: Path) -> tuple[list[StoredProposal], list[str]]:
     """The trials in order, and a sentence for each file that cannot be read."""
     trials, problems = [], []
     for path in _files(store):
         try:
-            trials.append(_format_of(path).read(path, StoredTrial.from_json))
+            trials.append(_format_of(path).read(path, StoredProposal.from_json))
         except (OSError, ValueError) as error:
             problems.append(f"One trial's record is left out. {error}")
     return sorted(trials, key=lambda trial: trial.number), problems

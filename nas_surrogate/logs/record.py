@@ -26,7 +26,7 @@ _UNUSED_FIELDS = ("n_gated_params", "gated_params")
 _VIOLATION, _OPTIMIZER, _LIMIT = "violation_", "optimizer_", "limit_"
 _FIGURE, _ERROR, _TIMING, _CALLS = "figure_", "error_", "timing_", "timed_calls"
 # The figures that are among the features.
-_COUNTS = {"params": "nn_total_params", "macs": "true_macs"}
+COUNTS = {"params": "nn_total_params", "macs": "true_macs"}
 # Not every name with our prefix, since a user's ns_per_step is in nanoseconds.
 _OWN_KEY = re.compile(
     r"ns_(decision|record|pruner|gave_up_at|measured_\d+|params|macs|latency_ms|file_bytes"
@@ -90,7 +90,7 @@ class Record:
             return self.figures[key]
         # The first release did not say which device its latency was for.
         is_any_device = not self.limits and name_in(key) == LATENCY
-        column = LATENCY if is_any_device else _COUNTS.get(key, "")
+        column = LATENCY if is_any_device else COUNTS.get(key, "")
         return Figure(self.features[column]) if column in self.features else None
 
     def breaks(self, limits: Mapping[str, float]) -> list[str]:
@@ -122,7 +122,7 @@ class Record:
 
     def numbers(self) -> dict[str, float]:
         """The attributes to sort by. Each costs a write to the storage, so they are few."""
-        figures = {key: self.figure(key) for key in (*_COUNTS, *self.limits)}
+        figures = {key: self.figure(key) for key in (*COUNTS, *self.limits)}
         numbers = {
             f"{'custom_' * key.endswith('@custom')}{name_in(key)}": figure.value
             for key, figure in figures.items()

@@ -15,12 +15,13 @@ from nas_surrogate.logs.nni_metrics import metadata_of, value_of
 from nas_surrogate.logs.nni_store import MODES, Mode
 from nas_surrogate.nni._dispatcher import DispatcherState
 from nas_surrogate.nni._first_release import upgraded
+from nas_surrogate.nni._state import KeepsState
 
 # Under this many trials, none can be cut short at the start.
 _MIN_TRIALS_TO_WAIT = 5
 
 
-class SurrogateAssessor(Assessor):
+class SurrogateAssessor(Assessor, KeepsState):
     """Stops trials from their curves, by the same model as Optuna's ``SurrogatePruner``.
 
     Trials that use :func:`report` are also judged by their parameters and their model. It shares
@@ -34,7 +35,6 @@ class SurrogateAssessor(Assessor):
         max_steps: The number of intermediate results of a full trial. If it is omitted, nothing
             is stopped until a trial has finished and shown it.
         max_reject_rate: The highest share of feasible proposals that the tuner may reject.
-        seed: Has no effect, since no decision is left to chance.
         finish_by: One of this many first proposals is sure to run to the end. By default it is as
             for ``SurrogatePruner``, and 1 in an experiment of under five trials. It never lies
             beyond the experiment's last trial.
@@ -63,7 +63,6 @@ class SurrogateAssessor(Assessor):
         max_steps: int | None = None,
         *,
         max_reject_rate: float = 0.7,
-        seed: int = 0,
         finish_by: int | None = None,
         columns: Mapping[str, str | float] | None = None,
         search_space: Mapping[str, Any] | None = None,
@@ -74,12 +73,11 @@ class SurrogateAssessor(Assessor):
     ) -> None:
         super().__init__()
         check_choice("optimize_mode", optimize_mode, MODES)
-        self._state = DispatcherState.join(self.get_checkpoint_path(), "assessor")
+        self._state: DispatcherState = DispatcherState.join(self.get_checkpoint_path(), "assessor")
         options = Options.from_arguments(
             self._state.locate(surrogate),
             max_steps=max_steps,
             max_reject_rate=max_reject_rate,
-            seed=seed,
             finish_by=finish_by,
             columns=columns,
             mode=mode,
@@ -87,7 +85,7 @@ class SurrogateAssessor(Assessor):
             dry_run=dry_run,
             history=self._state.locate_history(history),
         )
-        with self._state.surviving("read the experiment's length"):
+        with self._state.notices.surviving("read the experiment's length"):
             n_trials = self._state.length
             wanted = finish_by or (1 if n_trials < _MIN_TRIALS_TO_WAIT else options.deadline)
             options = dataclasses.replace(options, finish_by=int(min(wanted, n_trials)))
@@ -104,14 +102,17 @@ class SurrogateAssessor(Assessor):
 
     def assess_trial(self, trial_job_id: str, trial_history: Sequence[Any]) -> AssessResult:
         """Whether the trial may go on. It never raises: what it cannot judge is kept."""
-        with self._state.lock, self._state.surviving("judge a trial, and keeps such trials"):
+        with (
+            self._state.lock,
+            self._state.notices.surviving("judge a trial, and keeps such trials"),
+        ):
             if self._should_stop(str(trial_job_id), trial_history):
                 return AssessResult.Bad
         return AssessResult.Good
 
     def trial_end(self, trial_job_id: str, success: bool) -> None:
         """Learn from the trial. Only one that succeeded counts as finished."""
-        with self._state.lock, self._state.surviving("learn from a trial"):
+        with self._state.lock, self._state.notices.surviving("learn from a trial"):
             self._state.end(self._state.trial(str(trial_job_id)), success=success)
 
     def load_checkpoint(self) -> None:
@@ -133,7 +134,7 @@ class SurrogateAssessor(Assessor):
         if trial.curve:
             return self._state.should_stop(trial)
         bad = next(metric for metric in history if value_of(metric) is None)
-        self._state.log_once(
+        self._state.notices.once(
             "metric",
             f"Trial {trial_id} reported {bad!r:.80}, and such trials are kept. Report a number, "
             "or a dict with a number under 'default'.",

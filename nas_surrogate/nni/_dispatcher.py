@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from nas_surrogate.logs import nni_log
 from nas_surrogate.logs.nni_metrics import DEFAULT, MetricMetadata, plain, sample_of, value_of
-from nas_surrogate.logs.nni_store import STORE, StoredTrial
+from nas_surrogate.logs.nni_store import STORE, StoredProposal
 from nas_surrogate.logs.trial import LoggedTrial
 from nas_surrogate.nni._space import n_points
 from nas_surrogate.nni._state import ExperimentState
@@ -32,7 +32,7 @@ class DispatcherState(ExperimentState):
         super().__init__()
         if checkpoints:
             self.keep_in(Path(checkpoints, STORE))
-        self.proposals: dict[int, StoredTrial] = {}
+        self.proposals: dict[int, StoredProposal] = {}
         self._by_id = {t.trial_id: t for t in self.trials if t.trial_id is not None}
         self._interrupted = [trial for trial in self.trials if trial.state == "running"]
         self._roles: set[str] = set()
@@ -92,7 +92,7 @@ class DispatcherState(ExperimentState):
         folder = self.code_folder if isinstance(history, str | os.PathLike) else None
         return folder / history if folder and os.path.exists(folder / history) else history
 
-    def trial(self, trial_id: str, metadata: MetricMetadata | None = None) -> StoredTrial:
+    def trial(self, trial_id: str, metadata: MetricMetadata | None = None) -> StoredProposal:
         """The proposal that a trial runs if it came from our tuner, or else a new stored trial."""
         if trial_id not in self._by_id:
             self._catch_up()
@@ -107,7 +107,7 @@ class DispatcherState(ExperimentState):
         self.name(trial, trial_id)
         return trial
 
-    def name(self, trial: StoredTrial, trial_id: str) -> None:
+    def name(self, trial: StoredProposal, trial_id: str) -> None:
         """Note which trial runs a proposal."""
         trial.trial_id, self._by_id[trial_id] = trial_id, trial
 
@@ -136,7 +136,7 @@ class DispatcherState(ExperimentState):
         """Take the proposals' curves from NNI's database, if no assessor of ours hears them."""
         if self._database is None or self.options is None or "assessor" in self._roles:
             return
-        with self.lock, self.surviving("read the experiment's database"):
+        with self.lock, self.notices.surviving("read the experiment's database"):
             self._last_row, reporters = nni_log.reporters(self._database, self._last_row)
             for trial_id, parameter_id in reporters.items():
                 if parameter_id is not None and (trial := self.proposals.get(parameter_id)):
@@ -144,11 +144,11 @@ class DispatcherState(ExperimentState):
                     trial.curve = nni_log.read_curve(self._database, trial_id)
                     self.save(trial)
 
-    def end(self, trial: StoredTrial, *, success: bool) -> None:
+    def end(self, trial: StoredProposal, *, success: bool) -> None:
         """As in the base class. To a tuner, NNI shows a trial that another stopped as failed."""
         is_doubtful = self.sampling == "ours" and not success and trial.state == "running"
         if is_doubtful and self._database and trial.trial_id and trial.outcome != "stopped":
-            with self.surviving("read the experiment's database"):
+            with self.notices.surviving("read the experiment's database"):
                 if nni_log.was_stopped(self._database, trial.trial_id):
                     self.decide(trial, "stopped", "another assessor or the user cancelled it")
         super().end(trial, success=success)
@@ -170,7 +170,7 @@ class DispatcherState(ExperimentState):
         )
         if self._database is None or not (self._interrupted or has_deadline):
             return
-        with self.surviving("read the experiment's database"):
+        with self.notices.surviving("read the experiment's database"):
             logged, _ = nni_log.read_trials(self._database, ends_at_result=True)
             parameters = nni_log.read_parameters(self._database)
             waiting, self._interrupted = self._interrupted, []
@@ -188,15 +188,15 @@ class DispatcherState(ExperimentState):
                     self._settle(trial, job)
 
     def _match(
-        self, trial_id: str, parameters: Mapping[str, Any], trials: Sequence[StoredTrial]
-    ) -> StoredTrial | None:
+        self, trial_id: str, parameters: Mapping[str, Any], trials: Sequence[StoredProposal]
+    ) -> StoredProposal | None:
         """By parameters first: a trial that NNI gave another's is run again with its own."""
         alike = [t for t in trials if t.parameters and t.parameters == parameters]
         # Only a tuner is sure to know the parameters as NNI does.
         unsure = [t for t in trials if not (t.parameters and "tuner" in self._roles)]
         return next(iter(alike + [t for t in unsure if t.trial_id == trial_id]), None)
 
-    def _settle(self, trial: StoredTrial, job: LoggedTrial) -> None:
+    def _settle(self, trial: StoredProposal, job: LoggedTrial) -> None:
         # With a step missing, the rest would pass for a shorter run.
         is_whole = len(job.curve) == max(job.curve, default=0)
         trial.curve = list(job.curve.values()) if is_whole else []
@@ -215,7 +215,7 @@ class DispatcherState(ExperimentState):
 
     def _proposal_behind(
         self, trial_id: str, metadata: MetricMetadata | None
-    ) -> StoredTrial | None:
+    ) -> StoredProposal | None:
         if self._database is not None and self.proposals:
             with suppress(ValueError):
                 parameter_id = nni_log.reported_id(self._database, trial_id)

@@ -25,17 +25,18 @@ from nas_surrogate.decisions.options import Options, SurrogateLike
 from nas_surrogate.features import extract_features
 from nas_surrogate.features.isolation import restore_global_generators
 from nas_surrogate.latency.profile import Device, Precision, as_profile
+from nas_surrogate.limits.feasibility import FeasibilityResult
 from nas_surrogate.logs.nni_metrics import value_of
-from nas_surrogate.logs.nni_store import CHECKPOINTS, MODES, STORE, Mode, StoredTrial
+from nas_surrogate.logs.nni_store import CHECKPOINTS, MODES, STORE, Mode, StoredProposal
 from nas_surrogate.nni._config import read_constraints, read_shape
 from nas_surrogate.nni._first_release import upgraded
-from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, folder_of
+from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, KeepsState, folder_of
 
 # If so many first models all fail to run, the fault is in input_shape and not in the samples.
 _MAX_BROKEN_AT_FIRST = 10
 
 
-class _Link(Filter):
+class _Link(Filter, KeepsState):
     """A filter that shares one state with our other links in its chain."""
 
     def __init__(self, checker: ConstraintChecker, metric_for_invalid: float | None) -> None:
@@ -68,7 +69,7 @@ class _Link(Filter):
         """Go on from a checkpoint, unless the experiment's folder holds a later state."""
         super().load_state_dict(state_dict)
         if not self._state.is_resumed:
-            self._state.restore(map(StoredTrial.from_json, state_dict["entries"]))
+            self._state.restore(map(StoredProposal.from_json, state_dict["entries"]))
         self._checker.recall(self._state.trials)
 
     def _initialize_engine(self, engine: ExecutionEngine) -> None:
@@ -78,7 +79,7 @@ class _Link(Filter):
         if isinstance(below, _Link):
             self._state, self._open = below._state, below._open
         elif (experiment := _running_experiment()) is not None:
-            with self._state.surviving("open the experiment's decisions"):
+            with self._state.notices.surviving("open the experiment's decisions"):
                 self._state.keep_in(_store_of(experiment))
         self._state.mode = self._state.mode or "maximize"
         # They stay registered, as a strategy may return while its last models still train.
@@ -108,10 +109,10 @@ class _Link(Filter):
             self._open[model] = trial.number
         return not trial.is_turned_away
 
-    def _judge(self, model: ExecutableModelSpace, trial: StoredTrial) -> None:
-        self._checker.admits(self._state, trial, model.executable_model)
+    def _judge(self, model: ExecutableModelSpace, trial: StoredProposal) -> None:
+        self._checker.admits(self._state, trial, model.executable_model, asks_model=False)
 
-    def _take(self, model: ExecutableModelSpace) -> StoredTrial | None:
+    def _take(self, model: ExecutableModelSpace) -> StoredProposal | None:
         number = self._open.pop(model, None)
         return None if number is None else self._state.numbered([number])[0]
 
@@ -127,7 +128,7 @@ class _Link(Filter):
             self._close(event.model, value_of(event.metric))
 
     def _close(self, model: ExecutableModelSpace, result: float | None) -> None:
-        with self._state.lock, self._state.surviving("learn from a model"):
+        with self._state.lock, self._state.notices.surviving("learn from a model"):
             if (trial := self._take(model)) is not None:
                 trial.curve, trial.result = list(model.metrics.intermediates), result
                 self._state.end(trial, success=result is not None)
@@ -183,7 +184,6 @@ class SurrogateGate(_Link):
         optimize_mode: NNI's strategies and ``export_top_models`` maximise.
         max_steps: The number of epochs that a model trains for. By default it is learned.
         max_reject_rate: The highest share of feasible models that it may reject.
-        seed: Has no effect, since no decision is left to chance.
         columns: The prior's inputs that the sample lacks or names otherwise: ``{"lr": 0.01}``.
         metric_for_invalid: The result that the strategy is given for a rejected model, if any.
             A strategy that learns from it also steers away from that model's neighbours.
@@ -199,7 +199,6 @@ class SurrogateGate(_Link):
         optimize_mode: Mode = "maximize",
         max_steps: int | None = None,
         max_reject_rate: float = 0.7,
-        seed: int = 0,
         columns: Mapping[str, str | float] | None = None,
         metric_for_invalid: float | None = None,
         mode: PruningMode = "fast",
@@ -215,7 +214,6 @@ class SurrogateGate(_Link):
             surrogate,
             max_steps=max_steps,
             max_reject_rate=max_reject_rate,
-            seed=seed,
             finish_by=1,
             columns=columns,
             mode=mode,
@@ -227,7 +225,7 @@ class SurrogateGate(_Link):
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         pickled = upgraded(pickled)
         super().__setstate__(pickled)
-        self._options = Options.from_arguments(**pickled["_options"])
+        self._options = Options.from_pickle(pickled["_options"])
 
     def extra_repr(self) -> str:
         """What NNI shows of it."""
@@ -246,11 +244,11 @@ class SurrogateGate(_Link):
         if self.engine.budget_available():
             self._state.mention_untrained()
 
-    def _judge(self, model: ExecutableModelSpace, trial: StoredTrial) -> None:
+    def _judge(self, model: ExecutableModelSpace, trial: StoredProposal) -> None:
         if self._input_shape is not None and not trial.record.features:
-            super()._judge(model, trial)
-        if not trial.is_turned_away:
-            self._state.gate(trial)
+            self._checker.admits(self._state, trial, model.executable_model, asks_model=True)
+        else:
+            self._state.gate(trial, FeasibilityResult(), asks_model=True)
 
 
 class LatencyProfiler(Profiler):

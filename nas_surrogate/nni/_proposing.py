@@ -80,9 +80,6 @@ class SurrogateTuner(CheckingTuner):
         self._checker.n_expected = 0  # Unlike an inner tuner, it remembers its misses on a resume.
         self._state.propose_by(optimize_mode, read_history(self._state.locate_history(history)))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_builder": None}
-
     def update_search_space(self, search_space: Mapping[str, Any]) -> None:
         """Propose from this space. What earlier trials showed still counts."""
         check_space(search_space)
@@ -97,7 +94,7 @@ class SurrogateTuner(CheckingTuner):
             if (parameters := self._untried()) is None:
                 if checker.futile and not checker.has_passed:
                     break
-                state.log_once("spent", "The search has tried all that its search space holds.")
+                state.notices.once("spent", "The search has tried all that its search space holds.")
                 raise nni.NoMoreTrialError
             if not (trial := self._judged(parameters)).is_turned_away:
                 with state.lock:
@@ -127,11 +124,11 @@ class SurrogateTuner(CheckingTuner):
 
     def import_data(self, data: Sequence[Mapping[str, Any]]) -> None:
         """Learn from earlier results. One whose model breaks a limit sets no standard."""
-        with self._state.lock, self._state.surviving("learn from imported results"):
+        with self._state.lock, self._state.notices.surviving("learn from imported results"):
             n_known = len(self._state.trials)
             self._state.take_in(data)
             for trial in self._state.trials[n_known:]:
-                if self._builder and (built := self._builder(plain(trial.parameters))):
+                if (builder := self._state.builder) and (built := builder(plain(trial.parameters))):
                     trial.record = built
                     self._state.save(trial)
 
@@ -150,7 +147,7 @@ class SurrogateTuner(CheckingTuner):
         build = (
             None if self._build_model is None else read_function("build_model", self._build_model)
         )
-        self._build, self._builder = build or (lambda _: None), self._checker.builder(build)
+        self._build, self._state.builder = build or (lambda _: None), self._checker.builder(build)
 
     def _untried(self) -> dict[str, Any] | None:
         """The model does not know how NNI rounds, nor at first which nested parameters count."""
@@ -169,8 +166,8 @@ class SurrogateTuner(CheckingTuner):
         flat, space = FlatSpace(state.space), Space()
         space.learn(dict.fromkeys(flat.distributions), flat.distributions)
         rows = space.encode([])
-        with state.surviving("propose a candidate, and draws such ones at random"):
-            best = space.encode([state.core.propose(rng, self._builder)])
+        with state.notices.surviving("propose a candidate, and draws such ones at random"):
+            best = space.encode([state.propose(rng)])
             reach = np.full(_N_NEIGHBOURS, _REACH)
             rows = np.vstack([best, space.mutate(best.repeat(_N_NEIGHBOURS, axis=0), reach, rng)])
         for row in np.vstack([rows, space.draw(_N_DRAWS, rng)]):

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
-import logging
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,22 +15,22 @@ from nas_surrogate._internal.checks import check_count
 from nas_surrogate.decisions.history import read_history, stored_history
 from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.policy import Sampling
+from nas_surrogate.decisions.search import Notices, Search, logger
 from nas_surrogate.limits.builder import ModelBuilder
 from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.limits.feasibility import FeasibilityResult, Miss, examine, nearest_miss
 from nas_surrogate.logs.nni_metrics import plain
 from nas_surrogate.logs.nni_store import (
     Mode,
-    StoredTrial,
+    StoredProposal,
     find_store,
     next_number,
     read_store,
     write_trial,
 )
 from nas_surrogate.logs.record import Record, decision_text
-from nas_surrogate.logs.trial import TrialLog
-from nas_surrogate.nni._core import DecisionCore, sign_of
-from nas_surrogate.nni._space import distributions_of
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.nni._space import FlatSpace, distributions_of
 from nas_surrogate.reporting.explanation import decision_table
 
 if TYPE_CHECKING:
@@ -41,8 +38,6 @@ if TYPE_CHECKING:
 
 # Once some model has fitted, a long run of misses is more likely bad luck than a limit too low.
 _PATIENCE_AFTER_A_FIT = 5
-
-logger = logging.getLogger("nas_surrogate")
 
 
 class ExperimentState:
@@ -55,32 +50,44 @@ class ExperimentState:
         options: Those of the assessor or the gate. With None, only the limits have a say.
         sampling: How the proposals are chosen, which tells whether one may be rejected.
         is_resumed: Whether it began with the trials of a trial store.
+        builder: That of our tuner, for the core to try out candidates with.
+        notices: Faults are logged through it, since raising one would freeze the experiment.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.trials: list[StoredTrial] = []
+        self.trials: list[StoredProposal] = []
         self.space: Mapping[str, Any] = {}
         self.mode: Mode | None = None
         self.options: Options | None = None
         self.sampling: Sampling = "blind"
         self.is_resumed = False
+        self.builder: ModelBuilder | None = None
+        self.notices = Notices()
         self._history: Sequence[TrialLog] = ()
         self._store: Path | None = None
         self._next_number = 0
-        self._core: DecisionCore | None = None
-        self._logged: set[str] = set()
+        self._flat = FlatSpace({})
+        self._core: Search | None = None
         self._snapshot: dict[str, Any] = {}
 
     @property
-    def core(self) -> DecisionCore:
-        """The model of the trials so far. It is made anew after a change that it cannot follow."""
-        assert self.options is not None
-        if self._core is None:
-            options = self.options.with_history(self._history)
-            trials = [trial.as_logged() for trial in self.trials]
-            self._core = DecisionCore(options, self.mode, self.sampling, self.space, trials)
-        return self._core
+    def core(self) -> Search:
+        """What decides. It is made anew when the options, the sampling or the space change."""
+        with self.lock:
+            if self._core is None:
+                self._core = Search(
+                    self.options,
+                    [sign_of(self.mode)],
+                    self.sampling,
+                    builder=self.builder and self.builder.through(self._flat.nested),
+                    history=self._history,
+                    notices=self.notices,
+                    lock=self.lock,
+                )
+                for trial in self.trials:
+                    self._core.tell(self._translated(trial))
+            return self._core
 
     def snapshot(self) -> dict[str, Any]:
         """Its form in a pickle. It is always the same dict, so its owners still share it after."""
@@ -107,7 +114,7 @@ class ExperimentState:
         state: Self = snapshot["loaded"]
         return state
 
-    def numbered(self, numbers: Iterable[int]) -> list[StoredTrial]:
+    def numbered(self, numbers: Iterable[int]) -> list[StoredProposal]:
         """The trials with these numbers."""
         by_number = {trial.number: trial for trial in self.trials}
         return [by_number[number] for number in numbers]
@@ -120,7 +127,7 @@ class ExperimentState:
         self._store, self.is_resumed = store, bool(trials)
         self.restore(trials or self.trials)
 
-    def restore(self, trials: Iterable[StoredTrial]) -> None:
+    def restore(self, trials: Iterable[StoredProposal]) -> None:
         """Start from the trials of an earlier run."""
         self.trials = list(trials)
         first_free = next_number(self._store) if self._store else 0
@@ -154,59 +161,44 @@ class ExperimentState:
         self.sampling, self._history = "ours", history
         self.decide_by(mode, self.options or Options())
 
-    def add(self, parameters: Mapping[str, Any]) -> StoredTrial:
+    def add(self, parameters: Mapping[str, Any]) -> StoredProposal:
         """A new trial, which counts once it is saved."""
         with self.lock:
-            trial = StoredTrial(number=self._next_number, parameters=plain(parameters))
+            trial = StoredProposal(number=self._next_number, parameters=plain(parameters))
             self._find_distributions(trial)
             self._next_number += 1
             self.trials.append(trial)
         return trial
 
-    def decide(self, trial: StoredTrial, outcome: str, reason: str) -> None:
-        """Record and save a decision."""
-        with self.lock:
-            trial.decision = decision_text(outcome, reason)
-            if trial.is_turned_away:
-                trial.state = "failed" if outcome == "broken" else "pruned"
-            self.save(trial)
-        if trial.is_turned_away or outcome.endswith(("stopped", "rejected")):
-            name = f"Trial {trial.trial_id}" if trial.trial_id else f"Proposal {trial.number}"
-            logger.info("%s %s", name, trial.decision)
+    def propose(self, rng: np.random.Generator) -> Mapping[str, Any]:
+        """The next candidate's flat parameters."""
+        return self.core.propose(rng, self._next_number, {}, self._flat.distributions).params
 
-    def gate(self, trial: StoredTrial) -> None:
-        """Put a feasible proposal to the model, if that has a say."""
-        if self.options is None:
-            return
-        with self.lock, self.surviving("judge a proposal, and keeps such proposals"):
-            limits = [trial.reason.rstrip(".")] if trial.record.violations else []
-            # It was saved with its limits, but must not yet count among the gated.
-            waiting = dataclasses.replace(trial.record, gate=None)
-            self.core.tell(dataclasses.replace(trial.as_logged(), record=waiting))
-            verdict = self.core.policy.gate(self.core.trials[trial.number])
-            outcome = self._outcome_of(verdict.outcome)
-            trial.record = dataclasses.replace(
-                trial.record, gate=outcome, forecast=verdict.forecast
-            )
-            self.decide(trial, outcome, "; ".join([verdict.reason, *limits]))
+    def decide(self, trial: StoredProposal, outcome: str, reason: str) -> None:
+        """Record and save a decision that is not the core's."""
+        self._keep(trial, trial.record, decision_text(outcome, reason))
 
-    def should_stop(self, trial: StoredTrial) -> bool:
+    def gate(self, trial: StoredProposal, found: FeasibilityResult, *, asks_model: bool) -> None:
+        """Put a proposal to the core's gate, and save the outcome."""
+        self.core.gate(
+            self._translated(trial),
+            found,
+            lambda decided: self._keep(trial, decided.record, decided.decision),
+            asks_model=asks_model,
+        )
+
+    def should_stop(self, trial: StoredProposal) -> bool:
         """Judge and save a trial whose curve has grown."""
         # Reports keep coming until NNI has ended the process. The first reason is the cause.
-        if trial.state == "running" and not trial.outcome.endswith("stopped"):
-            self.core.tell(trial.as_logged())
-            policy, running = self.core.policy, self.core.trials[trial.number]
-            outcome, reason, forecast = policy.stop(running)
-            if outcome == "stopped" or (trial.record.gate is None and len(trial.curve) == 1):
-                forecast = forecast or policy.forecast(running)
-                trial.record = dataclasses.replace(trial.record, forecast=forecast)
-            if outcome == "stopped":
-                self.decide(trial, self._outcome_of(outcome), reason)
-                return trial.outcome == "stopped"
-        self.save(trial)
+        if trial.state == "running" and trial.outcome != "stopped":
+            self.core.tell(told := self._translated(trial))
+            _, decided = self.core.stop(told)
+            self._keep(trial, decided.record, decided.decision)
+        else:
+            self.save(trial)
         return trial.outcome == "stopped" and trial.state != "complete"
 
-    def end(self, trial: StoredTrial, *, success: bool) -> None:
+    def end(self, trial: StoredProposal, *, success: bool) -> None:
         """Note that a trial is over. NNI may say so more than once, and before its last reports."""
         with self.lock:
             success = success or trial.result is not None
@@ -219,16 +211,13 @@ class ExperimentState:
                 trial.state = "complete" if is_whole else "pruned"
             self.save(trial)
 
-    def save(self, trial: StoredTrial) -> None:
+    def save(self, trial: StoredProposal) -> None:
         """Let the decision core and the trial store know how the trial stands."""
         with self.lock:
             trial.optimize_mode = self.mode
             if self._core is not None:
-                with self.surviving("learn from a trial"):
-                    if self._core.can_hear(logged := trial.as_logged()):
-                        self._core.tell(logged)
-                    else:
-                        self._core = None
+                with self.notices.surviving("learn from a trial"):
+                    self._core.tell(self._translated(trial))
             self._write(trial)
 
     def timed(self) -> list[Record]:
@@ -239,25 +228,11 @@ class ExperimentState:
     def mention_untrained(self) -> None:
         """For a search that has run out of proposals, since none of the rejected will return."""
         if count := sum(trial.outcome == "rejected" for trial in self.trials):
-            self.log_once(
+            self.notices.once(
                 "untrained",
                 f"The search ends with trials to spare, and {count} feasible proposals stay "
                 "untrained, as they were unpromising. To train them all, set max_reject_rate=0.",
             )
-
-    @contextmanager
-    def surviving(self, doing: str) -> Iterator[None]:
-        """Log a fault instead of raising it, which would freeze the experiment."""
-        try:
-            yield
-        except Exception as error:
-            self.log_once(doing, f"nas-surrogate could not {doing}: {error!r}")
-
-    def log_once(self, topic: str, message: str) -> None:
-        """Warn in the log, unless that has been done for this topic."""
-        if topic not in self._logged:
-            self._logged.add(topic)
-            logger.warning(message)
 
     def _check_mode(self, mode: Mode) -> None:
         if self.mode not in (None, mode):
@@ -266,21 +241,31 @@ class ExperimentState:
                 f"the other to {mode}. Give both the same optimize_mode."
             )
 
-    def _outcome_of(self, verdict: str) -> str:
-        is_dry = self.options is not None and self.options.dry_run
-        return f"would be {verdict}" if is_dry and verdict != "passed" else verdict
+    def _translated(self, trial: StoredProposal) -> LoggedTrial:
+        # What the space does not vary, such as an option's constants, cannot be proposed.
+        return self._flat.rename(trial.as_logged(), keeps_others=self.sampling != "ours")
 
-    def _write(self, trial: StoredTrial) -> None:
+    def _keep(self, trial: StoredProposal, record: Record, decision: str) -> None:
+        with self.lock:
+            is_new, trial.record, trial.decision = decision != trial.decision, record, decision
+            if trial.is_turned_away:
+                trial.state = "failed" if trial.outcome == "broken" else "pruned"
+            self.save(trial)
+        if is_new and trial.outcome != "passed":
+            name = f"Trial {trial.trial_id}" if trial.trial_id else f"Proposal {trial.number}"
+            logger.info("%s %s", name, decision)
+
+    def _write(self, trial: StoredProposal) -> None:
         if self._store is not None:
-            with self.surviving(f"save a decision in {self._store}"):
+            with self.notices.surviving(f"save a decision in {self._store}"):
                 write_trial(self._store, trial)
 
     def _load(self, snapshot: Mapping[str, Any]) -> None:
         self.space, self.mode = snapshot["space"], snapshot["mode"]
         self.sampling, self._history = snapshot["sampling"], read_history(snapshot["history"])
         if snapshot["options"] is not None:
-            self.options = Options.from_arguments(**snapshot["options"])
-        self.restore(map(StoredTrial.from_json, snapshot["trials"]))
+            self.options = Options.from_pickle(snapshot["options"])
+        self.restore(map(StoredProposal.from_json, snapshot["trials"]))
         # Only now, as the store may have moved on since.
         self._store = Path(snapshot["store"]) if snapshot["store"] else None
         self.is_resumed = snapshot["is_resumed"]
@@ -290,10 +275,18 @@ class ExperimentState:
             if not trial.distributions:
                 self._find_distributions(trial)
         self._core = None
+        with self.notices.surviving("place the parameters in the search space"):
+            self._flat = FlatSpace(self.space)
 
-    def _find_distributions(self, trial: StoredTrial) -> None:
-        with self.surviving("place the parameters in the search space"):
+    def _find_distributions(self, trial: StoredProposal) -> None:
+        with self.notices.surviving("place the parameters in the search space"):
             trial.distributions = distributions_of(self.space, trial.parameters)
+
+
+class KeepsState:
+    """Our tuners, the assessor and the links."""
+
+    _state: ExperimentState
 
 
 class ConstraintChecker:
@@ -315,7 +308,7 @@ class ConstraintChecker:
         self.constraints = constraints
         self._input_shape = input_shape
         self._max_infeasible = check_count("max_infeasible", max_infeasible)
-        self.futile: list[StoredTrial] = []
+        self.futile: list[StoredProposal] = []
         self.has_built = False
         self.has_passed = False
         self.n_expected = 0
@@ -341,7 +334,7 @@ class ConstraintChecker:
         factor = _PATIENCE_AFTER_A_FIT if self.has_passed else 1
         return len(self.futile) >= self.n_expected + factor * self._max_infeasible
 
-    def recall(self, trials: Sequence[StoredTrial]) -> None:
+    def recall(self, trials: Sequence[StoredProposal]) -> None:
         """Go on from an earlier run. A resumed tuner may propose all its misses again, in a row."""
         n_futile = sum(trial.outcome in ("infeasible", "broken") for trial in trials)
         self.has_passed, self.n_expected = n_futile < len(trials), n_futile
@@ -349,25 +342,30 @@ class ConstraintChecker:
     def admits(
         self,
         state: ExperimentState,
-        trial: StoredTrial,
+        trial: StoredProposal,
         build: Callable[[], Any],
         *,
-        may_reject: bool = False,
+        asks_model: bool,
     ) -> bool:
         """Examine the proposal's model, and record the outcome.
 
-        With ``may_reject``, one that would have to be timed is first put to the gate.
+        With ``asks_model``, it may also be rejected for low promise.
         """
         try:
-            found = self._examine(state, trial, build(), may_reject)
+            model, found = build(), FeasibilityResult()
+            if model is not None or self.constraints:
+                found = examine(
+                    model, self._input_shape, self.constraints, timing="later", measured=state.timed
+                )
+            if caution := found.caution(model):
+                state.notices.once("features", caution)
+            state.gate(trial, found, asks_model=asks_model)
         except Exception as error:
             reason = f"its model cannot be built or run: {type(error).__name__}: {error}"
-            state.log_once("broken", f"Proposal {trial.number} is skipped, as {reason}")
+            state.notices.once("broken", f"Proposal {trial.number} is skipped, as {reason}")
             state.decide(trial, "broken", reason.rstrip("."))
         else:
             self.has_built = True
-            if not trial.is_turned_away:
-                _record(state, trial, found)
         if trial.outcome in ("infeasible", "broken"):
             self.futile.append(trial)
         else:
@@ -389,56 +387,10 @@ class ConstraintChecker:
         broken = " or were broken" if len(misses) < len(self.futile) else ""
         return f"{start} broke a limit{broken}. {nearest_miss(misses)}"
 
-    def _examine(
-        self, state: ExperimentState, trial: StoredTrial, model: Any, may_reject: bool
-    ) -> FeasibilityResult | None:
-        """None after a fault of our own. What is wrong with the model is raised."""
-        if model is None and not self.constraints:
-            return FeasibilityResult()
-        try:
-            found = examine(
-                model, self._input_shape, self.constraints, timing="later", measured=state.timed
-            )
-            if caution := found.caution(model):
-                state.log_once("features", caution)
-            if may_reject and found.is_pending and _is_rejected_untimed(state, trial, found):
-                return found
-            return found.settled()
-        except (TypeError, ValueError):
-            raise
-        except Exception as error:
-            state.log_once("examine", f"A model could not be checked, and is kept: {error!r}")
-            return None
 
-
-def _is_rejected_untimed(
-    state: ExperimentState, trial: StoredTrial, found: FeasibilityResult
-) -> bool:
-    if state.options is None or state.options.dry_run:
-        return False
-    with state.lock:
-        before = trial.record
-        _record(state, trial, found)
-        state.gate(trial)
-        if not trial.is_turned_away:
-            trial.record = before
-    return trial.is_turned_away
-
-
-def _record(state: ExperimentState, trial: StoredTrial, found: FeasibilityResult | None) -> None:
-    with state.lock:
-        before = trial.record
-        outcome = before.gate or "passed"
-        if found is None:
-            trial.record = dataclasses.replace(before, gate=outcome, is_verified=False)
-            state.decide(trial, "passed", "its limits could not be checked")
-            return
-        outcome = outcome if found.is_feasible else "infeasible"
-        trial.record = dataclasses.replace(found.added_to(before), gate=outcome)
-        if found.is_feasible and before.gate is not None:
-            state.save(trial)  # An earlier link of the chain has said why it may train.
-        else:
-            state.decide(trial, outcome, "; ".join(found.reasons) or "no limits were set")
+def sign_of(mode: Mode | None) -> int:
+    """What turns a value into one where greater is better."""
+    return -1 if mode == "minimize" else 1
 
 
 def explain(experiment: Any) -> pd.DataFrame:
@@ -453,8 +405,9 @@ def explain(experiment: Any) -> pd.DataFrame:
         trial if it is known, and ``parameters``. A ``decision`` may also be ``broken``, for a
         model that could not be built or run.
     """
-    state = getattr(experiment, "_state", None)
-    if not isinstance(state, ExperimentState):
+    if isinstance(experiment, KeepsState):
+        state = experiment._state
+    else:
         state = ExperimentState()
         state.trials = _stored(experiment)
     with state.lock:
@@ -471,7 +424,7 @@ def folder_of(experiment: Any) -> Path:
     return Path(experiment.config.canonical_copy().experiment_working_directory, experiment.id)
 
 
-def _stored(experiment: Any) -> list[StoredTrial]:
+def _stored(experiment: Any) -> list[StoredProposal]:
     if isinstance(experiment, str | os.PathLike):
         folder = Path(experiment).expanduser()
     elif hasattr(experiment, "config") and hasattr(experiment, "id"):

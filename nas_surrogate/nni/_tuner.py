@@ -9,24 +9,22 @@ import threading
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import nni
 from nni.tuner import Tuner
 
 from nas_surrogate._internal.checks import check_choice
 from nas_surrogate.decisions.policy import Sampling
+from nas_surrogate.decisions.search import logger
 from nas_surrogate.logs.nni_metrics import sample_of, value_of
-from nas_surrogate.logs.nni_store import MODES, Mode, StoredTrial
+from nas_surrogate.logs.nni_store import MODES, Mode, StoredProposal
+from nas_surrogate.nni._assessor import SurrogateAssessor
 from nas_surrogate.nni._config import read_constraints, read_function, read_shape, read_tuner
-from nas_surrogate.nni._core import sign_of
 from nas_surrogate.nni._dispatcher import DispatcherState
 from nas_surrogate.nni._first_release import upgraded
 from nas_surrogate.nni._space import n_points
-from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, logger
-
-if TYPE_CHECKING:
-    from nas_surrogate.nni._assessor import SurrogateAssessor
+from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, KeepsState, sign_of
 
 # The inner tuner needs a new id for each further attempt. NNI's own count up from 0.
 _FIRST_SPARE_ID = 1_000_000_000
@@ -46,7 +44,7 @@ class _GaveUp(nni.NoMoreTrialError):
         self.args = (message,)  # NNI puts the error itself there, so that its repr never ends.
 
 
-class CheckingTuner(Tuner):
+class CheckingTuner(Tuner, KeepsState):
     """Sends out only models that meet the limits, and notes how their trials end."""
 
     def __init__(
@@ -58,7 +56,7 @@ class CheckingTuner(Tuner):
         assessor: SurrogateAssessor | None,
     ) -> None:
         super().__init__()
-        if assessor is not None and not hasattr(assessor, "_state"):
+        if assessor is not None and not isinstance(assessor, SurrogateAssessor):
             raise TypeError(f"assessor must be a SurrogateAssessor, but got {assessor!r}.")
         self._state: DispatcherState = (
             assessor._state
@@ -86,14 +84,13 @@ class CheckingTuner(Tuner):
     def _load_builder(self) -> None:
         self._build = read_function("build_model", self._build_model)
 
-    def _judged(self, parameters: Any) -> StoredTrial:
+    def _judged(self, parameters: Any) -> StoredProposal:
         """Record a proposal, hold it to the limits, and put it to the gate."""
         trial = self._state.add(sample_of(parameters))
         # A copy, since a builder may well pop what it uses.
-        if self._checker.admits(
-            self._state, trial, lambda: self._build(copy.deepcopy(parameters)), may_reject=True
-        ):
-            self._state.gate(trial)
+        self._checker.admits(
+            self._state, trial, lambda: self._build(copy.deepcopy(parameters)), asks_model=True
+        )
         return trial
 
     def _give_up(self) -> NoReturn:
@@ -103,7 +100,7 @@ class CheckingTuner(Tuner):
         raise _GaveUp(message)
 
     def _note_result(self, parameter_id: int, value: Any, trial_id: object) -> None:
-        with self._state.lock, self._state.surviving("learn from a trial"):
+        with self._state.lock, self._state.notices.surviving("learn from a trial"):
             self._state.read_reports()
             if (trial := self._state.proposals.get(parameter_id)) is not None:
                 if trial.trial_id is None and trial_id:
@@ -113,9 +110,9 @@ class CheckingTuner(Tuner):
 
     def _note_end(self, parameter_id: int, success: bool) -> int:
         """Returns the id of the parameters that the trial really ran with."""
-        with self._state.surviving("read the experiment's database"):
+        with self._state.notices.surviving("read the experiment's database"):
             parameter_id = self._state.received_id(parameter_id)
-        with self._state.lock, self._state.surviving("learn from a trial"):
+        with self._state.lock, self._state.notices.surviving("learn from a trial"):
             self._state.read_reports()
             if (trial := self._state.proposals.get(parameter_id)) is not None:
                 self._state.end(trial, success=success)
@@ -190,14 +187,14 @@ class GatedTuner(CheckingTuner):
         """Pass the search space on."""
         self._inner.call("update_search_space", search_space)
         self._state.set_space(search_space)
-        with self._state.surviving("count the search space"):
+        with self._state.notices.surviving("count the search space"):
             self._n_points = n_points(search_space) if search_space else math.inf
             self._state.sample_by(self._sampling())
         if self._inner.is_one_of(_IN_ORDER) and self._n_points < math.inf:
             n_ordered = int(min(self._n_points, _LONGEST_GRID))
             self._checker.n_expected = max(self._checker.n_expected, n_ordered)
         if self._inner.mode not in (None, self._state.mode):
-            self._state.log_once(
+            self._state.notices.once(
                 "mode",
                 f"The inner tuner is set to {self._inner.mode}, but the assessor to "
                 f"{self._state.mode}. One of them works against you: set optimize_mode on both.",
@@ -246,7 +243,7 @@ class GatedTuner(CheckingTuner):
 
     def import_data(self, data: Sequence[Mapping[str, Any]]) -> None:
         """Learn from earlier results, as NNI supplies them on a resume, and pass them on."""
-        with self._state.lock, self._state.surviving("learn from imported results"):
+        with self._state.lock, self._state.notices.surviving("learn from imported results"):
             data = self._state.take_in(data)
         self._inner.call("import_data", data)
 
@@ -378,7 +375,7 @@ class InnerTuner:
         """Whether the tuner derives from a class with one of these names."""
         return any(kind.__name__ in names for kind in type(self.tuner).__mro__)
 
-    def note(self, trial: StoredTrial, parameters: Any) -> None:
+    def note(self, trial: StoredProposal, parameters: Any) -> None:
         """Keep a proposal as it was made, since a stored trial holds only what JSON can."""
         self._proposed[trial.number] = copy.deepcopy(parameters)
 
@@ -412,7 +409,7 @@ class InnerTuner:
                 self._import([(parameters, value)])  # TPE has forgotten the id by now.
             self._answered.add(parameter_id)
 
-    def end(self, parameter_id: int, success: bool, trial: StoredTrial | None) -> None:
+    def end(self, parameter_id: int, success: bool, trial: StoredProposal | None) -> None:
         """Pass an end on. A miss or a stop comes with a value, or TPE would learn nothing."""
         with self._lock:
             if trial is None:
@@ -423,7 +420,7 @@ class InnerTuner:
                 if (value := self._feedback(trial, self._scores())) is None:
                     self._untaught.append(trial)
                 else:
-                    with self._state.surviving("tell the inner tuner of a rejection"):
+                    with self._state.notices.surviving("tell the inner tuner of a rejection"):
                         self.result(parameter_id, self._parameters(trial), value)
             self._ended.add(parameter_id)
             return self.call("trial_end", parameter_id, success or parameter_id in self._answered)
@@ -435,11 +432,11 @@ class InnerTuner:
             if untaught:
                 self._import([(self._parameters(e), self._feedback(e, scores)) for e in untaught])
 
-    def _parameters(self, trial: StoredTrial) -> Any:
+    def _parameters(self, trial: StoredProposal) -> Any:
         return self._proposed.get(trial.number, trial.parameters)
 
     def _import(self, results: Sequence[tuple[Any, Any]]) -> None:
-        with self._state.surviving("import results into the inner tuner"):
+        with self._state.notices.surviving("import results into the inner tuner"):
             self.call("import_data", [{"parameter": p, "value": value} for p, value in results])
 
     def _scores(self) -> list[float]:
@@ -450,7 +447,7 @@ class InnerTuner:
             values = [_outcome_value(trial) for trial in self._state.trials]
         return [sign_of(mode) * value for value in values if value is not None]
 
-    def _feedback(self, trial: StoredTrial, scores: Sequence[float]) -> float | None:
+    def _feedback(self, trial: StoredProposal, scores: Sequence[float]) -> float | None:
         """A stopped trial's last report. Else worse than any, the more so the further it missed."""
         if (value := _outcome_value(trial)) is not None or not scores:
             return value
@@ -461,12 +458,12 @@ class InnerTuner:
         return sign_of(self.mode or self._state.mode) * (worst - margin * (1 + miss / (1 + miss)))
 
 
-def _needs_feedback(trial: StoredTrial) -> bool:
+def _needs_feedback(trial: StoredProposal) -> bool:
     """An unpromising proposal gets none, or the tuner would shun its neighbours on our guess."""
     is_stopped = trial.outcome == "stopped" and trial.state == "pruned"
     return is_stopped or trial.outcome in ("infeasible", "broken")
 
 
-def _outcome_value(trial: StoredTrial) -> float | None:
+def _outcome_value(trial: StoredProposal) -> float | None:
     value = trial.curve[-1] if trial.state == "pruned" and trial.curve else trial.value
     return value if value is not None and math.isfinite(value) else None

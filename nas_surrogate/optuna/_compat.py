@@ -1,47 +1,17 @@
-"""Everything that differs between Optuna 4 and 5, or that its public API does not offer.
-
-If a private name has moved, each function warns once and does without it.
-"""
+"""Everything that differs between Optuna 4 and 5, or that its public API does not offer."""
 
 from __future__ import annotations
 
-import functools
-import warnings
-from collections.abc import Callable, Mapping
-from typing import ParamSpec, TypeVar
+from collections.abc import Mapping
 
 from optuna import Study, Trial
-from optuna.samplers import BaseSampler
+from optuna.samplers import BaseSampler, CmaEsSampler
 from optuna.trial import FrozenTrial
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 
 HAS_TRIAL_CONSTRAINTS = hasattr(Trial, "set_constraint")
 _PREFIX = "constraints:ns_"
 
 
-def _private(lost: str) -> Callable[[Callable[_P, _T]], Callable[_P, _T | None]]:
-    def decorate(function: Callable[_P, _T]) -> Callable[_P, _T | None]:
-        @functools.cache
-        def warn() -> None:
-            message = f"With this release of Optuna, nas-surrogate cannot {lost}. Upgrade it."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-        @functools.wraps(function)
-        def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
-            try:
-                return function(*args, **kwargs)
-            except AttributeError:
-                warn()
-                return None
-
-        return guarded
-
-    return decorate
-
-
-@_private("save the reasons for its decisions")
 def set_user_attr(study: Study, trial: FrozenTrial, key: str, value: str) -> None:
     """Save an attribute from a pruner or a sampler, which are handed only a copy of the trial."""
     study._storage.set_trial_user_attr(trial._trial_id, key, value)
@@ -49,7 +19,6 @@ def set_user_attr(study: Study, trial: FrozenTrial, key: str, value: str) -> Non
     trial.user_attrs[key] = value
 
 
-@_private("tell the sampler which trials break a limit")
 def set_constraints(study: Study, trial: FrozenTrial, violations: Mapping[str, float]) -> None:
     """Store a trial's violations of our limits. Optuna 4 asks for them by ``constraints_func``.
 
@@ -62,7 +31,6 @@ def set_constraints(study: Study, trial: FrozenTrial, violations: Mapping[str, f
                 study._storage.set_trial_system_attr(trial._trial_id, _PREFIX + name, value)
 
 
-@_private("keep a trial that breaks a limit from being the best")
 def set_constraint_list(study: Study, trial: FrozenTrial, violations: Mapping[str, float]) -> None:
     """Under Optuna 4, do what its samplers do with the result of ``constraints_func``."""
     if not HAS_TRIAL_CONSTRAINTS:
@@ -74,8 +42,7 @@ def constraint_names(trial: FrozenTrial) -> list[str]:
     return [key.removeprefix(_PREFIX) for key in trial.system_attrs if key.startswith(_PREFIX)]
 
 
-@_private("see that a trial was enqueued or retried")
-def stored_copy(trial: Trial) -> FrozenTrial | None:
+def stored_copy(trial: Trial) -> FrozenTrial:
     """A live trial as its storage has it."""
     return trial.study._storage.get_trial(trial._trial_id)
 
@@ -87,6 +54,9 @@ def whole_study(study: Study) -> Study:
 
 def ignores_pruned_trials(sampler: BaseSampler) -> bool:
     """Whether it is a ``CmaEsSampler`` whose generations wait for trials that complete."""
-    return type(sampler).__name__ == "CmaEsSampler" and not getattr(
-        sampler, "_consider_pruned_trials", True
-    )
+    return isinstance(sampler, CmaEsSampler) and not sampler._consider_pruned_trials
+
+
+def is_auto(sampler: BaseSampler) -> bool:
+    """Whether it is OptunaHub's ``AutoSampler``, which adapts, and which cannot be imported."""
+    return type(sampler).__name__ == "AutoSampler"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from optuna import Study
 
 from nas_surrogate.logs.optuna_study import read_study
-from nas_surrogate.optuna._cache import signs_of
+from nas_surrogate.optuna._study import signs_of
 from nas_surrogate.reporting.explanation import decision_table
 
 if TYPE_CHECKING:

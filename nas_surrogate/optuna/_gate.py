@@ -4,45 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from optuna import Study, Trial, TrialPruned
+from optuna.samplers import GPSampler, NSGAIIISampler, NSGAIISampler
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial, TrialState
 
 from nas_surrogate.decisions.knowledge import settings_of
+from nas_surrogate.decisions.search import Notices, has_passed
 from nas_surrogate.features import Features
 from nas_surrogate.limits.constraints import Constraint, as_constraints
 from nas_surrogate.limits.feasibility import FeasibilityResult, examine
-from nas_surrogate.logs.record import (
-    DECISION_KEY,
-    PRUNER_KEY,
-    Forecast,
-    Record,
-    decision_text,
-    split_decision,
-    timed_records,
-)
+from nas_surrogate.logs.record import DECISION_KEY, PRUNER_KEY, Record, decision_text, timed_records
+from nas_surrogate.logs.trial import LoggedTrial
 from nas_surrogate.optuna import _compat
-from nas_surrogate.optuna._cache import TrialCache, sampler_names
-from nas_surrogate.optuna._pruner import SurrogatePruner
+from nas_surrogate.optuna._study import StudySearch, pruner_of
 
 if TYPE_CHECKING:
     from torch import nn, optim
 
-_SAMPLERS_BLIND_TO_PRUNED = {"GPSampler", "NSGAIISampler", "NSGAIIISampler"}
-# The feature that each limit is on, where the two differ in name.
-_LIMITED_FEATURES = {"params": "nn_total_params", "macs": "true_macs"}
-
-_logger = logging.getLogger("nas_surrogate")
 _gated: WeakSet[Trial] = WeakSet()
-_mentioned: WeakKeyDictionary[Study, set[object]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,14 +48,6 @@ class Decision:
     reason: str
     features: Features | None
     ms: float | None
-
-
-class _Verdict(NamedTuple):
-    """What becomes of a trial if it meets its limits. With None, the stored reason stands."""
-
-    outcome: str
-    reason: str | None = ""
-    forecast: Forecast | None = None
 
 
 def gate(
@@ -126,12 +104,28 @@ def gate(
         text = decision_text("forced", "; ".join(["not a live trial", *found.reasons]))
         return _decision(found, found.added_to(Record()), text)
 
-    if (caution := found.caution(model_or_features)) and _is_news(trial.study, "features"):
-        _logger.warning(caution)
-    found, record = _decide(trial, found, force=force, optimizer=optimizer)
-    text = trial.user_attrs[DECISION_KEY]
+    study, stored = trial.study, _compat.stored_copy(trial)
+    search = StudySearch.of(study)
+    notices, candidate = search.notices, search.read(stored)
+    # A record that came with a queued trial is another trial's.
+    is_copy = trial not in _gated and {"fixed_params", "failed_trial"} & stored.system_attrs.keys()
+    _gated.add(trial)
+    record = Record() if is_copy else candidate.record
+    if optimizer is not None:
+        record = dataclasses.replace(record, optimizer=settings_of(optimizer))
+    asks_model = False
+    with notices.surviving():
+        search.refresh(study)
+        asks_model = not has_passed(record)
+    if caution := found.caution(model_or_features):
+        notices.once("features", caution)
+    _mention_mistakes(trial, search, found.limits)
+    candidate = dataclasses.replace(candidate, record=record)
+    save = functools.partial(_save, trial, stored, search)
+    found = search.core.gate(candidate, found, save, asks_model=asks_model, force=force)
+    record, text = Record.from_attrs(trial.user_attrs), trial.user_attrs[DECISION_KEY]
     if record.gate == "rejected" or (record.gate == "infeasible" and prune_infeasible):
-        _mention_blind_sampler(trial.study)
+        _mention_blind_sampler(study, notices)
         raise TrialPruned(text)
     return _decision(found, record, text)
 
@@ -169,161 +163,66 @@ def _examine(
     return FeasibilityResult()
 
 
-def _earlier_record(trial: Trial, stored: FrozenTrial | None) -> Record:
-    """What an earlier call stored. A record that came with a queued trial is another trial's."""
-    was_queued = (
-        stored is not None and {"fixed_params", "failed_trial"} & stored.system_attrs.keys()
-    )
-    is_copy = trial not in _gated and was_queued
-    _gated.add(trial)
-    return Record() if is_copy else Record.from_attrs(trial.user_attrs)
+def _save(trial: Trial, stored: FrozenTrial, search: StudySearch, decided: LoggedTrial) -> None:
+    violations = _for_sampler(trial.study, decided.record, search.notices)
+    _compat.set_constraints(trial.study, stored, violations)
+    known = trial.user_attrs
+    for key, value in {**decided.record.to_attrs(), DECISION_KEY: decided.decision}.items():
+        if known.get(key) != value:
+            trial.set_user_attr(key, value)
 
 
-def _for_sampler(study: Study, record: Record) -> Mapping[str, float]:
+def _for_sampler(study: Study, record: Record, notices: Notices) -> Mapping[str, float]:
     """``GPSampler`` raises unless all completed trials have the same constraints."""
-    if "GPSampler" not in sampler_names(study) or not _compat.HAS_TRIAL_CONSTRAINTS:
+    if not isinstance(study.sampler, GPSampler) or not _compat.HAS_TRIAL_CONSTRAINTS:
         return record.violations
     completed = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
     names = _compat.constraint_names(completed[0]) if completed else record.violations
-    if (new := record.violations.keys() - names) and _is_news(study, "new limit"):
-        _logger.warning(
+    if new := ", ".join(sorted(record.violations.keys() - names)):
+        notices.once(
+            "new limit",
             "GPSampler needs the same limits in every trial, so Optuna is not told of the new one "
-            "on %s, and its best_trial may break it. Give gate every limit from the first trial.",
-            ", ".join(sorted(new)),
+            f"on {new}, and its best_trial may break it. Give gate every limit from the first "
+            "trial.",
         )
     return {name: record.violations.get(name, 0.0) for name in names}
 
 
-def _decide(
-    trial: Trial, found: FeasibilityResult, *, force: bool, optimizer: optim.Optimizer | None
-) -> tuple[FeasibilityResult, Record]:
-    """Put a feasible trial to the pruner, then time it if need be, and save the outcome."""
-    study, stored = trial.study, _compat.stored_copy(trial)
-    before = _earlier_record(trial, stored)
-    if optimizer is not None:
-        before = dataclasses.replace(before, optimizer=settings_of(optimizer))
-    _mention_tighter_limits(study, found.limits)
-    verdict = _Verdict("passed")
-    if before.gate not in (None, "infeasible", "rejected"):
-        # The first call decided. A later one only adds its limits.
-        verdict = _Verdict(str(before.gate), None, before.forecast)
-    elif not isinstance(pruner := study.pruner, SurrogatePruner):
-        _warn_if_pruner_is_missing(study)
-    else:
-        verdict, so_far = (
-            _Verdict("passed", "the surrogates could not decide"),
-            found.added_to(before),
-        )
-        with pruner._consulting(study) as cache:
-            if cache is not None:
-                _look_back(cache, trial, found)
-                if force or not so_far.is_infeasible:
-                    verdict = _ask_policy(cache, trial, so_far, is_dry=pruner._options.dry_run)
-            # Saved under the lock, so that threads together keep to max_reject_rate.
-            if verdict.outcome == "rejected" and not force:
-                return found, _save(trial, stored, before, found, verdict)
-    if force:
-        verdict = _Verdict("forced", "force=True", verdict.forecast)
-    found = found.settled()
-    return found, _save(trial, stored, before, found, verdict)
-
-
-def _ask_policy(cache: TrialCache, trial: Trial, record: Record, *, is_dry: bool) -> _Verdict:
-    waiting = dataclasses.replace(
-        cache.read(cache.stored[trial.number]),
-        features=record.features,
-        record=dataclasses.replace(record, gate=None),
-        is_feasible=True,
-    )
-    cache.policy.update(waiting)
-    outcome, reason, forecast = cache.policy.gate(waiting)
-    is_pretended = is_dry and outcome == "rejected"
-    return _Verdict("would be rejected" if is_pretended else outcome, reason, forecast)
-
-
-def _save(
-    trial: Trial,
-    stored: FrozenTrial | None,
-    before: Record,
-    found: FeasibilityResult,
-    verdict: _Verdict,
-) -> Record:
-    record, limits = found.added_to(before), found.reasons
-    if found.is_feasible and before.is_infeasible:
-        limits = [split_decision(trial.user_attrs)[1].rstrip(".")]
-    if record.is_infeasible and (verdict.outcome != "forced" or verdict.reason is None):
-        verdict = _Verdict("infeasible")
-    record = dataclasses.replace(record, gate=verdict.outcome, forecast=verdict.forecast)
-    attrs = record.to_attrs()
-    if verdict.reason is not None:
-        reason = "; ".join(filter(None, [verdict.reason, *limits])) or "no limits were set"
-        attrs[DECISION_KEY] = decision_text(verdict.outcome, reason)
-    if stored is not None:
-        _compat.set_constraints(trial.study, stored, _for_sampler(trial.study, record))
-    known = trial.user_attrs
-    for key, value in attrs.items():
-        if known.get(key) != value:
-            trial.set_user_attr(key, value)
-    return record
-
-
-def _look_back(cache: TrialCache, trial: Trial, found: FeasibilityResult) -> None:
-    """Hold earlier trials to today's limits, and see whether the gate is called too soon."""
-    study = trial.study
-    if limits := {_LIMITED_FEATURES.get(one.name, one.name): one.limit for one in found.findings}:
-        cache.set_limits(study, limits)
-    latest = cache.policy.model.ended[-1:]
-    if not trial.params and latest and latest[0].params and _is_news(study, "too soon"):
-        _logger.warning(
-            "gate is called before any parameter is suggested, so it cannot judge by them. Call "
-            "it after the suggestions."
-        )
-
-
-def _mention_tighter_limits(study: Study, limits: Mapping[str, float]) -> None:
-    if not limits or "tighter" in _mentioned.get(study, ()):
-        return
-    if _is_news(study, frozenset(limits.items())):
-        finished = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
-        over = [one.number for one in finished if _no_longer_fits(one, limits)]
-        if over and _is_news(study, "tighter"):
-            _logger.warning(
-                "%d finished trials, such as number %d, break the present limits, and "
-                "study.best_trial may be one of them. For the best that meets the limits, call "
+def _mention_mistakes(trial: Trial, search: StudySearch, limits: Mapping[str, float]) -> None:
+    study, notices = trial.study, search.notices
+    with search.lock:
+        earlier = list(search.core.trials.values())
+    if limits and notices.is_news(frozenset(limits.items())):
+        finished = (one for one in earlier if one.results and not one.record.is_infeasible)
+        if over := [one.number for one in finished if one.record.breaks(limits)]:
+            notices.once(
+                "tighter",
+                f"{len(over)} finished trials, such as number {over[0]}, break the present limits, "
+                "and study.best_trial may be one of them. For the best that meets the limits, call "
                 "nas_surrogate.optuna.best_trial(study, constraints).",
-                len(over),
-                over[0],
             )
-
-
-def _no_longer_fits(trial: FrozenTrial, limits: Mapping[str, float]) -> bool:
-    with suppress(ValueError):  # The pruner warns of a record that it cannot read.
-        record = Record.from_attrs(trial.user_attrs)
-        return not record.is_infeasible and bool(record.breaks(limits))
-    return False
-
-
-def _is_news(study: Study, topic: object) -> bool:
-    topics = _mentioned.setdefault(study, set())
-    is_new = topic not in topics
-    topics.add(topic)
-    return is_new
-
-
-def _warn_if_pruner_is_missing(study: Study) -> None:
-    if _is_news(study, "pruner") and (used := study.user_attrs.get(PRUNER_KEY)) is not None:
-        warnings.warn(
-            f"This study has used {used}, but its pruner is now {type(study.pruner).__name__}, so "
-            "gate enforces limits only. Optuna does not store pruners: pass pruner= to load_study.",
-            stacklevel=4,
+    if pruner_of(study) is None:
+        if notices.is_news("pruner") and (used := study.user_attrs.get(PRUNER_KEY)) is not None:
+            warnings.warn(
+                f"This study has used {used}, but its pruner is now {type(study.pruner).__name__}, "
+                "so gate enforces limits only. Optuna does not store pruners: pass pruner= to "
+                "load_study.",
+                stacklevel=3,
+            )
+    elif not trial.params and any(one.params and one.state != "running" for one in earlier):
+        notices.once(
+            "too soon",
+            "gate is called before any parameter is suggested, so it cannot judge by them. Call "
+            "it after the suggestions.",
         )
 
 
-def _mention_blind_sampler(study: Study) -> None:
-    if _SAMPLERS_BLIND_TO_PRUNED & {*sampler_names(study)} and _is_news(study, "sampler"):
-        _logger.warning(
-            "%s ignores pruned trials, so it does not learn from those that gate rejects. TPE "
-            "does. To teach it the limits, pass prune_infeasible=False to gate, and return a poor "
-            "value without training when the decision's `feasible` is False.",
-            type(study.sampler).__name__,
+def _mention_blind_sampler(study: Study, notices: Notices) -> None:
+    if isinstance(study.sampler, GPSampler | NSGAIISampler | NSGAIIISampler):
+        notices.once(
+            "sampler",
+            f"{type(study.sampler).__name__} ignores pruned trials, so it does not learn from "
+            "those that gate rejects. TPE does. To teach it the limits, pass "
+            "prune_infeasible=False to gate, and return a poor value without training when the "
+            "decision's `feasible` is False.",
         )

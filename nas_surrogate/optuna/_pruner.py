@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
-import logging
-import threading
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from optuna import Study
 from optuna.logging import get_logger
-from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.decisions.options import Mode, Options, SurrogateLike
 from nas_surrogate.decisions.timeline import Alignment
-from nas_surrogate.logs.record import DECISION_KEY, PRUNER_KEY, RECORD_KEY, decision_text
-from nas_surrogate.optuna._cache import TrialCache
-from nas_surrogate.optuna._compat import ignores_pruned_trials, set_user_attr
+from nas_surrogate.logs.record import DECISION_KEY, RECORD_KEY
+from nas_surrogate.optuna._compat import set_user_attr
+from nas_surrogate.optuna._study import OurPruner, StudySearch
 
 # Under Optuna's own logger, so that a reason shows beside its "Trial 3 pruned."
 _trial_logger = get_logger("optuna.nas_surrogate")
-_logger = logging.getLogger("nas_surrogate")
 
 
-class SurrogatePruner(BasePruner):
+class SurrogatePruner(OurPruner):
     """Stops trials that promise too little, and lets :func:`gate` reject some before they train.
 
     One model of the study's learning curves forecasts where each trial will end. It starts from a
@@ -41,7 +33,6 @@ class SurrogatePruner(BasePruner):
             stopped until a trial has finished and shown it.
         max_reject_rate: The highest share of feasible trials that the gate may reject. Rejected
             trials use up ``n_trials``, so pair a high value with :class:`MaxTrainedTrials`.
-        seed: Has no effect, since no decision is left to chance.
         finish_by: One of this many first trials is sure to run to the end. By default it is 5, and
             more at a higher ``max_reject_rate``. In safe mode the first trial does anyway.
         columns: Says which parameter is which, if your names are unusual or a value is fixed:
@@ -77,7 +68,6 @@ class SurrogatePruner(BasePruner):
         *,
         max_steps: int | None = None,
         max_reject_rate: float = 0.7,
-        seed: int = 0,
         finish_by: int | None = None,
         columns: Mapping[str, str | float] | None = None,
         mode: Mode = "safe",
@@ -86,113 +76,49 @@ class SurrogatePruner(BasePruner):
         history: Any = None,
         align: Alignment = "auto",
     ) -> None:
-        self._start(
-            Options.from_arguments(
-                surrogate,
-                max_steps=max_steps,
-                max_reject_rate=max_reject_rate,
-                seed=seed,
-                finish_by=finish_by,
-                columns=columns,
-                mode=mode,
-                n_warmup_steps=n_warmup_steps,
-                dry_run=dry_run,
-                history=history,
-                align=align,
-            )
+        self._options = Options.from_arguments(
+            surrogate,
+            max_steps=max_steps,
+            max_reject_rate=max_reject_rate,
+            finish_by=finish_by,
+            columns=columns,
+            mode=mode,
+            n_warmup_steps=n_warmup_steps,
+            dry_run=dry_run,
+            history=history,
+            align=align,
         )
-
-    def _start(self, options: Options) -> None:
-        self._options = options
-        self._lock = threading.Lock()
-        self._caches: WeakKeyDictionary[Study, TrialCache] = WeakKeyDictionary()
-        self._has_warned = False
 
     def prune(self, study: Study, trial: FrozenTrial) -> bool:
         """Whether to stop the trial now. The reason is saved with it."""
-        is_stopped = False
         if not trial.intermediate_values:
-            return is_stopped
-        with self._consulting(study) as cache:
-            if cache is not None:
-                is_stopped = self._decide(cache, study, trial) and not self._options.dry_run
-        return is_stopped
-
-    def _decide(self, cache: TrialCache, study: Study, frozen: FrozenTrial) -> bool:
-        policy, is_live = cache.policy, frozen.state == TrialState.RUNNING
-        is_new = is_live and RECORD_KEY not in frozen.user_attrs
-        if is_new and hasattr(study.sampler, "_record_model"):
-            study.sampler._record_model(study, frozen)
-            cache.refresh(study)
-        trial = policy.model.running.get(frozen.number) or cache.read(frozen)
-        if trial.decision.startswith("would be"):
             return False
-        outcome, reason, forecast = policy.stop(trial)
-        is_stopped = outcome == "stopped"
-        # A trial that has not met the gate gets its forecast with its first report.
-        if is_new or (is_live and is_stopped):
-            record = dataclasses.replace(trial.record, forecast=forecast or policy.forecast(trial))
-            set_user_attr(study, frozen, RECORD_KEY, record.to_text())
-        if is_live and is_stopped:
-            text = decision_text("would be stopped" if self._options.dry_run else outcome, reason)
-            set_user_attr(study, frozen, DECISION_KEY, text)
-            _trial_logger.info("Trial %d %s", frozen.number, text)
-        return is_stopped
-
-    @contextmanager
-    def _consulting(self, study: Study) -> Iterator[TrialCache | None]:
-        """Hold the study's up-to-date model. A fault in here or in the block ends no search."""
-        cache = None
-        with self._surviving(), self._lock:
-            cache = self._cache_of(study)
-        with cache.lock if cache else self._lock:
-            is_fresh = False
-            with self._surviving():
-                if cache is not None:
-                    cache.refresh(study)
-                    is_fresh = True
-            with self._surviving():
-                yield cache if is_fresh else None
-
-    def _cache_of(self, study: Study) -> TrialCache:
-        sampler = study.sampler
-        if study not in self._caches or self._caches[study].sampler is not sampler:
-            options = self._options.with_history(getattr(sampler, "_history", ()))
-            self._caches[study] = TrialCache(study, options, getattr(sampler, "_build", None))
-            if study.pruner is self and study.user_attrs.get(PRUNER_KEY) != repr(self):
-                study.set_user_attr(PRUNER_KEY, repr(self))
-            if ignores_pruned_trials(sampler):
-                _logger.warning(
-                    "CmaEsSampler waits for completed trials, and few complete under "
-                    "SurrogatePruner. Give it consider_pruned_trials=True."
-                )
-        return self._caches[study]
-
-    @contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not self._has_warned:
-                self._has_warned = True
-                warnings.warn(
-                    f"nas-surrogate could not decide, and lets the search go on: {error!r}",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+        search, is_live = StudySearch.of(study, self), trial.state == TrialState.RUNNING
+        with search.lock, search.notices.surviving():
+            if is_live and RECORD_KEY not in trial.user_attrs:
+                search.record_model(study, trial)
+            search.refresh(study)
+            told = (is_live and search.core.trials.get(trial.number)) or search.read(trial)
+            is_stopped, decided = search.core.stop(told)
+            if is_live and decided.record != told.record:
+                set_user_attr(study, trial, RECORD_KEY, decided.record.to_text())
+            if is_live and decided.decision != told.decision:
+                set_user_attr(study, trial, DECISION_KEY, decided.decision)
+                _trial_logger.info("Trial %d %s", trial.number, decided.decision)
+            return is_stopped
+        return False
 
     def __repr__(self) -> str:
         return f"SurrogatePruner({self._options.describe()})"
 
     def __getstate__(self) -> dict[str, Any]:
         # The rest belongs to a subclass.
-        own = ("_options", "_lock", "_caches", "_has_warned")
-        rest = {name: value for name, value in vars(self).items() if name not in own}
+        rest = {name: value for name, value in vars(self).items() if name != "_options"}
         return {**rest, "_arguments": self._options.arguments()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_settings" in state:
-            self._start(Options.from_first_release(state.pop("_settings")))
+            self._options = Options.from_first_release(state.pop("_settings"))
         else:
-            self._start(Options.from_arguments(**state.pop("_arguments")))
+            self._options = Options.from_pickle(state.pop("_arguments"))
         vars(self).update(state)

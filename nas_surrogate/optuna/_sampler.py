@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import numbers
 import secrets
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from optuna import Study
 from optuna.distributions import BaseDistribution
-from optuna.samplers import BaseSampler, RandomSampler
+from optuna.samplers import RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.decisions.history import read_history, stored_history
@@ -20,15 +19,15 @@ from nas_surrogate.decisions.proposer import Proposal
 from nas_surrogate.features import Features
 from nas_surrogate.limits.builder import ModelBuilder
 from nas_surrogate.limits.constraints import Constraint
-from nas_surrogate.logs.record import RECORD_KEY, Record
+from nas_surrogate.logs.record import Record
 from nas_surrogate.optuna import _compat
-from nas_surrogate.optuna._pruner import SurrogatePruner
+from nas_surrogate.optuna._study import OurSampler, StudySearch
 
 if TYPE_CHECKING:
     from torch import nn
 
 
-class SurrogateSampler(BaseSampler):
+class SurrogateSampler(OurSampler):
     """Proposes the candidates that are expected to improve most on the best result.
 
     It uses the model of learning curves that :class:`SurrogatePruner` does, so it starts from a
@@ -65,9 +64,8 @@ class SurrogateSampler(BaseSampler):
         if seed is not None and not isinstance(seed, numbers.Integral):
             raise TypeError(f"seed must be a whole number or None, but got {seed!r}.")
         self._seed = secrets.randbits(32) if seed is None else int(seed)
-        self._build = ModelBuilder.of(build_model, input_shape, constraints)
+        self._builder = ModelBuilder.of(build_model, input_shape, constraints)
         self._history = read_history(history)
-        self._own_pruner = SurrogatePruner()
         self._fallback = RandomSampler(self._seed % 2**32)
         self._proposals: WeakKeyDictionary[Study, dict[int, Proposal]] = WeakKeyDictionary()
 
@@ -96,15 +94,15 @@ class SurrogateSampler(BaseSampler):
         asked = trial.params, param_name, param_distribution
         proposal = proposals.get(trial.number)
         if proposal is None or not proposal.answers(*asked):
-            proposal = None
-            with self._pruner_of(study)._consulting(study) as cache:
-                if cache is not None:
-                    # Seeded by the trial, so that workers and resumed runs never repeat a draw.
-                    rng = np.random.default_rng([abs(self._seed), trial.number, len(trial.params)])
-                    fixed = {**trial.system_attrs.get("fixed_params", {}), **trial.params}
-                    distributions = {**trial.distributions, param_name: param_distribution}
-                    proposal = cache.proposer.propose(rng, trial.number, fixed, distributions)
-                    proposals[trial.number] = proposal
+            proposal, search = None, StudySearch.of(study, self)
+            # Seeded by the trial, so that workers and resumed runs never repeat a draw.
+            rng = np.random.default_rng([abs(self._seed), trial.number, len(trial.params)])
+            fixed = {**trial.system_attrs.get("fixed_params", {}), **trial.params}
+            distributions = {**trial.distributions, param_name: param_distribution}
+            with search.lock, search.notices.surviving():
+                search.refresh(study)
+                proposal = search.core.propose(rng, trial.number, fixed, distributions)
+                proposals[trial.number] = proposal
         if proposal is None or param_name not in proposal.params:
             return self._fallback.sample_independent(study, trial, param_name, param_distribution)
         return proposal.params[param_name]
@@ -115,33 +113,16 @@ class SurrogateSampler(BaseSampler):
         """Store the model's size and its standing against the limits, unless the gate has."""
         study = _compat.whole_study(study)
         self._proposals.get(study, {}).pop(trial.number, None)
-        with self._pruner_of(study)._surviving():
+        search = StudySearch.of(study, self)
+        with search.notices.surviving():
             if state != TrialState.FAIL:
-                self._record_model(study, trial, is_complete=state == TrialState.COMPLETE)
+                search.record_model(study, trial, is_complete=state == TrialState.COMPLETE)
             if violations := Record.from_attrs(trial.user_attrs).violations:
                 _compat.set_constraint_list(study, trial, violations)
 
-    def _record_model(self, study: Study, trial: FrozenTrial, *, is_complete: bool = False) -> None:
-        record = Record.from_attrs(trial.user_attrs)
-        if self._build is None or (
-            record.features and (record.violations or not self._build.constraints)
-        ):
-            return
-        if (built := self._build(dict(trial.params))) is None or not built.features:
-            if trial.intermediate_values or is_complete:  # Else it may have ended half suggested.
-                self._build.warn_of_failure()
-            return
-        record = dataclasses.replace(record, features=built.features, violations=built.violations)
-        _compat.set_user_attr(study, trial, RECORD_KEY, record.to_text())
-        _compat.set_constraints(study, trial, built.violations)
-
-    def _pruner_of(self, study: Study) -> SurrogatePruner:
-        """What holds the study's model."""
-        return study.pruner if isinstance(study.pruner, SurrogatePruner) else self._own_pruner
-
     def __getstate__(self) -> dict[str, Any]:
         return {
-            **(self._build.arguments() if self._build else {}),
+            **(self._builder.arguments() if self._builder else {}),
             "history": stored_history(self._history),
             "seed": self._seed,
         }

@@ -8,7 +8,7 @@ from nni.common.hpo_utils import deformat_parameters, format_parameters, format_
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from nas_surrogate.logs.nni_metrics import flatten
-from nas_surrogate.logs.nni_store import StoredTrial
+from nas_surrogate.logs.nni_store import StoredProposal
 from nas_surrogate.nni._space import distributions_of, draw_parameters
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -80,9 +80,9 @@ def test_drawn_parameters_come_back_from_a_file_as_they_were_suggested(draws):
         parameters = json.loads(json.dumps(parameters))
         found = distributions_of(SPACE, parameters)
         text = json.dumps(
-            StoredTrial(number=0, parameters=parameters, distributions=found).to_json()
+            StoredProposal(number=0, parameters=parameters, distributions=found).to_json()
         )
-        logged = StoredTrial.from_json(json.loads(text)).as_logged()
+        logged = StoredProposal.from_json(json.loads(text)).as_logged()
         assert logged.distributions == trial.distributions
         params = {name: logged.params[name] for name in found}
         # Optuna checks that each value lies in its distribution.

@@ -121,7 +121,7 @@ def test_a_second_call_does_not_hide_a_broken_limit():
 
 
 def test_a_limit_that_cannot_be_settled_shows_as_unverified():
-    study, limit = new_study(), SizeConstraint(max_macs=100)
+    study, limit = new_study(), SizeConstraint(max_macs=100, on_unknown="keep")
     for uncounted in ((), ("fft",)):
         model = Features(params=1, macs=50, uncounted=uncounted)
         assert gate(study.ask(), model, constraints=limit).verified == (not uncounted)

@@ -252,7 +252,7 @@ def test_a_fault_of_ours_warns_once_and_keeps_the_trials(monkeypatch):
         ({"max_reject_rate": 1}, "below 1, but got 1"),
         ({"max_reject_rate": math.nan}, "got nan"),
         ({"finish_by": 0}, "finish_by .* got 0"),
-        ({"seed": "a"}, "seed"),
+        ({"columns": {"nn_total_layers": 9}}, "which the surrogate does not read"),
         ({"surrogate": "nope"}, "'nope' is neither a file nor a built-in"),
         ({"surrogate": 3}, "got 3"),
         ({"columns": {"eta": "lr"}}, "'eta', which the surrogate does not read"),

@@ -22,7 +22,7 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 from nas_surrogate import Features, SizeConstraint
-from nas_surrogate.optuna import SurrogatePruner, _compat, explain, gate
+from nas_surrogate.optuna import SurrogatePruner, explain, gate
 from tests.studies import EPOCHS, follow, formula, is_rejected, new_study, objective, rising
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -249,10 +249,3 @@ def test_a_reason_saved_from_prune_reaches_the_database(sqlite):
     study = new_study(storage=sqlite)
     study.optimize(lambda trial: follow(trial, [math.nan] if trial.number else rising(0.5)), 2)
     assert load(sqlite).trials[1].user_attrs["ns_decision"].startswith("stopped: at epoch 1")
-
-
-def test_the_search_goes_on_with_a_warning_if_optuna_moves_a_private_name():
-    with pytest.warns(RuntimeWarning, match="cannot save the reasons") as caught:
-        for _ in range(2):
-            _compat.set_user_attr(object(), object(), "ns_decision", "stopped: why.")
-    assert len(caught) == 1

@@ -1,0 +1,270 @@
+"""One search, whichever framework runs it: what it proposes, gates, stops and records."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from optuna.distributions import BaseDistribution
+
+from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.policy import PruningPolicy, Sampling
+from nas_surrogate.decisions.proposer import Proposal, Proposer
+from nas_surrogate.limits.builder import ModelBuilder
+from nas_surrogate.limits.feasibility import FeasibilityResult
+from nas_surrogate.logs.record import COUNTS, Forecast, Record, decision_text
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+
+DECIDING = "decide, and lets the search go on"
+
+logger = logging.getLogger("nas_surrogate")
+
+
+class Notices:
+    """What a search tells its user, each topic once.
+
+    Args:
+        on_fault: Tells of a fault of ours.
+    """
+
+    def __init__(self, on_fault: Callable[[str], None] = logger.warning) -> None:
+        self._on_fault = on_fault
+        self._topics: set[object] = set()
+
+    def is_news(self, topic: object) -> bool:
+        """True the first time that it is asked about a topic."""
+        is_new = topic not in self._topics
+        self._topics.add(topic)
+        return is_new
+
+    def once(self, topic: object, message: str) -> None:
+        """Warn in the log, unless that has been done for this topic."""
+        if self.is_news(topic):
+            logger.warning(message)
+
+    @contextmanager
+    def surviving(self, doing: str = DECIDING) -> Iterator[None]:
+        """Tell of a fault instead of raising it, which would end the search."""
+        try:
+            yield
+        except Exception as error:
+            if self.is_news(doing):
+                self._on_fault(f"nas-surrogate could not {doing}: {error!r}")
+
+
+class _Ruling(NamedTuple):
+    """What becomes of a trial if it meets its limits. With None, the stored reason stands."""
+
+    outcome: str
+    reason: str | None = ""
+    forecast: Forecast | None = None
+
+
+class Search:
+    """Decides on the trials that an adapter tells it of, and returns what is to be stored.
+
+    Args:
+        options: Those of the pruner. With None, only the limits have a say at the gate.
+        signs: For each objective, 1 if it is maximised and -1 if it is minimised.
+        sampling: How the search chooses its candidates.
+        builder: The sampler's, with its limits.
+        history: The sampler's earlier searches.
+        notices: What has been said already.
+        lock: Held while it decides. It is not held while a model is timed.
+
+    Attributes:
+        trials: Each trial as it was last told, by number.
+    """
+
+    def __init__(
+        self,
+        options: Options | None,
+        signs: Sequence[int],
+        sampling: Sampling,
+        *,
+        builder: ModelBuilder | None,
+        history: Sequence[TrialLog],
+        notices: Notices,
+        lock: threading.RLock,
+    ) -> None:
+        self._has_say, self._options = options is not None, options or Options()
+        self._signs, self._sampling = signs, sampling
+        self._builder, self._history = builder, history
+        self._notices, self._lock = notices, lock
+        self.trials: dict[int, LoggedTrial] = {}
+        self._limits: Mapping[str, float] = {}
+        self._policy: PruningPolicy | None = None
+        self._proposer: Proposer | None = None
+        self._judged: set[int] = set()
+
+    @property
+    def policy(self) -> PruningPolicy:
+        """The model of the trials, made when first needed and after news that it cannot follow."""
+        if self._policy is None:
+            options = self._options.with_history(self._history)
+            policy = PruningPolicy(options, self._signs, self._sampling)
+            for trial in self.trials.values():
+                policy.update(self._held(trial))
+            self._policy, self._proposer = policy, None
+        return self._policy
+
+    def tell(self, trial: LoggedTrial) -> None:
+        """Add a trial, or replace its earlier self."""
+        with self._lock:
+            before, self.trials[trial.number] = self.trials.get(trial.number), trial
+            if before is not None and before.state != "running":
+                # NNI may end a trial before its last reports.
+                self._policy = self._policy if _gist(before) == _gist(trial) else None
+            elif self._policy is not None:
+                self._policy.update(trial := self._held(trial))
+                if self._proposer is not None and trial.state != "running":
+                    self._proposer.learn(trial)
+
+    def propose(
+        self,
+        rng: np.random.Generator,
+        number: int,
+        fixed: Mapping[str, Any],
+        distributions: Mapping[str, BaseDistribution],
+    ) -> Proposal:
+        """The parameters of a trial, as :meth:`Proposer.propose` chooses them."""
+        with self._lock:
+            model = self.policy.model
+            if self._proposer is None:
+                self._proposer = Proposer(model, self._builder)
+                for trial in self.trials.values():
+                    if trial.state != "running":
+                        self._proposer.learn(self._held(trial))
+            return self._proposer.propose(rng, number, fixed, distributions)
+
+    def gate(
+        self,
+        trial: LoggedTrial,
+        found: FeasibilityResult,
+        save: Callable[[LoggedTrial], None],
+        *,
+        asks_model: bool,
+        force: bool = False,
+    ) -> FeasibilityResult:
+        """Hold a candidate to its limits, put it to the model, and time it last if need be.
+
+        Args:
+            trial: The candidate, with what an earlier gate recorded.
+            found: How it stands against the limits, with any timing left for later.
+            save: Stores the trial with its new record and decision.
+            asks_model: Whether it may be rejected for low promise.
+            force: Let it train, whatever is found.
+
+        Returns:
+            The findings, with the timings that were made.
+        """
+        before = trial.record
+        ruling = _Ruling("passed")
+        if has_passed(before):
+            ruling = _Ruling(str(before.gate), None, before.forecast)
+        if asks_model and self._has_say:
+            ruling = _Ruling("passed", "the surrogates could not decide")
+            with self._lock:
+                with self._notices.surviving():
+                    self._hold_to(found)
+                    if force or not found.added_to(before).is_infeasible:
+                        ruling = self._ask(trial, found.added_to(before))
+                # Saved under the lock, so that threads together keep to max_reject_rate.
+                if ruling.outcome == "rejected" and not force:
+                    self.tell(trial := _recorded(trial, found, ruling))
+                    save(trial)
+                    return found
+        if force:
+            ruling = _Ruling("forced", "force=True", ruling.forecast)
+        save(_recorded(trial, found := found.settled(), ruling))
+        return found
+
+    def stop(self, trial: LoggedTrial) -> tuple[bool, LoggedTrial]:
+        """Whether to stop a trial that it has been told of, and the trial as it is to be stored."""
+        if trial.decision.startswith("would be"):
+            return False, trial
+        with self._lock:
+            outcome, reason, forecast = self.policy.stop(trial)
+            # A trial that has not met the gate gets its forecast with its first report.
+            is_new = trial.record.gate is None and trial.number not in self._judged
+            self._judged.add(trial.number)
+            if outcome == "stopped" or (is_new and trial.record.forecast is None):
+                forecast = forecast or self.policy.forecast(trial)
+                record = dataclasses.replace(trial.record, forecast=forecast)
+                trial = dataclasses.replace(trial, record=record)
+        if outcome != "stopped":
+            return False, trial
+        decision = decision_text(self._as_run(outcome), reason)
+        return not self._options.dry_run, dataclasses.replace(trial, decision=decision)
+
+    def describe(self, trial: LoggedTrial, *, is_complete: bool) -> Record | None:
+        """The record of a trial that met no gate, from the builder. None if it has no news."""
+        record, builder = trial.record, self._builder
+        if builder is None or (record.features and (record.violations or not builder.constraints)):
+            return None
+        if (built := builder(dict(trial.params))) is None or not built.features:
+            if trial.curve or is_complete:  # Else it may have ended half suggested.
+                self._notices.once(
+                    "builder",
+                    "The sampler cannot use the size or the limits of a trial's model, as building "
+                    f"or counting it raised {builder.error!r}. Check build_model and input_shape.",
+                )
+            return None
+        return dataclasses.replace(record, features=built.features, violations=built.violations)
+
+    def _ask(self, trial: LoggedTrial, record: Record) -> _Ruling:
+        # It must not yet count among the gated.
+        record = dataclasses.replace(record, gate=None)
+        trial = dataclasses.replace(
+            trial, features=record.features, record=record, is_feasible=True
+        )
+        self.tell(trial)
+        outcome, reason, forecast = self.policy.gate(trial)
+        return _Ruling(self._as_run(outcome), reason, forecast)
+
+    def _as_run(self, outcome: str) -> str:
+        is_pretended = self._options.dry_run and outcome in ("rejected", "stopped")
+        return f"would be {outcome}" if is_pretended else outcome
+
+    def _hold_to(self, found: FeasibilityResult) -> None:
+        """Ended trials that are over today's limits set no standard."""
+        limits = {COUNTS.get(one.name, one.name): one.limit for one in found.findings}
+        if limits and limits != self._limits:
+            self._limits = limits
+            if any(self._held(one) is not one for one in self.trials.values()):
+                self._policy = None
+
+    def _held(self, trial: LoggedTrial) -> LoggedTrial:
+        is_over = any(trial.features.get(k, -math.inf) > most for k, most in self._limits.items())
+        is_demoted = is_over and trial.is_feasible and trial.state != "running"
+        return dataclasses.replace(trial, is_feasible=False) if is_demoted else trial
+
+
+def has_passed(record: Record) -> bool:
+    """Whether a gate has let the trial through, so that a later one only adds its limits."""
+    return record.gate not in (None, "infeasible", "rejected")
+
+
+def _recorded(trial: LoggedTrial, found: FeasibilityResult, ruling: _Ruling) -> LoggedTrial:
+    before, limits = trial.record, found.reasons
+    if found.is_feasible and (before.is_infeasible or (before.violations and not limits)):
+        limits = [trial.decision.partition(": ")[2].rstrip(".")]
+    record = found.added_to(before)
+    if record.is_infeasible and (ruling.outcome != "forced" or ruling.reason is None):
+        ruling = _Ruling("infeasible")
+    record = dataclasses.replace(record, gate=ruling.outcome, forecast=ruling.forecast)
+    decision = trial.decision
+    if ruling.reason is not None:
+        reason = "; ".join(filter(None, [ruling.reason, *limits])) or "no limits were set"
+        decision = decision_text(ruling.outcome, reason)
+    return dataclasses.replace(trial, features=record.features, record=record, decision=decision)
+
+
+def _gist(trial: LoggedTrial) -> object:
+    return trial.state, len(trial.curve), repr(trial.results), trial.is_feasible, trial.features
