@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from nas_surrogate._internal.checks import check_record, check_whole_number
+from nas_surrogate._internal.sqlite import refuse_database
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -48,6 +49,7 @@ _TOO_DEEP = f"Its JSON is nested too deeply: the limit is {MAX_DEPTH} levels."
 
 def read_json(path: Path) -> Any:
     """The file's value. Raises ``ValueError`` if it passes a limit or is not strict JSON."""
+    refuse_database(path)
     with path.open("rb") as file:
         data = _check_size(file.read(MAX_FILE_BYTES + 1))
     try:

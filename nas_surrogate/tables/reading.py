@@ -16,6 +16,7 @@ import pandas as pd
 from charset_normalizer import from_bytes
 
 from nas_surrogate._internal.imports import import_extra
+from nas_surrogate._internal.sqlite import refuse_database
 from nas_surrogate.tables.cells import clean
 from nas_surrogate.tables.columns import check_width
 from nas_surrogate.tables.delimited import parse_delimited
@@ -72,6 +73,7 @@ def read_table_with_notes(source: TableSource) -> tuple[pd.DataFrame, list[str]]
 
 
 def _read_file(path: Path, notes: list[str]) -> pd.DataFrame:
+    refuse_database(path)
     with path.open("rb") as file:
         _check_bytes(path.stat().st_size)
         # Neither a pipe nor gzip has a size to ask for, so the read is bounded too.

@@ -4,15 +4,18 @@ import json
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import nas_surrogate as ns
 from nas_surrogate._internal.files import MAX_DEPTH, read_json, write_json
+from nas_surrogate.tables import read_table
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 
@@ -147,3 +150,16 @@ def test_a_pipe_is_not_replaced(tmp_path):
     with pytest.raises(ValueError, match="device or a pipe"):
         ns.load("mnist").save(tmp_path / "pipe")
     assert (tmp_path / "pipe").is_fifo()
+
+
+@pytest.mark.parametrize("read", [ns.load, read_table, ns.describe_dataset])
+def test_a_database_given_for_another_file_is_refused_unopened(tmp_path, read):
+    path = tmp_path / "study.db"
+    with closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.executescript("create table trials (value); begin exclusive")
+        with pytest.raises(ValueError, match=r"study\.db.*SQLite database"):
+            read(path)
+        # Closing a handle of our own would have dropped the lock.
+        other = "import sqlite3, sys; sqlite3.connect(sys.argv[1], 0).execute('begin exclusive')"
+        done = subprocess.run([sys.executable, "-c", other, path], capture_output=True, text=True)
+        assert "database is locked" in done.stderr

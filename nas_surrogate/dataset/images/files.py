@@ -18,6 +18,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from nas_surrogate._internal.imports import import_extra
+from nas_surrogate._internal.sqlite import refuse_database
 from nas_surrogate.dataset.images.source import (
     Array,
     ImageSource,
@@ -131,12 +132,13 @@ def open_npz(path: Path, open_files: ExitStack) -> ImageSource:
 
     def unreadable(error: Exception) -> ValueError:
         return ValueError(
-            f"Cannot read {path} as an .npz file of images and labels: {error}. "
+            f"Cannot read {path} as an .npz file of images and labels: {str(error).rstrip('.')}. "
             "Write it with numpy.savez(path, x=images, y=labels)."
         )
 
     faults = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
     try:
+        refuse_database(path)
         archive = open_files.enter_context(zipfile.ZipFile(path))
         members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
         named = (pair for pair in _NPZ_KEYS if set(pair) <= members.keys())
