@@ -1,1 +1,1 @@
-"""Recorded training curves, offered again to real Optuna studies to compare pruners."""
+"""Recorded training runs, offered again to real Optuna studies to compare samplers and pruners."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 
-from optuna import Study
+import numpy as np
 from optuna.pruners import (
     BasePruner,
     HyperbandPruner,
@@ -12,27 +14,28 @@ from optuna.pruners import (
     NopPruner,
     SuccessiveHalvingPruner,
 )
-from optuna.study import StudyDirection
-from optuna.trial import FrozenTrial
 
-PEERS = ("none", "median", "halving", "hyperband", "best-tenth")
+_RUNGS = (1, 3, 9, 27)
 
 
-class BestTenthPruner(BasePruner):
-    """Keeps the best tenth of the trials after their first report, and stops none later."""
+class FrontHalving(NopPruner):
+    """Asynchronous halving for several objectives, after Schmucker et al. 2021.
 
-    def prune(self, study: Study, trial: FrozenTrial) -> bool:
-        if len(trial.intermediate_values) != 1:
+    At each rung, a trial goes on if it is in the best third there, by the number of trials that
+    dominate it. Optuna consults no pruner in such a study, so the arena asks ``stops``.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[int, list[list[float]]] = defaultdict(list)
+
+    def stops(self, step: int, loss: float, prices: Sequence[float]) -> bool:
+        """Whether to stop a trial with this report and other objectives, where lower is better."""
+        if step not in _RUNGS:
             return False
-        [(step, value)] = trial.intermediate_values.items()
-        sign = 1 if study.direction == StudyDirection.MAXIMIZE else -1
-        firsts = [
-            sign * other.intermediate_values[step]
-            for other in study.get_trials(deepcopy=False)
-            if step in other.intermediate_values
-        ]
-        own = sign * value if math.isfinite(value) else -math.inf
-        return sum(own < first < math.inf for first in firsts) >= math.ceil(len(firsts) / 10)
+        self._seen[step].append([math.inf if math.isnan(loss) else loss, *prices])
+        points = np.array(self._seen[step])
+        n_ahead = np.array([((points <= p).all(1) & (points < p).any(1)).sum() for p in points])
+        return bool(3 * (n_ahead < n_ahead[-1]).sum() >= len(points))
 
 
 def make_peer(name: str, n_steps: int) -> BasePruner:
@@ -42,6 +45,6 @@ def make_peer(name: str, n_steps: int) -> BasePruner:
         "median": MedianPruner(),
         "halving": SuccessiveHalvingPruner(min_resource=1),
         "hyperband": HyperbandPruner(min_resource=1, max_resource=n_steps),
-        "best-tenth": BestTenthPruner(),
+        "front-halving": FrontHalving(),
     }
     return peers[name]

@@ -1,5 +1,7 @@
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import matplotlib
 import optuna
@@ -9,8 +11,9 @@ from optuna.storages.journal import JournalFileBackend
 
 from nas_surrogate.cli.main import main
 from nas_surrogate.optuna import SurrogatePruner
-from nas_surrogate.replay.from_table import read_pool
-from nas_surrogate.replay.search import search
+from nas_surrogate.replay.arena import run_search
+from nas_surrogate.replay.reading import read_pool
+from nas_surrogate.replay.task import Task
 from tests.studies import add_curves, follow, new_study, objective, rising
 
 
@@ -30,18 +33,20 @@ def folder(tmp_path_factory):
         for epoch, value in enumerate(rising(run / 25, 5), start=1)
     ]
     pd.DataFrame(rows).to_csv(folder / "curves.csv", index=False)
-    (folder / "other.db").write_bytes(b"SQLite format 3\0" + bytes(100))
+    with closing(sqlite3.connect(folder / "other.db")) as other:
+        other.execute("CREATE TABLE notes (text)")
     return folder
 
 
 def test_compares_pruners_on_a_table_and_plots_them(folder, capsys):
     plot = folder / "replay.png"
-    assert main(["replay", str(folder / "curves.csv"), "--seeds", "3", "--plot", str(plot)]) == 0
+    assert main(["replay", str(folder / "curves.csv"), "--seeds", "2", "--plot", str(plot)]) == 0
     out = capsys.readouterr().out
-    for part in ("20 runs", "surrogate", "hyperband", "Winners stopped", "95% interval"):
+    for part in ("20 runs", "surrogate", "hyperband", "Winners lost", "95% interval"):
         assert part in out
-    assert "Seconds" not in out
-    assert "Caution: only 1 of these runs" in out
+    assert "Seconds" not in out and "costs are counted in epochs" in out
+    assert out.count("Speed-up  ") == 1 and "random, none" in out
+    assert "hinge on a few winners" in out
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
@@ -64,7 +69,7 @@ def test_a_full_disk_costs_neither_the_old_plot_nor_the_result(folder, tmp_path,
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     out, err = capsys.readouterr()
     assert ([*tmp_path.iterdir()], plot.read_bytes()) == ([plot], b"old")
-    assert "Winners stopped" in out and "Saved the plot" not in out
+    assert "Winners lost" in out and "Saved the plot" not in out
     assert code == 2 and str(plot) in err
 
 
@@ -72,9 +77,9 @@ def test_reads_a_stored_study_without_changing_it(folder, capsys):
     before = (folder / "study.db").read_bytes()
     assert main(["replay", f"sqlite:///{folder / 'study.db'}", "--seeds", "2", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert (result["n_runs"], list(result["saving"])) == (20, ["steps", "seconds"])
-    assert result["pruners"]["none"]["winners_stopped"] == 0
-    assert "1 pruned trials are left out" in " ".join(result["notes"])
+    assert (result["n_runs"], result["unit"]) == (20, "seconds")
+    assert result["contenders"]["random, none"]["winners_lost"] in (0, None)
+    assert "Trials left out: 1 pruned." in result["notes"]
     assert (folder / "study.db").read_bytes() == before
 
 
@@ -84,7 +89,8 @@ def test_a_journal_and_a_database_give_the_same_runs(folder):
     from_journal = read_pool(
         str(folder / "study.log"), study=optuna.get_all_study_names(journal)[0]
     )
-    assert from_journal.runs == from_database.runs
+    assert from_journal.curves == from_database.curves
+    assert [run.params for run in from_journal.runs] == [run.params for run in from_database.runs]
     reversed_pool = read_pool(folder / "study.db", direction="minimize")
     assert "as given, but the log maximizes" in " ".join(reversed_pool.notes)
     assert from_journal.runs[0].features["true_macs"] == 1000
@@ -125,8 +131,10 @@ def test_a_study_is_judged_by_its_values_and_may_have_lists_as_choices():
     study = new_study(pruner=optuna.pruners.NopPruner())
     study.optimize(overfits, n_trials=12)
     pool = read_pool(study)
-    assert pool.scores.argmax() == study.best_trial.number
-    assert search(pool, SurrogatePruner(max_steps=2), 0).is_reached
+    assert pool.results.argmax() == study.best_trial.number
+    replayed = new_study(pruner=SurrogatePruner(max_steps=2))
+    run_search(Task(pool), replayed, 0, budget=0)
+    assert replayed.best_value in pool.results
 
 
 @pytest.mark.parametrize(
@@ -139,7 +147,7 @@ def test_a_study_is_judged_by_its_values_and_may_have_lists_as_choices():
         (["nosuch:/user:secret@/x", "--study", "x"], "nosuch... is no file, and looks like a mis"),
         (["study.log"], "Choose a study. --study (study= in Python) may be"),
         (["study.log", "--study", "third"], "no study 'third'"),
-        (["study.log", "--study", "second"], "one objective"),
+        (["study.log", "--study", "second"], "at least 10 runs"),
         (["study.db", "--value", "x"], "--value is for tables"),
         (["curves.csv", "--study", "x"], "is for Optuna storages"),
         (["curves.csv", "--seeds", "1"], "--seeds"),
@@ -155,9 +163,20 @@ def test_bad_input_is_named(folder, monkeypatch, capsys, words, message):
     assert not (folder / "missing.db").exists()
 
 
-def test_whole_searches_are_compared_with_optunas_defaults(folder, capsys):
-    assert main(["replay", str(folder / "study.db"), "--seeds", "2", "--json"]) == 0
-    found = json.loads(capsys.readouterr().out)["searches"]["contenders"]
+def test_where_a_parameter_tells_the_result_ours_costs_less_than_the_defaults(tmp_path, capsys):
+    rows = [{"x": x / 60, "accuracy": rising(x / 60), "seconds": 100 + x} for x in range(1, 61)]
+    (tmp_path / "runs.json").write_text(json.dumps(rows))
+    assert main(["replay", str(tmp_path / "runs.json"), "--seeds", "2", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["contenders"]
     median, ours = found["TPE, median"], found["surrogate, surrogate"]
-    assert median["gain"] == 0 and ours["steps"] < median["steps"]
-    assert 0.8 < ours["value"] <= 0.9
+    assert median["gain"] == 0 and ours["cost"] < median["cost"] < found["random, none"]["cost"]
+    assert 30 * 100 < found["random, none"]["cost"] < 30 * 160
+    assert ours["value"] > 0.95
+
+
+def test_runs_without_parameters_compare_pruners_on_random_draws(tmp_path, capsys):
+    columns = {f"run{n} - loss": [1 - value for value in rising(n / 20, 4)] for n in range(20)}
+    pd.DataFrame({"Step": range(4), **columns}).to_csv(tmp_path / "chart.csv", index=False)
+    assert main(["replay", str(tmp_path / "chart.csv"), "--seeds", "2", "--json"]) == 0
+    names = ["none", "median", "halving", "hyperband", "surrogate"]
+    assert [*json.loads(capsys.readouterr().out)["contenders"]] == [f"random, {n}" for n in names]

@@ -2,12 +2,20 @@ import json
 import math
 
 import numpy as np
+import optuna
 import pandas as pd
 import pytest
 
-from nas_surrogate.replay.from_table import pool_from_table
+from nas_surrogate.logs.layouts import ColumnChoice
+from nas_surrogate.replay.reading import read_pool
+from nas_surrogate.replay.task import RaggedTask, Task, task_of
+from tests.studies import add_curves, new_study
 
 N_RUNS = 12
+
+
+def pool_of(table, direction=None, **columns):
+    return read_pool(table, direction=direction, columns=ColumnChoice(**columns))
 
 
 def curve(run, length=3):
@@ -31,7 +39,7 @@ def list_table():
 
 
 def contents(pool):
-    return [(run.params, run.steps, run.values) for run in pool.runs]
+    return [(run.params, tuple(run.curve), list(run.curve.values())) for run in pool.runs]
 
 
 EXPECTED = [(settings(run), (1, 2, 3), curve(run)) for run in range(N_RUNS)]
@@ -50,28 +58,26 @@ EXPECTED = [(settings(run), (1, 2, 3), curve(run)) for run in range(N_RUNS)]
 )
 def test_layouts_and_formats_give_the_same_pool(tmp_path, layout, save):
     save(layout(), tmp_path / "curves")
-    pool = pool_from_table(tmp_path / "curves")
+    pool = pool_of(tmp_path / "curves")
     assert (pool.name, pool.direction, contents(pool)) == ("curves", "maximize", EXPECTED)
     assert pool.distributions["optimizer"].choices == ("sgd", "adam")
 
 
 def test_rows_may_come_in_any_order():
     table = long_table().sort_values(["epoch", "run_id"], ascending=[False, True])
-    assert contents(pool_from_table(table)) == EXPECTED
+    assert contents(pool_of(table)) == EXPECTED
 
 
 def test_named_columns_and_direction():
     table = long_table().set_axis(["job", "t", "y", "lr", "optimizer"], axis=1)
-    pool = pool_from_table(
-        table, run="JOB", step="t", value="y", direction="minimize", params=["lr"]
-    )
-    assert pool.notes[0] == "Read job as run, t as step, y as value, to minimize."
+    pool = pool_of(table, run="JOB", step="t", value="y", direction="minimize", params=["lr"])
+    assert {"Read job as run, t as step, y as value.", "Objective: minimize y."} <= {*pool.notes}
     assert pool.runs[1].params == {"lr": 0.002}
 
 
 def test_validation_is_preferred_and_a_loss_is_minimized():
-    pool = pool_from_table(long_table().assign(valLoss=lambda t: -t.accuracy))
-    assert (pool.direction, pool.runs[0].values) == ("minimize", [-0.1, -0.2, -0.3])
+    pool = pool_of(long_table().assign(valLoss=lambda t: -t.accuracy))
+    assert (pool.direction, pool.curves[0]) == ("minimize", [-0.1, -0.2, -0.3])
 
 
 def test_nested_params_with_a_total_time(tmp_path):
@@ -81,17 +87,17 @@ def test_nested_params_with_a_total_time(tmp_path):
         for run in range(N_RUNS)
     ]
     (tmp_path / "runs.jsonl").write_text("\n".join(map(json.dumps, records)))
-    runs = pool_from_table(tmp_path / "runs.jsonl", direction="maximize").runs
+    runs = pool_of(tmp_path / "runs.jsonl", direction="maximize").runs
     assert (
         json.dumps([run.params for run in runs[:2]]) == '[{"width": 0}, {"units": 8, "width": 1}]'
     )
-    assert runs[0].seconds == [2, 4, 6]
+    assert runs[0].seconds == 6
 
 
 def test_identifiers_and_outcomes_are_not_parameters():
     table = long_table()
     run = table.run_id
-    pool = pool_from_table(
+    pool = pool_of(
         table.assign(
             config_id=run * 7,
             model=run.map("net-{}".format),
@@ -115,35 +121,35 @@ def test_identifiers_and_outcomes_are_not_parameters():
 
 def test_a_word_among_a_parameters_numbers_is_named():
     table = long_table().astype({"lr": str})
-    table.loc[0, "lr"] = "#DIV/0!"
-    assert "lr has '#DIV/0!' among its numbers" in " ".join(pool_from_table(table).notes)
+    table.loc[:2, "lr"] = "#DIV/0!"
+    assert "lr has '#DIV/0!' among its numbers" in " ".join(pool_of(table).notes)
 
 
 def test_features_need_both_counts():
     table = list_table().assign(params=range(N_RUNS), width=range(8, 8 + N_RUNS), conv_count=2)
-    assert pool_from_table(table).runs[0].features is None
+    assert pool_of(table).runs[0].features == {}
     table["MACs"] = [100.0] * (N_RUNS - 1) + [math.nan]
-    runs = pool_from_table(table).runs
+    runs = pool_of(table).runs
     assert runs[1].features == {"nn_total_params": 1, "true_macs": 100, "conv_count": 2}
     assert runs[1].params == {**settings(1), "width": 9}
-    assert runs[-1].features is None
-    assert pool_from_table(table.assign(channels=3, height=8)).runs[1].features["width"] == 9
+    assert runs[-1].features == {}
+    assert pool_of(table.assign(channels=3, height=8)).runs[1].features["width"] == 9
 
 
 def test_where_selects_by_text_number_and_truth():
     table = long_table().assign(dataset="mnist", keep=True, drop=np.float32(0.1))
     spoiled = [table.assign(dataset="svhn"), table.assign(keep=False), table.assign(drop=np.nan)]
     mixed = pd.concat([*spoiled, table]).astype({"drop": "float32"})
-    pool = pool_from_table(mixed, where={"Dataset": "MNIST", "keep": "true", "drop": "1e-1"})
+    pool = pool_of(mixed, where={"Dataset": "MNIST", "keep": "true", "drop": "1e-1"})
     assert contents(pool) == EXPECTED
 
 
 def test_runs_are_compared_at_the_greatest_step_that_ten_reach():
     table = long_table([4] * 10 + [6] + [2] * 20)
-    pool = pool_from_table(table.drop(index=1))
-    assert [run.values for run in pool.runs] == [curve(run, 4) for run in range(1, 11)]
+    pool = pool_of(table.drop(index=1))
+    assert pool.curves == [curve(run, 4) for run in range(1, 11)]
     assert [run.params for run in pool.runs] == [settings(run) for run in range(1, 11)]
-    assert pool.notes[1:5] == [
+    assert pool.notes[2:6] == [
         "Kept 10 of 31 runs, with steps 1 to 4.",
         "Left out for ending before step 4: 20.",
         "Left out for reporting at other steps than most: 1.",
@@ -155,43 +161,74 @@ def test_rows_without_a_validation_value_are_not_reports():
     table = long_table()
     training = table.assign(accuracy=math.nan)
     mixed = pd.concat([training, table, training.assign(epoch=4)])
-    assert contents(pool_from_table(mixed)) == EXPECTED
+    assert contents(pool_of(mixed)) == EXPECTED
 
 
 @pytest.mark.parametrize("text", ["[Infinity, 0.5, null]", "[inf, 0.5, nan]", "[inf 0.5 nan]"])
 def test_a_diverged_curve_is_kept(text):
     table = list_table()
     table.loc[0, "accuracy"] = text
-    np.testing.assert_array_equal(pool_from_table(table).runs[0].values, [math.inf, 0.5, math.nan])
+    np.testing.assert_array_equal(pool_of(table).curves[0], [math.inf, 0.5, math.nan])
 
 
 def test_an_empty_last_value_is_the_worst_result():
     table = long_table()
     table.loc[2, "accuracy"] = math.nan
-    assert pool_from_table(table).scores[0] == -math.inf
+    assert list(Task(pool_of(table)).results[:3]) == [0.31, 0.31, 0.32]
 
 
 @pytest.mark.parametrize(
     ("column", "first", "others", "expected"),
     [
-        ("duration_s", [2, 5, 6], [1, 2, 3], [2, 5, 6]),
-        ("duration_s", [2, 5, 1], [1, 2, 3], [2, 5, 6]),
-        ("duration_s", [2, 3, 1], [2, 1, 2], [2, 5, 6]),
-        ("duration_s", [6, 6, 6], [3, 3, 3], [2, 4, 6]),
-        ("epoch_time", [2, 2, 2], [3, 3, 3], [2, 4, 6]),
-        ("duration_s", [2, -1, 6], [1, 2, 3], None),
+        ("duration_s", [2, 5, 6], [1, 2, 3], 6),
+        ("duration_s", [2, 5, 1], [1, 2, 3], 6),
+        ("duration_s", [2, 3, 1], [2, 1, 2], 6),
+        ("duration_s", [6, 6, 6], [3, 3, 3], 6),
+        ("epoch_time", [2, 2, 2], [3, 3, 3], 6),
+        ("duration_s", [2, 5, -1], [1, 2, 3], None),
     ],
     ids=["running", "resumed", "per step", "total", "per step by name", "negative"],
 )
 def test_seconds_count_from_the_start(column, first, others, expected):
     table = long_table().assign(**{column: first + others * (N_RUNS - 1)})
-    assert pool_from_table(table).runs[0].seconds == expected
+    assert pool_of(table).runs[0].seconds == expected
 
 
 def test_lists_of_steps_and_seconds():
     table = list_table().assign(step="[0, 5, 10]", seconds="[1, 2, 4]")
-    run = pool_from_table(table).runs[0]
-    assert (run.steps, run.seconds) == ((0, 5, 10), [1, 2, 4])
+    run = pool_of(table).runs[0]
+    assert (list(run.curve), run.seconds) == ([0, 5, 10], 4)
+
+
+def test_costs_are_seconds_only_if_every_run_has_them():
+    table = list_table().assign(seconds=np.arange(1.0, N_RUNS + 1))
+    assert list(pool_of(table).costs) == list(table.seconds)
+    assert "counted in epochs" not in " ".join(pool_of(table).notes)
+    table.loc[3, "seconds"] = math.nan
+    assert list(pool_of(table).costs) == [3] * N_RUNS
+    assert "1 of 12 runs have no time, so costs are counted in epochs" in str(pool_of(table).notes)
+
+
+def test_a_run_that_is_cut_costs_its_part():
+    table = long_table([4] * 10 + [8]).assign(seconds=80)
+    assert list(pool_of(table).costs) == [80] * 10 + [40]
+
+
+def test_epochs_that_were_searched_keep_their_lengths():
+    lengths = [2, 4, 6] * 4
+    table = long_table(lengths).assign(epochs=np.repeat(lengths, lengths))
+    pool = pool_of(table, params=["lr", "epochs"])
+    assert [len(curve) for curve in pool.curves] == lengths
+    assert isinstance(task_of(pool), RaggedTask)
+    assert type(task_of(pool_of(long_table()))) is Task
+
+
+def test_a_studys_diverged_runs_are_replayed_and_its_other_failures_are_not():
+    study = new_study()
+    add_curves(study, [curve(run) for run in range(N_RUNS)])
+    add_curves(study, [[0.1, 0.2, math.nan], [0.1]], state=optuna.trial.TrialState.FAIL)
+    pool = read_pool(study)
+    assert len(pool.runs) == N_RUNS + 1 and "Trials left out: 1 failed." in pool.notes
 
 
 LONG = long_table()
@@ -206,15 +243,14 @@ UP = {"direction": "maximize"}
         (LONG, {"where": {"optimizer": "lion"}}, "Choose from: sgd, adam"),
         (LONG, {"where": {"data": "x"}}, "--where names 'data'"),
         (LONG[["epoch", "accuracy"]], {}, "--run"),
-        (LONG.assign(state="FAIL"), {}, "runs that completed, but the table has 12 failed"),
+        (LONG.assign(state="FAIL"), {}, "at least 10 runs.*left out: 12 failed"),
         (pd.DataFrame({"epoch_id": [1, 2], "a": [3, 4], "b": [5, 6]}), {}, "rows of its own"),
         (pd.DataFrame({"epoch": [1, 2], "a": [3, 4]}), {"value": "a", **UP}, "rows of its own"),
         (LONG.drop(columns="epoch"), {}, "--step"),
         (LONG.drop(columns="accuracy"), {}, "--value"),
         (LONG, {"seconds": "t"}, "--seconds names 't'"),
         (LONG, {"run": "epoch", "step": "epoch"}, "Two flags name one column"),
-        (LONG.rename(columns={"accuracy": "value"}), {}, "'value' does not tell.*--direction"),
-        (LONG, {"direction": "up"}, "--direction must be.*'up'"),
+        (LONG.rename(columns={"accuracy": "value"}), {}, "more of 'value' is better.*--direction"),
         (LONG, {"params": ["accuracy"]}, "--params names 'accuracy'"),
         (pd.concat([LONG, LONG.tail(1)]), {}, "several values for run 11 at epoch 3"),
         (LONG.assign(epoch=LONG.epoch / 2), {}, "run 0 has 0.5 in epoch.*--step"),
@@ -231,4 +267,4 @@ UP = {"direction": "maximize"}
 )
 def test_errors_name_the_cause_and_the_flag(table, options, message):
     with pytest.raises(ValueError, match=message):
-        pool_from_table(table, **options)
+        pool_of(table, **options)

@@ -1,0 +1,201 @@
+"""A pool from the trials of a search, whichever framework ran it or table holds it."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nas_surrogate.logs.curve_table import TableLog
+from nas_surrogate.logs.endings import with_stops
+from nas_surrogate.logs.layouts import ColumnChoice
+from nas_surrogate.logs.reading import cautions, read_logs
+from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.names import TASK_NAMES, Direction, find_name, listing, name_for
+from nas_surrogate.replay.pool import Pool, distributions_of
+from nas_surrogate.replay.table_checks import checked
+
+_MIN_RUNS = 10
+
+
+def read_pool(
+    source: object,
+    *,
+    study: str | None = None,
+    direction: Direction | None = None,
+    columns: ColumnChoice | None = None,
+) -> Pool:
+    """The runs that trained to the end, from any one source that ``read_logs`` reads.
+
+    Raises:
+        ValueError: If it does not hold enough comparable curves of one task. The message spells
+            arguments as the flags of ``nas-surrogate replay``.
+
+    Example:
+        >>> pool = read_pool([{"lr": i / 100, "accuracy": [0.1, i / 20]} for i in range(1, 13)])
+        >>> pool.direction, pool.runs[0].params, pool.curves[0]
+        ('maximize', {'lr': 0.01}, [0.1, 0.05])
+    """
+    choice = replace(columns or ColumnChoice(), value_option="--value", needs_curves=True)
+    [log] = read_logs([source], studies=[] if study is None else [study], columns=choice)
+    is_table = isinstance(log, TableLog)
+    log = checked(log, choice) if isinstance(log, TableLog) else with_stops(log)
+    flags = ("run", "step", "value", "seconds", "params", "where")
+    if not is_table and (given := [f for f in flags if getattr(choice, f) not in (None, {})]):
+        raise ValueError(f"--{given[0]} is for tables of curves, but {log.origin} is a log.")
+    notes = [*log.notes, *(f"Caution: {caution}" for caution in cautions(log))]
+    objectives, runs = _objectives(log, direction, notes), _full_runs(log, notes)
+    if is_table and runs:
+        _refuse_mixed_tasks(log.trials)
+        if not _searches_epochs(runs):
+            runs = _cut_to_one_length(runs, notes)
+    pool = Pool(
+        name=" ".join([log.name, *(f"{column}={text}" for column, text in choice.where.items())]),
+        objectives=objectives,
+        runs=runs,
+        distributions=distributions_of(runs),
+        notes=notes,
+    )
+    if (n_usable := int(np.isfinite(pool.results).sum())) < _MIN_RUNS:
+        raise ValueError(
+            f"Replay needs at least {_MIN_RUNS} runs that trained to the end with a curve and a "
+            f"finite result, but {pool.name} has {n_usable}. {' '.join(notes)}".strip()
+        )
+    if pool.n_steps < 2:
+        raise ValueError(f"Replay needs curves, but the runs of {pool.name} have one report each.")
+    notes += _remarks(pool)
+    return pool
+
+
+def _objectives(log: TrialLog, given: Direction | None, notes: list[str]) -> dict[str, Direction]:
+    """``given`` is for the first."""
+    first, recorded = next(iter(log.objectives.items()))
+    if log.is_direction_recorded and given and recorded not in (None, given):
+        notes.append(f"Caution: the direction is {given}, as given, but the log {recorded}s.")
+    objectives = {}
+    for name, direction in {**log.objectives, first: given or recorded}.items():
+        if direction is None:
+            cure = "Add --direction maximize or --direction minimize"
+            raise ValueError(
+                f"{log.name} does not tell whether more of {name!r} is better. "
+                f"{cure if name == first else 'Replay the study itself, which does'}."
+            )
+        objectives[name] = direction
+    notes.append(f"Objective: {'; '.join(f'{way} {name}' for name, way in objectives.items())}.")
+    return objectives
+
+
+def _full_runs(log: TrialLog, notes: list[str]) -> list[LoggedTrial]:
+    def kind(trial: LoggedTrial) -> str:
+        # To diverge is a result too, though such a trial is logged as failed.
+        has_diverged = bool(trial.curve) and math.isnan(trial.curve[max(trial.curve)])
+        if trial.state == "failed" and has_diverged and len(log.objectives) == 1:
+            return "full"
+        if trial.state != "complete":
+            return trial.state
+        return "over a limit" if not trial.is_feasible else "full" if trial.curve else "no curve"
+
+    kinds = [kind(trial) for trial in log.trials]
+    if others := Counter(kind for kind in kinds if kind != "full"):
+        notes.append(f"Trials left out: {', '.join(f'{n} {k}' for k, n in others.items())}.")
+    if "pruned" in others:
+        notes.append(
+            "The rest survived a pruner, which biases the comparison: a search that stops no "
+            "trial is fairer."
+        )
+    if "no curve" in others and len(log.objectives) > 1:
+        notes.append("With several objectives, a trial reports its curve through prunable(trial).")
+    return [trial for trial, kind in zip(log.trials, kinds, strict=True) if kind == "full"]
+
+
+def _refuse_mixed_tasks(trials: Sequence[LoggedTrial]) -> None:
+    for column in filter(None, (find_name(_columns(trials), name) for name in TASK_NAMES)):
+        if len(tasks := list(_counts(trials, column))) > 1:
+            raise ValueError(
+                f"Runs on different tasks cannot be compared, and {column} has {listing(tasks)}. "
+                f"Choose one, as in {_where_flag(column, tasks[0])}."
+            )
+
+
+def _searches_epochs(runs: Sequence[LoggedTrial]) -> bool:
+    """A short schedule is not the start of a long one, so planned lengths are never cut."""
+    column = name_for("epochs", _columns(runs))
+    counts = _counts(runs, column or "")
+    if column is None or len(counts) < 2 or any(isinstance(length, str) for length in counts):
+        return False
+    if any(column in run.params for run in runs):
+        return True
+    common = [f"{length:g} ({n_runs} runs)" for length, n_runs in counts.most_common()]
+    # The length that holds the most epochs, as the longest may have a handful of runs.
+    length = max(counts, key=lambda length: length * counts[length])
+    raise ValueError(
+        f"The runs differ in length: {column} has {listing(common, 5)}. If it was searched, name "
+        f"it among --params. Or choose one length, as in {_where_flag(column, f'{length:g}')}."
+    )
+
+
+def _columns(trials: Sequence[LoggedTrial]) -> list[str]:
+    return list(dict.fromkeys(name for trial in trials for name in (*trial.params, *trial.attrs)))
+
+
+def _counts(trials: Sequence[LoggedTrial], column: str) -> Counter[Any]:
+    cells = (trial.params.get(column, trial.attrs.get(column)) for trial in trials)
+    return Counter(cell for cell in cells if cell is not None)
+
+
+def _where_flag(column: str, value: object) -> str:
+    return f"--where {shlex.quote(f'{column}={value}')}"
+
+
+def _cut_to_one_length(runs: Sequence[LoggedTrial], notes: list[str]) -> list[LoggedTrial]:
+    """A table's runs are compared at one step: the greatest that enough of them report."""
+    counts = Counter(step for run in runs for step in run.curve)
+    enough = min(_MIN_RUNS, max(counts.values()))
+    last = max(step for step, count in counts.items() if count >= enough)
+    grids = [tuple(step for step in sorted(run.curve) if step <= last) for run in runs]
+    [(usual, _)] = Counter(grid for grid in grids if last in grid).most_common(1)
+    full = [run for run, grid in zip(runs, grids, strict=True) if grid == usual]
+
+    notes.append(f"Kept {len(full)} of {len(runs)} runs, with steps {usual[0]} to {last}.")
+    n_reached = sum(max(run.curve) >= last for run in runs)
+    for what, count in (
+        (f"Left out for ending before step {last}", len(runs) - n_reached),
+        ("Left out for reporting at other steps than most", n_reached - len(full)),
+        (f"Cut at step {last}", sum(max(run.curve) > last for run in full)),
+    ):
+        if count:
+            notes.append(f"{what}: {count}.")
+
+    def cut(run: LoggedTrial) -> LoggedTrial:
+        seconds = run.elapsed.get(last, run.seconds and run.seconds * len(usual) / len(run.curve))
+        return replace(run, curve={s: run.curve[s] for s in usual}, results={}, seconds=seconds)
+
+    return [cut(run) if len(run.curve) > len(usual) else run for run in full]
+
+
+def _remarks(pool: Pool) -> list[str]:
+    """What the user must know to read the figures."""
+    remarks = [f"Parameters: {', '.join(pool.distributions) or 'none; name them with --params'}."]
+    if n_untimed := sum(not run.seconds for run in pool.runs):
+        remarks.append(
+            f"{n_untimed} of {len(pool.runs)} runs have no time, so costs are counted in epochs, "
+            "as if all took equally long."
+        )
+    if not all(run.features for run in pool.runs):
+        remarks.append(
+            "Not every run has model features, so the prior has no say on sizes. gate() records "
+            "them under any pruner, report() does in NNI, and a table needs params and macs."
+        )
+    steps = [sorted(run.curve) for run in pool.runs]
+    longest = max(steps, key=len)
+    if n_others := sum(own != longest[: len(own)] for own in steps):
+        remarks.append(
+            f"Caution: {n_others} runs report at other steps than the longest. Replay compares "
+            "first reports with first reports, and so on, whatever their steps."
+        )
+    return remarks
