@@ -1,19 +1,21 @@
 """Compare samplers and pruners on whole Optuna searches. docs/benchmarks.md has the method.
 
-    python -m benchmarks.search.arena DATA sampler-safe pruner-fast [--seeds 24] [--workers 8]
-        [--tasks tuning | limited | warm | misleading | ten | NAME ...] [--store FILE]
+    python -m benchmarks.search.arena DATA sampler-safe pruner-fast [--tasks SUITE | CASE ...]
 
-A contender is a peer (median, halving, hyperband, gp), or pruner-MODE or sampler-MODE. After a
-plus comes what to leave out of ours: +no-prior, +no-models, or +median in place of our pruner. With
-+refit the history comes as a refitted surrogate. Results are kept in the store, so an interrupted
-run goes on. Remove ours from it when the code changes.
+A contender is pruner-MODE (ours under TPE), sampler-MODE (both ours), or a peer: median, halving,
+hyperband, gp, random, tpe, evolution, front-halving. After a plus comes what to leave out of ours:
++no-prior, +no-models, or +median in place of our pruner. With +refit the history comes as a
+refitted surrogate. With no contender, only the peers and the earlier studies are made ready.
+
+Each search's result is kept, so an interrupted run goes on. When our code changes, give another
+--store. suites.py has the suites and cases.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
-import json
 import logging
 import re
 import warnings
@@ -23,40 +25,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import optuna
-from joblib import Parallel, delayed
-from optuna.samplers import GPSampler, TPESampler
+from optuna.samplers import GPSampler, RandomSampler, TPESampler
+from optuna.samplers._tpe import _truncnorm
 from optuna.trial import TrialState
+from scipy import special
 
-from benchmarks.search import tasks
+from benchmarks.search import store, tasks
+from benchmarks.search.evolution import EvolutionSampler
 from benchmarks.search.histories import history_of, refitted
+from benchmarks.search.suites import SUITES, peers_of, warm_peers_of
 from nas_surrogate import SizeConstraint
 from nas_surrogate.logs.record import DECISION_KEY, Record
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler
-from nas_surrogate.replay.arena import N_TRIALS, WOULD_END_AT, Task, run_search, speed_up
+from nas_surrogate.replay.arena import N_TRIALS, Attempt, run_search
 from nas_surrogate.replay.peers import make_peer
+from nas_surrogate.replay.summary import front_limits, outcome_of, resampled_speed_ups, speed_up
+from nas_surrogate.replay.task import Task
 
-PEERS = ("median", "halving", "hyperband")
-_PAIRS = [
-    ("cnn-cifar10", "cnn-fashion_mnist"),
-    ("cnn-fashion_mnist", "cnn-cifar10"),
-    ("mixed-sign_digits", "mixed-animal_mnist"),
-    ("annealed-sign_digits", "annealed-mnist"),
-    ("patch32_GRU64_avg_bs128", "patch32_LSTM128_bs128"),
-]
-# "a<b" searches a with a study of b as history, and "a<-b" with that study's values reversed.
-# "b~0.7" is a task whose scores have that correlation with b's, and "&" joins several studies.
-# "a@small" allows only the smallest fifth of the models.
-GROUPS = {
-    "reported": tasks.REPORTED,
-    "tuning": tasks.TUNING,
-    "limited": [
-        f"{name}@small" for name in ("cnn-cifar10", "mixed-sign_digits", "metaqnn_cifar10")
-    ],
-    "warm": [f"{target}<{source}" for target, source in _PAIRS],
-    "misleading": [f"{target}<-{source}" for target, source in _PAIRS],
-    "ten": ["&".join([f"{target}<{source}", *[f"{source}~0"] * 9]) for target, source in _PAIRS],
-    "tuning-warm": [f"{name}<{name}~0.8" for name in tasks.TUNING],
-}
 _STATED = re.compile(
     r"^stopped.* (?P<word>under|about) an? (?P<percent>\d+)% chance of ending \w+ (?P<goal>\S+\d)"
 )
@@ -69,71 +54,94 @@ class Job(NamedTuple):
     workers: int
 
 
-def contend(
-    name: str, task: Task, seed: int, max_params: int | None, history: Any
-) -> dict[str, Any]:
-    """The sampler and the pruner."""
-    name, _, variant = name.partition("+")
-    kind, _, mode = name.partition("-")
-    sampler = GPSampler(seed=seed) if kind == "gp" else TPESampler(seed=seed)
-    if not mode:
-        return {
-            "sampler": sampler,
-            "pruner": make_peer(kind.replace("gp", "median"), task.pool.n_steps),
-        }
-    if kind == "sampler":
-        models = (
-            (task.model, task.input_shape) if task.has_models and variant != "no-models" else ()
-        )
-        limits = [SizeConstraint(max_params=max_params)] if max_params else []
-        sampler = SurrogateSampler(*models, constraints=limits, seed=seed)
-    if variant == "median":
-        return {"sampler": sampler, "pruner": make_peer(variant, task.pool.n_steps)}
-    prior = "none" if variant == "no-prior" else None
-    if variant == "refit":
-        prior, history = refitted(history), None
-    pruner = SurrogatePruner(prior, max_steps=task.pool.n_steps, mode=mode, history=history)
-    return {"sampler": sampler, "pruner": pruner}
+def is_ours(contender: str) -> bool:
+    return contender.startswith(("pruner-", "sampler-"))
 
 
-def play(data: Path, job: Job) -> dict[str, Any]:
+def prepare_process() -> None:
+    """Silence all but our own faults, and give TPE SciPy's quicker forms of three functions."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     logging.getLogger("nas_surrogate").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "nas-surrogate could not")
-    target, _, source = job.case.partition("<")
-    history = history_of(data, source, job.seed) if source else []
-    task = tasks.load(data, target.removesuffix("@small"))
-    max_params = tasks.small(task) if target.endswith("@small") else None
-    task.begin(job.seed)
+    for name in ("log_ndtr", "ndtr", "ndtri_exp"):
+        setattr(_truncnorm, f"_{name}", getattr(special, name))
+
+
+def contend(job: Job, task: Task, max_params: int | None, history: Any) -> dict[str, Any]:
+    """The sampler and the pruner."""
+    name, _, variant = job.contender.partition("+")
+    samplers = {"gp": GPSampler, "random": RandomSampler, "evolution": EvolutionSampler}
+    sampler = samplers.get(name, RandomSampler if "@random" in job.case else TPESampler)
+    sampler = sampler(seed=job.seed)
+    if not is_ours(name):
+        pruner = {"gp": "median", "random": "none", "tpe": "none", "evolution": "none"}
+        return {"sampler": sampler, "pruner": make_peer(pruner.get(name, name), task.pool.n_steps)}
+    kind, mode = name.split("-")
+    prior = "none" if variant == "no-prior" else None
+    if variant == "refit":
+        prior, history = refitted(history), None
+    if kind == "sampler":
+        has_models = task.has_models and variant != "no-models"
+        sampler = SurrogateSampler(
+            *((task.model, task.input_shape) if has_models else ()),
+            constraints=[SizeConstraint(max_params=max_params)] if max_params else [],
+            seed=job.seed,
+            history=history,
+        )
+    if variant == "median":
+        return {"sampler": sampler, "pruner": make_peer(variant, task.pool.n_steps)}
+    max_steps = None if task.pool.is_ragged else task.pool.n_steps
+    history = history if kind == "pruner" else None
+    pruner = SurrogatePruner(prior, max_steps=max_steps, mode=mode, history=history)
+    return {"sampler": sampler, "pruner": pruner}
+
+
+def play(data: Path, job: Job) -> store.Row:
+    prepare_process()
+    target, _, sources = job.case.partition("<")
+    name, _, variant = target.partition("@")
+    history = history_of(data, sources, job.seed) if sources else None
+    task, is_front = tasks.load(data, name), variant == "front"
+    max_params = int(np.quantile(tasks.sizes_of(task), 0.2)) if variant == "small" else None
+    limits = front_limits(tasks.sizes_of(task)[:, None]) if is_front else [()]
+    budget = task.budget * (2 if is_front else 1) * max(1, job.workers / 4)
     study = optuna.create_study(
         study_name=f"s{job.seed}",  # Hyperband draws its brackets from the name.
-        direction=task.pool.direction,
-        **contend(job.contender, task, job.seed, max_params, history),
+        directions=[task.pool.direction, *["minimize"] * is_front],
+        **contend(job, task, max_params, history),
     )
     if job.contender.endswith("+top5"):
         completed = history[0].get_trials(states=[TrialState.COMPLETE])
         for trial in sorted(completed, key=lambda one: -task.pool.sign * one.value)[:5]:
             study.enqueue_trial(trial.params)
-    use_gate = not job.contender.endswith("+no-models")
-    outcome = run_search(
-        task, study, use_gate=use_gate, max_params=max_params, n_workers=job.workers
+    attempts = run_search(
+        task,
+        study,
+        job.seed,
+        budget=budget,
+        n_workers=job.workers,
+        use_gate=task.has_models and not job.contender.endswith("+no-models"),
+        max_params=max_params,
+        prices=lambda params: [task.n_params(params)],
     )
-    return {"key": list(job), **outcome._asdict(), "stops": list(stops(study, task.pool.sign))}
+    outcome = outcome_of(task, attempts, budget, limits=limits, is_limited=bool(max_params))
+    stated = [] if is_front else list(stops(attempts, task.pool.sign))
+    return {"key": list(job), **outcome._asdict(), **({"stops": stated} if stated else {})}
 
 
-def stops(study: optuna.Study, sign: int) -> Iterator[tuple[float, bool, bool | None]]:
+def stops(attempts: Sequence[Attempt], sign: int) -> Iterator[tuple[float, bool, bool | None]]:
     """For each stop: its stated chance, whether it would have won, and if its interval held."""
-    for trial in study.get_trials(deepcopy=False)[:N_TRIALS]:
-        if found := _STATED.search(trial.user_attrs.get(DECISION_KEY, "")):
-            final, goal = trial.user_attrs[WOULD_END_AT], float(found["goal"])
-            forecast = Record.from_attrs(trial.user_attrs).forecast
+    for attempt in attempts[:N_TRIALS]:
+        attrs, final = attempt.trial.user_attrs, attempt.answer.result
+        if found := _STATED.search(attrs.get(DECISION_KEY, "")):
+            forecast = Record.from_attrs(attrs).forecast
             chance = 0.005 if found["word"] == "under" else int(found["percent"]) / 100
             is_covered = forecast and forecast.low <= final <= forecast.high
-            yield chance, sign * float(f"{final:.4g}") > sign * goal, is_covered
+            yield chance, sign * float(f"{final:.4g}") > sign * float(found["goal"]), is_covered
 
 
-def print_calibration(rows: Iterable[Mapping[str, Any]]) -> None:
+def print_calibration(rows: Iterable[store.Row]) -> None:
     if found := [stop for row in rows for stop in row.get("stops", ())]:
         chance, has_won, is_covered = np.array(found, dtype=float).T
         for low, high in itertools.pairwise([0, 0.01, 0.03, 0.06, 1]):
@@ -143,66 +151,121 @@ def print_calibration(rows: Iterable[Mapping[str, Any]]) -> None:
         print(f"  The 90% intervals of stopped trials held for {np.nanmean(is_covered):.0%}")
 
 
-def results(data: Path, jobs: Iterable[Job], store: Path, n_jobs: int) -> dict[Job, dict[str, Any]]:
-    """Play the jobs that the store lacks."""
-    rows = map(json.loads, store.read_text().splitlines()) if store.exists() else ()
-    known = {Job(*row["key"]): row for row in rows}
-    missing = [delayed(play)(data, job) for job in dict.fromkeys(jobs) if job not in known]
-    store.parent.mkdir(exist_ok=True)
-    for row in Parallel(n_jobs, return_as="generator")(missing):
-        known[Job(*row["key"])] = row
-        with store.open("a") as file:
-            print(json.dumps(row), file=file)
-    return known
+class Results:
+    """The searches of these contenders and cases, which are played where the stores lack them."""
 
-
-def compare(name: str, cases: Sequence[str], args: argparse.Namespace) -> None:
-    def entries(case: str) -> list[tuple[str, str]]:
-        target, _, source = case.partition("<")
-        is_helpful = source and source[0] != "-" and "&" not in source
-        warm = [(f"{peer}+top5", case) for peer in PEERS[:2] if is_helpful]
-        return [(name, case), *((peer, target) for peer in PEERS), *warm]
-
-    seeds = range(args.seeds)
-    jobs = [Job(*who, seed, args.workers) for c in cases for who in entries(c) for seed in seeds]
-    known = results(args.data, jobs, args.store, args.n_jobs)
-
-    def mean(who: tuple[str, str], field: str) -> Any:
-        return np.mean([known[Job(*who, seed, args.workers)][field] for seed in seeds], axis=0)
-
-    rows = []
-    for case in cases:
-        us, median, *_ = entries(case)
-        ours, *peers = (mean(who, "progress") for who in entries(case))
-        gain, cost = (
-            mean(us, "best") - mean(median, "best"),
-            mean(us, "cost") / mean(median, "cost"),
+    def __init__(self, entries: Iterable[tuple[str, str]], args: argparse.Namespace) -> None:
+        self._seeds, self._workers = range(args.seeds), args.workers
+        stores = [*args.more_peers, args.peers, args.store]
+        known = store.read(*stores)
+        # Seed by seed, so that a run that is cut short can be read with fewer of them.
+        pairs = itertools.product(self._seeds, dict.fromkeys(entries))
+        jobs = [Job(*entry, seed, args.workers) for seed, entry in pairs]
+        store.fill(
+            functools.partial(play, args.data),
+            [job for job in jobs if job not in known],
+            lambda key: args.store if is_ours(key[0]) else args.peers,
+            args.n_jobs,
         )
-        rows.append([speed_up(ours, peers[: len(PEERS)]), speed_up(ours, peers), gain, cost])
-        print(f"  {case:48} speed-up {rows[-1][0]:.2f}  gain {gain:+.2f} at cost {cost:.2f}")
-    print_calibration(known[job] for job in jobs if job.contender == name)
-    speed, with_top5, gain, cost = np.array(rows).T
-    speeds, against_top5, costs = np.exp(np.log([speed, with_top5, cost]).mean(axis=1))
-    warm = f" ({against_top5:.2f}, {with_top5.min():.2f} with the best five enqueued)"
-    print(
-        f"{name}: speed-up {speeds:.2f}, {speed.min():.2f}{warm * ('<' in cases[0])}; "
-        f"gain {gain.mean():+.2f}, {gain.min():+.2f}; cost {costs:.2f}",
-        flush=True,
+        self._known = store.read(*stores)
+
+    def rows(self, entry: tuple[str, str]) -> list[store.Row]:
+        return [self._known[(*entry, seed, self._workers)] for seed in self._seeds]
+
+    def by_seed(self, entry: tuple[str, str], field: str = "progress") -> np.ndarray:
+        return np.array([row[field] for row in self.rows(entry)])
+
+    def figures(self, name: str, case: str) -> dict[str, Any]:
+        """How a contender did on one case, beside that case's peers."""
+        us, peers = (name, case), peers_of(case)
+        ours, theirs = self.by_seed(us), np.array([self.by_seed(peer) for peer in peers])
+        mean, their_means = ours.mean(axis=0), theirs.mean(axis=1)
+        found = {
+            "speed-up": speed_up(mean, their_means),
+            "resampled": resampled_speed_ups(ours, theirs),
+            "lead": mean[-1] - their_means[:, -1].max(),
+            "gain": self.by_seed(us, "best").mean() - self.by_seed(peers[0], "best").mean(),
+            "cost": self.by_seed(us, "cost").mean() / self.by_seed(peers[0], "cost").mean(),
+        }
+        if warm := [self.by_seed(peer).mean(axis=0) for peer in warm_peers_of(case)]:
+            found["against the best five enqueued"] = speed_up(mean, [*their_means, *warm])
+        if "<" in case:
+            cold = self.by_seed((name, peers[0][1])).mean(axis=0)
+            found["over no history"] = found["speed-up"] / speed_up(cold, their_means)
+        return found
+
+
+def entries_of(names: Sequence[str], cases: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """All that ``figures`` reads."""
+    for case in cases:
+        yield from (*peers_of(case), *warm_peers_of(case))
+        yield from itertools.product(names, [case, case.partition("<")[0]])
+
+
+def summed_up(figures: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Over several cases: the mean of differences, and the geometric mean of ratios."""
+    names = [name for name in figures[0] if all(name in one for one in figures)]
+    columns = {name: np.array([one[name] for one in figures]) for name in names}
+    return {
+        name: values.mean() if name in ("lead", "gain") else np.exp(np.log(values).mean(axis=0))
+        for name, values in columns.items()
+    }
+
+
+def _described(figures: Mapping[str, Any]) -> str:
+    parts = (
+        "({:.2f} to {:.2f})".format(*np.quantile(value, [0.025, 0.975]))
+        if name == "resampled"
+        else f"{name} {value:{'+' if name in ('lead', 'gain') else ''}.2f}"
+        for name, value in figures.items()
     )
+    return "  ".join(parts)
+
+
+def compare(name: str, label: str, cases: Sequence[str], args: argparse.Namespace) -> None:
+    results = Results(entries_of([name], cases), args)
+    figures = [results.figures(name, case) for case in cases]
+    for case, found in zip(cases, figures, strict=True):
+        print(f"  {case:28} {_described(found)}")
+    print_calibration(row for case in cases for row in results.rows((name, case)))
+    summary = summed_up(figures)
+    shown = [key for key in summary if key not in ("resampled", "cost")]
+    worst = {key: min(one[key] for one in figures) for key in shown}
+    print(f"{name} on {label}: {_described(summary)}")
+    print(f"  Worst task: {_described(worst)}", end="\n\n", flush=True)
+
+
+def add_store_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--seeds", type=int, default=16)
+    add("--workers", type=int, default=1, help="trials that train side by side in each search")
+    add("--n-jobs", type=int, default=2)
+    add("--store", type=Path, default=Path("build/arena.jsonl"), help="keeps our results")
+    add("--peers", type=Path, default=Path("build/arena-peers.jsonl"), help="keeps the peers'")
+    add("--more-peers", type=Path, nargs="+", default=[], help="such files, only to be read")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("data", type=Path)
-    parser.add_argument("contenders", nargs="+")
-    parser.add_argument("--tasks", nargs="+", default=["reported"])
-    parser.add_argument("--seeds", type=int, default=24)
-    parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--n-jobs", type=int, default=2)
-    parser.add_argument("--store", type=Path, default=Path("build/arena.jsonl"))
+    parser.add_argument("contenders", nargs="*")
+    parser.add_argument("--tasks", nargs="+", default=["curves"], metavar="SUITE_OR_CASE")
+    add_store_arguments(parser)
     args = parser.parse_args()
-    for name in args.contenders:
-        compare(name, [case for one in args.tasks for case in GROUPS.get(one, [one])], args)
+    groups = {name: SUITES[name] for name in args.tasks if name in SUITES}
+    if cases := [name for name in args.tasks if name not in SUITES]:
+        groups["these cases"] = cases
+    for label, cases in groups.items():
+        for name in args.contenders:
+            compare(name, label, cases, args)
+        if not args.contenders:
+            Results(entries_of([], cases), args)
+            prepare_process()
+            for case, seed in itertools.product(cases, range(args.seeds)):
+                if sources := case.partition("<")[2]:
+                    history_of(args.data, sources, seed)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Small search spaces that train in seconds on one core, on which figures are reported.
 
 ``cnn`` trains with SGD, ``mixed`` with one of three optimisers, and ``annealed`` under a cosine
-schedule, so that its best runs often start slowly. ``mlp`` has the parameters of Optuna's own
-PyTorch example. Changing a space invalidates its files in ``recorded/``.
+schedule, so that its best runs often start slowly. Changing a space invalidates its files in
+``recorded/``.
 """
 
 from __future__ import annotations
@@ -107,32 +107,23 @@ def _suggest_mixed(trial: BaseTrial) -> None:
     trial.suggest_categorical("bs", [32, 64, 128])
 
 
-def _suggest_mlp(trial: BaseTrial) -> None:
-    for index in range(trial.suggest_int("n_layers", 1, 3)):
-        trial.suggest_int(f"n_units_{index}", 4, 128)
-        trial.suggest_float(f"dropout_{index}", 0.2, 0.5)
-    trial.suggest_categorical("optimizer", ["Adam", "RMSprop", "SGD"])
-    trial.suggest_float("learning_rate", 1e-5, 1e-1, log=True)
-
-
 def _build_mixed(params: Params, shape: Sequence[int], n_classes: int) -> nn.Module:
     layers: list[nn.Module] = []
     size = math.prod(shape)
-    if params.get("stem") == "conv":
+    if params["stem"] == "conv":
         layers += [nn.Conv2d(shape[0], params["filters"], 4, stride=2, padding=1), nn.ReLU()]
         size = params["filters"] * (SIDE // 2) ** 2
     layers.append(nn.Flatten())
     for index in range(params["n_layers"]):
         units = params[f"n_units_{index}"]
-        dropout = params["dropout" if "dropout" in params else f"dropout_{index}"]
-        layers += [nn.Linear(size, units), nn.ReLU(), nn.Dropout(dropout)]
+        layers += [nn.Linear(size, units), nn.ReLU(), nn.Dropout(params["dropout"])]
         size = units
     return nn.Sequential(*layers, nn.Linear(size, n_classes))
 
 
 def _mixed_recipe(params: Params, model: nn.Module) -> tuple[torch.optim.Optimizer, int]:
     kind = getattr(torch.optim, params["optimizer"])
-    return kind(model.parameters(), lr=params["learning_rate"]), params.get("bs", 128)
+    return kind(model.parameters(), lr=params["learning_rate"]), params["bs"]
 
 
 def _suggest_annealed(trial: BaseTrial) -> None:
@@ -163,7 +154,6 @@ def _annealed_recipe(params: Params, model: nn.Module) -> tuple[torch.optim.Opti
 SPACES = {
     "cnn": Space(_suggest_cnn, _build_cnn, _cnn_recipe, 15),
     "mixed": Space(_suggest_mixed, _build_mixed, _mixed_recipe, 10),
-    "mlp": Space(_suggest_mlp, _build_mixed, _mixed_recipe, 10),
     "annealed": Space(_suggest_annealed, _build_annealed, _annealed_recipe, 25, is_annealed=True),
 }
 

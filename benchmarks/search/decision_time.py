@@ -1,6 +1,6 @@
 """Time our decisions and proposals beside Optuna's, late in long studies.
 
-    python -m benchmarks.search.decision_time DATA
+    python -m benchmarks.search.decision_time DATA [--trials 1000 10000] [--gp]
 
 Every contender goes on from the same trials, which a random search under MedianPruner made on one
 simulated task. They take turns, and are timed in CPU time after their first call, which reads the
@@ -24,7 +24,7 @@ from optuna.trial import TrialState
 from benchmarks.output import print_table
 from benchmarks.search import tasks
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler
-from nas_surrogate.replay.arena import Task
+from nas_surrogate.replay.task import Task
 
 _N_TURNS = 40
 _N_GP_TURNS = 4
@@ -34,8 +34,8 @@ def one_trial(task: Task, study: optuna.Study, times: dict[str, list[float]]) ->
     started = time.process_time()
     task.suggest(trial := study.ask())
     times["proposal"].append(time.process_time() - started)
-    run = task.train(trial.params)
-    for step, value in enumerate(run.values[:-1]):
+    run = task.answer(trial.params)
+    for step, value in enumerate(run.values[:-1], start=1):
         trial.report(value, step)
         started = time.process_time()
         is_pruned = trial.should_prune()
@@ -43,14 +43,17 @@ def one_trial(task: Task, study: optuna.Study, times: dict[str, list[float]]) ->
         if is_pruned:
             study.tell(trial, state=TrialState.PRUNED)
             return
-    trial.report(run.values[-1], len(run.values) - 1)
+    trial.report(run.values[-1], len(run.values))
     study.tell(trial, run.values[-1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    task = tasks.load(parser.parse_args().data, "cnn-cifar10")
+    parser.add_argument("--trials", type=int, nargs="+", default=[1000])
+    parser.add_argument("--gp", action="store_true", help="also time GPSampler, which is slow")
+    args = parser.parse_args()
+    task = tasks.load(args.data, "cnn-cifar10")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     first = optuna.create_study(direction="maximize", sampler=RandomSampler(0))
     for _ in range(1000):
@@ -60,16 +63,12 @@ def main() -> None:
         return SurrogatePruner(max_steps=task.pool.n_steps)
 
     rows = []
-    for n_trials in (1000, 10_000):
+    for n_trials in args.trials:
         contenders = {
             "TPE, Median": (TPESampler(seed=0), MedianPruner()),
             "TPE, ours": (TPESampler(seed=0), ours()),
             "Ours, ours": (SurrogateSampler(seed=0), ours()),
-            **(
-                {"GPSampler, Median": (GPSampler(seed=0), MedianPruner())}
-                if n_trials == 1000
-                else {}
-            ),
+            **({"GPSampler, Median": (GPSampler(seed=0), MedianPruner())} if args.gp else {}),
         }
         studies, times = {}, {name: defaultdict(list) for name in contenders}
         for name, (sampler, pruner) in contenders.items():
@@ -82,9 +81,12 @@ def main() -> None:
             if turn < _N_GP_TURNS or not name.startswith("GP"):
                 one_trial(task, studies[name], times[name])
         for name, own in times.items():
-            figures = (f"{1000 * np.mean(own[kind]):.2f}" for kind in ("decision", "proposal"))
-            rows.append([f"{n_trials:,}", name, *figures])
-    print_table(["Trials", "Sampler and pruner", "Decision, ms", "Proposal, ms"], rows)
+            rows.append([f"{n_trials:,}", name])
+            for kind in ("decision", "proposal"):
+                mean, theirs = np.mean(own[kind]), np.mean(times["TPE, Median"][kind])
+                rows[-1] += [f"{1000 * mean:.2f}", f"{mean / theirs:.2f}"]
+    header = ["Decision, ms", "Over Median's", "Proposal, ms", "Over TPE's"]
+    print_table(["Trials", "Sampler and pruner", *header], rows)
 
 
 if __name__ == "__main__":

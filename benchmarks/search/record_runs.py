@@ -18,7 +18,7 @@ import optuna
 import torch
 
 from benchmarks.search import cnn_spaces, prior_spaces
-from benchmarks.search.tasks import RECORDED
+from benchmarks.search.pools import RECORDED
 from nas_surrogate import extract_features
 
 

@@ -1,117 +1,254 @@
-"""Compare samplers and pruners by real training, on the space of Optuna's PyTorch example.
+"""Compare samplers and pruners by real training, at equal CPU seconds.
 
-    python -m benchmarks.search.training DATA [--seeds 10] [--store build/training.jsonl]
+    python -m benchmarks.search.training DATA cnn text front [--ours sampler-fast pruner-safe]
 
-Seconds are the search's CPU time, with the sampler's and the pruner's own. After a plus comes
-another prior: none, a built-in surrogate's name, or dataset for the dataset predictor.
+cnn trains small CNNs from scratch. text fine-tunes a pretrained encoder on WordNet's nouns, which
+Debian's wordnet-base installs. front is cnn with measured latency as a second objective.
+
+The searches' clock is the process's CPU time, with the sampler's and the pruner's own, so other
+work on the machine hardly counts. Only a trial that ends within the budget does. sampler-fast is
+told the budget. After a plus comes another prior: none, a built-in surrogate's name, or dataset.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
-import json
 import time
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import optuna
+import time_machine
 import torch
-from joblib import Parallel, delayed
+from optuna.samplers import NSGAIISampler, RandomSampler, TPESampler
+from optuna.trial import TrialState
+from scipy import stats
 
 from benchmarks.output import print_table
-from benchmarks.search.cnn_spaces import SPACES, load_images, train
+from benchmarks.search import store
+from benchmarks.search.problems import Cnn, Text
 from nas_surrogate import dataset_surrogate, describe_dataset
-from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, gate
+from nas_surrogate import optuna as ours
+from nas_surrogate.replay.arena import START
 from nas_surrogate.replay.peers import make_peer
-from nas_surrogate.replay.summary import mean
 
-CONTENDERS = (
-    *("median", "halving", "hyperband", "gp", "pruner", "sampler"),
-    *("sampler+none", "sampler+lemur-formula-60", "sampler+dataset"),
-)
-DATASETS = ("fashion_mnist", "cifar10")
-_N_TRIALS = 50
+SECONDS = {"cnn": 14, "text": 14, "front": 14}
+PEERS = {"cnn": ("median", "halving"), "text": ("median", "halving"), "front": ("tpe", "nsga2")}
+OURS = {"front": ("sampler-fast",)}
+# By default NSGA-II would spend so short a search on its first, random generation.
+_POPULATION = 4
 
 
-def run(data: Path, dataset: str, name: str, seed: int) -> dict[str, Any]:
+class Job(NamedTuple):
+    problem: str
+    contender: str
+    seed: int
+    seconds: float
+
+
+@functools.cache
+def problem_of(name: str, data: Path, nouns: Path) -> Cnn | Text:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "nas-surrogate could not")
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    space, images = SPACES["mlp"], load_images(data, dataset)
+    return Text(nouns) if name == "text" else Cnn(data)
 
-    def build(params: dict[str, Any]) -> torch.nn.Module:
-        return space.build(params, images.shape, images.n_classes)
 
-    def objective(trial: optuna.Trial) -> float:
-        space.suggest(trial)
-        torch.manual_seed(1000 * seed + trial.number)
-        model = build(trial.params)
-        if is_ours:
-            gate(trial, model, images.shape)
-        for epoch, accuracy in enumerate(train(space, trial.params, model, images)):
-            trial.report(accuracy, epoch)
-            if epoch + 1 < space.n_epochs and trial.should_prune():
-                raise optuna.TrialPruned
-        return accuracy
-
-    kind, _, prior = name.partition("+")
-    is_ours = kind in ("pruner", "sampler")
+def contend(job: Job, problem: Any) -> dict[str, Any]:
+    """The sampler and the pruner."""
+    name, _, prior = job.contender.partition("+")
+    if name == "nsga2":
+        return {"sampler": NSGAIISampler(population_size=_POPULATION, seed=job.seed)}
+    sampler = (RandomSampler if name == "random" else TPESampler)(seed=job.seed)
+    kind, _, mode = name.partition("-")
+    if not mode:
+        peer = "none" if name in ("tpe", "random") else name
+        return {"sampler": sampler, "pruner": make_peer(peer, problem.n_steps or 5)}
     if prior == "dataset":
+        images = problem.images
         prior = dataset_surrogate(describe_dataset((images.x_train, images.y_train)))
-    samplers = {
-        "gp": optuna.samplers.GPSampler(seed=seed),
-        "sampler": SurrogateSampler(build, images.shape, seed=seed),
-    }
+    if kind == "sampler":
+        models = (problem.build, problem.shape) if problem.shape else ()
+        sampler = ours.SurrogateSampler(*models, seed=job.seed)
+    plan = {"time_budget": job.seconds} if mode == "fast" else {"mode": mode}
+    pruner = ours.SurrogatePruner(prior or None, max_steps=problem.n_steps, **plan)
+    return {"sampler": sampler, "pruner": pruner}
+
+
+def search(problem: Any, job: Job) -> optuna.Study:
+    is_front = job.problem == "front"
     study = optuna.create_study(
-        study_name=f"s{seed}",
-        direction="maximize",
-        sampler=samplers.get(kind, optuna.samplers.TPESampler(seed=seed)),
-        pruner=SurrogatePruner(prior or None, max_steps=space.n_epochs)
-        if is_ours
-        else make_peer(name.replace("gp", "median"), space.n_epochs),
+        study_name=f"s{job.seed}",
+        directions=["maximize", *["minimize"] * is_front],
+        **contend(job, problem),
     )
+    is_ours = isinstance(study.pruner, ours.SurrogatePruner)
+
+    def tick() -> None:
+        clock.move_to(START + (spent := time.process_time() - started))
+        if spent > job.seconds:
+            raise TimeoutError
+
+    def objective(trial: optuna.Trial) -> list[float]:
+        trial = ours.prunable(trial) if is_front and is_ours else trial
+        try:
+            problem.suggest(trial)
+            torch.manual_seed(1000 * job.seed + trial.number)
+            model = problem.build(params := trial.params)
+            tick()
+            if is_ours and problem.shape:
+                ours.gate(trial, model, problem.shape)
+            n_steps = problem.n_steps or params["num_train_epochs"]
+            for step, accuracy in enumerate(problem.train(params, model), start=1):
+                tick()
+                if is_ours or not is_front:
+                    trial.report(accuracy, step)
+                    if step < n_steps and trial.should_prune():
+                        raise optuna.TrialPruned
+            return [accuracy, *([problem.latency_ms(model)] if is_front else [])]
+        finally:
+            clock.move_to(START + time.process_time() - started)
+
     started = time.process_time()
-    study.optimize(objective, n_trials=_N_TRIALS)
+    with time_machine.travel(START, tick=False) as clock:
+        study.optimize(objective, timeout=job.seconds, catch=[TimeoutError])
+    return study
+
+
+@functools.cache
+def _warm_up(problem: Any, name: str, contender: str) -> None:
+    """Imports on first use take seconds, which are no search's."""
+    params = _random_params(problem, 0)
+    next(problem.train(params, problem.build(params)))
+    search(problem, Job(name, contender, 0, 1.5))
+
+
+def _random_params(problem: Any, seed: int) -> dict[str, Any]:
+    problem.suggest(trial := optuna.create_study(sampler=RandomSampler(seed)).ask())
+    return trial.params
+
+
+def _pace() -> float:
+    """The CPU ms of a fixed product, which shows if some searches ran on a slower machine."""
+    matrix, started = torch.ones(384, 384), time.process_time()
+    for _ in range(20):
+        matrix @ matrix
+    return 1000 * (time.process_time() - started)
+
+
+def play(args: argparse.Namespace, job: Job) -> store.Row:
+    problem = problem_of(job.problem, args.data, args.nouns)
+    _warm_up(problem, job.problem, job.contender)
+    before, study = _pace(), search(problem, job)
     return {
-        "key": [dataset, name, seed],
-        "accuracy": 100 * study.best_value,
-        "epochs": sum(len(trial.intermediate_values) for trial in study.trials),
-        "seconds": time.process_time() - started,
+        "key": list(job),
+        "n_trials": len(study.trials),
+        "n_finished": len(study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])),
+        "best": [{"values": one.values, "params": one.params} for one in study.best_trials],
+        "pace": round((before + _pace()) / 2, 1),
     }
+
+
+def hypervolumes(problem: Any, rows: list[store.Row]) -> np.ndarray:
+    """The area under each front, in percent of accuracy times the range of log latency.
+
+    The models are timed again, all in one go, so that neither luck nor the hour counts.
+    """
+    fronts = [
+        [
+            (one["values"][0], problem.latency_ms(problem.build(one["params"])))
+            for one in row["best"]
+        ]
+        for row in rows
+    ]
+    every = [ms for front in fronts for _, ms in front]
+    limits = np.geomspace(min(every), max(every), 500)
+    best = [
+        np.max([0 * limits, *(value * (ms <= limits) for value, ms in front)], axis=0)
+        for front in fronts
+    ]
+    return 100 * np.mean(best, axis=1)
+
+
+def _paired(differences: np.ndarray) -> str:
+    if not differences.any():
+        return ""
+    low, high = stats.ttest_1samp(differences, 0).confidence_interval()
+    return f"{differences.mean():+.1f} ({low:+.1f} to {high:+.1f})"
+
+
+def compare(name: str, args: argparse.Namespace) -> None:
+    others = OURS.get(name, ("sampler-fast", "sampler-safe"))
+    contenders = dict.fromkeys([*PEERS[name], *(others if args.ours is None else args.ours)])
+    seconds = args.seconds or SECONDS[name]
+    keys = itertools.product(range(args.seeds), contenders)
+    jobs = [Job(name, contender, seed, seconds) for seed, contender in keys]
+    known = store.read(args.peers, args.store)
+    store.fill(
+        functools.partial(play, args),
+        [job for job in jobs if job not in known],
+        lambda key: args.store if "-" in key[1] else args.peers,
+        args.n_jobs,
+    )
+    known = store.read(args.peers, args.store)
+    rows = [known[job] for job in jobs]
+    if name == "front":
+        scores = hypervolumes(problem_of(name, args.data, args.nouns), rows)
+    else:
+        scores = [100 * row["best"][0]["values"][0] if row["best"] else 0 for row in rows]
+    counts = [[row[field] for field in ("n_trials", "n_finished", "pace")] for row in rows]
+    scores = np.reshape(scores, (args.seeds, -1)).T
+    counts = np.reshape(counts, (args.seeds, len(contenders), -1)).mean(axis=0)
+    header = [f"{name}, {seconds:g} s", "Hypervolume" if name == "front" else "Best accuracy, %"]
+    header += [*(f"Over {peer}" for peer in PEERS[name]), "Trials", "Finished", "Fixed work, ms"]
+    table = [
+        [
+            *(contender, f"{own.mean():.1f}"),
+            *(_paired(own - theirs) for theirs in scores[: len(PEERS[name])]),
+            *(f"{count:.1f}" for count in own_counts),
+        ]
+        for contender, own, own_counts in zip(contenders, scores, counts, strict=True)
+    ]
+    print_table(header, table)
+
+
+def print_costs(name: str, args: argparse.Namespace) -> None:
+    problem, seconds, results = problem_of(name, args.data, args.nouns), [], []
+    _warm_up(problem, name, "random")
+    for seed in range(args.costs):
+        params, started = _random_params(problem, seed), time.process_time()
+        results.append([*problem.train(params, problem.build(params))][-1])
+        seconds.append(time.process_time() - started)
+    print(
+        f"{name}: {args.costs} random runs took {min(seconds):.2f} to {max(seconds):.2f} s, with a "
+        f"mean of {np.mean(seconds):.2f}, and reached {min(results):.2f} to {max(results):.2f}."
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--contenders", nargs="+", default=CONTENDERS)
-    parser.add_argument("--n-jobs", type=int, default=2)
-    parser.add_argument("--store", type=Path, default=Path("build/training.jsonl"))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("data", type=Path)
+    add("problems", nargs="+", choices=list(SECONDS))
+    add("--ours", nargs="*", metavar="CONTENDER", help="who runs beside the peers; may be nobody")
+    add("--seeds", type=int, default=10)
+    add("--seconds", type=float, help="each search's budget (default: about ten mean runs)")
+    add("--costs", type=int, metavar="N", help="only time N random runs")
+    add("--nouns", type=Path, default=Path("/usr/share/wordnet/data.noun"))
+    add("--n-jobs", type=int, default=2)
+    add("--store", type=Path, default=Path("build/training.jsonl"), help="keeps our results")
+    add("--peers", type=Path, default=Path("build/training-peers.jsonl"), help="keeps the peers'")
     args = parser.parse_args()
-    args.store.parent.mkdir(exist_ok=True)
-    args.store.touch()
-    known = {tuple(row["key"]): row for row in map(json.loads, args.store.read_text().splitlines())}
-    keys = itertools.product(DATASETS, args.contenders, range(args.seeds))
-    missing = [delayed(run)(args.data, *key) for key in keys if key not in known]
-    for row in Parallel(args.n_jobs, return_as="generator")(missing):
-        known[tuple(row["key"])] = row
-        with args.store.open("a") as file:
-            print(json.dumps(row), file=file)
-
-    def column(dataset: str, name: str, field: str) -> np.ndarray:
-        return np.array([known[dataset, name, seed][field] for seed in range(args.seeds)])
-
-    rows = []
-    for dataset, name in itertools.product(DATASETS, args.contenders):
-        accuracy, epochs, seconds = (
-            column(dataset, name, f) for f in ("accuracy", "epochs", "seconds")
-        )
-        gain = mean(accuracy - column(dataset, "median", "accuracy"))
-        figures = [f"{accuracy.mean():.1f}", "{:+.1f} ({:+.1f} to {:+.1f})".format(*gain)]
-        rows.append([dataset, name, *figures, f"{epochs.mean():.0f}", f"{seconds.mean():.1f}"])
-    print_table(["Data", "Contender", "Best, %", "Over Median", "Epochs", "Seconds"], rows)
+    for name in args.problems:
+        (print_costs if args.costs else compare)(name, args)
 
 
 if __name__ == "__main__":
