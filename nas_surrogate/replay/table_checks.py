@@ -11,6 +11,7 @@ from nas_surrogate.logs.columns import Diagnostics, is_copy
 from nas_surrogate.logs.curve_table import CurveTable, TableLog
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.names import listing, named_column, role_of
+from nas_surrogate.tables.columns import stray_word
 
 _MAX_CHOICES = 50
 
@@ -36,6 +37,9 @@ def checked(log: TableLog, choice: ColumnChoice) -> TableLog:
                 f"--params names {unfit[0]!r}, which changes within a run or is part of the "
                 f"curve. Choose from: {listing(list(constants))}."
             )
+    for name in set(table.settings) - {*names} if choice.params is None else ():
+        if word := stray_word(long.rows[name]):
+            diagnostics.notes.append(f"Caution: {name} has {word!r} among its numbers.")
     trials = []
     for trial in log.trials:
         cells = {**trial.attrs, **trial.params}
