@@ -66,7 +66,7 @@ def _pool_runs(data: Path) -> pd.DataFrame:
                 row = {"variant": f"{source}/{space}", "run": f"{space}/{source}/{number}"}
                 row |= {"adaptive": is_adaptive(roles.get("optimizer", "SGD")).item()}
                 row |= {"momentum": 0.0, **roles, **run.features}
-                curve = zip(run.steps, run.values, strict=True)
+                curve = run.curve.items()
                 rows += [{**row, "epoch": e, "accuracy": a} for e, a in curve if e in _POOL_EPOCHS]
         _POOL_CACHE.parent.mkdir(exist_ok=True)
         pd.DataFrame(rows)[["variant", "run", "accuracy", *INPUTS]].to_csv(_POOL_CACHE, index=False)
