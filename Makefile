@@ -9,7 +9,7 @@ demo: $(VENV)/.plain
 	$(BIN)/nas-surrogate demo $(ARGS)
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The adapter's tests again, with the last Optuna 4 in front of the installed one.
 test-optuna4: $(VENV)/.dev

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections import Counter
 
 import hypothesis
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 from nas_surrogate.latency import timing
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # A shell's background job starts with Ctrl-C ignored, and passes that on to its children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -26,6 +28,22 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("repeatable")
+
+
+# Files of few tests that take long, those that mostly wait for other processes first.
+SLOW_FILES = ("nni/test_experiments", "nni/test_nni_page", "examples/", "refitting/test_workers")
+
+
+def pytest_collection_modifyitems(items):
+    """Parallel workers take whole files in turn, and end together if the long ones come first."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        sizes = Counter(item.path for item in items)
+
+        def place(item):
+            is_slow = [item.nodeid.startswith(f"tests/{name}") for name in SLOW_FILES]
+            return [*is_slow, True].index(True), -sizes[item.path]
+
+        items.sort(key=place)
 
 
 @pytest.fixture(autouse=True, scope="session")
