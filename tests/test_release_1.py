@@ -35,7 +35,7 @@ def check_resumes(study, limits, callbacks=()):
 def test_a_pickled_study_resumes_with_its_pruner_limits_and_callbacks():
     stored = pickle.loads(unpacked("study.pickle"))
     study, limits, (callback, constraints_func) = map(stored.get, ("study", "limits", "callbacks"))
-    for option in ("max_steps=10", "max_reject_rate=0.6", "finish_by=4", "'batch': 64"):
+    for option in ("max_steps=10", "max_reject_rate=0.6", "'batch': 64"):
         assert option in repr(study.pruner)
     assert [repr(p).split("'")[1] for p in stored["pruners"]] == ["cifar-10", "lemur-formula"]
     assert limits[0] == ns.SizeConstraint(max_params=13_000)

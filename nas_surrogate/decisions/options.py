@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import logging
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +13,7 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 from nas_surrogate import catalog
 from nas_surrogate._internal.checks import check_choice, check_count, is_number
-from nas_surrogate.decisions.history import read_history, stored_history
+from nas_surrogate.decisions.history import history_in, read_history, stored_history
 from nas_surrogate.decisions.knowledge import Knowledge, shipped
 from nas_surrogate.decisions.timeline import Alignment
 from nas_surrogate.logs.trial import TrialLog
@@ -23,13 +25,15 @@ SurrogateLike: TypeAlias = Surrogate | str | os.PathLike[str] | None
 
 _NO_PRIOR = "none"
 # In a pickle, the columns may have keys that nothing reads, and are sifted apart.
-_DROPPED = ("seed", "columns")
-_FIRST_OPTIONS = ("max_steps", "max_reject_rate", "finish_by", "columns")
+_DROPPED = ("seed", "finish_by", "columns")
+_FIRST_OPTIONS = ("max_steps", "max_reject_rate", "columns")
 _MIN_DEADLINE = 5
 # The cap forces the gate to accept about this many trials before one of them must finish.
 _N_ACCEPTED_BY_DEADLINE = 1.5
 # Beside what was learned from the user's own trials, the default prior keeps this much belief.
 _SHARE_BESIDE_OWN = 0.3
+
+_warn_once = functools.cache(logging.getLogger("nas_surrogate").warning)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +43,7 @@ class Options:
     surrogate: Surrogate | Literal["none"] | None = None
     max_steps: int | None = None
     max_reject_rate: float = 0.7
-    finish_by: int | None = None
+    time_budget: float | None = None
     columns: Mapping[str, str | float] = field(default_factory=dict)
     mode: Mode = "safe"
     n_warmup_steps: int = 0
@@ -49,9 +53,8 @@ class Options:
     knowledge: Knowledge = field(default_factory=shipped)
 
     def __post_init__(self) -> None:
-        for name in ("max_steps", "finish_by"):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, check_count(name, getattr(self, name)))
+        if self.max_steps is not None:
+            object.__setattr__(self, "max_steps", check_count("max_steps", self.max_steps))
         if not is_number(self.max_reject_rate) or not 0 <= self.max_reject_rate < 1:
             raise ValueError(
                 f"max_reject_rate must be at least 0 and below 1, but got {self.max_reject_rate!r}."
@@ -66,6 +69,13 @@ class Options:
         check_choice("mode", self.mode, get_args(Mode))
         check_choice("align", self.align, get_args(Alignment))
         self._check_columns()
+        if self.time_budget is not None:
+            if not is_number(self.time_budget) or self.time_budget <= 0:
+                raise ValueError(
+                    f"time_budget must be seconds, above 0, but got {self.time_budget!r}."
+                )
+            object.__setattr__(self, "time_budget", float(self.time_budget))
+            object.__setattr__(self, "mode", "fast")
 
     @classmethod
     def from_arguments(
@@ -93,13 +103,18 @@ class Options:
 
     def arguments(self) -> dict[str, Any]:
         """The arguments that are not at their defaults, which is all that a pickle holds."""
+        for surrogate in self.surrogates:
+            _mention_trials(history_in(surrogate))
+        history = {"history": pickled_history(self.history)} if self.history else {}
+        return self._chosen() | history
+
+    def _chosen(self) -> dict[str, Any]:
         defaults = vars(Options(knowledge=self.knowledge))
-        chosen = {name: value for name, value in vars(self).items() if value != defaults[name]}
-        return {**chosen, "history": stored_history(self.history)} if self.history else chosen
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
 
     def describe(self) -> str:
         """Those arguments as they would be typed, with names for what was loaded."""
-        arguments = self.arguments()
+        arguments = self._chosen()
         if self.history:
             arguments["history"] = [log.name for log in self.history]
         first = arguments.pop("surrogate", None)
@@ -134,7 +149,7 @@ class Options:
     def deadline(self) -> int:
         """The number of trials among which one is sure to finish."""
         usual = round(_N_ACCEPTED_BY_DEADLINE / (1 - self.max_reject_rate))
-        return self.finish_by or max(_MIN_DEADLINE, usual)
+        return max(_MIN_DEADLINE, usual)
 
     @property
     def default_share(self) -> float | None:
@@ -167,6 +182,20 @@ class Options:
                 raise ValueError(
                     f"columns[{name!r}] must be a parameter's name or a number, but got {source!r}."
                 )
+
+
+def pickled_history(history: Sequence[TrialLog]) -> dict[str, Any] | None:
+    """Earlier searches as a pickle holds them. The user is told, as they may send it on."""
+    _mention_trials(history)
+    return stored_history(history)
+
+
+def _mention_trials(logs: Sequence[TrialLog]) -> None:
+    for log in logs:
+        _warn_once(
+            f"This pickle carries the parameters and results of {len(log.trials)} trials of the "
+            f"earlier search {log.name!r}."
+        )
 
 
 def _load(surrogate: SurrogateLike) -> Surrogate | Literal["none"] | None:

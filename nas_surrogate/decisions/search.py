@@ -6,12 +6,15 @@ import dataclasses
 import logging
 import math
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-from optuna.distributions import BaseDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.samplers import RandomSampler
 
 from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.policy import PruningPolicy, Sampling
@@ -21,9 +24,14 @@ from nas_surrogate.limits.feasibility import FeasibilityResult
 from nas_surrogate.logs.record import COUNTS, Forecast, Record, decision_text
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 
-DECIDING = "decide, and lets the search go on"
+# A limit that could check no trial yet is tried on so many drawn models, or else so many trials.
+_N_DRAWS, _N_UNCHECKED = 64, 10
 
 logger = logging.getLogger("nas_surrogate")
+
+
+class UncheckableError(ValueError):
+    """A limit can check no model of the search."""
 
 
 class Notices:
@@ -49,10 +57,12 @@ class Notices:
             logger.warning(message)
 
     @contextmanager
-    def surviving(self, doing: str = DECIDING) -> Iterator[None]:
+    def surviving(self, doing: str = "decide, and lets the search go on") -> Iterator[None]:
         """Tell of a fault instead of raising it, which would end the search."""
         try:
             yield
+        except UncheckableError:
+            raise
         except Exception as error:
             if self.is_news(doing):
                 self._on_fault(f"nas-surrogate could not {doing}: {error!r}")
@@ -77,9 +87,12 @@ class Search:
         history: The sampler's earlier searches.
         notices: What has been said already.
         lock: Held while it decides. It is not held while a model is timed.
+        began: When the time budget began, for a search that replaces another.
 
     Attributes:
+        began: The start of the first trial that it was asked about, in Unix seconds.
         trials: Each trial as it was last told, by number.
+        proposals: The latest for each trial, by number, until it ends.
     """
 
     def __init__(
@@ -92,16 +105,20 @@ class Search:
         history: Sequence[TrialLog],
         notices: Notices,
         lock: threading.RLock,
+        began: float | None = None,
     ) -> None:
         self._has_say, self._options = options is not None, options or Options()
         self._signs, self._sampling = signs, sampling
         self._builder, self._history = builder, history
-        self._notices, self._lock = notices, lock
+        self._notices, self._lock, self.began = notices, lock, began
         self.trials: dict[int, LoggedTrial] = {}
         self._limits: Mapping[str, float] = {}
         self._policy: PruningPolicy | None = None
         self._proposer: Proposer | None = None
         self._judged: set[int] = set()
+        self._checked: set[str] = set()
+        self._n_unchecked: Counter[str] = Counter()
+        self.proposals: dict[int, Proposal] = {}
 
     @property
     def policy(self) -> PruningPolicy:
@@ -112,12 +129,21 @@ class Search:
             for trial in self.trials.values():
                 policy.update(self._held(trial))
             self._policy, self._proposer = policy, None
+        self._policy.model.deadline = self.deadline
         return self._policy
+
+    @property
+    def deadline(self) -> float | None:
+        """When the time budget ends, in Unix seconds. None without one, or before any trial."""
+        budget = self._options.time_budget
+        return None if budget is None or self.began is None else self.began + budget
 
     def tell(self, trial: LoggedTrial) -> None:
         """Add a trial, or replace its earlier self."""
         with self._lock:
             before, self.trials[trial.number] = self.trials.get(trial.number), trial
+            if trial.state != "running":
+                self.proposals.pop(trial.number, None)
             if before is not None and before.state != "running":
                 # NNI may end a trial before its last reports.
                 self._policy = self._policy if _gist(before) == _gist(trial) else None
@@ -133,15 +159,23 @@ class Search:
         fixed: Mapping[str, Any],
         distributions: Mapping[str, BaseDistribution],
     ) -> Proposal:
-        """The parameters of a trial, as :meth:`Proposer.propose` chooses them."""
+        """The parameters of a trial. After a fault of ours, random ones that meet the limits."""
+        self._begin(trial := self.trials.get(number))
+        # A build_model may change what a trial is training, so it rests between the reports.
+        builder = None if trial and trial.curve else self._builder
         with self._lock:
-            model = self.policy.model
-            if self._proposer is None:
-                self._proposer = Proposer(model, self._builder)
-                for trial in self.trials.values():
-                    if trial.state != "running":
-                        self._proposer.learn(self._held(trial))
-            return self._proposer.propose(rng, number, fixed, distributions)
+            with self._notices.surviving():
+                proposer = self._proposer_with(builder)
+                self.proposals[number] = proposer.propose(rng, number, fixed, distributions)
+                return self.proposals[number]
+            known = {k: d for one in self.trials.values() for k, d in one.distributions.items()}
+            known |= distributions
+        for drawn in _draws(known, rng):
+            built = builder({**drawn, **fixed}) if builder else Record()
+            if built is not None and not built.is_infeasible:
+                break
+        self.proposals[number] = Proposal({**drawn, **fixed}, known)
+        return self.proposals[number]
 
     def gate(
         self,
@@ -164,6 +198,7 @@ class Search:
         Returns:
             The findings, with the timings that were made.
         """
+        self._begin(trial)
         before = trial.record
         ruling = _Ruling("passed")
         if has_passed(before):
@@ -189,8 +224,9 @@ class Search:
         """Whether to stop a trial that it has been told of, and the trial as it is to be stored."""
         if trial.decision.startswith("would be"):
             return False, trial
+        self._begin(trial)
         with self._lock:
-            outcome, reason, forecast = self.policy.stop(trial)
+            outcome, reason, forecast = self.policy.stop(trial := self._with_size(trial))
             # A trial that has not met the gate gets its forecast with its first report.
             is_new = trial.record.gate is None and trial.number not in self._judged
             self._judged.add(trial.number)
@@ -203,20 +239,86 @@ class Search:
         decision = decision_text(self._as_run(outcome), reason)
         return not self._options.dry_run, dataclasses.replace(trial, decision=decision)
 
-    def describe(self, trial: LoggedTrial, *, is_complete: bool) -> Record | None:
-        """The record of a trial that met no gate, from the builder. None if it has no news."""
+    def describe(self, trial: LoggedTrial, save: Callable[[Record], None]) -> None:
+        """Save what the builder finds of a trial that is ending, unless a gate has."""
         record, builder = trial.record, self._builder
         if builder is None or (record.features and (record.violations or not builder.constraints)):
-            return None
-        if (built := builder(dict(trial.params))) is None or not built.features:
-            if trial.curve or is_complete:  # Else it may have ended half suggested.
-                self._notices.once(
-                    "builder",
-                    "The sampler cannot use the size or the limits of a trial's model, as building "
-                    f"or counting it raised {builder.error!r}. Check build_model and input_shape.",
-                )
-            return None
-        return dataclasses.replace(record, features=built.features, violations=built.violations)
+            return
+        built = builder(dict(trial.params))
+        if built is not None and built.features and built.is_verified:
+            save(_sized(record, built))
+        elif trial.curve or trial.results:  # Else it may have ended half suggested.
+            found = builder.examine(trial.params)
+            if found.features is None and not builder.constraints:
+                reason = builder.failure.reasons[0]
+                self._notices.once("builder", f"The sampler cannot size a trial, as {reason}.")
+                return
+            found = found if found.features else builder.failure
+            save(_sized(record, found.added_to(Record())))
+            self.insist_on_checks(trial, found)
+
+    def insist_on_checks(
+        self, trial: LoggedTrial, found: FeasibilityResult, patience: int = _N_UNCHECKED
+    ) -> None:
+        """Raise :class:`UncheckableError` if a limit can check no model of the search.
+
+        Drawn models show that at the first trial. Without a builder it takes ``patience`` trials,
+        and each choice must have come up.
+        """
+        with self._lock:
+            self._checked |= {one.key for one in found.findings if one.source != "unknown"}
+            trials = [*self.trials.values(), trial]
+        for one in found.findings:
+            if not one.is_unchecked or one.key in self._checked:
+                continue
+            # A trial of an earlier run, or of another worker, may have been checked.
+            records = (t.record for t in trials if t.record.features)
+            if any(one.key == "model" or r.violations.get(one.name, 1) <= 0 for r in records):
+                continue
+            self._n_unchecked[one.key] += 1
+            is_first = self._n_unchecked[one.key] == 1
+            is_spent = self._n_unchecked[one.key] >= patience and _has_tried_all(trials)
+            if is_spent or (is_first and self._no_draw_is_checked(trial, one.key)):
+                raise UncheckableError(f"No model of this search can be checked: {one.reason}.")
+            self._notices.once(
+                one.key, f"Models that cannot be checked count as over the limit: {one.reason}."
+            )
+
+    def _no_draw_is_checked(self, trial: LoggedTrial, key: str) -> bool:
+        if (builder := self._builder) is None or (trial.state == "running" and trial.curve):
+            return False
+        return all(
+            any(one.is_unchecked and one.key == key for one in builder.examine(drawn).findings)
+            for drawn in _draws(trial.distributions, np.random.default_rng(0))
+        )
+
+    def _proposer_with(self, builder: ModelBuilder | None) -> Proposer:
+        model = self.policy.model
+        if builder is not self._builder:
+            return Proposer(model, None)
+        if self._proposer is None:
+            self._proposer = Proposer(model, builder)
+            for trial in self.trials.values():
+                if trial.state != "running":
+                    self._proposer.learn(self._held(trial))
+        return self._proposer
+
+    def _with_size(self, trial: LoggedTrial) -> LoggedTrial:
+        """With what the builder found of its proposal, if it followed that and met no gate."""
+        proposal = self.proposals.get(trial.number)
+        if trial.features or self._builder is None or proposal is None:
+            return trial
+        is_followed = all(proposal.params.get(k, math.nan) == v for k, v in trial.params.items())
+        built = self._builder.recall(proposal.params) if is_followed else None
+        if built is None or built.is_infeasible:
+            return trial
+        record = _sized(trial.record, built)
+        self.tell(trial := dataclasses.replace(trial, features=record.features, record=record))
+        return trial
+
+    def _begin(self, trial: LoggedTrial | None) -> None:
+        if self.began is None and (trial is None or trial.state == "running"):
+            self.began = (trial and trial.started) or time.time()
 
     def _ask(self, trial: LoggedTrial, record: Record) -> _Ruling:
         # It must not yet count among the gated.
@@ -264,6 +366,30 @@ def _recorded(trial: LoggedTrial, found: FeasibilityResult, ruling: _Ruling) -> 
         reason = "; ".join(filter(None, [ruling.reason, *limits])) or "no limits were set"
         decision = decision_text(ruling.outcome, reason)
     return dataclasses.replace(trial, features=record.features, record=record, decision=decision)
+
+
+def _sized(record: Record, built: Record) -> Record:
+    return dataclasses.replace(
+        record, features=built.features, violations=built.violations, is_verified=built.is_verified
+    )
+
+
+def _draws(
+    distributions: Mapping[str, BaseDistribution], rng: np.random.Generator
+) -> Iterator[dict[str, Any]]:
+    draw: Any = RandomSampler(int(rng.integers(2**32))).sample_independent
+    for _ in range(_N_DRAWS):
+        yield {name: draw(None, None, name, one) for name, one in distributions.items()}
+
+
+def _has_tried_all(trials: Sequence[LoggedTrial]) -> bool:
+    """Whether every choice has come up, or as good as never will."""
+    return len(trials) > _N_DRAWS or all(
+        any(other.params.get(name, math.nan) == choice for other in trials)
+        for name, one in trials[-1].distributions.items()
+        if isinstance(one, CategoricalDistribution)
+        for choice in one.choices
+    )
 
 
 def _gist(trial: LoggedTrial) -> object:

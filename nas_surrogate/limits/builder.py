@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import copy
 import logging
+import math
 import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from nas_surrogate.features import Features
-from nas_surrogate.limits.constraints import Constraint, as_constraints
-from nas_surrogate.limits.feasibility import examine
+from nas_surrogate.limits.constraints import Constraint, ConstraintResult, as_constraints
+from nas_surrogate.limits.feasibility import FeasibilityResult, examine
 from nas_surrogate.logs.record import Record
+
+# One sample's shape, or a function from a trial's parameters to it.
+InputShape: TypeAlias = Sequence[int] | Callable[[dict[str, Any]], Sequence[int]] | None
 
 _N_REMEMBERED = 512
 
@@ -27,15 +31,15 @@ class ModelBuilder:
     def __init__(
         self,
         build_model: Callable[[dict[str, Any]], Any],
-        input_shape: Sequence[int] | None,
+        input_shape: InputShape,
         constraints: Sequence[Constraint],
     ) -> None:
         self.constraints = constraints
-        self._build_model, self._input_shape = build_model, input_shape
+        self.build_model, self.input_shape = build_model, input_shape
         self._known: OrderedDict[str, Record] = OrderedDict()
-        self._lock = threading.Lock()
-        self.error: Exception | None = None
-        self._translate: Callable[[dict[str, Any]], dict[str, Any]] = dict
+        self._lock = threading.RLock()
+        self._error = ""  # Only its words, as its traceback would keep a model alive.
+        self._translate: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
         self._makes_modules = True
         self._has_cautioned = False
 
@@ -43,7 +47,7 @@ class ModelBuilder:
     def of(
         cls,
         build_model: Callable[[dict[str, Any]], Any] | None,
-        input_shape: Sequence[int] | None,
+        input_shape: InputShape,
         constraints: Constraint | Iterable[Constraint],
     ) -> Self | None:
         """Check a sampler's arguments. None if there is nothing to build."""
@@ -64,27 +68,59 @@ class ModelBuilder:
         The record is empty if a parameter is missing, as a conditional one is until a trial has
         asked for it.
         """
-        params = self._translate(params)
         with self._lock:
-            if (key := _key(params)) in self._known:
-                return self._known[key]
-            try:
-                with self._random_state_kept():
-                    model = self._build_model(params)
-                    self._makes_modules = not isinstance(model, Features)
-                    found = examine(model, self._input_shape, self.constraints, timing="never")
-            except Exception as error:
-                self.error = error
-                return Record() if isinstance(error, KeyError) else None
-            if not self._has_cautioned and (caution := found.caution(model)):
-                self._has_cautioned = True
-                _logger.warning(caution)
-            self._known[key] = record = found.added_to(Record())
+            if (record := self.recall(params)) is not None:
+                return record
+            if (found := self.examine(params)).features is None:
+                return None if found.findings else Record()
+            self._known[_key(self._translate(params))] = record = found.added_to(Record())
             if len(self._known) > _N_REMEMBERED:
                 self._known.popitem(last=False)
             return record
 
-    def through(self, translate: Callable[[dict[str, Any]], dict[str, Any]]) -> Self:
+    def recall(self, params: Mapping[str, Any]) -> Record | None:
+        """The record of a model that was built lately."""
+        return self._known.get(_key(self._translate(params)))
+
+    def model_for(self, params: Mapping[str, Any]) -> Any:
+        """The model, or its features. What ``build_model`` raises is passed on."""
+        with self._random_state_kept():
+            model = self.build_model(self._translate(params))
+        self._makes_modules = not isinstance(model, Features)
+        return model
+
+    def examine(self, params: Mapping[str, Any]) -> FeasibilityResult:
+        """Its findings, untimed. There are none if a parameter is missing."""
+        with self._lock:
+            try:
+                model = self.model_for(params)
+                shape = shape_for(self.input_shape, self._translate(params))
+                with self._random_state_kept():
+                    found = examine(model, shape, self.constraints, timing="never")
+            except Exception as error:
+                self._error = repr(error)
+                return FeasibilityResult() if isinstance(error, KeyError) else self.failure
+            if not self._has_cautioned and (caution := found.caution(model)):
+                self._has_cautioned = True
+                _logger.warning(caution)
+            return found
+
+    @property
+    def failure(self) -> FeasibilityResult:
+        """The finding on the last model that could not be built or counted."""
+        unchecked = ConstraintResult(
+            key="model",
+            value=math.nan,
+            limit=1.0,
+            broken=True,
+            verified=False,
+            source="unknown",
+            reason=f"its model is unknown (unverified: building or counting it raised "
+            f"{self._error}; check build_model and input_shape)",
+        )
+        return FeasibilityResult(None, [unchecked])
+
+    def through(self, translate: Callable[[Mapping[str, Any]], dict[str, Any]]) -> Self:
         """The same builder, for parameters that must first be put into ``build_model``'s form."""
         other = copy.copy(self)
         other._translate = translate
@@ -93,8 +129,8 @@ class ModelBuilder:
     def arguments(self) -> dict[str, Any]:
         """What it was made from."""
         return {
-            "build_model": self._build_model,
-            "input_shape": self._input_shape,
+            "build_model": self.build_model,
+            "input_shape": self.input_shape,
             "constraints": self.constraints,
         }
 
@@ -105,6 +141,11 @@ class ModelBuilder:
         from nas_surrogate.features.isolation import restore_global_generators
 
         return restore_global_generators()
+
+
+def shape_for(input_shape: InputShape, params: Mapping[str, Any]) -> Sequence[int] | None:
+    """The shape of one sample for the model with these parameters."""
+    return input_shape(dict(params)) if callable(input_shape) else input_shape
 
 
 def check_build_model(build_model: object) -> None:

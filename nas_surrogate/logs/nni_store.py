@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 from nas_surrogate._internal.checks import (
     check_choice,
     check_mapping,
+    check_number,
     check_text,
     check_whole_number,
     wrong_field,
@@ -30,6 +31,7 @@ Mode = Literal["maximize", "minimize"]
 CHECKPOINTS = "checkpoint"
 STORE = "nas-surrogate"
 MODES = ("maximize", "minimize")
+_TIMES = ("started", "seconds")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -46,6 +48,8 @@ class StoredProposal:
         decision: The latest decision in words, which start with its outcome.
         curve: Its reports in order.
         result: Its final result, if one was reported.
+        started: When it began, in seconds since the Unix epoch.
+        seconds: How long it ran.
     """
 
     number: int
@@ -58,6 +62,8 @@ class StoredProposal:
     decision: str = ""
     curve: list[float] = field(default_factory=list)
     result: float | None = None
+    started: float | None = None
+    seconds: float | None = None
 
     @property
     def outcome(self) -> str:
@@ -88,10 +94,13 @@ class StoredProposal:
             number=self.number,
             state=self.state,
             params=flatten(self.parameters, self.distributions),
+            nested_params=self.parameters,
             distributions=self.distributions,
             features=self.record.features,
             curve=dict(enumerate(self.curve, 1)),
             results={} if self.value is None else {DEFAULT: self.value},
+            started=self.started,
+            seconds=self.seconds,
             is_feasible=not self.record.is_infeasible,
             record=self.record,
             decision=self.decision,
@@ -129,20 +138,19 @@ class StoredProposal:
             decision=check_text("decision", stored["decision"]),
             curve=curve,
             result=result,
+            **{n: check_number(n, stored[n]) for n in _TIMES if stored.get(n) is not None},
         )
 
 
 StoredTrial = StoredProposal
 
-_FORMAT = FileFormat(
-    "nas-surrogate NNI trial",
-    "an NNI trial",
-    tuple(f.name for f in fields(StoredProposal)),
-    version=2,
-)
-_FORMAT_1 = replace(
-    _FORMAT, fields=tuple({"distributions": "position"}.get(name, name) for name in _FORMAT.fields)
-)
+_FIELDS = tuple(one.name for one in fields(StoredProposal))
+_FORMAT = FileFormat("nas-surrogate NNI trial", "an NNI trial", _FIELDS, version=3)
+_FIELDS_2 = tuple(name for name in _FIELDS if name not in _TIMES)
+_EARLIER_FIELDS = {
+    1: tuple("position" if name == "distributions" else name for name in _FIELDS_2),
+    2: _FIELDS_2,
+}
 
 
 def write_trial(store: Path, trial: StoredProposal) -> None:
@@ -181,8 +189,7 @@ def _files(store: Path) -> list[Path]:
 
 def _format_of(path: Path) -> FileFormat:
     with suppress(KeyError, TypeError, ValueError):  # Reading it will say what is wrong.
-        if read_json(path)["version"] == 1:
-            return _FORMAT_1
+        return replace(_FORMAT, fields=_EARLIER_FIELDS[read_json(path)["version"]])
     return _FORMAT
 
 

@@ -15,6 +15,8 @@ from nas_surrogate.logs.record import (
     Record,
     breaks_a_constraint,
     is_own_key,
+    read_curve,
+    users_miss,
 )
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import Direction, State
@@ -51,7 +53,7 @@ def objectives_of(study: Study) -> dict[str, Direction | None]:
 
 
 def read_trial(trial: FrozenTrial, objective_names: Sequence[str]) -> LoggedTrial:
-    """One trial. It shares its parameters, distributions and curve with ``trial``."""
+    """One trial. It holds copies, since Optuna changes a running trial's dicts in place."""
     state = _STATES.get(trial.state, "running")
     user_attrs, system_attrs = trial.user_attrs, trial.system_attrs
     record = Record.from_attrs(user_attrs)
@@ -61,14 +63,16 @@ def read_trial(trial: FrozenTrial, objective_names: Sequence[str]) -> LoggedTria
         name=str(trial.number),
         number=trial.number,
         state=state,
-        params=trial.params,
-        distributions=trial.distributions,
+        params=dict(trial.params),
+        distributions=dict(trial.distributions),
         features=record.features,
-        curve=trial.intermediate_values,
+        curve=dict(trial.intermediate_values) or read_curve(user_attrs),
         results=dict(zip(objective_names, values or (), strict=False)),
         attrs=users_attrs(user_attrs),
+        started=trial.datetime_start.timestamp() if trial.datetime_start else None,
         seconds=_seconds(trial),
         is_feasible=not record.is_infeasible and not breaks_a_constraint(system_attrs),
+        miss=users_miss(system_attrs, record),
         is_enqueued="fixed_params" in system_attrs,
         record=record,
         decision=str(user_attrs.get(DECISION_KEY, "")),

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -14,6 +15,8 @@ from nas_surrogate.names import LATENCY
 
 DECISION_KEY = "ns_decision"
 RECORD_KEY = "ns_record"
+# With several objectives, where Optuna takes no reports.
+CURVE_KEY = "ns_curve"
 PRUNER_KEY = "ns_pruner"
 GAVE_UP_KEY = "ns_gave_up_at"
 # With a trial's number: what was measured of it after it had ended, when it took no attributes.
@@ -29,8 +32,8 @@ _FIGURE, _ERROR, _TIMING, _CALLS = "figure_", "error_", "timing_", "timed_calls"
 COUNTS = {"params": "nn_total_params", "macs": "true_macs"}
 # Not every name with our prefix, since a user's ns_per_step is in nanoseconds.
 _OWN_KEY = re.compile(
-    r"ns_(decision|record|pruner|gave_up_at|measured_\d+|params|macs|latency_ms|file_bytes"
-    r"|ram_bytes|forecast|(miss|custom)_.+)",
+    r"ns_(decision|record|curve|pruner|gave_up_at|measured_\d+|params|macs|latency_ms"
+    r"|file_bytes|ram_bytes|forecast|(miss|custom)_.+)",
     re.DOTALL,
 )
 
@@ -229,19 +232,42 @@ def split_decision(user_attrs: Mapping[str, Any]) -> tuple[str, str]:
     return outcome, reason
 
 
+def read_curve(user_attrs: Mapping[str, Any]) -> dict[int, float]:
+    """The reports that ``prunable`` kept among a trial's attributes, by step."""
+    try:
+        reports = json.loads(user_attrs.get(CURVE_KEY, "{}"))
+        return {int(step): float(value) for step, value in reports.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(f"Cannot read a trial's {CURVE_KEY} attribute: {error}.") from error
+
+
 def breaks_a_constraint(system_attrs: Mapping[str, Any]) -> bool:
-    """Whether Optuna holds a trial to be infeasible, by our limits or the user's own.
+    """Whether Optuna holds a trial to be infeasible, by our limits or the user's own."""
+    return any(value > 0 for _, value in _constraints(system_attrs))
+
+
+def users_miss(system_attrs: Mapping[str, Any], record: Record) -> float | None:
+    """The greatest value among the user's own constraints, or None if there are none."""
+    found = list(_constraints(system_attrs))
+    own = [value for name, value in found if not name.startswith("ns_")]
+    if len(own) == len(found):  # Optuna 4 has one list, which may hold our violations too.
+        own = list((Counter(own) - Counter(record.violations.values())).elements())
+    return max(own, default=None)
+
+
+def _constraints(system_attrs: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    """Each one's name, if any, and value.
 
     It goes by the attributes, as those are all that Optuna 4 or an export has: a list under one
     key, which a file holds as text, or a key for each constraint.
     """
     for key, value in system_attrs.items():
-        if key.partition(":")[0].lower() == "constraints" and value is not None:
+        kind, _, name = key.partition(":")
+        if kind.lower() == "constraints" and value is not None:
             if isinstance(value, str):
                 value = re.findall(r"[^\s,()\[\]]+", value)
-            if any(float(one) > 0 for one in (value if isinstance(value, Iterable) else [value])):
-                return True
-    return False
+            for one in value if isinstance(value, Iterable) else [value]:
+                yield name, float(one)
 
 
 class Forecast(NamedTuple):

@@ -17,9 +17,6 @@ from nas_surrogate.nni._dispatcher import DispatcherState
 from nas_surrogate.nni._first_release import upgraded
 from nas_surrogate.nni._state import KeepsState
 
-# Under this many trials, none can be cut short at the start.
-_MIN_TRIALS_TO_WAIT = 5
-
 
 class SurrogateAssessor(Assessor, KeepsState):
     """Stops trials from their curves, by the same model as Optuna's ``SurrogatePruner``.
@@ -35,9 +32,8 @@ class SurrogateAssessor(Assessor, KeepsState):
         max_steps: The number of intermediate results of a full trial. If it is omitted, nothing
             is stopped until a trial has finished and shown it.
         max_reject_rate: The highest share of feasible proposals that the tuner may reject.
-        finish_by: One of this many first proposals is sure to run to the end. By default it is as
-            for ``SurrogatePruner``, and 1 in an experiment of under five trials. It never lies
-            beyond the experiment's last trial.
+        time_budget: The seconds that the search has, from its first trial. It then plans to end on
+            time, in fast mode, and our tuners send out nothing later.
         columns: Tells the surrogate where its inputs are, if your names are unusual or a value is
             fixed: ``{"lr": "step_size", "batch": 128}``.
         search_space: The parameters' ranges, for use outside an experiment, which supplies them.
@@ -48,7 +44,7 @@ class SurrogateAssessor(Assessor, KeepsState):
         history: Earlier searches to learn from, as for ``SurrogatePruner``.
 
     Example:
-        >>> assessor = SurrogateAssessor(max_steps=4, finish_by=1)
+        >>> assessor = SurrogateAssessor(max_steps=4)
         >>> assessor.assess_trial("a", [0.6, 0.8, 0.9, 0.9])
         <AssessResult.Good: True>
         >>> assessor.trial_end("a", True)
@@ -63,7 +59,7 @@ class SurrogateAssessor(Assessor, KeepsState):
         max_steps: int | None = None,
         *,
         max_reject_rate: float = 0.7,
-        finish_by: int | None = None,
+        time_budget: float | None = None,
         columns: Mapping[str, str | float] | None = None,
         search_space: Mapping[str, Any] | None = None,
         mode: PruningMode = "safe",
@@ -78,17 +74,13 @@ class SurrogateAssessor(Assessor, KeepsState):
             self._state.locate(surrogate),
             max_steps=max_steps,
             max_reject_rate=max_reject_rate,
-            finish_by=finish_by,
+            time_budget=time_budget,
             columns=columns,
             mode=mode,
             n_warmup_steps=n_warmup_steps,
             dry_run=dry_run,
             history=self._state.locate_history(history),
         )
-        with self._state.notices.surviving("read the experiment's length"):
-            n_trials = self._state.length
-            wanted = finish_by or (1 if n_trials < _MIN_TRIALS_TO_WAIT else options.deadline)
-            options = dataclasses.replace(options, finish_by=int(min(wanted, n_trials)))
         self._state.decide_by(optimize_mode, options)
         if search_space is not None:
             self._state.set_space(check_mapping("search_space", search_space))
@@ -128,6 +120,13 @@ class SurrogateAssessor(Assessor, KeepsState):
         trial = self._state.trial(trial_id, metadata)
         if metadata and metadata.features and not trial.record.features:
             trial.record = dataclasses.replace(trial.record, features=metadata.features)
+        macs = metadata.features.get("true_macs") if metadata else None
+        if macs and macs != (expected := trial.record.features.get("true_macs", macs)):
+            self._state.notices.once(
+                "shape",
+                f"Trial {trial_id} has {macs:,.0f} MACs, but the tuner held {expected:,.0f} to the "
+                "limits. Give both the same model and input_shape.",
+            )
         values = [value for metric in history if (value := value_of(metric)) is not None]
         # If one lacks a value, the rest would pass for a shorter run.
         trial.curve = values if len(values) == len(history) else []

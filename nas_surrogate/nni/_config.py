@@ -20,6 +20,7 @@ from nni.tools.package_utils import get_algo_meta
 
 from nas_surrogate._internal.checks import check_count, check_mapping, check_record
 from nas_surrogate._internal.imports import import_object, users_code
+from nas_surrogate.limits.builder import InputShape
 from nas_surrogate.limits.constraints import (
     Constraint,
     CustomConstraint,
@@ -61,26 +62,31 @@ def _limits(given: Mapping[str, Any], locate: Callable[[Any], Any]) -> list[Cons
     check_record("A constraint", given, required=(), optional=tuple(known))
     options = {key: _number(v) if key in _NUMBER_KEYS else v for key, v in given.items()}
 
+    shared = {"on_unknown": options.pop("on_unknown")} if "on_unknown" in options else {}
+
     def taken(keys: Sequence[str]) -> dict[str, Any]:
         return {key: options.pop(key) for key in keys if key in options}
 
-    limits: list[Constraint] = [SizeConstraint(**size)] if (size := taken(_SIZE_KEYS)) else []
+    size = taken(_SIZE_KEYS)
+    limits: list[Constraint] = [SizeConstraint(**size, **shared)] if size else []
     if options.keys() & {"name", "max_value"}:
         custom = taken(_CUSTOM_KEYS)
         check_record("A custom limit", custom, required=_CUSTOM_KEYS, optional=())
         measure = read_function("measure", custom.pop("measure"))
-        limits.append(CustomConstraint(measure=measure, **custom))
+        limits.append(CustomConstraint(measure=measure, **custom, **shared))
     if memory := taken(_MEMORY_KEYS):
-        limits.append(MemoryConstraint(**memory, precision=options.get("precision", "fp32")))
+        precision = options.get("precision", "fp32")
+        limits.append(MemoryConstraint(**memory, **shared, precision=precision))
         if options.keys() == {"precision"}:  # Else a latency limit shares it.
             options.clear()
     if options.get("timer") is not None:
         options["timer"] = read_function("timer", options["timer"])
-    if options:
+    if options or (shared and not limits):
         from nas_surrogate.limits.latency import LatencyConstraint
 
         check_record("A latency limit", options, required=_LATENCY_KEYS[:2], optional=_LATENCY_KEYS)
-        limits.append(LatencyConstraint(**{**options, "device": locate(options["device"])}))
+        options["device"] = locate(options["device"])
+        limits.append(LatencyConstraint(**options, **shared))
     return limits
 
 
@@ -91,10 +97,12 @@ def _number(value: Any) -> Any:
     return value
 
 
-def read_shape(given: Any) -> tuple[int, ...] | None:
+def read_shape(given: Any) -> InputShape:
     """The shape of one sample, checked now, since each proposal would fail on a wrong one."""
     if given is None:
         return None
+    if callable(given) or (isinstance(given, str) and re.fullmatch(r"\S+:\w+", given)):
+        return read_function("input_shape", given)
     if isinstance(given, str) or not isinstance(given, Sequence):
         raise TypeError(f"input_shape must be a list such as [3, 32, 32], but got {given!r}.")
     return tuple(check_count("Each size in input_shape", size) for size in given)

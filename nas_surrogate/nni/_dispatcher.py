@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -38,6 +39,7 @@ class DispatcherState(ExperimentState):
         self._roles: set[str] = set()
         self._database: Path | None = None
         self._last_row = 0
+        self._last_end = time.time()
         if checkpoints and (path := Path(checkpoints).parent / nni_log.DATABASE).is_file():
             self._database = path
             with suppress(ValueError):  # Ids recur after a resume, so earlier metrics are not ours.
@@ -96,20 +98,23 @@ class DispatcherState(ExperimentState):
         """The proposal that a trial runs if it came from our tuner, or else a new stored trial."""
         if trial_id not in self._by_id:
             self._catch_up()
-        trial = self._by_id.get(trial_id)
-        if trial is not None:
-            return trial
+        if trial_id in self._by_id:
+            return self._by_id[trial_id]
         trial = self._proposal_behind(trial_id, metadata)
         if trial is None:
             if metadata and not self.proposals:
                 self.set_space(self._config().get("searchSpace") or self.space)
             trial = self.add(metadata.parameters if metadata else {})
+            trial.started = self._last_end  # It has trained for a while, since a place was free.
         self.name(trial, trial_id)
         return trial
 
     def name(self, trial: StoredProposal, trial_id: str) -> None:
         """Note which trial runs a proposal."""
         trial.trial_id, self._by_id[trial_id] = trial_id, trial
+        if self._database is not None:
+            with suppress(ValueError):
+                trial.started = nni_log.started_at(self._database, trial_id) or trial.started
 
     def take_in(self, records: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         """Learn the imported results that are news. Returns them with their true parameters."""
@@ -127,7 +132,7 @@ class DispatcherState(ExperimentState):
             trial = trial or self.add(parameters)
             if trial.state == "running":
                 # The reports that were heard of it would pass for a short, finished run.
-                trial.curve, trial.result = [], value_of(record["value"])
+                trial.curve, trial.result, trial.started = [], value_of(record["value"]), None
                 self.end(trial, success=True)
             corrected.append(record)
         return corrected
@@ -151,6 +156,7 @@ class DispatcherState(ExperimentState):
             with self.notices.surviving("read the experiment's database"):
                 if nni_log.was_stopped(self._database, trial.trial_id):
                     self.decide(trial, "stopped", "another assessor or the user cancelled it")
+        self._last_end = time.time()
         super().end(trial, success=success)
 
     def received_id(self, submitted_id: int) -> int:
@@ -160,15 +166,8 @@ class DispatcherState(ExperimentState):
         return submitted_id
 
     def _catch_up(self) -> None:
-        """Read in NNI's database what its dispatcher does not pass on.
-
-        That is all about a trial that was running at a stop, which a resume runs again, and for
-        an assessor, the end of one that never reported. Those count towards ``finish_by``.
-        """
-        has_deadline = "tuner" not in self._roles and not any(
-            trial.state == "complete" for trial in self.trials
-        )
-        if self._database is None or not (self._interrupted or has_deadline):
+        """Read in NNI's database how the trials went that a stop cut short and a resume reran."""
+        if self._database is None or not self._interrupted:
             return
         with self.notices.surviving("read the experiment's database"):
             logged, _ = nni_log.read_trials(self._database, ends_at_result=True)
@@ -183,9 +182,6 @@ class DispatcherState(ExperimentState):
                         self._interrupted.append(trial)
                     else:
                         self._settle(trial, job)
-                elif has_deadline and job.state != "running" and not job.curve:
-                    self.name(trial := self.add(parameters[job.name]), job.name)
-                    self._settle(trial, job)
 
     def _match(
         self, trial_id: str, parameters: Mapping[str, Any], trials: Sequence[StoredProposal]
@@ -200,7 +196,7 @@ class DispatcherState(ExperimentState):
         # With a step missing, the rest would pass for a shorter run.
         is_whole = len(job.curve) == max(job.curve, default=0)
         trial.curve = list(job.curve.values()) if is_whole else []
-        trial.result = job.results.get(DEFAULT)
+        trial.result, trial.seconds = job.results.get(DEFAULT), job.seconds
         self.end(trial, success=job.state == "complete")
 
     def _load(self, snapshot: Mapping[str, Any]) -> None:

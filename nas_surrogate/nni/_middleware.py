@@ -6,7 +6,7 @@ import inspect
 import itertools
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from nas_surrogate.decisions.options import Options, SurrogateLike
 from nas_surrogate.features import extract_features
 from nas_surrogate.features.isolation import restore_global_generators
 from nas_surrogate.latency.profile import Device, Precision, as_profile
+from nas_surrogate.limits.builder import InputShape, shape_for
 from nas_surrogate.limits.feasibility import FeasibilityResult
 from nas_surrogate.logs.nni_metrics import value_of
 from nas_surrogate.logs.nni_store import CHECKPOINTS, MODES, STORE, Mode, StoredProposal
@@ -57,8 +58,9 @@ class _Link(Filter, KeepsState):
         self._checker = ConstraintChecker.from_snapshot(pickled["_checker"], self._state)
 
     def budget_available(self) -> bool:
-        """False once so many models in a row were futile that the strategy should stop."""
-        return not self._checker.is_hopeless and bool(self.engine.budget_available())
+        """False once too many models in a row were futile, or time is up."""
+        is_over = self._checker.is_hopeless or self._state.is_out_of_time
+        return not is_over and bool(self.engine.budget_available())
 
     def state_dict(self) -> dict[str, Any]:
         """The counts of NNI's filter, and all that was decided and learned."""
@@ -148,7 +150,7 @@ class _ConstraintFilter(_Link):
 
 def constraint_filter(
     constraints: Any,
-    input_shape: Sequence[int],
+    input_shape: InputShape,
     *,
     metric_for_invalid: float | None = None,
     max_infeasible: int = 200,
@@ -189,11 +191,12 @@ class SurrogateGate(_Link):
             A strategy that learns from it also steers away from that model's neighbours.
         mode: ``"fast"`` rejects a model that promises less than most do, and ``"safe"`` only one
             that promises very little.
+        time_budget: The seconds that the search has, from its first model. None is submitted later.
     """
 
     def __init__(
         self,
-        input_shape: Sequence[int] | None = None,
+        input_shape: InputShape = None,
         *,
         surrogate: SurrogateLike = None,
         optimize_mode: Mode = "maximize",
@@ -202,6 +205,7 @@ class SurrogateGate(_Link):
         columns: Mapping[str, str | float] | None = None,
         metric_for_invalid: float | None = None,
         mode: PruningMode = "fast",
+        time_budget: float | None = None,
     ) -> None:
         check_choice("optimize_mode", optimize_mode, MODES)
         self._mode = optimize_mode
@@ -209,12 +213,11 @@ class SurrogateGate(_Link):
         super().__init__(
             ConstraintChecker((), self._input_shape, max_infeasible=200), metric_for_invalid
         )
-        # Nothing is stopped here, so the first model finishes.
         self._options = Options.from_arguments(
             surrogate,
             max_steps=max_steps,
             max_reject_rate=max_reject_rate,
-            finish_by=1,
+            time_budget=time_budget,
             columns=columns,
             mode=mode,
         )
@@ -267,7 +270,7 @@ class LatencyProfiler(Profiler):
     def __init__(
         self,
         model_space: BaseModelSpace,
-        input_shape: Sequence[int],
+        input_shape: InputShape,
         device: Device,
         *,
         precision: Precision | None = None,
@@ -301,7 +304,7 @@ class LatencyProfiler(Profiler):
             # Initialising the weights would otherwise change the draws of a running training.
             with restore_global_generators():
                 model = self._space.freeze(choices).executable_model()
-            features = extract_features(model, self._input_shape)
+            features = extract_features(model, shape_for(self._input_shape, choices))
             estimate = self._device._estimate(features, self._precision)
             if estimate.unreliable_reason and not self._has_warned:
                 self._has_warned = True

@@ -15,6 +15,7 @@ import numpy as np
 from nas_surrogate._internal.checks import check_choice
 from nas_surrogate.decisions.history import read_history
 from nas_surrogate.decisions.space import Space
+from nas_surrogate.limits.builder import InputShape
 from nas_surrogate.logs.nni_metrics import canonical_json, plain
 from nas_surrogate.logs.nni_store import MODES, Mode
 from nas_surrogate.nni._config import read_function
@@ -44,7 +45,8 @@ class SurrogateTuner(CheckingTuner):
         build_model: A function from a trial's parameters to its model or its ``Features``, or the
             function's name as ``"module:function"``. With it the tuner knows each candidate's
             size. It is called a few times for each trial, and may fail on a candidate.
-        input_shape: The shape of one sample, without the batch dimension.
+        input_shape: The shape of one sample, without the batch dimension, or a function from the
+            parameters to it.
         constraints: Limits such as ``SizeConstraint``, or mappings of their arguments. No model
             that breaks one is sent out. If none fits, it gives up and names the nearest miss.
         history: Earlier searches to learn from, as for the assessor.
@@ -65,7 +67,7 @@ class SurrogateTuner(CheckingTuner):
         self,
         optimize_mode: Mode = "maximize",
         build_model: Callable[[Any], Any] | str | None = None,
-        input_shape: Sequence[int] | None = None,
+        input_shape: InputShape | str = None,
         constraints: Any = (),
         *,
         history: Any = None,
@@ -89,6 +91,7 @@ class SurrogateTuner(CheckingTuner):
         """The next candidate. Raises ``NoMoreTrialError`` if none fits, or all have been tried."""
         state, checker = self._state, self._checker
         check_space(state.space)
+        self._check_time()
         state.read_reports()
         while not checker.is_hopeless:
             if (parameters := self._untried()) is None:

@@ -1,7 +1,7 @@
 """NNI's search space as flat parameters with Optuna's distributions, and back.
 
 A nested parameter is named by its path, as ``layer.kernel``, and a choice holds the
-:func:`choice_label` of each option.
+:func:`choice_label` of each option. Of two nested options named ``conv``, one is ``conv (2)``.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from optuna.distributions import (
     IntDistribution,
 )
 
-from nas_surrogate._internal.checks import check_mapping
+from nas_surrogate._internal.checks import check_mapping, is_number
 from nas_surrogate.logs.nni_metrics import choice_label
 from nas_surrogate.logs.trial import LoggedTrial
 
@@ -68,10 +68,11 @@ class FlatSpace:
     def rename(self, trial: LoggedTrial, *, keeps_others: bool) -> LoggedTrial:
         """The trial with these names and today's ranges, with or without its other parameters."""
         params, distributions = {}, {}
+        labels = {key: label for key, _, label in _chosen(self._space, trial.nested_params or {})}
         for name, value in trial.params.items():
             own = trial.distributions.get(name)
             if (key := self._name(name, own)) in self.distributions or keeps_others:
-                params[key] = value
+                params[key] = labels.get(name, value)
                 if (distribution := self.distributions.get(key, own)) is not None:
                     distributions[key] = distribution
         return dataclasses.replace(trial, params=params, distributions=distributions)
@@ -100,25 +101,54 @@ def _specs(space: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def distributions_of(
-    space: Mapping[str, Any], parameters: Mapping[str, Any], prefix: str = ""
+    space: Mapping[str, Any], parameters: Mapping[str, Any]
 ) -> dict[str, BaseDistribution]:
     """The distribution of each of a trial's parameters that the space describes, by flat name.
 
     ``flatten(parameters, distributions)`` gives the values. One may lie outside its distribution:
     an imported one, one far out in a normal's tail, or a ``qlognormal`` that was rounded to 0.
     """
-    found = {}
+    return {key: _distribution(key, spec) for key, spec, _ in _chosen(space, parameters)}
+
+
+def _chosen(
+    space: Mapping[str, Any], parameters: Mapping[str, Any], prefix: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
+    """Each described parameter's flat name, its part of the space, and its value or label."""
     for name, value in parameters.items():
-        spec = space.get(name)
+        spec, key = space.get(name), f"{prefix}{name}"
         # Some tuners have types of their own.
-        if isinstance(spec, Mapping) and spec.get("_type") in _TYPES:
-            key = f"{prefix}{name}"
-            found[key] = _distribution(key, spec)
-            if spec["_type"] == "choice" and _is_nested(value):
-                found |= distributions_of(
-                    _option(spec, choice_label(value)) or {}, value, f"{key}."
-                )
-    return found
+        if not (isinstance(spec, Mapping) and spec.get("_type") in _TYPES):
+            continue
+        if spec["_type"] != "choice" or not _is_nested(value):
+            yield key, spec, choice_label(value)
+            continue
+        name, options = choice_label(value), zip(_labels(spec), spec["_value"], strict=True)
+        alike = [pair for pair in options if _is_nested(pair[1]) and choice_label(pair[1]) == name]
+        label, option = max(alike, key=lambda pair: _can_give(pair[1], value), default=(name, {}))
+        yield key, spec, label
+        yield from _chosen(option, value, f"{key}.")
+
+
+def _can_give(spec: Any, value: Any) -> bool:
+    """Whether a value can have come from this part of a space."""
+    if _is_nested(spec):
+        is_alike = isinstance(value, Mapping) and spec.keys() == value.keys()
+        return is_alike and all(_can_give(spec[name], value[name]) for name in spec)
+    if not (isinstance(spec, Mapping) and spec.get("_type") in _TYPES):
+        return bool(choice_label(spec) == choice_label(value))
+    if spec["_type"] == "choice":
+        return any(_can_give(option, value) for option in spec["_value"])
+    bounds: Any = _distribution("", spec)
+    return is_number(value) and bool(bounds.low <= value <= bounds.high)
+
+
+def _labels(spec: Mapping[str, Any]) -> list[Any]:
+    names = [choice_label(option) for option in spec["_value"]]
+    return [
+        f"{name} ({names[:at].count(name) + 1})" if _is_nested(one) and name in names[:at] else name
+        for at, (name, one) in enumerate(zip(names, spec["_value"], strict=True))
+    ]
 
 
 def draw_parameters(
@@ -172,7 +202,7 @@ def _distribution(name: str, spec: Any) -> BaseDistribution:
         if not isinstance(values, Sequence) or isinstance(values, str):
             raise TypeError("It is not a list.")
         if kind == "choice":
-            return CategoricalDistribution([choice_label(option) for option in values])
+            return CategoricalDistribution(_labels(spec))
         if kind == "randint":
             return IntDistribution(math.ceil(float(values[0])), math.ceil(float(values[1])) - 1)
         return _float_distribution(spec)
@@ -215,7 +245,7 @@ def _decimal(number: Any) -> Decimal:
 
 
 def _option(spec: Mapping[str, Any], label: Any) -> Any:
-    alike = [option for option in spec["_value"] if choice_label(option) == label]
+    alike = [one for own, one in zip(_labels(spec), spec["_value"], strict=True) if own == label]
     # To Python, True is 1.
     same = [option for option in alike if isinstance(option, bool) == isinstance(label, bool)]
     return next(iter(same + alike), None)

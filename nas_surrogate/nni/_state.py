@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,11 +14,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from nas_surrogate._internal.checks import check_count
-from nas_surrogate.decisions.history import read_history, stored_history
-from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.history import read_history
+from nas_surrogate.decisions.options import Options, pickled_history
 from nas_surrogate.decisions.policy import Sampling
 from nas_surrogate.decisions.search import Notices, Search, logger
-from nas_surrogate.limits.builder import ModelBuilder
+from nas_surrogate.limits.builder import InputShape, ModelBuilder, shape_for
 from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.limits.feasibility import FeasibilityResult, Miss, examine, nearest_miss
 from nas_surrogate.logs.nni_metrics import plain
@@ -69,6 +71,7 @@ class ExperimentState:
         self._next_number = 0
         self._flat = FlatSpace({})
         self._core: Search | None = None
+        self._began: float | None = None
         self._snapshot: dict[str, Any] = {}
 
     @property
@@ -84,10 +87,16 @@ class ExperimentState:
                     history=self._history,
                     notices=self.notices,
                     lock=self.lock,
+                    began=self._began,
                 )
                 for trial in self.trials:
-                    self._core.tell(self._translated(trial))
+                    self._core.tell(self.translated(trial))
             return self._core
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """Whether the time budget is spent."""
+        return time.time() >= (self.core.deadline or math.inf)
 
     def snapshot(self) -> dict[str, Any]:
         """Its form in a pickle. It is always the same dict, so its owners still share it after."""
@@ -101,7 +110,7 @@ class ExperimentState:
                 store=self._store and str(self._store),
                 options=self.options and self.options.arguments(),
                 sampling=self.sampling,
-                history=stored_history(self._history),
+                history=pickled_history(self._history),
             )
         return self._snapshot
 
@@ -148,12 +157,14 @@ class ExperimentState:
         """From now on the model has a say, and not only the limits."""
         if self.sampling == "ours":
             self._check_mode(mode)
-        self.mode, self.options, self._core = mode, options, None
+        self.mode, self.options = mode, options
+        self._drop_core()
 
     def sample_by(self, sampling: Sampling) -> None:
         """Note how the coming proposals are chosen."""
         with self.lock:
-            self.sampling, self._core = sampling, None
+            self.sampling = sampling
+            self._drop_core()
 
     def propose_by(self, mode: Mode, history: Sequence[TrialLog]) -> None:
         """From now on the model chooses the proposals, with the assessor's options if any."""
@@ -165,6 +176,7 @@ class ExperimentState:
         """A new trial, which counts once it is saved."""
         with self.lock:
             trial = StoredProposal(number=self._next_number, parameters=plain(parameters))
+            trial.started = time.time()
             self._find_distributions(trial)
             self._next_number += 1
             self.trials.append(trial)
@@ -178,10 +190,12 @@ class ExperimentState:
         """Record and save a decision that is not the core's."""
         self._keep(trial, trial.record, decision_text(outcome, reason))
 
-    def gate(self, trial: StoredProposal, found: FeasibilityResult, *, asks_model: bool) -> None:
+    def gate(
+        self, trial: StoredProposal, found: FeasibilityResult, *, asks_model: bool
+    ) -> FeasibilityResult:
         """Put a proposal to the core's gate, and save the outcome."""
-        self.core.gate(
-            self._translated(trial),
+        return self.core.gate(
+            self.translated(trial),
             found,
             lambda decided: self._keep(trial, decided.record, decided.decision),
             asks_model=asks_model,
@@ -191,7 +205,7 @@ class ExperimentState:
         """Judge and save a trial whose curve has grown."""
         # Reports keep coming until NNI has ended the process. The first reason is the cause.
         if trial.state == "running" and trial.outcome != "stopped":
-            self.core.tell(told := self._translated(trial))
+            self.core.tell(told := self.translated(trial))
             _, decided = self.core.stop(told)
             self._keep(trial, decided.record, decided.decision)
         else:
@@ -202,6 +216,8 @@ class ExperimentState:
         """Note that a trial is over. NNI may say so more than once, and before its last reports."""
         with self.lock:
             success = success or trial.result is not None
+            if trial.state == "running" and trial.started is not None and trial.seconds is None:
+                trial.seconds = max(time.time() - trial.started, 0.0)
             if trial.outcome != "stopped":
                 trial.state = "complete" if success else "failed"
             else:
@@ -217,7 +233,7 @@ class ExperimentState:
             trial.optimize_mode = self.mode
             if self._core is not None:
                 with self.notices.surviving("learn from a trial"):
-                    self._core.tell(self._translated(trial))
+                    self._core.tell(self.translated(trial))
             self._write(trial)
 
     def timed(self) -> list[Record]:
@@ -234,6 +250,9 @@ class ExperimentState:
                 "untrained, as they were unpromising. To train them all, set max_reject_rate=0.",
             )
 
+    def _drop_core(self) -> None:
+        self._began, self._core = self._core.began if self._core else self._began, None
+
     def _check_mode(self, mode: Mode) -> None:
         if self.mode not in (None, mode):
             raise ValueError(
@@ -241,7 +260,8 @@ class ExperimentState:
                 f"the other to {mode}. Give both the same optimize_mode."
             )
 
-    def _translated(self, trial: StoredProposal) -> LoggedTrial:
+    def translated(self, trial: StoredProposal) -> LoggedTrial:
+        """The trial as the core knows it."""
         # What the space does not vary, such as an option's constants, cannot be proposed.
         return self._flat.rename(trial.as_logged(), keeps_others=self.sampling != "ours")
 
@@ -274,7 +294,7 @@ class ExperimentState:
         for trial in self.trials:
             if not trial.distributions:
                 self._find_distributions(trial)
-        self._core = None
+        self._drop_core()
         with self.notices.surviving("place the parameters in the search space"):
             self._flat = FlatSpace(self.space)
 
@@ -302,7 +322,7 @@ class ConstraintChecker:
     def __init__(
         self,
         constraints: Sequence[Constraint],
-        input_shape: Sequence[int] | None,
+        input_shape: InputShape,
         max_infeasible: int,
     ) -> None:
         self.constraints = constraints
@@ -354,18 +374,20 @@ class ConstraintChecker:
         try:
             model, found = build(), FeasibilityResult()
             if model is not None or self.constraints:
-                found = examine(
-                    model, self._input_shape, self.constraints, timing="later", measured=state.timed
-                )
+                shape = shape_for(self._input_shape, trial.parameters)
+                limits = self.constraints
+                found = examine(model, shape, limits, timing="later", measured=state.timed)
             if caution := found.caution(model):
                 state.notices.once("features", caution)
-            state.gate(trial, found, asks_model=asks_model)
+            found = state.gate(trial, found, asks_model=asks_model)
         except Exception as error:
             reason = f"its model cannot be built or run: {type(error).__name__}: {error}"
             state.notices.once("broken", f"Proposal {trial.number} is skipped, as {reason}")
             state.decide(trial, "broken", reason.rstrip("."))
         else:
             self.has_built = True
+            patience = self.n_expected + self._max_infeasible
+            state.core.insist_on_checks(state.translated(trial), found, patience)
         if trial.outcome in ("infeasible", "broken"):
             self.futile.append(trial)
         else:

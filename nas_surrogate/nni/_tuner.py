@@ -16,7 +16,8 @@ from nni.tuner import Tuner
 
 from nas_surrogate._internal.checks import check_choice
 from nas_surrogate.decisions.policy import Sampling
-from nas_surrogate.decisions.search import logger
+from nas_surrogate.decisions.search import UncheckableError, logger
+from nas_surrogate.limits.builder import InputShape
 from nas_surrogate.logs.nni_metrics import sample_of, value_of
 from nas_surrogate.logs.nni_store import MODES, Mode, StoredProposal
 from nas_surrogate.nni._assessor import SurrogateAssessor
@@ -50,7 +51,7 @@ class CheckingTuner(Tuner, KeepsState):
     def __init__(
         self,
         build_model: Callable[[Any], Any] | str | None,
-        input_shape: Sequence[int] | None,
+        input_shape: InputShape | str,
         constraints: Any,
         max_infeasible: int,
         assessor: SurrogateAssessor | None,
@@ -87,14 +88,22 @@ class CheckingTuner(Tuner, KeepsState):
     def _judged(self, parameters: Any) -> StoredProposal:
         """Record a proposal, hold it to the limits, and put it to the gate."""
         trial = self._state.add(sample_of(parameters))
-        # A copy, since a builder may well pop what it uses.
-        self._checker.admits(
-            self._state, trial, lambda: self._build(copy.deepcopy(parameters)), asks_model=True
-        )
+        try:
+            # A copy, since a builder may well pop what it uses.
+            self._checker.admits(
+                self._state, trial, lambda: self._build(copy.deepcopy(parameters)), asks_model=True
+            )
+        except UncheckableError as error:
+            self._give_up(str(error))
         return trial
 
-    def _give_up(self) -> NoReturn:
-        message = self._checker.why_it_stops()
+    def _check_time(self) -> None:
+        if self._state.is_out_of_time:
+            self._state.notices.once("time", "The search has used up its time_budget.")
+            raise nni.NoMoreTrialError
+
+    def _give_up(self, message: str = "") -> NoReturn:
+        message = message or self._checker.why_it_stops()
         self._checker.futile = []  # Asked again, perhaps with a new search space, it tries anew.
         logger.error(message)
         raise _GaveUp(message)
@@ -130,7 +139,8 @@ class GatedTuner(CheckingTuner):
         tuner: A tuner, a name such as ``"TPE"``, or a mapping as under ``tuner:`` in a config.
         build_model: A function from a trial's parameters to its model or its ``Features``, or the
             function's name as ``"module:function"``.
-        input_shape: The shape of one sample, without the batch dimension.
+        input_shape: The shape of one sample, without the batch dimension, or a function from the
+            parameters to it.
         constraints: Limits such as ``SizeConstraint``, or mappings of their arguments.
         optimize_mode: Passed on to a tuner that is given by name. It is needed only if neither
             that tuner nor an assessor shows the direction.
@@ -153,7 +163,7 @@ class GatedTuner(CheckingTuner):
         self,
         tuner: Tuner | str | Mapping[str, Any],
         build_model: Callable[[Any], Any] | str,
-        input_shape: Sequence[int] | None,
+        input_shape: InputShape | str,
         constraints: Any = (),
         *,
         optimize_mode: Mode | None = None,
@@ -264,6 +274,7 @@ class GatedTuner(CheckingTuner):
     def _first_to_pass(self, outer_id: int, kwargs: Mapping[str, Any], *, in_batch: bool) -> Any:
         if "st_callback" in kwargs:
             self._send, kwargs = kwargs["st_callback"], {**kwargs, "st_callback": self._on_late}
+        self._check_time()
         checker = self._checker
         # The first attempt has NNI's own id, so the inner tuner notices nothing if it passes.
         inner_id = self._spare_id() if outer_id in self._outer_ids else outer_id

@@ -5,6 +5,7 @@ from nas_surrogate.optuna._callbacks import MaxTrainedTrials, constraints_func
 from nas_surrogate.optuna._explain import explain
 from nas_surrogate.optuna._gate import Decision, gate
 from nas_surrogate.optuna._plots import plot_forecasts, plot_savings
+from nas_surrogate.optuna._prunable import prunable
 from nas_surrogate.optuna._pruner import SurrogatePruner
 from nas_surrogate.optuna._report import report
 from nas_surrogate.optuna._sampler import SurrogateSampler
@@ -20,5 +21,6 @@ __all__ = [
     "gate",
     "plot_forecasts",
     "plot_savings",
+    "prunable",
     "report",
 ]

@@ -14,7 +14,7 @@ from optuna.logging import get_logger
 from optuna.trial import FrozenTrial
 
 from nas_surrogate.features import Features
-from nas_surrogate.limits.builder import check_build_model
+from nas_surrogate.limits.builder import InputShape, check_build_model, shape_for
 from nas_surrogate.limits.constraints import Constraint, as_constraints
 from nas_surrogate.limits.feasibility import examine
 from nas_surrogate.limits.standings import Standing, standings, why_none
@@ -23,10 +23,10 @@ from nas_surrogate.logs.record import (
     DECISION_KEY,
     MEASURED_PREFIX,
     Record,
-    breaks_a_constraint,
     decision_text,
 )
 from nas_surrogate.logs.trial import TrialLog
+from nas_surrogate.optuna._study import builder_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,24 +38,27 @@ _logger = logging.getLogger("nas_surrogate")
 
 def best_trial(
     study: Study,
-    constraints: Constraint | Iterable[Constraint] = (),
+    constraints: Constraint | Iterable[Constraint] | None = None,
     *,
     build_model: Callable[[dict[str, Any]], nn.Module | Features] | None = None,
-    input_shape: Sequence[int] | None = None,
-    objective: int | None = None,
+    input_shape: InputShape = None,
+    objective: int | str | None = None,
 ) -> FrozenTrial:
     """The best finished trial that meets these limits now, whatever limits it ran under.
 
     It logs what was measured and what only predicted, and warns if a limit could not be verified.
+    What it is not given of the limits, ``build_model`` and ``input_shape``, it takes from the
+    study's :class:`SurrogateSampler`.
 
     Args:
         study: The study, loaded with any sampler and pruner.
-        constraints: Limits such as ``LatencyConstraint``. By default those that ``gate`` was given.
+        constraints: Limits such as ``LatencyConstraint``. With none, those that ``gate`` had.
         build_model: Takes a trial's parameters and returns its model. With it the leaders are
             built, exported and timed, best first, until one meets the limits. The study keeps
             those measurements. Without it, the figures that the study holds decide.
-        input_shape: The shape of one sample, without the batch dimension.
-        objective: In a study with several objectives, the index of the one to rank by.
+        input_shape: The shape of one sample, without the batch dimension, or a function from the
+            parameters to it.
+        objective: In a study with several objectives, the index or name of the one to rank by.
 
     Returns:
         A copy of the trial. Its ``ns_decision`` attribute says how it stands against each limit,
@@ -81,17 +84,20 @@ def best_trial(
             f"best_trial needs a study, but got a {type(study).__name__}. "
             "Pass optuna.load_study(study_name=..., storage=...)."
         )
-    limits, index = as_constraints(constraints), _index_of(study, objective)
+    builder, index = builder_of(study), _index_of(study, objective)
+    own = builder.constraints if builder else ()
+    limits = as_constraints(own if constraints is None else constraints)
+    if builder is not None and limits:
+        build_model = builder.build_model if build_model is None else build_model
+        input_shape = builder.input_shape if input_shape is None else input_shape
     if build_model is not None:
         check_build_model(build_model)
         if not limits:
             raise ValueError("build_model is for measuring against limits. Give constraints too.")
     log, frozen = read_study(study), study.get_trials(deepcopy=False)
-    ranked = [
-        one
-        for one in standings(log, limits, index)
-        if not _breaks_users_constraint(frozen[one.trial.number])
-    ]
+    ranked = [one for one in standings(log, limits, index) if not (one.trial.miss or 0) > 0]
+    if constraints is None and limits:
+        ranked = [one for one in ranked if not _breaks_another_limit(one)]
     for place, one in enumerate(ranked):
         is_out = any(f.broken and f.source == "counted" for f in one.found.findings)
         if build_model is not None and not is_out:
@@ -108,22 +114,25 @@ def best_trial(
     raise ValueError(why_none(log, ranked))
 
 
-def _index_of(study: Study, objective: int | None) -> int:
-    n_objectives = len(study.directions)
+def _index_of(study: Study, objective: int | str | None) -> int:
+    n_objectives, names = len(study.directions), study.metric_names or []
+    if isinstance(objective, str) and objective in names:
+        return names.index(objective)
     if objective is None and n_objectives == 1:
         return 0
     if not isinstance(objective, numbers.Integral) or objective not in range(n_objectives):
         raise ValueError(
             f"objective must say which of the study's {n_objectives} objectives to rank by, from "
-            f"0 to {n_objectives - 1}, but got {objective!r}."
+            f"0 to {n_objectives - 1}{f' or one of {names}' if names else ''}, but got "
+            f"{objective!r}."
         )
     return objective
 
 
-def _breaks_users_constraint(trial: FrozenTrial) -> bool:
-    """A log does not tell, if the trial broke one of our limits too."""
-    named = {k: v for k, v in trial.system_attrs.items() if ":" in k and ":ns_" not in k}
-    return breaks_a_constraint(named)
+def _breaks_another_limit(standing: Standing) -> bool:
+    """Whether it broke a limit that the gate had beside the sampler's."""
+    broken = {name for name, excess in standing.trial.record.violations.items() if excess > 0}
+    return bool(broken - {finding.name for finding in standing.found.findings})
 
 
 def _measured(
@@ -131,13 +140,14 @@ def _measured(
     log: TrialLog,
     standing: Standing,
     build_model: Callable[[dict[str, Any]], Any],
-    input_shape: Sequence[int] | None,
+    input_shape: InputShape,
     limits: Sequence[Constraint],
 ) -> Standing:
     trial, timed = standing.trial, [one.record for one in log.trials if one.record.timings]
     try:
         model = build_model(dict(trial.params))
-        found = examine(model, input_shape, limits, timing="always", measured=lambda: timed)
+        shape = shape_for(input_shape, trial.params)
+        found = examine(model, shape, limits, timing="always", measured=lambda: timed)
     except Exception as error:
         error.add_note(f"best_trial was checking trial {trial.number}, with {dict(trial.params)}.")
         raise

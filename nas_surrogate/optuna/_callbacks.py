@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate._internal.checks import check_count
 from nas_surrogate.limits.feasibility import Miss, nearest_miss
-from nas_surrogate.logs.record import GAVE_UP_KEY, Record, split_decision
+from nas_surrogate.logs.record import GAVE_UP_KEY, Record, read_curve, split_decision
 
 # Far past the point where our pruner finishes a trial, yet an end if the objective never does.
 _MAX_EXTRA_TRIALS = 100
@@ -34,7 +34,8 @@ class _Tally:
         for trial in unread:
             if trial.state.is_finished() and not _is_futile(trial):
                 self._n_complete += trial.state == TrialState.COMPLETE
-                self._n_stopped += trial.state == TrialState.PRUNED and trial.last_step is not None
+                has_trained = bool(trial.intermediate_values or read_curve(trial.user_attrs))
+                self._n_stopped += trial.state == TrialState.PRUNED and has_trained
         return self._n_complete, self._n_stopped
 
 

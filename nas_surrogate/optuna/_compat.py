@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from optuna import Study, Trial
-from optuna.samplers import BaseSampler, CmaEsSampler
+from optuna.samplers import BaseSampler, CmaEsSampler, PartialFixedSampler
 from optuna.trial import FrozenTrial
 
 HAS_TRIAL_CONSTRAINTS = hasattr(Trial, "set_constraint")
@@ -31,9 +32,13 @@ def set_constraints(study: Study, trial: FrozenTrial, violations: Mapping[str, f
                 study._storage.set_trial_system_attr(trial._trial_id, _PREFIX + name, value)
 
 
-def set_constraint_list(study: Study, trial: FrozenTrial, violations: Mapping[str, float]) -> None:
-    """Under Optuna 4, do what its samplers do with the result of ``constraints_func``."""
-    if not HAS_TRIAL_CONSTRAINTS:
+def set_final_constraints(
+    study: Study, trial: FrozenTrial, violations: Mapping[str, float]
+) -> None:
+    """The same as a trial ends, when Optuna 4's samplers store what ``constraints_func`` gives."""
+    if violations and HAS_TRIAL_CONSTRAINTS:
+        set_constraints(study, trial, violations)
+    elif violations:
         study._storage.set_trial_system_attr(trial._trial_id, "constraints", [*violations.values()])
 
 
@@ -45,6 +50,24 @@ def constraint_names(trial: FrozenTrial) -> list[str]:
 def stored_copy(trial: Trial) -> FrozenTrial:
     """A live trial as its storage has it."""
     return trial.study._storage.get_trial(trial._trial_id)
+
+
+def latest_copy(trial: Trial) -> FrozenTrial:
+    """A live trial as Optuna hands it to a pruner."""
+    return trial._get_latest_trial()
+
+
+def was_queued(trial: FrozenTrial) -> bool:
+    """Whether it was enqueued or is a retry, and so may have come with another's attributes."""
+    return bool({"fixed_params", "failed_trial"} & trial.system_attrs.keys())
+
+
+def without_fixed(sampler: BaseSampler) -> tuple[BaseSampler, dict[str, Any]]:
+    """The sampler inside any ``PartialFixedSampler``, and the values that it is never asked for."""
+    fixed: dict[str, Any] = {}
+    while isinstance(sampler, PartialFixedSampler):
+        sampler, fixed = sampler._base_sampler, {**sampler._fixed_params, **fixed}
+    return sampler, fixed
 
 
 def whole_study(study: Study) -> Study:

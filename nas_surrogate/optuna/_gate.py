@@ -18,12 +18,14 @@ from optuna.trial import BaseTrial, FixedTrial, FrozenTrial, TrialState
 from nas_surrogate.decisions.knowledge import settings_of
 from nas_surrogate.decisions.search import Notices, has_passed
 from nas_surrogate.features import Features
+from nas_surrogate.limits.builder import InputShape, shape_for
 from nas_surrogate.limits.constraints import Constraint, as_constraints
 from nas_surrogate.limits.feasibility import FeasibilityResult, examine
 from nas_surrogate.logs.record import DECISION_KEY, PRUNER_KEY, Record, decision_text, timed_records
 from nas_surrogate.logs.trial import LoggedTrial
+from nas_surrogate.names import LATENCY
 from nas_surrogate.optuna import _compat
-from nas_surrogate.optuna._study import StudySearch, pruner_of
+from nas_surrogate.optuna._study import StudySearch
 
 if TYPE_CHECKING:
     from torch import nn, optim
@@ -53,9 +55,9 @@ class Decision:
 def gate(
     trial: BaseTrial,
     model_or_features: nn.Module | Features | None,
-    input_shape: Sequence[int] | None = None,
+    input_shape: InputShape = None,
     *,
-    constraints: Constraint | Iterable[Constraint] = (),
+    constraints: Constraint | Iterable[Constraint] | None = None,
     force: bool = False,
     prune_infeasible: bool = True,
     optimizer: optim.Optimizer | None = None,
@@ -70,9 +72,10 @@ def gate(
     Args:
         trial: The trial. A ``FrozenTrial`` or a ``FixedTrial`` is never rejected.
         model_or_features: The model, its features, or None to judge by the parameters alone.
-        input_shape: The shape of one sample, without the batch dimension.
-        constraints: Limits such as ``SizeConstraint``. How far each is missed or met is recorded
-            as an Optuna constraint.
+            For our sampler's limits, its ``build_model`` then supplies the model.
+        input_shape: The shape of one sample, without the batch dimension. By default our sampler's.
+        constraints: Limits such as ``SizeConstraint``, by default our sampler's. How far each is
+            missed or met is recorded as an Optuna constraint.
         force: Neither reject nor stop this trial, as for a baseline that you enqueued.
         prune_infeasible: If False, a model that breaks a limit is returned with ``feasible`` False,
             for you to end untrained with a poor value. Samplers other than TPE learn only from
@@ -82,6 +85,7 @@ def gate(
 
     Raises:
         optuna.TrialPruned: If the trial is rejected.
+        ValueError: If a limit can check no model of the search.
 
     Example:
         >>> import optuna
@@ -96,38 +100,75 @@ def gate(
             f"gate needs the objective's own trial, but got a {type(trial).__name__}."
             " In distributed training, call it before the ranks start."
         )
-    study = trial.study if isinstance(trial, Trial) else None
-    timed = tuple if study is None else functools.partial(_timed_records, study)
-    found = _examine(model_or_features, input_shape, as_constraints(constraints), timed)
+    limits = as_constraints(() if constraints is None else constraints)
+    subject, shape = model_or_features, shape_for(input_shape, trial.params)
     if not isinstance(trial, Trial):
-        found = found.settled()
-        text = decision_text("forced", "; ".join(["not a live trial", *found.reasons]))
-        return _decision(found, found.added_to(Record()), text)
+        return _replayed(trial, subject, shape, limits)
 
     study, stored = trial.study, _compat.stored_copy(trial)
     search = StudySearch.of(study)
     notices, candidate = search.notices, search.read(stored)
     # A record that came with a queued trial is another trial's.
-    is_copy = trial not in _gated and {"fixed_params", "failed_trial"} & stored.system_attrs.keys()
+    is_copy = trial not in _gated and _compat.was_queued(stored)
     _gated.add(trial)
     record = Record() if is_copy else candidate.record
     if optimizer is not None:
         record = dataclasses.replace(record, optimizer=settings_of(optimizer))
+    if (builder := search.builder) is not None:
+        if constraints is None and (subject is not None or not has_passed(record)):
+            limits = list(builder.constraints)
+        if subject is None and limits:
+            subject = builder.model_for(trial.params)
+        if subject is not None:
+            shape = _agreed_shape(trial, shape, builder.input_shape, subject, notices)
+    found = _examine(subject, shape, limits, functools.partial(_timed_records, study))
     asks_model = False
     with notices.surviving():
         search.refresh(study)
         asks_model = not has_passed(record)
-    if caution := found.caution(model_or_features):
+    if caution := found.caution(subject):
         notices.once("features", caution)
     _mention_mistakes(trial, search, found.limits)
     candidate = dataclasses.replace(candidate, record=record)
     save = functools.partial(_save, trial, stored, search)
     found = search.core.gate(candidate, found, save, asks_model=asks_model, force=force)
     record, text = Record.from_attrs(trial.user_attrs), trial.user_attrs[DECISION_KEY]
+    if not force:
+        search.core.insist_on_checks(candidate, found)
     if record.gate == "rejected" or (record.gate == "infeasible" and prune_infeasible):
         _mention_blind_sampler(study, notices)
         raise TrialPruned(text)
     return _decision(found, record, text)
+
+
+def _replayed(
+    trial: FrozenTrial | FixedTrial,
+    subject: nn.Module | Features | None,
+    shape: Sequence[int] | None,
+    limits: Sequence[Constraint],
+) -> Decision:
+    """Such a trial has no study, so what the sampler would supply comes from its record."""
+    is_countable = shape is not None or isinstance(subject, Features) or limits
+    found = _examine(subject if is_countable else None, shape, limits, tuple).settled()
+    record = found.added_to(Record() if limits else Record.from_attrs(trial.user_attrs))
+    text = decision_text("forced", "; ".join(["not a live trial", *found.reasons]))
+    return dataclasses.replace(_decision(found, record, text), ms=record.features.get(LATENCY))
+
+
+def _agreed_shape(
+    trial: Trial, given: Sequence[int] | None, own: InputShape, subject: object, notices: Notices
+) -> Sequence[int] | None:
+    """The gate's shape, or else the sampler's."""
+    counted = given or (subject.input_shape if isinstance(subject, Features) else None)
+    samplers = shape_for(own, trial.params)
+    if counted and samplers and tuple(counted) != tuple(samplers):
+        notices.once(
+            "shape",
+            f"gate counts trial {trial.number} at an input_shape of {tuple(counted)}, but the "
+            f"sampler at {tuple(samplers)}, so it misjudges sizes and limits. If the shape is "
+            "searched, give the sampler a function from the parameters to the shape.",
+        )
+    return samplers if given is None else given
 
 
 def _decision(found: FeasibilityResult, record: Record, reason: str) -> Decision:
@@ -201,7 +242,7 @@ def _mention_mistakes(trial: Trial, search: StudySearch, limits: Mapping[str, fl
                 "and study.best_trial may be one of them. For the best that meets the limits, call "
                 "nas_surrogate.optuna.best_trial(study, constraints).",
             )
-    if pruner_of(study) is None:
+    if search.pruner is None:
         if notices.is_news("pruner") and (used := study.user_attrs.get(PRUNER_KEY)) is not None:
             warnings.warn(
                 f"This study has used {used}, but its pruner is now {type(study.pruner).__name__}, "

@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.decisions.options import Mode, Options, SurrogateLike
 from nas_surrogate.decisions.timeline import Alignment
-from nas_surrogate.logs.record import DECISION_KEY, RECORD_KEY
+from nas_surrogate.logs.record import DECISION_KEY, RECORD_KEY, read_curve
 from nas_surrogate.optuna._compat import set_user_attr
 from nas_surrogate.optuna._study import OurPruner, StudySearch
 
@@ -33,8 +33,8 @@ class SurrogatePruner(OurPruner):
             stopped until a trial has finished and shown it.
         max_reject_rate: The highest share of feasible trials that the gate may reject. Rejected
             trials use up ``n_trials``, so pair a high value with :class:`MaxTrainedTrials`.
-        finish_by: One of this many first trials is sure to run to the end. By default it is 5, and
-            more at a higher ``max_reject_rate``. In safe mode the first trial does anyway.
+        time_budget: The seconds that ``optimize`` is given as its ``timeout``, from the first trial
+            that the pruner sees. The search then plans to end on time, in fast mode.
         columns: Says which parameter is which, if your names are unusual or a value is fixed:
             ``{"lr": "step_size", "batch": 128, "optimizer": "adamw"}``.
         mode: ``"safe"`` is for a fixed number of trials, and keeps those that might still win.
@@ -68,7 +68,7 @@ class SurrogatePruner(OurPruner):
         *,
         max_steps: int | None = None,
         max_reject_rate: float = 0.7,
-        finish_by: int | None = None,
+        time_budget: float | None = None,
         columns: Mapping[str, str | float] | None = None,
         mode: Mode = "safe",
         n_warmup_steps: int = 0,
@@ -80,7 +80,7 @@ class SurrogatePruner(OurPruner):
             surrogate,
             max_steps=max_steps,
             max_reject_rate=max_reject_rate,
-            finish_by=finish_by,
+            time_budget=time_budget,
             columns=columns,
             mode=mode,
             n_warmup_steps=n_warmup_steps,
@@ -91,12 +91,10 @@ class SurrogatePruner(OurPruner):
 
     def prune(self, study: Study, trial: FrozenTrial) -> bool:
         """Whether to stop the trial now. The reason is saved with it."""
-        if not trial.intermediate_values:
+        if not (trial.intermediate_values or read_curve(trial.user_attrs)):
             return False
         search, is_live = StudySearch.of(study, self), trial.state == TrialState.RUNNING
         with search.lock, search.notices.surviving():
-            if is_live and RECORD_KEY not in trial.user_attrs:
-                search.record_model(study, trial)
             search.refresh(study)
             told = (is_live and search.core.trials.get(trial.number)) or search.read(trial)
             is_stopped, decided = search.core.stop(told)

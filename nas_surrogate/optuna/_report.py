@@ -11,13 +11,14 @@ from optuna import Study
 
 from nas_surrogate.limits.constraints import Constraint, as_constraints
 from nas_surrogate.logs.optuna_study import read_study
+from nas_surrogate.optuna._study import builder_of
 
 
 def report(
     study: Study,
     path: str | os.PathLike[str],
     *,
-    constraints: Constraint | Iterable[Constraint] = (),
+    constraints: Constraint | Iterable[Constraint] | None = None,
 ) -> dict[str, Any]:
     """Write one HTML page, which needs no network, on what a study found, saved and may have lost.
 
@@ -26,7 +27,8 @@ def report(
     Args:
         study: The study.
         path: The file to write. An old one is replaced whole or not at all.
-        constraints: The limits to judge by. By default, those that the latest trial ran under.
+        constraints: The limits to judge by. By default our sampler's, or else those that the
+            latest trial ran under.
 
     Returns:
         The page's facts, as ``nas-surrogate report --json`` prints them.
@@ -36,6 +38,8 @@ def report(
             f"report needs a study, but got a {type(study).__name__}. Pass "
             "optuna.load_study(study_name=..., storage=...), or run `nas-surrogate report`."
         )
+    if constraints is None:
+        constraints = builder.constraints if (builder := builder_of(study)) else ()
     # Matplotlib is slow to import, and a search does not need it.
     from nas_surrogate.reporting.report import paused_collection, write_report
 

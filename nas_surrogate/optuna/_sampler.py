@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from optuna import Study
@@ -14,12 +14,12 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from nas_surrogate.decisions.history import read_history, stored_history
-from nas_surrogate.decisions.proposer import Proposal
+from nas_surrogate.decisions.history import read_history
+from nas_surrogate.decisions.options import pickled_history
 from nas_surrogate.features import Features
-from nas_surrogate.limits.builder import ModelBuilder
+from nas_surrogate.limits.builder import InputShape, ModelBuilder
 from nas_surrogate.limits.constraints import Constraint
-from nas_surrogate.logs.record import Record
+from nas_surrogate.logs.record import RECORD_KEY, Record
 from nas_surrogate.optuna import _compat
 from nas_surrogate.optuna._study import OurSampler, StudySearch
 
@@ -38,9 +38,10 @@ class SurrogateSampler(OurSampler):
         build_model: Takes a dict of parameters, and returns the model or its ``Features``. With it
             the sampler knows each candidate's size, and proposes only models that meet the limits.
             It is called a few times for each trial, and may fail on a candidate.
-        input_shape: The shape of one sample, without the batch dimension.
-        constraints: Limits such as ``SizeConstraint``. Give them to :func:`gate` as well, which
-            measures close calls and catches a first trial, drawn before the space is known.
+        input_shape: The shape of one sample, without the batch dimension, or a function from the
+            parameters to it.
+        constraints: Limits such as ``SizeConstraint``. With them :func:`gate` measures close calls,
+            and catches a first trial, drawn before the space is known.
         history: Earlier searches to learn from, as for the pruner.
         seed: Makes a search repeatable. Workers may share one.
 
@@ -55,7 +56,7 @@ class SurrogateSampler(OurSampler):
     def __init__(
         self,
         build_model: Callable[[dict[str, Any]], nn.Module | Features] | None = None,
-        input_shape: Sequence[int] | None = None,
+        input_shape: InputShape = None,
         *,
         constraints: Constraint | Iterable[Constraint] = (),
         history: Any = None,
@@ -67,7 +68,6 @@ class SurrogateSampler(OurSampler):
         self._builder = ModelBuilder.of(build_model, input_shape, constraints)
         self._history = read_history(history)
         self._fallback = RandomSampler(self._seed % 2**32)
-        self._proposals: WeakKeyDictionary[Study, dict[int, Proposal]] = WeakKeyDictionary()
 
     def infer_relative_search_space(
         self, study: Study, trial: FrozenTrial
@@ -90,20 +90,18 @@ class SurrogateSampler(OurSampler):
     ) -> Any:
         """One value of a whole proposal, which is made again if the trial departs from it."""
         study = _compat.whole_study(study)
-        proposals = self._proposals.setdefault(study, {})
-        asked = trial.params, param_name, param_distribution
-        proposal = proposals.get(trial.number)
-        if proposal is None or not proposal.answers(*asked):
-            proposal, search = None, StudySearch.of(study, self)
+        search = StudySearch.of(study, self)
+        proposal = search.core.proposals.get(trial.number)
+        if proposal is None or not proposal.answers(trial.params, param_name, param_distribution):
             # Seeded by the trial, so that workers and resumed runs never repeat a draw.
             rng = np.random.default_rng([abs(self._seed), trial.number, len(trial.params)])
-            fixed = {**trial.system_attrs.get("fixed_params", {}), **trial.params}
+            _, fixed = _compat.without_fixed(study.sampler)
+            fixed |= {**trial.system_attrs.get("fixed_params", {}), **trial.params}
             distributions = {**trial.distributions, param_name: param_distribution}
-            with search.lock, search.notices.surviving():
+            with search.notices.surviving():
                 search.refresh(study)
-                proposal = search.core.propose(rng, trial.number, fixed, distributions)
-                proposals[trial.number] = proposal
-        if proposal is None or param_name not in proposal.params:
+            proposal = search.core.propose(rng, trial.number, fixed, distributions)
+        if param_name not in proposal.params:
             return self._fallback.sample_independent(study, trial, param_name, param_distribution)
         return proposal.params[param_name]
 
@@ -112,18 +110,23 @@ class SurrogateSampler(OurSampler):
     ) -> None:
         """Store the model's size and its standing against the limits, unless the gate has."""
         study = _compat.whole_study(study)
-        self._proposals.get(study, {}).pop(trial.number, None)
         search = StudySearch.of(study, self)
+
+        def save(record: Record) -> None:
+            _compat.set_user_attr(study, trial, RECORD_KEY, record.to_text())
+            _compat.set_final_constraints(study, trial, record.violations)
+
         with search.notices.surviving():
+            results = {"value": values[0]} if values else {}
+            ending = dataclasses.replace(search.read(trial), state="complete", results=results)
+            _compat.set_final_constraints(study, trial, ending.record.violations)
             if state != TrialState.FAIL:
-                search.record_model(study, trial, is_complete=state == TrialState.COMPLETE)
-            if violations := Record.from_attrs(trial.user_attrs).violations:
-                _compat.set_constraint_list(study, trial, violations)
+                search.core.describe(ending, save)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
             **(self._builder.arguments() if self._builder else {}),
-            "history": stored_history(self._history),
+            "history": pickled_history(self._history),
             "seed": self._seed,
         }
 

@@ -13,7 +13,7 @@ POOR = {"x": 0.1, "width": 20}
 
 def start(*proposals, **options):
     inner = Listed(proposals)
-    tuner, assessor = GatedTuner(inner, sized, None), SurrogateAssessor(finish_by=1, **options)
+    tuner, assessor = GatedTuner(inner, sized, None), SurrogateAssessor(**options)
     tuner.update_search_space(SPACE)
     return inner, tuner, assessor
 

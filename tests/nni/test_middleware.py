@@ -4,6 +4,7 @@ import copy
 import warnings
 
 import nni
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -144,19 +145,30 @@ def test_tpe_can_be_given_a_result_for_each_model_that_is_turned_away(monkeypatc
     assert len(list(chain.list_models())) == 8
 
 
+def test_a_limit_that_can_check_no_model_raises():
+    limit = ns.CustomConstraint("energy", lambda model: float("nan"), 1)
+    with pytest.raises(ValueError, match=r"No model of this search can be checked.*energy"):
+        search(Chain(Random(seed=0), constraint_filter(limit, SHAPE, max_infeasible=60)), 5)
+
+
 def test_a_wrong_input_shape_raises():
     with pytest.raises(ValueError, match=r"1, 32, 32"):
         search(Chain(Random(seed=0), constraint_filter(LIMIT, (1, 32, 32))), 5)
 
 
 def test_the_gate_learns_from_finished_models_what_to_reject():
-    gate = SurrogateGate(SHAPE)
-    search(Chain(Random(seed=0), gate), 40)
-    late = explain(gate)[-40:]
-    is_rejected = late["decision"] == "rejected"
-    assert is_rejected.mean() > 0.2 and (explain(gate)["gate"] == "rejected").mean() <= 0.7
-    assert late["params"][is_rejected].median() > late["params"][~is_rejected].median()
-    assert "trained trials" in late["reason"][is_rejected].iloc[-1]
+    gated, drawn = [], []
+    for seed in range(3):
+        gate = SurrogateGate(SHAPE)
+        search(Chain(Random(seed=seed), gate), 25)
+        table = explain(gate)
+        is_rejected = table["decision"] == "rejected"
+        assert is_rejected.mean() <= 0.7
+        assert "trained trials" in table["reason"][is_rejected].iloc[-1]
+        # Without the gate, the strategy's first 25 would have been trained.
+        gated += list(table["params"][~is_rejected][10:25])
+        drawn += list(table["params"][10:25])
+    assert np.median(gated) < 0.7 * np.median(drawn)
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -154,7 +154,7 @@ def test_a_tuner_that_goes_in_order_is_followed_past_a_long_run_of_misses(name):
 def wider_is_worse(inner, **options):
     """Search the widths to 24 until the tuner has no more. Returns the decisions."""
     prior = formula("-width", width=(1, 24))
-    assessor = SurrogateAssessor(surrogate=prior, finish_by=1, **options)
+    assessor = SurrogateAssessor(surrogate=prior, **options)
     space = {"width": {"_type": "randint", "_value": [1, 25]}}
     tuner, number = gated(inner, (), space, assessor=assessor), 0
     while proposed := tuner.generate_multiple_parameters([number]):
@@ -298,11 +298,12 @@ def test_directions_that_differ_are_pointed_out(caplog):
 
 @pytest.mark.parametrize("separator", [":", "."])
 def test_every_argument_can_be_spelled_in_yaml(separator, tmp_path):
+    latency = {"max_ms": 1000, "device": "sm-f926b-cpu", "measure": False}
     tuner = GatedTuner(
         {"className": f"{Listed.__module__}.Listed", "classArgs": {"proposals": widths(31, 30)}},
         f"tests.nni_searches{separator}sized",
         [4],
-        [{"max_params": "3e2", "max_ms": 1000, "device": "sm-f926b-cpu", "measure": False}],
+        [{"max_params": "3e2", **latency, "on_unknown": "keep"}],
     )
     assert tuner.generate_parameters(0)["width"] == 30
     assert not explain(tuner)["verified"][1]

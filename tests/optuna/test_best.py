@@ -74,7 +74,7 @@ def test_it_follows_the_direction_and_changes_nothing():
     "make",
     [
         lambda width: ns.SizeConstraint(max_params=n_params(width)),
-        lambda width: ns.MemoryConstraint(max_ram_bytes=4 * width * (36 + 16)),
+        lambda width: ns.MemoryConstraint(max_ram_bytes=4 * width * (36 + 16), ram_factor=1),
         lambda width: ns.CustomConstraint("width", lambda model: model[0].out_channels, width),
         lambda width: ns.LatencyConstraint(true_ms(width + 8), board_profile()),
     ],
@@ -203,6 +203,26 @@ def test_several_objectives_need_one_to_rank_by():
     for objective in (None, 2, "accuracy"):
         with pytest.raises(ValueError, match="objectives to rank by, from 0 to 1"):
             best_trial(study, objective=objective)
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_an_objective_may_be_named():
+    study = optuna.create_study(directions=["minimize", "maximize"])
+    study.set_metric_names(["ms", "accuracy"])
+    for values in ((1, 1), (2, 2)):
+        study.tell(study.ask(), values)
+    assert [best_trial(study, objective=name).number for name in ("ms", "accuracy")] == [0, 1]
+    with pytest.raises(ValueError, match=r"one of \['ms', 'accuracy'\], but got 'loss'"):
+        best_trial(study, objective="loss")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_users_constraints_func_holds_beside_a_limit_of_ours():
+    sampler = optuna.samplers.TPESampler(constraints_func=lambda t: [-1, t.params["width"] - 20])
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    search(ns.SizeConstraint(max_params=100), (16, 32), study, force=True)
+    assert [trial.miss for trial in read_study(study).trials] == [-1, 12]
+    assert best_width(study, ns.SizeConstraint(max_params=10**6)) == 16
 
 
 @pytest.mark.parametrize(

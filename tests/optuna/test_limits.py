@@ -152,9 +152,15 @@ def test_max_trained_trials_reads_a_trial_when_it_ends_and_not_again(monkeypatch
 
 
 def test_max_trained_trials_goes_on_until_there_is_a_result():
-    study = new_study(finish_by=12, mode="fast")
-    study.optimize(lambda t: follow(t, rising(1 / (1 + t.number))), callbacks=[MaxTrainedTrials(3)])
-    assert study.best_trial.number == len(study.trials) - 1 > 10
+    def late_result(trial):
+        trial.report(0.5, 0)
+        if trial.number < 11:
+            raise optuna.TrialPruned
+        return 0.5
+
+    study = new_study()
+    study.optimize(late_result, callbacks=[MaxTrainedTrials(3)])
+    assert study.best_trial.number == len(study.trials) - 1 == 11
 
 
 def test_says_once_that_nsga_ignores_rejections(caplog):

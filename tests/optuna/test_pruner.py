@@ -55,18 +55,6 @@ def test_five_ever_worse_trials_finish_one():
     assert explain(study)["ahead_of_best"][0]
 
 
-def test_finish_by_one_finishes_the_first_trial():
-    assert run_curve(new_study(finish_by=1, mode="fast"), rising(0.5)).state == TrialState.COMPLETE
-    assert run_curve(new_study(mode="fast"), rising(0.5)).state == TrialState.PRUNED
-
-
-def test_a_later_deadline_spends_the_first_full_run_on_a_better_trial():
-    study = new_study(finish_by=10, mode="fast")
-    for final in (0.1, 0.2, 0.3, 0.25, 0.15, 0.4):
-        run_curve(study, rising(final))
-    assert [state for state, _ in outcomes(study)] == ["PRUNED"] * 5 + ["COMPLETE"]
-
-
 def test_no_trial_is_stopped_below_n_warmup_steps():
     assert len(run_curve(seasoned(n_warmup_steps=4), rising(0.1)).intermediate_values) == 5
 
@@ -251,7 +239,8 @@ def test_a_fault_of_ours_warns_once_and_keeps_the_trials(monkeypatch):
         ({"max_steps": 2.5}, "got 2.5"),
         ({"max_reject_rate": 1}, "below 1, but got 1"),
         ({"max_reject_rate": math.nan}, "got nan"),
-        ({"finish_by": 0}, "finish_by .* got 0"),
+        ({"time_budget": 0}, "time_budget .* got 0"),
+        ({"time_budget": "8h"}, "seconds.* got '8h'"),
         ({"columns": {"nn_total_layers": 9}}, "which the surrogate does not read"),
         ({"surrogate": "nope"}, "'nope' is neither a file nor a built-in"),
         ({"surrogate": 3}, "got 3"),

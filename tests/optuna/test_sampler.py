@@ -1,3 +1,4 @@
+import itertools
 import math
 import pickle
 import pickletools
@@ -54,9 +55,18 @@ def all_params(study):
     ids=lambda pruner: type(pruner).__name__,
 )
 def test_it_finds_the_peak_with_any_pruner(pruner):
-    study = new_study(pruner=pruner)
-    study.optimize(bowl, n_trials=30)
-    assert study.best_value > 0.895  # Thirty random trials come to about 0.89.
+    def shortfall(kind):
+        studies = [
+            optuna.create_study(
+                study_name=str(seed), direction="maximize", sampler=kind(seed=seed), pruner=pruner
+            )
+            for seed in range(3)
+        ]
+        for study in studies:
+            study.optimize(bowl, n_trials=30)
+        return np.mean([0.9 - study.best_value for study in studies])
+
+    assert shortfall(SurrogateSampler) < shortfall(optuna.samplers.RandomSampler) / 3
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -221,9 +231,36 @@ def test_it_proposes_only_models_that_fit_and_goes_up_to_the_limit(is_gated):
     # A model cannot be built before some trial has asked for each of its parameters.
     firsts = {trial.params["n_layers"]: trial for trial in reversed(study.trials)}.values()
     assert max(n_params(trial.params) for trial in study.trials if trial not in firsts) <= 1500
-    assert len({tuple(params.items()) for params in all_params(study)}) > 22
     assert 1400 < n_params(study.best_params) <= 1500
     assert list(explain(study)["params"]) == list(map(n_params, all_params(study)))
+
+
+def test_under_a_limit_it_trains_more_different_models_than_tpe_and_ends_better():
+    limit = SizeConstraint(max_params=1500)
+
+    def features(params):
+        sizes = [16, *(params[f"units_{i}"] for i in range(params["n_layers"]))]
+        count = sum((n_in + 1) * n_out for n_in, n_out in itertools.pairwise(sizes))
+        return Features(params=count, macs=count)
+
+    def objective(trial):
+        for index in range(trial.suggest_int("n_layers", 1, 3)):
+            trial.suggest_int(f"units_{index}", 4, 128)
+        model = gate(trial, features(trial.params), constraints=limit).features
+        return follow(trial, rising(model.params / 40_000))
+
+    def outcome(sampler):
+        study = optuna.create_study(
+            direction="maximize", sampler=sampler, pruner=SurrogatePruner(max_steps=EPOCHS)
+        )
+        study.optimize(objective, n_trials=30)
+        trained = {str(trial.params) for trial in study.trials if trial.intermediate_values}
+        return len(trained), max(trial.value or 0 for trial in study.trials)
+
+    ours = [outcome(SurrogateSampler(features, constraints=limit, seed=s)) for s in range(3)]
+    tpe = [outcome(optuna.samplers.TPESampler(seed=s)) for s in range(3)]
+    (n_ours, best_ours), (n_tpe, best_tpe) = np.mean(ours, axis=0), np.mean(tpe, axis=0)
+    assert n_ours > 1.25 * n_tpe and best_ours >= best_tpe
 
 
 def test_it_builds_few_models_and_leaves_the_random_numbers_alone(one_thread):
@@ -256,10 +293,10 @@ def test_two_objectives_get_a_better_front_than_random_trials_give():
 
     # The true front has an area of 0.66.
     ours, drawn = (
-        np.mean([area(kind(seed=seed)) for seed in range(3)])
+        np.mean([area(kind(seed=seed)) for seed in range(4)])
         for kind in (SurrogateSampler, optuna.samplers.RandomSampler)
     )
-    assert ours > 0.52 > drawn
+    assert 0.66 - ours < (0.66 - drawn) / 2
 
 
 def earlier(peak=0.7, *, direction="maximize", storage=None, name="old"):
@@ -360,7 +397,7 @@ def test_a_pickle_names_only_public_classes():
     study.optimize(bigger_is_better, n_trials=2)
     stored = pickle.dumps(study)
     texts = {text for _, text, _ in pickletools.genops(stored) if isinstance(text, str)}
-    assert not [text for text in texts if text.startswith(("nas_surrogate.pr", "nas_surrogate.lo"))]
+    assert not [text for text in texts if text.startswith(("nas_surrogate.de", "nas_surrogate.lo"))]
     assert "history=['old']" in repr(pickle.loads(stored).pruner)
 
 
