@@ -81,7 +81,7 @@ def test_with_one_objective_or_no_study_it_changes_nothing():
 
 @pytest.mark.parametrize(
     ("value", "step", "error"),
-    [((0.5, 3), 0, TypeError), (0.5, "a", TypeError), (0.5, -1, ValueError)],,
+    [((0.5, 3), 0, TypeError), (0.5, "a", TypeError), (0.5, -1, ValueError)],
 )
 def test_a_mistaken_report_raises(value, step, error):
     with pytest.raises(error, match="but got"):
