@@ -177,7 +177,7 @@ _MAX_STEPS = 60
 
 
 @dataclass(frozen=True)
-class Posterior:
+class CostFit:
     """The outcome of one fit.
 
     Attributes:
@@ -203,7 +203,7 @@ def fit_costs(
     *,
     prior_noise: float,
     prior_noise_weight: float,
-) -> Posterior:
+) -> CostFit:
     """Find the most probable costs by reweighted Gauss-Newton steps.
 
     Args:
@@ -253,7 +253,7 @@ def fit_costs(
 
     noise_prior = prior_noise_weight * (np.log(noise) + (prior_noise / noise) ** 2 / 2)
     volume = n_rows * np.log(noise) + np.linalg.slogdet(precision)[1] / 2
-    return Posterior(
+    return CostFit(
         log_costs=prior_log_costs + basis @ z,
         root=np.linalg.cholesky(basis @ covariance @ basis.T + 1e-10 * np.eye(n_terms)),
         noise=noise,

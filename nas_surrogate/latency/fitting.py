@@ -11,7 +11,7 @@ from nas_surrogate._internal.columns import Floats, Table, read_columns
 from nas_surrogate.features import Features
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.latency.cost_model import CostModel, Posterior, amounts_of_work, fit_costs
+from nas_surrogate.latency.cost_model import CostFit, CostModel, amounts_of_work, fit_costs
 from nas_surrogate.latency.profile import ORIGIN, TIMED, DeviceProfile, model_columns, scores
 from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.latency.terms import CHANNEL_BLOCKS, DEFAULT_MS, GROUP_OF
@@ -202,7 +202,7 @@ def _check_enough(n_timings: int) -> None:
 
 def _fit_afresh(
     amounts: Floats, ms: Floats, costs: Floats, covariances: Sequence[Floats], noise: float
-) -> Posterior:
+) -> CostFit:
     start = np.log(costs) + np.median(np.log(ms / (amounts @ costs)))
     fits = (
         fit_costs(amounts, ms, start, one, prior_noise=noise, prior_noise_weight=_NOISE_WEIGHT)
@@ -211,7 +211,7 @@ def _fit_afresh(
     return max(fits, key=lambda fit: fit.evidence)
 
 
-def _move(old: CostModel, amounts: Floats, ms: Floats) -> tuple[Posterior, CostModel]:
+def _move(old: CostModel, amounts: Floats, ms: Floats) -> tuple[CostFit, CostModel]:
     fits = []
     shift = np.median(np.log(ms / (amounts @ old.costs)))
     for whole, each in _DRIFTS:
@@ -239,7 +239,7 @@ def _move(old: CostModel, amounts: Floats, ms: Floats) -> tuple[Posterior, CostM
     )
 
 
-def _recalibrate(formula: Expression, values: Floats, ms: Floats) -> tuple[Posterior, CostModel]:
+def _recalibrate(formula: Expression, values: Floats, ms: Floats) -> tuple[CostFit, CostModel]:
     """Fit a scale and a power, which is an affine map between the logarithms."""
     x, y = np.log(values) - np.log(values).mean(), np.log(ms) - np.log(ms).mean()
     plain = x @ y / (x @ x) if x @ x > 1e-12 else 1.0
@@ -260,7 +260,7 @@ def _recalibrate(formula: Expression, values: Floats, ms: Floats) -> tuple[Poste
 
 
 def _cost_model(
-    terms: tuple[Expression, ...], posterior: Posterior, amounts: Floats, ms: Floats
+    terms: tuple[Expression, ...], posterior: CostFit, amounts: Floats, ms: Floats
 ) -> CostModel:
     # Rounded, so that the formula that is printed is the one that predicts.
     costs = np.array([float(f"{cost:.4g}") for cost in np.exp(posterior.log_costs)])
@@ -276,7 +276,7 @@ def _cost_model(
     )
 
 
-def _card(name: str, posterior: Posterior, ranges: Mapping[str, tuple[float, float]]) -> Card:
+def _card(name: str, posterior: CostFit, ranges: Mapping[str, tuple[float, float]]) -> Card:
     return Card(
         name=name,
         target="latency",

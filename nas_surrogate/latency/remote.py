@@ -23,14 +23,8 @@ from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.latency.profile import model_column
 from nas_surrogate.latency.settings import CPU, TimingSettings
-from nas_surrogate.names import (
-    MACHINE_NAMES,
-    MS_NAMES,
-    find_name,
-    is_identifier_name,
-    is_outcome_name,
-    words_in_order,
-)
+from nas_surrogate.logs.columns import input_columns
+from nas_surrogate.names import MACHINE_NAMES, MS_NAMES, find_name, words_in_order
 from nas_surrogate.tables import TableSource, numeric_column, read_table
 from nas_surrogate.tables.columns import stray_word
 
@@ -129,11 +123,9 @@ class TimingsTable:
     def work_columns(self) -> list[str]:
         """The columns that differ between models, and are known before a model is run."""
         settings = {find_name(self.table.columns, *names) for names in _SETTING_NAMES.values()}
-        return [
-            name
-            for name in self.table.columns
-            if name not in settings and self.table[name].nunique() > 1 and _may_be_work(name)
-        ]
+        inputs = set(filter(_may_be_work, input_columns(self.table, self.ms, "ms")))
+        varied = (n for n in self.table if n not in settings and self.table[n].nunique() > 1)
+        return [name for name in map(str, varied) if name in inputs or model_column(name)]
 
     def terms(self, texts: Sequence[str] | None) -> list[Expression]:
         """The user's terms, or else every numeric column that could be an amount of work."""
@@ -160,13 +152,11 @@ class TimingsTable:
 
 
 def _may_be_work(name: str) -> bool:
-    if model_column(name):
-        return True
     # Every word must be one: max_pool and kernel_max are parts of a model.
     words = words_in_order(name)
     is_statistic = bool(words) and all(map(_STATISTIC.fullmatch, words))
     is_rate = "per" in words and words[-1] in ("s", "second")
-    return not (is_statistic or is_rate or is_outcome_name(name) or is_identifier_name(name))
+    return not (is_statistic or is_rate)
 
 
 def check_ms(ms: Floats) -> Floats:
