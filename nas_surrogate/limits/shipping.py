@@ -146,7 +146,8 @@ def _batches(samples: Any, inputs: Inputs) -> list[Tensor]:
     """The samples, or made-up ones, in batches of the file's size."""
     shape, size = inputs.shape or (), inputs.batch_size or 1
     if samples is None:
-        noise = torch.randn(4 * size, *shape, generator=torch.Generator().manual_seed(0))
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(4 * size, *shape, generator=generator, device="cpu")
         samples = (noise > 0).long() if inputs.tokens else noise
     rows = list(itertools.islice(_rows(samples, shape, inputs.tokens), _MAX_SAMPLES))
     if not rows:
