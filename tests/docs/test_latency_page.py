@@ -2,6 +2,7 @@ from pathlib import Path
 
 import optuna
 import pytest
+import torch
 from torch import nn
 
 import nas_surrogate as ns
@@ -30,12 +31,18 @@ def test_the_latency_page(tmp_path, monkeypatch):
     names, output = run_page(
         "docs/latency.md",
         tmp_path,
-        names={"build_model": lambda trial: models[0], "model": models[1], "sample_models": models},
+        names={
+            "build_model": lambda trial: models[0],
+            "model": models[1],
+            "sample_models": models,
+            "loader": [(torch.rand(4, 3, 32, 32), torch.zeros(4))],
+        },
         files={"search.py": SEARCH, "timings.csv": TIMINGS},
     )
     trial = optuna.create_study().ask()
     names["objective"](trial)
     assert "within the limit of 5 ms" in trial.user_attrs["ns_decision"]
+    assert names["file"].file_bytes == Path(tmp_path, "winner.onnx").stat().st_size
     assert names["on_board"].profile.settings.provider == "timer"
     assert names["result"].ms > 0 and "held_out_median_error" in output
     assert ns.load(Path(tmp_path, "board.json")).settings.threads == 1
