@@ -38,6 +38,7 @@ def test_the_optuna_page(tmp_path):
     )
     assert "within the limit of 50,000" in output
     assert names["study"].best_params["units"] * (64 + 1) <= 50_000
+    assert all("ns_curve" in trial.user_attrs for trial in names["front"].best_trials)
     assert names["objective_for_nsga"](optuna.trial.FixedTrial({"units": 1000})) == 0
     assert Path(tmp_path, "replay.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads(output[output.index("\n{\n") :])

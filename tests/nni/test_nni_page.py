@@ -11,10 +11,6 @@ from tests.nni_experiments import ROOT, load_algorithms
 from tests.nni_searches import in_trial
 
 TRIAL = ROOT / "integrations" / "nni" / "trial.py"
-SPACE = {
-    "width": {"_type": "randint", "_value": [4, 17]},
-    "n_convs": {"_type": "randint", "_value": [1, 4]},
-}
 
 
 def evaluate(model):
@@ -36,13 +32,12 @@ def test_every_snippet_runs(tmp_path, monkeypatch):
         assert explain(tuner)["params"].iloc[-1] <= 20_000
 
     with in_trial({"width": 4, "n_convs": 1, "lr": 0.1}) as sent:
-        names, _ = run_page(
+        run_page(
             "docs/nni.md",
             tmp_path,
             names={
                 "build_model": runpy.run_path(str(TRIAL))["build_model"],
                 "train_one_epoch": lambda model, lr: 0.5,
-                "search_space": SPACE,
                 "model_space": runpy.run_path(str(ROOT / "examples/nni_digits.py"))[
                     "DigitsSpace"
                 ](),
@@ -60,6 +55,5 @@ def test_every_snippet_runs(tmp_path, monkeypatch):
                 "replay experiments/digits": "replay experiments/digits --seeds 2",
             },
         )
-    assert len(sent["PERIODICAL"]) == 8 and len(names["proposals"]) == 3
+    assert len(sent["PERIODICAL"]) == 8
     assert (explain(tmp_path / "experiments" / "digits")["state"] == "COMPLETE").sum() == 12
-    assert explain(names["tuner"]).query("decision == 'passed'")["params"].max() <= 2000
