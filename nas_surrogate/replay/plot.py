@@ -22,7 +22,7 @@ def save_plot(
         axes.plot(costs, scores, label=name, linewidth=1.2)
     axes.lines[-1].set_linewidth(2.5)
     axes.set(xlabel=f"{unit.capitalize()} spent", xlim=(0, None))
-    axes.set(ylabel="Best finished trial, in standard deviations of the runs")
+    axes.set(ylabel="Best so far, in standard deviations")
     axes.set_title(title, parse_math=False)
     axes.legend(fontsize="small")
     figure.savefig(image, format=path.suffix[1:].lower(), dpi=150)

@@ -10,7 +10,7 @@ import pytest
 from optuna.storages.journal import JournalFileBackend
 
 from nas_surrogate.cli.main import main
-from nas_surrogate.optuna import SurrogatePruner
+from nas_surrogate.optuna import SurrogatePruner, prunable
 from nas_surrogate.replay.arena import run_search
 from nas_surrogate.replay.reading import read_pool
 from nas_surrogate.replay.task import Task
@@ -180,3 +180,26 @@ def test_runs_without_parameters_compare_pruners_on_random_draws(tmp_path, capsy
     assert main(["replay", str(tmp_path / "chart.csv"), "--seeds", "2", "--json"]) == 0
     names = ["none", "median", "halving", "hyperband", "surrogate"]
     assert [*json.loads(capsys.readouterr().out)["contenders"]] == [f"random, {n}" for n in names]
+
+
+def test_a_study_with_two_objectives_is_replayed_from_the_curves_of_prunable(tmp_path, capsys):
+    def trade_off(trial):
+        trial = prunable(trial)
+        size, skill = trial.suggest_float("size", 0, 1), trial.suggest_float("skill", 0, 1)
+        return follow(trial, rising(0.1 + 0.2 * size + 0.6 * skill, 5)), 1 - size
+
+    path = str(tmp_path / "study.log")
+    study = optuna.create_study(
+        storage=optuna.storages.JournalStorage(JournalFileBackend(path)),
+        directions=["maximize", "maximize"],
+        sampler=optuna.samplers.RandomSampler(0),
+        pruner=optuna.pruners.NopPruner(),
+    )
+    study.optimize(trade_off, n_trials=30)
+    pool = read_pool(path)
+    assert pool.prices[:, 0].tolist() == [-trial.values[1] for trial in study.trials]
+    assert pool.n_steps == 5
+    assert main(["replay", path, "--seeds", "2", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["contenders"]
+    assert found["TPE, none"]["gain"] == 0 and "surrogate, surrogate" in found
+    assert found["TPE, front-halving"]["cost"] < found["TPE, none"]["cost"]
