@@ -51,10 +51,10 @@ class Cnn:
         return train(self._space, params, model, self.images)
 
     @torch.no_grad()
-    def latency_ms(self, model: nn.Module) -> float:
-        """The CPU time of a batch of 16, at the quickest of five."""
+    def latency_ms(self, model: nn.Module, n_repeats: int = 5) -> float:
+        """The CPU time of a batch of 16, at its quickest."""
         model, batch, times = copy.deepcopy(model).eval(), self.images.x_valid[:16], []
-        for _ in range(5):
+        for _ in range(n_repeats):
             started = time.process_time()
             model(batch)
             times.append(time.process_time() - started)

@@ -126,7 +126,8 @@ def _warm_up(problem: Any, name: str, contender: str) -> None:
     """Imports on first use take seconds, which are no search's."""
     params = _random_params(problem, 0)
     next(problem.train(params, problem.build(params)))
-    search(problem, Job(name, contender, 0, 1.5))
+    for seconds in (1, 2):
+        search(problem, Job(name, contender, 0, seconds))
 
 
 def _random_params(problem: Any, seed: int) -> dict[str, Any]:
@@ -160,13 +161,11 @@ def hypervolumes(problem: Any, rows: list[store.Row]) -> np.ndarray:
 
     The models are timed again, all in one go, so that neither luck nor the hour counts.
     """
-    fronts = [
-        [
-            (one["values"][0], problem.latency_ms(problem.build(one["params"])))
-            for one in row["best"]
-        ]
-        for row in rows
-    ]
+
+    def point(trial: store.Row) -> tuple[float, float]:
+        return trial["values"][0], problem.latency_ms(problem.build(trial["params"]), n_repeats=40)
+
+    fronts = [list(map(point, row["best"])) for row in rows]
     every = [ms for front in fronts for _, ms in front]
     limits = np.geomspace(min(every), max(every), 500)
     best = [
