@@ -2,7 +2,8 @@
 
 python -m benchmarks.features.file_size [SPACE ...]
 
-The graph's bytes per operator were fitted on the spaces ``assorted`` and ``probes``.
+The graph's bytes per operator were fitted on the spaces ``assorted`` and ``probes``, and on
+litert-torch's files of five small models that are in no space.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from nas_surrogate.features import extract_features
 from nas_surrogate.latency.export import CountedModel, exported_bytes
 from nas_surrogate.latency.probes import built_in_probes
 from nas_surrogate.latency.settings import PRECISIONS
-from nas_surrogate.limits.constraints import file_bytes
+from nas_surrogate.limits.memory import file_bytes
 
 N_MODELS = 18
 
@@ -29,14 +30,14 @@ def samples(space: str) -> list[Sample]:
 
 
 def main() -> None:
-    print("| Space | Precision | Within 10% | Predicted / exported | kB |\n|---|---|---|---|---|")
+    print("| Space | Precision | Under by 2% | Predicted / exported | kB |\n|---|---|---|---|---|")
     for space in sys.argv[1:] or HELD_OUT:
         subjects = [CountedModel.of(model, shape) for model, shape in samples(space)]
         for precision in PRECISIONS:
             actual = np.array([exported_bytes(one, precision) for one in subjects])
             ratios = [file_bytes(one.features, precision) for one in subjects] / actual
             print(
-                f"| {space} | {precision} | {(abs(ratios - 1) <= 0.1).sum()} of {len(ratios)} "
+                f"| {space} | {precision} | {(ratios < 0.98).sum()} of {len(ratios)} "
                 f"| {ratios.min():.3f} to {ratios.max():.3f} "
                 f"| {actual.min() / 1e3:,.0f} to {actual.max() / 1e3:,.0f} |"
             )

@@ -55,17 +55,21 @@ def mobilenet() -> nn.Module:
 
 
 class Reference(NamedTuple):
-    """A model, and the bytes of its INT8 ``.tflite`` file and of its arena in TFLite Micro."""
+    """A model, and the bytes of its INT8 ``.tflite`` file and of its arena in TFLite Micro.
+
+    The figures are those of the published files. Perfect packing would leave the last one.
+    """
 
     build: Callable[[], nn.Module]
     input_shape: tuple[int, ...]
     file_bytes: int
+    arena_bytes: int
     packed_tensor_bytes: int
 
 
 MODELS = {
-    "autoencoder": Reference(autoencoder, (640,), 276_976, 768),
-    "ds_cnn": Reference(ds_cnn, (1, 49, 10), 53_936, 16_000),
-    "resnet8": Reference(resnet8, (3, 32, 32), 98_496, 49_152),
-    "mobilenet": Reference(mobilenet, (3, 96, 96), 333_288, 55_296),
+    "autoencoder": Reference(autoencoder, (640,), 276_976, 3984, 768),
+    "ds_cnn": Reference(ds_cnn, (1, 49, 10), 53_936, 24_272, 16_000),
+    "resnet8": Reference(resnet8, (3, 32, 32), 98_496, 55_984, 49_152),
+    "mobilenet": Reference(mobilenet, (3, 96, 96), 333_288, 103_680, 55_296),
 }

@@ -1,19 +1,26 @@
 """Our RAM and file sizes against the arena and the files of the real TFLite Micro runtime.
 
     pip install tflite-micro
-    python -m benchmarks.features.tflite_micro
+    python -m benchmarks.features.tflite_micro [--convert] [--models N] [SPACE ...]
 
-Each model is written as an INT8 ``.tflite`` file, with the operators and fusions that TensorFlow's
-converter would use, and then loaded and run. Weights and ranges are arbitrary, as they change no
-size. The runtime is built for this 64-bit host, so its fixed part is larger than on a 32-bit board.
+Each model is written as an INT8 ``.tflite`` file in the manner of two converters, run to read its
+arena, and loaded into an arena of exactly our figure. Weights and ranges are arbitrary, as they
+change no size. ``--convert`` has litert-torch itself write the files, which needs that package and
+takes ten seconds a model. Our constants were fitted on the spaces whose names begin ``other-``.
 """
 
 from __future__ import annotations
 
+import argparse
+import itertools
+import multiprocessing
 import operator
 import os
 import re
 import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from random import Random
 from typing import Any, NamedTuple
 
 import flatbuffers
@@ -26,14 +33,49 @@ from torch import fx, nn
 from torch.fx.passes.shape_prop import ShapeProp
 
 from benchmarks.features.mlperf_tiny import MODELS
-from benchmarks.latency.spaces import sample
+from benchmarks.latency.spaces import Sample, convnet, mobile
 from nas_surrogate.features import extract_features
-from nas_surrogate.limits.constraints import file_bytes, ram_bytes
+from nas_surrogate.latency.probes import Apply, conv
+from nas_surrogate.limits.memory import file_bytes, ram_bytes
 
-N_MODELS = 25
 SCALE = 1 / 16
-# Only ReLU and ReLU6 are fused. The gate of a squeeze-and-excitation block is tiny in any form.
 ACTIVATIONS = {nn.Hardswish: "HARD_SWISH", nn.Sigmoid: "LOGISTIC", nn.Hardsigmoid: "LOGISTIC"}
+
+
+def resnet(rng: Random) -> Sample:
+    """Small networks whose blocks add or concatenate, with strides, on odd sizes too."""
+    activation = rng.choice([nn.ReLU, nn.ReLU6, nn.SiLU])
+    width, size = rng.choice([4, 8, 12, 16, 24]), rng.choice([28, 32, 48, 49, 64, 96])
+    n_colours = rng.choice([1, 3])
+    layers = [conv(n_colours, width, rng.choice([3, 5, 7]), activation, stride=rng.choice([1, 2]))]
+    layers += [nn.MaxPool2d(3, 2, 1)] * (rng.random() < 0.5)
+    for stride in (1, 2, 2):
+        wider = width * rng.choice([1, 2])
+        first = conv(width, wider, 3, activation, stride=stride)
+        body = nn.Sequential(first, conv(wider, wider, 3, nn.Identity))
+        skip = conv(width, wider, 1, nn.Identity, stride=stride)
+        layers += [Apply(lambda x, body, skip: body(x) + skip(x), body, skip), activation()]
+        width = wider
+        if rng.random() < 0.4:
+            layers.append(Apply(lambda x, more: torch.cat([x, more(x)], 1), conv(width, 8, 3)))
+            width += 8
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10)
+    return nn.Sequential(*layers, *head), (n_colours, size, size)
+
+
+SPACES = {"convnet": convnet, "mobile": mobile, "resnet": resnet}
+
+
+def samples(space: str) -> Iterator[Sample]:
+    """The models of a space that the runtime can run. It has no GELU."""
+    if space == "mlperf":
+        yield from ((one.build(), one.input_shape) for one in MODELS.values())
+        return
+    for index in itertools.count():
+        with torch.device("meta"):
+            model, shape = SPACES[space.removeprefix("other-")](Random(f"{space} {index}"))
+        if nn.GELU not in map(type, model.modules()):
+            yield model, shape
 
 
 class Tensor(NamedTuple):
@@ -42,9 +84,15 @@ class Tensor(NamedTuple):
 
 
 class Writer:
-    """Builds the one subgraph of a file, with channels last."""
+    """Builds the one subgraph of a file, with channels last.
 
-    def __init__(self) -> None:
+    Args:
+        like_litert: Whether to write as litert-torch does, which transposes the input, takes a
+            ``MEAN`` and scales dense layers per channel, or as MLPerf Tiny's files were written.
+    """
+
+    def __init__(self, like_litert: bool) -> None:
+        self.like_litert = like_litert
         self.graph = schema.SubGraphT()
         self.graph.tensors, self.graph.operators = [], []
         self.model = schema.ModelT()
@@ -91,10 +139,30 @@ class Writer:
             self.tensor([n_out], [SCALE**2] * n_scales, np.ones(n_out, np.int32)),
         ]
 
+    def integers(self, values: list[Any]) -> Tensor:
+        array = np.array(values, np.int32)
+        return self.tensor(list(array.shape), [], array)
+
+    def transposed(self, x: Tensor, order: list[int]) -> Tensor:
+        return self.add("TRANSPOSE", [x, self.integers(order)], [x.shape[axis] for axis in order])
+
+    def padded(self, layer: Any, x: Tensor) -> tuple[Tensor, dict[str, int]]:
+        """A layer's input and its options. ``SAME`` pads less before than after, unlike torch."""
+        kernel, stride, pads = (
+            np.broadcast_to(one, 2) for one in (layer.kernel_size, layer.stride, layer.padding)
+        )
+        options = {"strideH": stride[0], "strideW": stride[1], "padding": schema.Padding.VALID}
+        area = np.array(x.shape[1:3])
+        if not pads.any():
+            return x, options
+        if (2 * pads == (np.ceil(area / stride) - 1) * stride + kernel - area).all():
+            return x, {**options, "padding": schema.Padding.SAME}
+        amounts = self.integers([[pad, pad] for pad in (0, *pads, 0)])
+        return self.add("PAD", [x, amounts], [1, *(area + 2 * pads), x.shape[3]]), options
+
     def layer(self, layer: nn.Module, x: Tensor, shape: list[int]) -> Tensor:
         if isinstance(layer, nn.Conv2d):
-            n_out, (height, width) = layer.out_channels, layer.stride
-            options = {"strideH": height, "strideW": width, "padding": schema.Padding.SAME}
+            n_out, (x, options) = layer.out_channels, self.padded(layer, x)
             if layer.groups == 1:
                 weights = self.weights([n_out, *layer.kernel_size, x.shape[3]], n_out, n_out)
                 return self.add("CONV_2D", [x, *weights], shape, "Conv2D", **options)
@@ -102,14 +170,23 @@ class Writer:
             name, kind = "DEPTHWISE_CONV_2D", "DepthwiseConv2D"
             return self.add(name, [x, *weights], shape, kind, depthMultiplier=1, **options)
         if isinstance(layer, nn.Linear):
-            weights = self.weights(list(layer.weight.shape), layer.out_features, 1)
+            n_scales = layer.out_features if self.like_litert else 1
+            weights = self.weights(list(layer.weight.shape), layer.out_features, n_scales)
             return self.add("FULLY_CONNECTED", [x, *weights], shape, "FullyConnected")
-        if isinstance(layer, nn.MaxPool2d | nn.AvgPool2d | nn.AdaptiveAvgPool2d):
-            height, width = x.shape[1] // shape[1], x.shape[2] // shape[2]
-            window = {"filterHeight": height, "filterWidth": width, "padding": schema.Padding.VALID}
+        if isinstance(layer, nn.AdaptiveAvgPool2d):
+            if self.like_litert and shape[1:3] == [1, 1]:
+                return self.add("MEAN", [x, self.integers([1, 2])], shape, "Reducer", keepDims=True)
+            layer = nn.AvgPool2d((x.shape[1] // shape[1], x.shape[2] // shape[2]))
+        if isinstance(layer, nn.MaxPool2d | nn.AvgPool2d):
+            x, options = self.padded(layer, x)
+            options["filterHeight"], options["filterWidth"] = np.broadcast_to(layer.kernel_size, 2)
             name = "MAX_POOL_2D" if isinstance(layer, nn.MaxPool2d) else "AVERAGE_POOL_2D"
-            return self.add(name, [x], shape, "Pool2D", strideH=height, strideW=width, **window)
+            return self.add(name, [x], shape, "Pool2D", **options)
         if isinstance(layer, nn.Flatten):
+            if self.like_litert:
+                if x.shape[1:3] == [1, 1]:
+                    return x
+                x = self.transposed(x, [0, 3, 1, 2])
             return self.add("RESHAPE", [x], shape, "Reshape", newShape=shape)
         if isinstance(layer, nn.Softmax):
             return self.add("SOFTMAX", [x], shape, "Softmax", beta=1.0)
@@ -117,8 +194,11 @@ class Writer:
             return self.add("LEAKY_RELU", [x], shape, "LeakyRelu", alpha=0.01)
         if isinstance(layer, nn.SiLU):
             return self.add("MUL", [x, self.add("LOGISTIC", [x], shape)], shape, "Mul")
-        if isinstance(layer, nn.ReLU):
-            fused = schema.ActivationFunctionType.RELU
+        if isinstance(layer, nn.Hardsigmoid) and self.like_litert:
+            sixth = self.tensor([1], [SCALE], np.ones(1, np.int8))
+            return self.add("MUL", [x, sixth], shape, "Mul")
+        if isinstance(layer, nn.ReLU | nn.ReLU6):
+            fused = getattr(schema.ActivationFunctionType, type(layer).__name__.upper())
             self.graph.operators[-1].builtinOptions.fusedActivationFunction = fused
             return x
         if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.Identity):
@@ -126,29 +206,63 @@ class Writer:
         return self.add(ACTIVATIONS[type(layer)], [x], shape)
 
 
-def as_tflite(model: nn.Module, input_shape: tuple[int, ...]) -> bytes:
+def as_tflite(model: nn.Module, input_shape: tuple[int, ...], like_litert: bool = False) -> bytes:
     traced = fx.symbolic_trace(model.to_empty(device="cpu").eval())
     with torch.no_grad():
         ShapeProp(traced).propagate(torch.zeros(1, *input_shape))
-    writer, tensors = Writer(), {}
+    writer, tensors = Writer(like_litert), {}
     for node in traced.graph.nodes:
         batch, channels, *area = node.meta["tensor_meta"].shape
         shape, inputs = [batch, *area, channels], [tensors[one] for one in node.all_input_nodes]
         if node.op == "placeholder":
-            tensors[node] = writer.tensor(shape, [SCALE])
-            writer.graph.inputs = [tensors[node].index]
+            is_planar = like_litert and bool(area)
+            x = writer.tensor([batch, channels, *area] if is_planar else shape, [SCALE])
+            writer.graph.inputs = [x.index]
+            tensors[node] = writer.transposed(x, [0, 2, 3, 1]) if is_planar else x
         elif node.op == "output":
             writer.graph.outputs = [inputs[0].index]
         elif node.op == "call_module":
             tensors[node] = writer.layer(traced.get_submodule(node.target), *inputs, shape)
         elif node.target == "relu":
             tensors[node] = writer.layer(nn.ReLU(), *inputs, shape)
+        elif node.target is torch.cat:
+            tensors[node] = writer.add("CONCATENATION", inputs, shape, "Concatenation", axis=3)
         else:
             kind = {operator.add: "Add", operator.mul: "Mul"}[node.target]
             tensors[node] = writer.add(kind.upper(), inputs, shape, kind)
     builder = flatbuffers.Builder()
     builder.Finish(writer.model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
+
+
+def converted(model: nn.Module, input_shape: tuple[int, ...]) -> bytes:
+    """The INT8 file that litert-torch and its quantiser write."""
+    import litert_torch
+    from ai_edge_quantizer import quantizer, recipe
+
+    # Equal tensors would be stored once.
+    for tensor in model.to_empty(device="cpu").eval().state_dict().values():
+        if tensor.dim() == 1:
+            tensor.uniform_(0.5, 1)
+        elif tensor.dim():
+            tensor.normal_(0, tensor[0].numel() ** -0.5)
+    x = torch.randn(1, *input_shape)
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "model.tflite"))
+        litert_torch.convert(model, (x,)).export(path)
+        tool = quantizer.Quantizer(path, recipe.static_wi8_ai8())
+        ranges = tool.calibrate({"serving_default": [{"args_0": x.numpy()}]})
+        return bytes(tool.quantize(ranges).quantized_model)
+
+
+def runs_in(file: bytes, arena_size: int) -> bool:
+    """Whether the model loads. In a child process, as too small an arena can crash the runtime."""
+    child = multiprocessing.get_context("fork").Process(
+        target=runtime.Interpreter.from_bytes, args=(file,), kwargs={"arena_size": arena_size}
+    )
+    child.start()
+    child.join()
+    return child.exitcode == 0
 
 
 def arena_bytes(file: bytes) -> tuple[int, int]:
@@ -168,36 +282,42 @@ def arena_bytes(file: bytes) -> tuple[int, int]:
     return int(sizes["head"]), int(sizes["tail"])
 
 
-def compare(model: nn.Module, input_shape: tuple[int, ...]) -> dict[str, Any]:
-    features, file = extract_features(model, input_shape), as_tflite(model, input_shape)
-    tensors, fixed = arena_bytes(file)
-    unfused = {type(one) for one in model.modules()} & {nn.Hardswish, nn.LeakyReLU, nn.SiLU}
-    return {
-        "our RAM": ram_bytes(features, "int8"),
-        "tensors": tensors,
-        "fixed": fixed,
-        "our file": file_bytes(features, "int8"),
-        "file": len(file),
-        "activation": next((kind.__name__ for kind in unfused), "ReLU"),
-    }
+def compare(model: nn.Module, input_shape: tuple[int, ...], convert: bool) -> list[dict[str, Any]]:
+    features = extract_features(model, input_shape)
+    ram, size = ram_bytes(features, "int8"), file_bytes(features, "int8")
+    if convert:
+        files = {"litert-torch": converted(model, input_shape)}
+    else:
+        files = {"like MLPerf": as_tflite(model, input_shape)}
+        files["like litert-torch"] = as_tflite(model, input_shape, like_litert=True)
+    return [
+        {"files": style, "our RAM": ram, "arena": sum(arena_bytes(file))}
+        | {"runs": runs_in(file, ram), "our file": size, "file": len(file)}
+        for style, file in files.items()
+    ]
 
 
 def main() -> None:
-    tiny = {name: compare(one.build(), one.input_shape) for name, one in MODELS.items()}
-    print(pd.DataFrame(tiny).T.to_string())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("spaces", nargs="*", default=["mlperf", *SPACES])
+    parser.add_argument("--models", type=int, default=25)
+    parser.add_argument("--convert", action="store_true")
+    args = parser.parse_args()
     rows = []
-    for space in ("convnet", "mobile"):
-        drawn = (sample(space, index) for index in range(2 * N_MODELS))
-        # The runtime has no GELU.
-        runnable = [one for one in drawn if nn.GELU not in map(type, one[0].modules())]
-        rows += [{"space": space, **compare(*one)} for one in runnable[:N_MODELS]]
+    for space in args.spaces:
+        drawn = itertools.islice(samples(space), len(MODELS) if space == "mlperf" else args.models)
+        if args.convert:  # Its quantiser leaves a leaky ReLU in FP32.
+            drawn = (one for one in drawn if nn.LeakyReLU not in map(type, one[0].modules()))
+        rows += [{"space": space, **row} for one in drawn for row in compare(*one, args.convert)]
     table = pd.DataFrame(rows)
-    table["tensors / ours"] = table["tensors"] / table["our RAM"]
-    table["file / ours"] = table["file"] / table["our file"]
-    groups = table.groupby(["space", "activation"])
-    print(groups.size().to_string())
-    spans = groups[["tensors / ours", "fixed", "file / ours"]].agg(["min", "median", "max"])
-    print(spans.round(2).to_string())
+    print(table[table["space"] == "mlperf"].to_string())
+    table["RAM / arena"] = table["our RAM"] / table["arena"]
+    table["ours / file"] = table["our file"] / table["file"]
+    table["within 15%"] = table["RAM / arena"].between(1, 1.15)
+    counts = {"runs": ["size", "sum"], "within 15%": "sum"}
+    spans = dict.fromkeys(["RAM / arena", "ours / file"], ("min", "median", "max"))
+    summary = table.groupby(["space", "files"]).agg(counts | spans)
+    print(summary.round(3).to_string())
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from nas_surrogate.features.inputs import Inputs
     from nas_surrogate.latency.profile import DeviceProfile
     from nas_surrogate.latency.settings import PRECISIONS
-    from nas_surrogate.limits.constraints import file_bytes, ram_bytes
+    from nas_surrogate.limits.memory import file_bytes, ram_bytes
 
     surrogates = _load_surrogates(args.surrogate, args.all)
     with importable(os.getcwd()):
@@ -138,7 +138,7 @@ def render(result: Mapping[str, Any]) -> str:
     sizes = [
         ("Bytes", *memory["file_bytes"]),
         ("File", *(f"{n:,}" for n in memory["file_bytes"].values())),
-        ("Activations in RAM", *(f"{n:,}" for n in memory["ram_bytes"].values())),
+        ("RAM in TFLite Micro", *(f"{n:,}" if n else "-" for n in memory["ram_bytes"].values())),
     ]
     uncounted = ", ".join(features["uncounted"])
     sections = [

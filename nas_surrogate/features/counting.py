@@ -127,17 +127,18 @@ def _count(
 
     batch_size, input_shape = inputs.split_batch(modules.sequence_first, tracer.first_conv_input)
     calls, weights = tracer.calls(batch_size), tracer.weights.total()
-    peak, peak_layer = tracer.liveness.peak([storage_id(t) for t in tensors_in(output)])
+    graph = tracer.liveness.graph([(storage_id(t), t) for t in tensors_in(output)], batch_size)
+    peak, peak_layer = tracer.liveness.peak(graph)
     features = Features(
         macs=sum(call.macs for call in calls),
         depth=tracer.depth,
         uncounted=tracer.uncounted,
         input_shape=input_shape,
         calls=tuple(calls),
-        peak_activation_elements=peak // batch_size,
+        peak_activation_elements=peak,
         **modules.fields(batch_size, weights),
     )
-    object.__setattr__(features, "_weights", weights)
+    vars(features).update(_weights=weights, _graph=graph)
     return Count(features, dataclasses.replace(inputs, batch_size=batch_size), peak_layer)
 
 
@@ -187,5 +188,5 @@ def count_with_thop(model: nn.Module, inputs: Inputs) -> Features:
         total, _ = thop.profile(_WithKeywords(clone, kwargs), args, verbose=False)
     macs = int(total) // (inputs.batch_size or 1)
     by_thop = dataclasses.replace(features, macs=macs, counter="thop")
-    object.__setattr__(by_thop, "_weights", features._weights)
+    vars(by_thop).update(_weights=features._weights, _graph=features._graph)
     return by_thop

@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nas_surrogate.features.operators import OperatorInfo
-from nas_surrogate.features.record import StoredWeights
+from nas_surrogate.features.operators import FOLDABLE, Args, OperatorInfo, channels_and_hidden
+from nas_surrogate.features.record import Graph, Step, StoredWeights
 
 # A tensor, with the number that it shares with its views.
 Located = tuple[int, Tensor]
-
-
-class _Step(NamedTuple):
-    reads: list[int]
-    writes: range
-    is_foldable: bool
-    layer: str
 
 
 class Liveness:
     """Follows each activation from the operator that writes it to the last that reads it.
 
     Activations are numbered as they appear. Writing in place makes a new one, as it does in an
-    exported graph, so that ``x += y`` and ``x = x + y`` need the same memory.
+    exported graph, so that ``x += y`` and ``x = x + y`` need the same memory. A view has a
+    number too, as some runtimes copy it.
 
     Args:
         inputs: The model's inputs.
@@ -38,7 +31,10 @@ class Liveness:
         self._locate = locate
         self._sizes: list[int] = []
         self._in_storage: dict[int, int] = {}
-        self._steps = [_Step([], self._write(list(dict(inputs).items())), False, "the input")]
+        self._views: dict[tuple[int, torch.Size, int], int] = {}
+        self._bases: dict[int, int] = {}
+        self._steps = [Step("input", "free", [], self._write(list(dict(inputs).items())))]
+        self._layers = {0: "the input"}
 
     def _write(self, outputs: Sequence[Located]) -> range:
         first = len(self._sizes)
@@ -47,15 +43,28 @@ class Liveness:
             self._sizes.append(tensor.numel())
         return range(first, len(self._sizes))
 
+    def _read(self, inputs: Sequence[Located]) -> list[int]:
+        known = [(self._in_storage[s], tensor) for s, tensor in inputs if s in self._in_storage]
+        return [self._views.get(_view_key(n, t), n) if self._views else n for n, t in known]
+
     def add(
-        self, operator: OperatorInfo, inputs: Sequence[Located], outputs: Sequence[Located]
+        self,
+        operator: OperatorInfo,
+        args: Args,
+        inputs: Sequence[Located],
+        outputs: Sequence[Located],
     ) -> None:
         """Note an operator that depends on the model's inputs."""
-        reads = [self._in_storage[storage] for storage, _ in inputs if storage in self._in_storage]
+        reads = self._read(inputs)
         if reads and (operator.is_view or operator.role == "free"):
-            is_no_larger = all(tensor.numel() <= self._sizes[reads[0]] for _, tensor in outputs)
-            if operator.is_view or is_no_larger:
-                self._in_storage.update((storage, reads[0]) for storage, _ in outputs)
+            base = self._bases.get(reads[0], reads[0])
+            if operator.is_view or all(t.numel() <= self._sizes[base] for _, t in outputs):
+                copies = [(s, t) for s, t in outputs if t.shape != inputs[0][1].shape]
+                if writes := self._write(copies):
+                    self._steps.append(Step(operator.name, "view", reads[:1], writes))
+                for number, (_, tensor) in zip(writes, copies, strict=True):
+                    self._views[_view_key(base, tensor)], self._bases[number] = number, base
+                self._in_storage.update((storage, base) for storage, _ in outputs)
                 return
         if operator.is_mutating and outputs and outputs[0][1].layout is torch.strided:
             storage, tensor = outputs[0]
@@ -63,28 +72,41 @@ class Liveness:
             if tensor.numel() < whole:  # It fills part of a larger tensor.
                 is_new = storage not in self._in_storage
                 outputs = [(storage, tensor.new_empty(whole, device="meta"))] if is_new else []
-        layer = self._locate() if self._locate else ""
-        self._steps.append(_Step(reads, self._write(outputs), operator.is_foldable, layer))
+        if self._locate:
+            self._layers[len(self._steps)] = self._locate()
+        name, role, channels, hidden = operator.name, operator.role, 0, 0
+        if outputs and (operator.macs or role == "pooling"):
+            channels, hidden = channels_and_hidden(operator, args, outputs[0][1])
+        self._steps.append(Step(name, role, reads, self._write(outputs), channels, hidden))
 
-    def peak(self, results: Sequence[int]) -> tuple[int, str]:
-        """The most elements that are live at once and where, given the results' storages."""
-        end = len(self._steps)
-        last_read = {one: index for index, step in enumerate(self._steps) for one in step.reads}
-        last_read.update((self._in_storage[s], end) for s in results if s in self._in_storage)
-        changes = [0] * (end + 2)
-        n_inputs = len(self._steps[0].writes)
-        for index, step in enumerate(self._steps):
+    def graph(self, results: Sequence[Located], batch_size: int) -> Graph:
+        """All the steps, given what the model returned."""
+        end = Step("output", "free", self._read(results), range(0))
+        return Graph([*self._steps, end], self._sizes, batch_size)
+
+    def peak(self, graph: Graph) -> tuple[int, str]:
+        """The most elements of a sample that are live at once, views aside, and where."""
+        steps = [(index, step) for index, step in enumerate(graph.steps) if step.role != "view"]
+        last_read = {self._bases.get(n, n): index for index, step in steps for n in step.reads}
+        changes = [0] * (len(graph.steps) + 1)
+        n_inputs = len(graph.steps[0].writes)
+        for index, step in steps:
+            # A folded operator takes over its operand's memory, if nothing else needs that.
+            old = self._bases.get(step.reads[0], step.reads[0]) if step.reads else -1
+            is_folded = old >= n_inputs and last_read[old] == index and step.operator in FOLDABLE
             for one in step.writes:
                 if index and one != step.writes[0] and one not in last_read:
                     continue  # Such as a pooling's indices, which a runtime does not make.
-                # A folded operator takes over its operand's memory, if nothing else needs that.
-                is_folded = step.is_foldable and any(
-                    old >= n_inputs and last_read[old] == index for old in step.reads[:1]
-                )
                 changes[index + is_folded] += self._sizes[one]
                 changes[last_read.get(one, index) + 1] -= self._sizes[one]
-        live = list(itertools.accumulate(changes[:end]))
-        return max(live), self._steps[live.index(max(live))].layer
+        live = list(itertools.accumulate(changes))
+        top = max(steps[:-1], key=lambda pair: live[pair[0]])[0]
+        return live[top] // graph.batch_size, self._layers.get(top, "")
+
+
+def _view_key(base: int, tensor: Tensor) -> tuple[int, torch.Size, int]:
+    offset = int(tensor.storage_offset()) if tensor.layout is torch.strided else 0
+    return base, tensor.shape, offset
 
 
 class WeightCounter:

@@ -38,7 +38,11 @@ _ATTENTIONS = (
 _PRODUCTS = "matmul mm bmm mv dot vdot _int_mm _scaled_mm"
 _PRODUCTS_WITH_BIAS = "addmm baddbmm addmv"
 _GROUPED_PRODUCTS = "_grouped_mm _scaled_grouped_mm"
-_FOLDABLE = frozenset(f"{ACTIVATIONS} prelu rrelu clamp clamp_min".split())
+_BATCH_NORMS = (
+    "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training"
+)
+# What runtimes fold into the operator before it.
+FOLDABLE = frozenset(f"{ACTIVATIONS} {_BATCH_NORMS} prelu rrelu clamp clamp_min".split())
 
 # Operators that are not named here take their role from their schema and tags: see `describe`.
 _NAMES: dict[Role, str] = {
@@ -49,9 +53,8 @@ _NAMES: dict[Role, str] = {
     "recurrent": RECURRENCES,
     "embedding": "embedding embedding_bag _embedding_bag _embedding_bag_forward_only",
     "norm": (
-        "batch_norm native_batch_norm _native_batch_norm_legit "
-        "_native_batch_norm_legit_no_training layer_norm native_layer_norm group_norm "
-        "native_group_norm instance_norm rms_norm _weight_norm renorm embedding_renorm"
+        f"{_BATCH_NORMS} layer_norm native_layer_norm group_norm native_group_norm "
+        "instance_norm rms_norm _weight_norm renorm embedding_renorm"
     ),
     "activation": f"{ACTIVATIONS} prelu rrelu glu softmax _softmax log_softmax _log_softmax",
     "pooling": " ".join(
@@ -150,7 +153,6 @@ class OperatorInfo:
         is_view: Whether it only reinterprets the memory of its first argument.
         is_mutating: Whether it writes to an argument.
         is_random: Whether it may draw random numbers.
-        is_foldable: Whether runtimes fold it into the operator before it.
         is_higher_order: Whether it takes functions, and so has no schema.
     """
 
@@ -161,7 +163,6 @@ class OperatorInfo:
     is_view: bool = False
     is_mutating: bool = False
     is_random: bool = False
-    is_foldable: bool = False
     is_higher_order: bool = False
 
 
@@ -202,7 +203,6 @@ def describe(func: Any) -> OperatorInfo:
         is_view=is_view,
         is_mutating=schema.is_mutating,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
-        is_foldable=name in _FOLDABLE or "batch_norm" in name,
     )
 
 
@@ -228,6 +228,35 @@ def describe_convolution(name: str, args: Args, output: Tensor) -> tuple[Kind, C
         groups,
         math.prod(output.shape[-n_dims:]),
     )
+
+
+def channels_and_hidden(operator: OperatorInfo, args: Args, output: Tensor) -> tuple[int, int]:
+    """Return those two fields of the ``Step`` of a product or a pooling."""
+    name, shape = operator.name, output.shape
+    if operator.role == "attention":
+        return 0, math.prod(shape[:-1]) * args[1].shape[-2]
+    if operator.role == "dense_conv":
+        kernel, first = args[1].shape[2:], 3
+        channels = shape[-len(kernel) - 1]
+        if len(args) < 5 or isinstance(args[4], str) or _is_transposed(name, args):
+            return channels, 0
+    elif name.startswith(("max_pool", "avg_pool")):
+        kernel, first, channels = per_dimension(args, 1, 1, int(name[8])), 2, 0
+    else:
+        return shape[-1] if shape and operator.role != "pooling" else 0, 0
+    n, is_mean = len(kernel), name.startswith("avg")
+    strides = per_dimension(args, first, 1, n) if len(args) > first and args[first] else kernel
+    pads = per_dimension(args, first + 1, 0, n)
+    gaps = (1,) * n if is_mean else per_dimension(args, first + 2, 1, n)
+    sizes, padded, is_same = args[0].shape, 1, not is_mean
+    for size, count, k, step, pad, gap in zip(
+        sizes[-n:], shape[-n:], kernel, strides, pads, gaps, strict=True
+    ):
+        reach = (count - 1) * step + gap * (k - 1) + 1
+        padded *= max(reach, size + 2 * pad)
+        is_same = is_same and count == -(-size // step) and 2 * pad == max(reach - size, 0)
+    is_unpadded = padded == math.prod(sizes[-n:])
+    return channels, 0 if is_same or is_unpadded else padded * math.prod(sizes[:-n])
 
 
 def n_recurrent_layers(args: Args) -> int:

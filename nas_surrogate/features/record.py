@@ -83,6 +83,35 @@ class StoredWeights(NamedTuple):
     other_elements: int
 
 
+class Step(NamedTuple):
+    """One operator on the way from the inputs, with its activations by number.
+
+    Attributes:
+        operator: Its name.
+        role: Its kind, with ``"dense_conv"`` for any convolution, or ``"view"``.
+        reads: The activations that it reads.
+        writes: Those that it makes.
+        channels: The output channels of a convolution or a matrix product.
+        hidden: The elements of a tensor that torch does not show: an input with padding that is
+            not TensorFlow's ``SAME``, or attention's scores.
+    """
+
+    operator: str
+    role: str
+    reads: list[int]
+    writes: range
+    channels: int = 0
+    hidden: int = 0
+
+
+class Graph(NamedTuple):
+    """The steps of a forward, from one that writes the inputs to one that reads the results."""
+
+    steps: list[Step]
+    sizes: list[int]
+    batch_size: int
+
+
 class _FrozenMapping(Mapping[str, _Value]):
     """A read-only dict that, unlike ``MappingProxyType``, can be pickled and hashed."""
 
@@ -150,8 +179,9 @@ class Features:
     work: Mapping[str, Work] = field(default_factory=dict, repr=False)
     calls: tuple[Call, ...] = field(default=(), repr=False)
     peak_activation_elements: int = 0
-    # Set by a count alone. `dataclasses.replace` drops it, since it may no longer fit `params`.
+    # Set by a count alone. `dataclasses.replace` drops them, since they may no longer fit `params`.
     _weights: StoredWeights | None = field(default=None, init=False, repr=False, compare=False)
+    _graph: Graph | None = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # Copies, so that the caller's lists and dicts cannot change a frozen value later.
@@ -249,7 +279,7 @@ def unpack_calls(text: str) -> tuple[Call, ...]:
 def to_record(features: Features) -> dict[str, Any]:
     """The fields that stored probes hold. Calibrations in progress name a model by their hash."""
     record = {field.name: getattr(features, field.name) for field in dataclasses.fields(features)}
-    for name in ("work", "peak_activation_elements", "_weights"):
+    for name in ("work", "peak_activation_elements", "_weights", "_graph"):
         del record[name]
     return {**record, "lemur": dict(features.lemur)}
 

@@ -168,7 +168,7 @@ class Tracer:
             depth = self._depth_of_new(operator, outputs[0][1])
             self._mark(outputs, depth)
             if depth >= 0:
-                self.liveness.add(operator, [], outputs)
+                self.liveness.add(operator, args, [], outputs)
             return
         data: list[Located] = []
         constants: list[Located] = []
@@ -183,7 +183,7 @@ class Tracer:
                 if self._origins:
                     origins.update(self._origins.get(one[0], ()))
         if data:
-            self.liveness.add(operator, data, outputs)
+            self.liveness.add(operator, args, data, outputs)
         if operator.role != "free" and not _changes_nothing(operator, inputs, outputs):
             call = self._describe(operator, args, inputs, data, outputs)
             if call.kind == "other":

@@ -17,7 +17,7 @@ from nas_surrogate._internal.checks import (
     check_text,
     wrong_field,
 )
-from nas_surrogate.features.record import Features, StoredWeights
+from nas_surrogate.features.record import Features
 from nas_surrogate.logs.record import Figure, Record, name_in
 
 if TYPE_CHECKING:
@@ -27,16 +27,10 @@ Timing = Literal["never", "later", "unsure", "always"]
 Source = Literal["counted", "measured", "predicted", "unknown"]
 OnUnknown = Literal["reject", "keep"]
 
-_ELEMENT_BYTES = {"fp32": 4, "int8": 1}
-# What an ONNX graph spends, mostly on names: on attention, which becomes many nodes, on another
-# product, and on any other operator. `python -m benchmarks.features.file_size` checks them.
-_GRAPH_BYTES = {"fp32": (7000, 280, 330), "int8": (20_000, 1800, 700)}
 # Samplers and storages cannot take an infinite violation.
 _MAX_EXCESS = 1e30
 # The violation of a model that could not be checked, which no sampler may take for a near miss.
 UNCHECKED_VIOLATION = 1.0
-# A file that is predicted at this many times its limit is not worth an export.
-_HOPELESS_FILE = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +146,7 @@ class SizeConstraint(Constraint):
     on_unknown: OnUnknown = "reject"
 
     def __post_init__(self) -> None:
-        _check_limits(self, "max_params", "max_macs")
+        check_limits(self, "max_params", "max_macs")
 
     def _check(
         self, features: Features, model: nn.Module | None, options: CheckOptions
@@ -169,82 +163,6 @@ class SizeConstraint(Constraint):
             macs = (options.figure("macs") or Figure(features.macs)).value
             results.append(judge("macs", "MACs", macs, self.max_macs, gap, rule))
         return results
-
-
-@dataclass(frozen=True)
-class MemoryConstraint(Constraint):
-    """A limit on the bytes of a model's file, of its activations in RAM, or both.
-
-    Args:
-        max_file_bytes: The limit on the exported model, with its scales, biases and graph.
-        max_ram_bytes: The limit on the activations of one sample. Weights can stay in flash.
-        precision: ``"fp32"`` or ``"int8"``, for weights and activations alike.
-        ram_factor: Multiplies the activations, for a runtime that does not pack them perfectly.
-        extra_ram_bytes: Added to them, for the runtime's own state.
-        on_unknown: What becomes of a model that cannot be checked: ``"reject"`` or ``"keep"``.
-
-    Example:
-        >>> MemoryConstraint(max_ram_bytes=256_000, precision="int8").max_ram_bytes
-        256000
-    """
-
-    max_file_bytes: float | None = None
-    max_ram_bytes: float | None = None
-    _: KW_ONLY
-    precision: Literal["fp32", "int8"] = "fp32"
-    ram_factor: float = 1.0
-    extra_ram_bytes: float = 0
-    on_unknown: OnUnknown = "reject"
-
-    def __post_init__(self) -> None:
-        _check_limits(self, "max_file_bytes", "max_ram_bytes")
-        check_choice("precision", self.precision, _ELEMENT_BYTES)
-        for name, least in (("ram_factor", 1), ("extra_ram_bytes", 0)):
-            if check_number(name, getattr(self, name)) < least:
-                raise wrong_field(name, f"at least {least}", getattr(self, name))
-
-    def _check(
-        self, features: Features, model: nn.Module | None, options: CheckOptions
-    ) -> list[ConstraintResult]:
-        results = []
-        if self.max_file_bytes is not None:
-            results.append(self._check_file(self.max_file_bytes, features, model, options))
-        if self.max_ram_bytes is not None:
-            results.append(self._check_ram(self.max_ram_bytes, features, options))
-        return results
-
-    def _check_file(
-        self, limit: float, features: Features, model: nn.Module | None, options: CheckOptions
-    ) -> ConstraintResult:
-        key, noun = f"file_bytes@{self.precision}", f"bytes of {self.precision} file"
-        size, error = options.figure(key) or Figure(file_bytes(features, self.precision))
-        gap = uncounted_gap(features)
-        if options.stored is not None and key not in options.stored.figures:
-            gap = gap or f"only its weights are known; {cure_without_model(options)}"
-        if options.timing == "always" and model is not None and size < _HOPELESS_FILE * limit:
-            from nas_surrogate.latency.export import CountedModel, exported_bytes
-
-            try:
-                subject = CountedModel.of(model, features.input_shape)
-                size, error = exported_bytes(subject, self.precision), 0.0
-            except (ImportError, ValueError) as failure:
-                gap = str(failure).partition(". ")[0]
-        if error is None:
-            return judge(key, noun, size, limit, gap, self.on_unknown, "predicted")
-        result = judge(key, f"bytes of exported {self.precision} file", size, limit)
-        return replace(result, source="measured", error=error)
-
-    def _check_ram(
-        self, limit: float, features: Features, options: CheckOptions
-    ) -> ConstraintResult:
-        key = f"ram_bytes@{self.precision}"
-        if (self.ram_factor, self.extra_ram_bytes) != (1, 0):
-            key += f"*{self.ram_factor:g}+{self.extra_ram_bytes:.0f}"
-        peak = ram_bytes(features, self.precision)
-        size = math.ceil(self.ram_factor * peak + self.extra_ram_bytes)
-        gap = f"there is no peak_activation_elements; {cure_without_model(options)}" * (not peak)
-        noun = f"bytes of RAM in {self.precision}"
-        return judge(key, noun, size if peak else math.nan, limit, gap, self.on_unknown)
 
 
 @dataclass(frozen=True)
@@ -307,29 +225,8 @@ class CustomConstraint(Constraint):
         return float(value)
 
 
-def file_bytes(features: Features, precision: str) -> int:
-    """The size of the model's ONNX file. In INT8 each output channel has a 32-bit scale."""
-    weights = features._weights or StoredWeights(features.params, 0, 0)
-    if features.uncounted:
-        # Their weights may have been out of sight, as those of a quantised layer are.
-        unseen = max(features.params - weights.matrix_elements - weights.other_elements, 0)
-        weights = weights._replace(matrix_elements=weights.matrix_elements + unseen)
-    n_floats = weights.other_elements + (weights.channels if precision == "int8" else 0)
-    attention, product, other = _GRAPH_BYTES[precision]
-    graph = sum(
-        attention if call.kind == "attention" else product if call.macs else other
-        for call in features.calls
-        if call.kind != "constant" and "batch_norm" not in call.operator
-    )
-    return _ELEMENT_BYTES[precision] * weights.matrix_elements + 4 * n_floats + graph
-
-
-def ram_bytes(features: Features, precision: str) -> int:
-    """The bytes of one sample's activations at their peak."""
-    return _ELEMENT_BYTES[precision] * features.peak_activation_elements
-
-
-def _check_limits(constraint: Any, *names: str) -> None:
+def check_limits(constraint: Any, *names: str) -> None:
+    """Raise unless its ``on_unknown`` and these fields make a limit."""
     check_choice("on_unknown", constraint.on_unknown, get_args(OnUnknown))
     given = {name: value for name in names if (value := getattr(constraint, name)) is not None}
     if not given:
@@ -411,3 +308,12 @@ def check_constraints(
                 result = replace(result, broken=False, reason=reason)
             results.append(result)
     return results
+
+
+def __getattr__(name: str) -> Any:
+    """Earlier releases pickled ``MemoryConstraint`` as a name of this module."""
+    if name != "MemoryConstraint":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from nas_surrogate.limits.memory import MemoryConstraint
+
+    return MemoryConstraint

@@ -18,8 +18,8 @@ from nas_surrogate.limits.constraints import (
     ConstraintResult,
     Timing,
     check_constraints,
-    file_bytes,
 )
+from nas_surrogate.limits.memory import memory_figures
 from nas_surrogate.logs.record import Figure, Record
 from nas_surrogate.names import LATENCY
 
@@ -114,8 +114,7 @@ class FeasibilityResult:
             return {}
         counts = {_PEAK: features.peak_activation_elements, N_UNCOUNTED: len(features.uncounted)}
         counts[N_KEPT] = sum(not (one.verified or one.broken) for one in self.findings)
-        if features.calls:
-            counts |= {f"file_bytes@{one}": file_bytes(features, one) for one in ("fp32", "int8")}
+        counts |= memory_figures(features)
         counted = Record(features=self.columns)
         return {key: Figure(count) for key, count in counts.items() if count} | {
             finding.key: finding.figure

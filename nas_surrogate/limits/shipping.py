@@ -30,13 +30,13 @@ from nas_surrogate.limits.constraints import (
     CheckOptions,
     Constraint,
     ConstraintResult,
-    MemoryConstraint,
     Timing,
     as_constraints,
     judge,
 )
 from nas_surrogate.limits.feasibility import FeasibilityResult
 from nas_surrogate.limits.latency import LatencyConstraint
+from nas_surrogate.limits.memory import MemoryConstraint
 
 # More samples hardly move the ranges, and a loader may have no end.
 _MAX_SAMPLES = 512

@@ -15,6 +15,7 @@ from nas_surrogate.limits.feasibility import (
     examine_record,
     nearest_miss,
 )
+from nas_surrogate.limits.memory import limits_of_key
 from nas_surrogate.logs.record import Figure, Record, name_in
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import LATENCY
@@ -102,7 +103,9 @@ def why_none(log: TrialLog, ranked: Sequence[Standing]) -> str:
 
 
 def _has_real_result(trial: LoggedTrial, objective: str) -> bool:
-    breaks_users_own = not trial.is_feasible and not trial.record.is_infeasible
+    breaks_users_own = (trial.miss or 0) > 0 or not (
+        trial.is_feasible or trial.record.is_infeasible
+    )
     is_made_up = trial.record.gate == "infeasible" and not trial.curve
     return not (
         math.isnan(trial.results.get(objective, math.nan)) or breaks_users_own or is_made_up
@@ -112,9 +115,8 @@ def _has_real_result(trial: LoggedTrial, objective: str) -> bool:
 def _against(trial: LoggedTrial, value: float, constraints: Sequence[Constraint]) -> Standing:
     found = examine_record(trial.record, constraints)
     # A figure that the gate could not get from the model either is left to the limit's own rule.
-    lacking = [
-        f for f in found.findings if f.source == "unknown" and f.key not in trial.record.limits
-    ]
+    tried = trial.record.limits if not trial.record.is_verified else {}
+    lacking = [f for f in found.findings if f.source == "unknown" and f.key not in tried]
     findings = [replace(f, broken=False) if f in lacking else f for f in found.findings]
     return Standing(trial, value, replace(found, findings=findings), bool(findings) and not lacking)
 
@@ -133,9 +135,13 @@ def _as_recorded(trial: LoggedTrial, value: float, latest: Mapping[str, float]) 
 
 def _finding(record: Record, key: str, limit: float) -> ConstraintResult:
     name, (value, error) = name_in(key), record.figure(key) or Figure(math.nan)
+    has_broken = record.violations.get(name, 0) > 0
+    # What a stored figure of memory means depends on the release that stored it.
+    for one in examine_record(record, limits_of_key(key, limit)).findings:
+        return replace(one, broken=has_broken or (one.broken and one.verified))
     is_measured = error == 0 or key.endswith("@custom")
     source: Source = "measured" if is_measured else "predicted" if name in _PREDICTED else "counted"
-    may_be_low = N_UNCOUNTED in record.figures and name in ("macs", "file_bytes")
+    may_be_low = N_UNCOUNTED in record.figures and name == "macs"
     is_wild = name == LATENCY and error is None and not record.is_verified and bool(record.limits)
     is_over = bool(record.breaks({key: limit}))
     is_unknown = math.isnan(value) or ((may_be_low or is_wild) and not (is_measured or is_over))
@@ -145,7 +151,7 @@ def _finding(record: Record, key: str, limit: float) -> ConstraintResult:
         key=key,
         value=value,
         limit=limit,
-        broken=is_over or record.violations.get(name, 0) > 0,
+        broken=is_over or has_broken,
         verified=not is_unknown
         and (is_exact or (record.is_verified and record.limits.get(key) == limit)),
         reason=f"{name} was not checked against {bound} (unverified: no sound figure is stored)"

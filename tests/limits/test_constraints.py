@@ -5,10 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.features.mlperf_tiny import MODELS
 from nas_surrogate import CustomConstraint, Features, MemoryConstraint, SizeConstraint
-from nas_surrogate.latency.export import CountedModel, exported_bytes
-from nas_surrogate.limits.constraints import check_constraints, file_bytes
+from nas_surrogate.limits.constraints import check_constraints
 from nas_surrogate.limits.feasibility import Miss, examine, nearest_miss
 
 
@@ -95,42 +93,6 @@ def test_a_quantised_model_is_held_to_its_limits():
     limits = [SizeConstraint(max_params=1000), MemoryConstraint(10_000, precision="int8")]
     params, size = examine(model, (100,), limits).findings
     assert (params.value, params.broken, size.broken) == (10_100, True, True)
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, 4 * 49_152),
-        ({"precision": "int8"}, 49_152),
-        ({"precision": "int8", "ram_factor": 1.5, "extra_ram_bytes": 7000}, 73_728 + 7000),
-    ],
-)
-def test_ram_is_the_peak_at_the_precision(options, expected):
-    model = MODELS["resnet8"].build()
-    limits = [MemoryConstraint(max_ram_bytes=n, **options) for n in (expected, expected - 1)]
-    at, over = examine(model, (3, 32, 32), limits).findings
-    assert (at.name, at.value, at.broken, at.verified) == ("ram_bytes", expected, False, True)
-    assert over.broken and over.violation == pytest.approx(1 / (expected - 1))
-
-
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-@pytest.mark.parametrize("name", ["autoencoder", "resnet8"])
-def test_the_file_is_as_large_as_its_export(name, precision):
-    subject = CountedModel.of(MODELS[name].build(), MODELS[name].input_shape)
-    expected = exported_bytes(subject, precision)
-    assert file_bytes(subject.features, precision) == pytest.approx(expected, rel=0.1)
-
-
-def test_int8_weights_have_scales_and_32_bit_biases():
-    narrow, wide = (examine(nn.Linear(10, n), (10,), []).features for n in (100, 200))
-    assert file_bytes(wide, "int8") - file_bytes(narrow, "int8") == 100 * (10 + 4 + 4)
-    assert file_bytes(wide, "fp32") - file_bytes(narrow, "fp32") == 100 * (10 + 1) * 4
-
-
-def test_features_that_were_typed_in_give_a_file_size_but_no_ram():
-    size, ram = findings(MemoryConstraint(1000, 1000), params=500, macs=500)
-    assert (size.value, size.broken) == (2000, True)
-    assert (ram.broken, ram.verified) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,9 @@ def first_width(model):
 
 # Each lets widths up to 40 pass.
 LIMITS = {
-    "file_bytes": lambda: ns.MemoryConstraint(max_file_bytes=64_000),
+    "file_bytes": lambda: ns.MemoryConstraint(max_file_bytes=67_000),
     "ram_bytes": lambda **options: ns.MemoryConstraint(
-        max_ram_bytes=40 * (36 + 16), precision="int8", **options
+        max_ram_bytes=40 * (36 + 16), precision="int8", ram_factor=1, **options
     ),
     "width": lambda **options: ns.CustomConstraint("width", first_width, 40, **options),
     "latency_ms": lambda **options: ns.LatencyConstraint(
