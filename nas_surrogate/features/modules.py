@@ -120,7 +120,7 @@ class ModuleCounter:
             "conv_count": count(_CONVS),
             "depthwise_conv_count": len(self._depthwise),
             "linear_count": count(nn.Linear),
-            "norm_count": count((*_compat.batch_and_instance_norms(), nn.LayerNorm, nn.GroupNorm)),
+            "norm_count": count((_compat.NORM_BASE, nn.LayerNorm, nn.GroupNorm)),
             "activation_elements": self._elements // batch_size,
             "lemur": {
                 "nn_total_params": params,

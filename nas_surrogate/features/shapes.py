@@ -249,7 +249,7 @@ _remembered: dict[Hashable, Any] = {}
 _kernel_lock = threading.RLock()
 
 
-class _Layout(NamedTuple):
+class _MetaLayout(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -282,7 +282,7 @@ def run_on_meta(func: Any, operator: OperatorInfo, args: Args, kwargs: dict[str,
     if func.namespace == "aten" and all(isinstance(item, Tensor) for item in outputs):
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        layouts = [_Layout(item.shape, item.stride(), item.dtype) for item in outputs]
+        layouts = [_MetaLayout(item.shape, item.stride(), item.dtype) for item in outputs]
         _remembered[key] = layouts[0] if isinstance(output, Tensor) else type(output)(layouts)
     return output
 
@@ -310,6 +310,6 @@ def _key(value: Any) -> Any:
 
 
 def _rebuild(layouts: Any) -> Any:
-    if isinstance(layouts, _Layout):
+    if isinstance(layouts, _MetaLayout):
         return torch.empty_strided(layouts.shape, layouts.stride, dtype=layouts.dtype, device=META)
     return type(layouts)(map(_rebuild, layouts))

@@ -49,7 +49,7 @@ class Tracer:
         on_call: Callable[[str, Args, Tensor], None] | None = None,
         locate: Callable[[], str] | None = None,
     ) -> None:
-        self._mode = _compat.dispatch_mode(self._dispatch)
+        self._mode = _compat.DispatchMode(self._dispatch)
         self.depth = 0
         located = _located(inputs)
         self.liveness = Liveness(located, locate)
