@@ -16,6 +16,8 @@ from torch.utils import _python_dispatch
 # What `torch.compile` leaves on a module and on a function.
 COMPILED_CALL = "_compiled_call_impl"
 UNCOMPILED_FUNCTION = "_torchdynamo_orig_callable"
+# What FSDP leaves on the parameter that holds its shard.
+FLAT_PARAMETER = "_is_flat_param"
 # What all batch and instance normalisations derive from.
 NORM_BASE = nn.modules.batchnorm._NormBase
 

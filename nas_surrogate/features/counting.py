@@ -14,7 +14,7 @@ from torch import nn
 
 from nas_surrogate._internal.imports import import_extra
 from nas_surrogate.features.inputs import Inputs, tensors_in
-from nas_surrogate.features.isolation import ModelCopier, compiler_held_back
+from nas_surrogate.features.isolation import ModelCopier, ShardedModelError, compiler_held_back
 from nas_surrogate.features.modules import ModuleCounter
 from nas_surrogate.features.record import Features
 from nas_surrogate.features.shapes import ShapeError
@@ -121,6 +121,8 @@ def _count(
         # `view(-1, n)` can turn two samples of the wrong size into one of the right size.
         if check_batch and any(t.shape[:1] == (1,) for t in tensors_in(output)):
             raise ShapeError("the model merged two samples into one")
+    except ShardedModelError:
+        raise
     except Exception as error:
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))
         raise _ForwardError(error, _innermost(_layer_names(clone), frames)) from error

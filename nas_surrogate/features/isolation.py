@@ -36,11 +36,22 @@ _WRAPPERS = (
     "OptimizedModule",
     "ActivationWrapper",
 )
+_SHARDED = {"FullyShardedDataParallel": "FSDP", "FSDPModule": "fully_shard", "DTensor": "DTensor"}
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device})
 _CONTAINERS = frozenset({dict, collections.OrderedDict, set, list})
 _TABLES = frozenset(vars(nn.Module()))
 # Far enough to reach a cache that a helper object keeps, but not a whole trainer or study.
 _MAX_OBJECT_NESTING = 2
+
+
+class ShardedModelError(ValueError):
+    """A model's weights are spread over several processes, so one alone cannot run it."""
+
+    def __str__(self) -> str:
+        return (
+            f"The model is sharded by {self.args[0]}, so it cannot be counted or exported. "
+            "Pass it before it is sharded, or one built under torch.device('meta')."
+        )
 
 
 class ModelCopier:
@@ -121,6 +132,9 @@ class ModelCopier:
         return clone
 
     def _tensor(self, tensor: Tensor) -> Tensor:
+        _refuse_sharded(type(tensor))
+        if _compat.FLAT_PARAMETER in vars(tensor):
+            raise ShardedModelError("FSDP")
         if is_lazy(tensor):
             self.has_lazy = True
             device = (
@@ -148,7 +162,7 @@ class ModelCopier:
         if isinstance(module, torch.jit.ScriptModule):
             # Its state lives in C++, where only its own deep copy reaches.
             return self._remember(module, copy.deepcopy(module).eval())
-        cls = type(module)
+        _refuse_sharded(cls := type(module))
         if _is_wrapper(cls):
             wrapped, child = next(module.named_children())
             clone = self._remember(module, self.copy(child))
@@ -244,6 +258,14 @@ class ModelCopier:
         return clone
 
 
+@functools.lru_cache
+def _refuse_sharded(cls: type) -> None:
+    for base in cls.__mro__:
+        if base.__name__ in _SHARDED and base.__module__.startswith("torch."):
+            raise ShardedModelError(_SHARDED[base.__name__])
+
+
+@functools.lru_cache
 def _is_wrapper(cls: type) -> bool:
     """Whether it is a wrapper of torch's, or a subclass of one that keeps its ``forward``."""
     for base in cls.__mro__:
@@ -300,12 +322,14 @@ def _seeded_overload(func: Any) -> Any:
 
 
 @contextlib.contextmanager
-def restore_global_generators() -> Iterator[None]:
+def restore_global_generators(*, in_main_thread: bool = False) -> Iterator[None]:
     """Undo draws from ``random`` and ``numpy.random``, and reseeding, which cannot be redirected.
 
-    With other threads alive this does nothing, as it could make them repeat their draws.
+    With other threads alive this does nothing, as it could make them repeat their draws. With
+    ``in_main_thread`` it acts in that thread all the same, for callers whose rivals run in pools.
     """
-    if threading.active_count() > 1:
+    is_main = in_main_thread and threading.current_thread() is threading.main_thread()
+    if threading.active_count() > 1 and not is_main:
         yield
         return
     python_state, torch_state = random.getstate(), torch.get_rng_state()

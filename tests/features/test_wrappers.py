@@ -51,6 +51,31 @@ def test_distributed_data_parallel(cnn):
         distributed.destroy_process_group()
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["FSDP", "fully_shard", "DTensor"])
+def test_a_sharded_model_is_refused_by_name(cnn, name):
+    fsdp = pytest.importorskip("torch.distributed.fsdp")
+    from torch.distributed.tensor import distribute_module, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        mesh = init_device_mesh("cpu", (2,))
+        if name == "FSDP":
+            wrapped = fsdp.FullyShardedDataParallel(cnn, device_id=torch.device("cpu"))
+            models = [wrapped, nn.Sequential(wrapped), wrapped.module]
+        elif name == "fully_shard":
+            fsdp.fully_shard(cnn[0], mesh=mesh)
+            models = [cnn, cnn[0]]
+        else:
+            models = [distribute_module(cnn, mesh)]
+        for model in models:
+            with pytest.raises(ValueError, match=f"^The model is sharded by {name}, .* before it"):
+                extract_features(model, SHAPE)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_a_parent_can_reach_through_a_wrapper(module):
     model = module(lambda self, x: self.a.module(x), a=nn.DataParallel(nn.Linear(4, 2)))
     assert extract_features(model, (4,)).macs == 8
