@@ -39,6 +39,7 @@ _ALIASES: dict[str, dict[str, str | None]] = {
     "formula.grouped": {"GroupedFormula": "surrogates.formula:GroupedFormula"},
     "formula.surrogate": {"Card": "surrogates.base:Card"},
     "latency.settings": {"Settings": "latency.settings:TimingSettings"},
+    "limits.constraints": {"MemoryConstraint": "limits.memory:MemoryConstraint"},
     "nni._inner": {"InnerTuner": None},
     "nni._profiler": {"LatencyProfiler": "nni._middleware:LatencyProfiler"},
     "nni._screen": {"Screen": None},

@@ -140,7 +140,7 @@ class ModelBuilder:
             return nullcontext()
         from nas_surrogate.features.isolation import restore_global_generators
 
-        return restore_global_generators()
+        return restore_global_generators(in_main_thread=True)
 
 
 def shape_for(input_shape: InputShape, params: Mapping[str, Any]) -> Sequence[int] | None:

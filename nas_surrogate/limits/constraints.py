@@ -17,11 +17,14 @@ from nas_surrogate._internal.checks import (
     check_text,
     wrong_field,
 )
+from nas_surrogate._internal.legacy import former_names
 from nas_surrogate.features.record import Features
 from nas_surrogate.logs.record import Figure, Record, name_in
 
 if TYPE_CHECKING:
     from torch import nn
+
+__getattr__ = former_names(__name__)
 
 Timing = Literal["never", "later", "unsure", "always"]
 Source = Literal["counted", "measured", "predicted", "unknown"]
@@ -308,12 +311,3 @@ def check_constraints(
                 result = replace(result, broken=False, reason=reason)
             results.append(result)
     return results
-
-
-def __getattr__(name: str) -> Any:
-    """Earlier releases pickled ``MemoryConstraint`` as a name of this module."""
-    if name != "MemoryConstraint":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from nas_surrogate.limits.memory import MemoryConstraint
-
-    return MemoryConstraint

@@ -24,10 +24,10 @@ from nas_surrogate.limits.builder import InputShape
 from nas_surrogate.limits.constraints import (
     Constraint,
     CustomConstraint,
-    MemoryConstraint,
     SizeConstraint,
     as_constraints,
 )
+from nas_surrogate.limits.memory import MemoryConstraint
 
 _SIZE_KEYS = ("max_params", "max_macs")
 _MEMORY_KEYS = ("max_file_bytes", "max_ram_bytes", "ram_factor", "extra_ram_bytes")

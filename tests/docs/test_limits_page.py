@@ -3,7 +3,7 @@ from torch import nn
 
 import nas_surrogate as ns
 from benchmarks.features.mlperf_tiny import MODELS
-from nas_surrogate.limits.constraints import file_bytes
+from nas_surrogate.limits.memory import file_bytes
 from tests.manual import ROOT, run_page
 
 
