@@ -1,8 +1,8 @@
-"""The report's time and size at 5,000 trials, and how good its hindsight and its advice are.
+"""The report's time and size at 5,000 trials or 500 parameters, and how true its findings are.
 
     python -m benchmarks.report speed
     python -m benchmarks.report advice
-    python -m benchmarks.report losses DATA
+    python -m benchmarks.report hindsight
 
 Times are CPU seconds. A command's include starting Python and reading the SQLite file.
 """
@@ -10,43 +10,47 @@ Times are CPU seconds. A command's include starting Python and reading the SQLit
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import datetime
 import json
-import math
 import os
 import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import FloatDistribution, distribution_to_json
+from optuna.distributions import CategoricalDistribution, FloatDistribution, distribution_to_json
+from optuna.pruners import SuccessiveHalvingPruner
 from optuna.trial import FrozenTrial, TrialState
 
 from benchmarks.output import print_table
+from nas_surrogate._internal.checks import is_number
 from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.logs.record import Record
+from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.optuna import SurrogatePruner, report
-from nas_surrogate.replay.arena import Task
 from nas_surrogate.reporting.answers import Answers, answer
 from nas_surrogate.reporting.leaders import JudgedSearch
+from nas_surrogate.reporting.savings import Ledger
 
-_N_TRIALS, _N_EPOCHS, _N_PARAMS = 5000, 30, 8
+_N_EPOCHS = 30
 _N_SEEDS = 20
 _RANGE = FloatDistribution(0, 1)
 
 
-def large_study(finished_share: float) -> optuna.Study:
+def large_study(finished_share: float, n_trials: int = 5000, n_params: int = 8) -> optuna.Study:
     """Computed curves, of which the better ones finish, each with a model's size and a limit."""
     rng, study = np.random.default_rng(0), optuna.create_study(direction="maximize")
-    points = rng.random((_N_TRIALS, _N_PARAMS))
+    points = rng.random((n_trials, n_params))
     finals = 0.9 - np.square(points[:, :3] - [0.3, 0.6, 1]) @ [0.8, 0.4, 0.2]
-    places = (-finals).argsort().argsort() / _N_TRIALS
+    places = (-finals).argsort().argsort() / n_trials
     start = datetime.datetime.now()
     for point, final, place in zip(points.tolist(), finals, places, strict=True):
         is_finished = place < finished_share
@@ -64,7 +68,7 @@ def large_study(finished_share: float) -> optuna.Study:
             state=TrialState.COMPLETE if is_finished else TrialState.PRUNED,
             value=curve[-1],
             params={f"x{i}": x for i, x in enumerate(point)},
-            distributions={f"x{i}": _RANGE for i in range(_N_PARAMS)},
+            distributions={f"x{i}": _RANGE for i in range(n_params)},
             intermediate_values=dict(enumerate(curve, 1)),
             user_attrs={**record.to_attrs(), "ns_decision": "passed: it is within the limit."},
         )
@@ -117,6 +121,11 @@ def speed() -> None:
                 [f"{share:.0%}", f"{n_reports:,}", *seconds, f"{page.stat().st_size / 1e6:.2f}"]
             )
     print_table(["Finished", "Reports", "`report()`, s", "Command, s", "Page, MB"], rows)
+    study = large_study(0.2, n_trials=200, n_params=500)
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.process_time()
+        report(study, Path(folder, "report.html"))
+    print(f"200 trials of 500 parameters: {time.process_time() - started:.1f} s")
 
 
 def answers_of(study: optuna.Study) -> Answers:
@@ -145,7 +154,7 @@ def advice() -> None:
                 for effect in answers_of(study).next.effects["value"]:
                     counts["idle" if "idle" in effect.name else "real"] += effect.importance > 0
                     for change in (one for one in effect.changes if one.action == "widen"):
-                        is_right = "edge" in effect.name and change.side == "above"
+                        is_right = "edge" in effect.name and change.high is None
                         counts["right" if is_right else "wrong"] += 1
             totals = {"real": 3, "idle": 3, "right": 2, "wrong": 4}
             shares = [f"{counts[key] / (n * _N_SEEDS):.0%}" for key, n in totals.items()]
@@ -159,59 +168,88 @@ def advice() -> None:
     print_table(["Sampler", "Trials", *header], rows)
 
 
-def losses(data: Path) -> None:
-    """Real curves under TPE, where it is known how each stopped trial would have ended."""
-    from benchmarks.search import tasks
-
+def hindsight() -> None:
+    """Real runs in random order, where it is known how a stopped one would have ended, and when."""
     rows = []
     for name in ("halving", "ours"):
-        found: dict[str, list[float]] = {key: [] for key in ("report", "last", "chance", "won")}
-        for task in (tasks.load(data, name) for name in tasks.REPORTED[4:]):
-            for seed in range(4):
-                task.begin(seed)
-                pruner = SurrogatePruner(max_steps=task.pool.n_steps, mode="fast")
-                study = optuna.create_study(
-                    direction=task.pool.direction,
-                    sampler=optuna.samplers.TPESampler(seed=seed),
-                    pruner=pruner if name == "ours" else optuna.pruners.SuccessiveHalvingPruner(1),
-                )
-                finals = [_replay(task, study) for _ in range(40)]
-                sign, listed = task.pool.sign, answers_of(study).lost.candidates
-                stopped = study.get_trials(states=[TrialState.PRUNED])
-                stopped.sort(key=lambda t: (-len(t.intermediate_values), -sign * (t.value or 0)))
-                winners = {t.number for t in stopped if finals[t.number] > sign * study.best_value}
+        found: dict[str, list[float]] = defaultdict(list)
+        for path in sorted(Path(__file__).with_name("recorded").glob("*.jsonl")):
+            recorded = [json.loads(line) for line in path.read_text().splitlines()]
+            if np.median([run["curve"][-1] - run["curve"][0] for run in recorded]) < 0:  # A loss.
+                recorded = [{**run, "curve": [-v for v in run["curve"]]} for run in recorded]
+            for seed in range(3):
+                rng = np.random.default_rng(seed)
+                runs = [recorded[i] for i in rng.choice(len(recorded), 40, replace=False)]
+                log = _replay(runs, name)
+                listed = answer(JudgedSearch(log)).lost.candidates
+                stopped = [trial for trial in log.trials if trial.state == "pruned"]
+                stopped.sort(key=lambda t: (-len(t.curve), -t.curve[len(t.curve)]))
+                best = max(trial.results["value"] for trial in log.trials if trial.results)
+                winners = {t.name for t in stopped if runs[t.number]["curve"][-1] > best}
                 found["chance"] += [one.chance for one in listed]
-                found["won"] += [int(one.trial) in winners for one in listed]
+                found["won"] += [one.trial in winners for one in listed]
                 if winners:
-                    found["report"].append(any(int(one.trial) in winners for one in listed))
-                    found["last"].append(any(t.number in winners for t in stopped[:5]))
-        means = [f"{np.mean(values) if values else math.nan:.0%}" for values in found.values()]
-        rows.append([name, str(len(found["report"])), *means])
+                    found["report"].append(any(one.trial in winners for one in listed))
+                    found["last"].append(any(t.name in winners for t in stopped[:5]))
+                for n_runs in (0, 1):
+                    found[f"time {n_runs}"].append(_time_ratio(log, runs, n_runs, rng))
+        means = [f"{np.mean(found[key]):.0%}" for key in ("report", "last", "chance", "won")]
+        times = (np.quantile(found[f"time {n_runs}"], [0.5, 0.1, 0.9]) for n_runs in (0, 1))
+        ratios = ["{:.2f} ({:.2f} to {:.2f})".format(*quantiles) for quantiles in times]
+        rows.append([name, str(len(found["report"])), *means, *ratios])
     header = ["Searches that lost a winner", "Our five hold one", "The five that went furthest do"]
-    print_table(["Pruner", *header, "Mean stated chance", "Share that won"], rows)
+    header += ["Mean stated chance", "Share that won", "Time saved / truth", "With start-ups"]
+    print_table(["Pruner", *header], rows)
 
 
-def _replay(task: Task, study: optuna.Study) -> float:
-    """Run one trial, and return how it would have ended, with greater as better."""
-    task.suggest(trial := study.ask())
-    run = task.train(trial.params)
-    for step, value in enumerate(run.values, 1):
-        trial.report(value, step)
-        if step < len(run.values) and trial.should_prune():
-            study.tell(trial, state=TrialState.PRUNED)
-            break
-    else:
-        study.tell(trial, task.result(run))
-    return task.pool.sign * task.result(run)
+def _replay(runs: list[dict[str, Any]], name: str) -> TrialLog:
+    n_steps = len(runs[0]["curve"])
+    pruner = SurrogatePruner(max_steps=n_steps) if name == "ours" else SuccessiveHalvingPruner(1)
+    study = optuna.create_study(direction="maximize", pruner=pruner)
+    ranges = {}
+    for key in dict.fromkeys(key for run in runs for key in run["params"]):
+        values = [run["params"][key] for run in runs if key in run["params"]]
+        if all(map(is_number, values)):
+            low, high = min(values), max(values)
+            ranges[key] = FloatDistribution(low, high, log=0 < 20 * low < high)
+        else:
+            ranges[key] = CategoricalDistribution(list(dict.fromkeys(values)))
+    for run in runs:
+        study.enqueue_trial(run["params"])
+        trial = study.ask({key: ranges[key] for key in run["params"]})
+        for step, value in enumerate(run["curve"], 1):
+            trial.report(value, step)
+            if step < n_steps and trial.should_prune():
+                study.tell(trial, state=TrialState.PRUNED)
+                break
+        else:
+            study.tell(trial, value)
+    return read_study(study)
+
+
+def _time_ratio(
+    log: TrialLog, runs: list[dict[str, Any]], n_runs: int, rng: np.random.Generator
+) -> float:
+    """Stated over true time saved, if starting takes as long as ``n_runs`` usual runs, ± 20%."""
+    start = n_runs * np.median([run["cpu_s"] for run in runs])
+    trained = [
+        run["cpu_s"] * len(t.curve) / len(run["curve"])
+        for t, run in zip(log.trials, runs, strict=True)
+    ]
+    trials = [
+        dataclasses.replace(trial, seconds=seconds + start * rng.uniform(0.8, 1.2))
+        for trial, seconds in zip(log.trials, trained, strict=True)
+    ]
+    truth = sum(run["cpu_s"] for run in runs) - sum(trained)
+    return (Ledger(trials).savings().seconds_avoided or 0) / truth
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("speed", "advice", "losses"))
-    parser.add_argument("data", type=Path, nargs="?")
+    parser.add_argument("part", choices=("speed", "advice", "hindsight"))
     args = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    {"speed": speed, "advice": advice, "losses": lambda: losses(args.data)}[args.part]()
+    {"speed": speed, "advice": advice, "hindsight": hindsight}[args.part]()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import textwrap
 import time
 import warnings
 from collections.abc import Mapping
@@ -107,14 +108,14 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "searches": {key: _search(key, s, data, n_trials, args) for key, s in studies.items()},
     }
     try:
-        report(studies["surrogate"], args.report)
+        saved = report(studies["surrogate"], args.report)["saved"]
     except OSError as error:
         return {**result, "report": None, "error": f"The report was not saved: {error}"}
-    return {**result, "report": args.report}
+    return {**result, "report": args.report, "saved": saved}
 
 
 def render(result: Mapping[str, Any]) -> str:
-    """The searches as a table, then the best model."""
+    """The searches as a table, the best model, and the time that was saved."""
     header = ["Search", "Best accuracy", "Epochs spent", "Avoided", "Stopped", "Finished"]
     header += ["Seconds"]
     rows = [
@@ -143,8 +144,10 @@ def render(result: Mapping[str, Any]) -> str:
         f"Best model: trial {best['trial']}, {best['params']:,} parameters, {best['macs']:,} MACs",
         f"  {settings}",
         *(f"Trial {number} {reason}" for number, reason in ours["sample_reasons"].items()),
-        *(["", f"Wrote {result['report']}. Open it in a browser."] if result["report"] else []),
     ]
+    if result["report"]:
+        saving = textwrap.fill(result["saved"]["summary"][0], 100)
+        lines += ["", f"Wrote {result['report']}. Open it in a browser.", saving]
     return "\n".join(lines)
 
 

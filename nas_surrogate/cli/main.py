@@ -17,7 +17,7 @@ COMMANDS = {
     "demo": "Run a real CNN search, and show what the surrogates saved.",
     "report": "Write one page on what a search found, saved and may have lost.",
     "inspect": "Print a model's features and what the surrogates predict for it.",
-    "replay": "Compare our pruner with Optuna's on a stored study or a table of curves.",
+    "replay": "Compare our sampler and pruner with Optuna's on a study or a table of curves.",
     "calibrate": "Time models on a device and save a profile that predicts their latency.",
     "dataset": "Measure an image dataset and predict the accuracy of models on it, untrained.",
     "refit": "Find a formula for accuracy or latency in trial logs, and validate it.",

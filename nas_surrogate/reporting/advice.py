@@ -63,7 +63,8 @@ def advise(search: JudgedSearch, promising: Sequence[LoggedTrial]) -> Advice:
             trend, verdict = "unknown", "Only then can it be told whether more trials are paying."
     changes = [change for effect in effects[search.main] for change in effect.changes]
     summary += [one.sentence for one in changes if _keeps(one, [*search.front, *promising])]
-    summary.append(verdict)
+    is_cramped = trend == "flat" and any(change.action == "widen" for change in changes)
+    summary.append(verdict.replace("More trials", "More trials in these ranges", is_cramped))
     if len(trained) < MIN_TRIALS_FOR_EFFECTS:
         needed = f"{MIN_TRIALS_FOR_EFFECTS} trained trials"
         summary.append(f"It takes {needed} to tell which parameters matter.")

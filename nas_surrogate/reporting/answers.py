@@ -307,7 +307,9 @@ def _lost(search: JudgedSearch) -> Lost:
         )
         for one in leading
     ]
-    code = code_to_rerun([one.trial for one in leading])
+    code = code_to_rerun(
+        [one.trial for one in [o for o in leading if o.chance >= PROMISING] or leading]
+    )
     summary += dry_run.summary if dry_run else []
     return Lost(summary=summary, candidates=candidates, code=code, dry_run=dry_run)
 

@@ -26,6 +26,7 @@ def code_to_rerun(trials: Sequence[LoggedTrial]) -> str:
         lines += [
             "config.search_space = {'combine_params': {'_type': 'choice', '_value': again}}",
             "config.search_space_file = config.assessor = config.advisor = None",
+            "config.max_trial_number = len(again)  # Or the experiment waits for more.",
             "config.tuner = AlgorithmConfig(name='Batch')",
         ]
     else:

@@ -77,6 +77,7 @@ def test_an_nni_experiment_and_its_lines_for_the_batch_tuner(facts_of, tmp_path)
     exec(facts["lost"]["code"], {"config": config})
     tuner.update_search_space(config.search_space)
     assert config.tuner.name == "Batch" and tuner.generate_parameters(0) == cut
+    assert config.max_trial_number == 1
 
 
 def test_a_table_is_asked_for_its_direction(facts_of, capsys):

@@ -17,6 +17,7 @@ from optuna.trial import TrialState
 import nas_surrogate as ns
 from nas_surrogate._internal.page import svg
 from nas_surrogate.cli.output import to_json
+from nas_surrogate.logs.record import Record
 from nas_surrogate.optuna import SurrogatePruner, gate, report
 from tests.reporting.pages import add, sized, unpruned
 from tests.studies import EPOCHS, follow, new_study, rising
@@ -105,7 +106,7 @@ def test_the_likeliest_loss_comes_first_and_its_lines_train_it(read, sign):
     assert study.best_params == {"x": 0.95}
     assert {trial.state.name for trial in study.trials[15:]} == {"COMPLETE"}
     again = {one["trial"] for one in read(study)[0]["lost"]["candidates"]}
-    assert not again & {one["trial"] for one in lost["candidates"]}
+    assert len(study.trials) == 16 and again and "14" not in again
 
 
 @pytest.mark.parametrize("has_late_starter", [False, True])
@@ -186,6 +187,41 @@ def test_two_objectives_have_optunas_front(read):
     assert [one["name"] for one in facts["next"]["effects"]["ms"] if one["importance"]] == ["size"]
     assert facts["saved"]["avoided"]["rejected"] == facts["n_trials"]["rejected"]
     assert all(0 <= one["chance"] < 0.5 for one in facts["lost"]["candidates"])
+
+
+@pytest.mark.parametrize("is_size_known", [True, False])
+def test_a_front_is_drawn_with_its_stopped_trials(read, is_size_known):
+    study = optuna.create_study(directions=["minimize", "minimize"])
+    study.set_metric_names(["loss", "size"])
+    runs = [(w, 1 / w + 0.1 * (w % 2), 10) for w in range(2, 14)]
+    for width, loss, n_epochs in [*runs, (3, 0.2, 6), (12, 0.9, 2)]:
+        record = Record(
+            features=dict.fromkeys(["nn_total_params", "true_macs"], 1000 * width)
+            if is_size_known
+            else {}
+        )
+        curve = [2 - value for value in rising(2 - loss)][:n_epochs]
+        trial = optuna.trial.create_trial(
+            state=TrialState.COMPLETE if n_epochs == 10 else TrialState.PRUNED,
+            values=[curve[-1], width] if n_epochs == 10 else None,
+            params={"width": width, "seed": len(study.trials)},
+            distributions=dict.fromkeys(
+                ["width", "seed"], optuna.distributions.IntDistribution(0, 20)
+            ),
+            intermediate_values=dict(enumerate(curve)),
+            user_attrs=record.to_attrs(),
+        )
+        study.add_trial(trial)
+    facts, page = read(study)
+    small, poor = facts["lost"]["candidates"]
+    assert (small["trial"], poor["trial"]) == ("12", "13") and small["chance"] > 0.2 > poor[
+        "chance"
+    ]
+    assert small["results"] == ({"size": 3} if is_size_known else {})
+    assert "join the front" in facts["next"]["summary"][0]
+    assert facts["saved"]["avoided"] == {"stopped": 4 + 8}
+    assert ("stopped, at its last report" in page.text) == is_size_known
+    assert ("the 2 stopped whose size is unknown" in page.text) != is_size_known
 
 
 def test_an_empty_study_and_one_where_nothing_finished(read):
