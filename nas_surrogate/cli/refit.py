@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nas_surrogate.cli.option_types import positive_count, positive_number
-from nas_surrogate.cli.output import check_outputs, format_table
+from nas_surrogate.cli.output import check_outputs, format_table, printable
 
 if TYPE_CHECKING:
     from nas_surrogate.refitting.result import Comparison, Findings
@@ -79,10 +79,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     output |= {
         "formulas": [_describe(findings) for findings in evidence.findings],
         "comparisons": [_scores(comparison) for comparison in evidence.comparisons],
-        **{name: getattr(evidence, name) for name in ("sources", "counts", "notes", "settings")},
+        **{
+            name: getattr(evidence, name)
+            for name in ("sources", "counts", "notes", "settings", "carried")
+        },
     }
     if is_partial:
-        print(f"{render(output)} {args.out} was left as it was.", file=sys.stderr)
+        print(printable(f"{render(output)} {args.out} was left as it was."), file=sys.stderr)
         raise KeyboardInterrupt
     return output
 
@@ -97,11 +100,12 @@ def render(result: Mapping[str, Any]) -> str:
     for one in result.get("formulas", ()):
         where = f" on {one['label']}" if one["label"] else ""
         blocks += [f"{one['target']}{where} = {one['formula']}", _wrap(" ".join(one["summary"]))]
-        blocks.append("\n".join(map(_wrap, one["advice"])))
+        blocks.append("\n".join(map(_wrap, filter(None, [one["instead"], *one["advice"]]))))
         blocks += [_table(one["comparisons"])] if len(result["formulas"]) == 1 else []
     said = [text for one in result.get("formulas", ()) for text in one["summary"]]
     new = [text for text in result["warnings"] if not text.endswith(tuple(said))]
     blocks.append("\n".join(_wrap(f"Warning: {text}") for text in new))
+    blocks.append(_wrap(result.get("carried", "")))
     blocks.append(f"Wrote {', '.join([*result['files'], *filter(None, [result['report']])])}.")
     return "\n\n".join(filter(None, blocks))
 
@@ -136,6 +140,7 @@ def _describe(findings: Findings) -> dict[str, Any]:
         "formula": str(findings.formula),
         "verdict": findings.verdict,
         "summary": findings.summary,
+        "instead": findings.instead,
         "advice": findings.advice,
         "comparisons": [_scores(comparison) for comparison in findings.comparisons],
         "notes": [*findings.screening.notes, *findings.notes],

@@ -107,6 +107,7 @@ def analyse(
         )
     findings = Findings(
         advice=advice,
+        instead=verdict.instead,
         label=label,
         formula=points[index].formula,
         verdict=verdict.name,

@@ -30,6 +30,7 @@ from nas_surrogate.refitting.result import (
     FrontPoint,
     Score,
 )
+from nas_surrogate.surrogates.base import DIRECTION, GUESSED
 from nas_surrogate.surrogates.formula import Formula
 
 if TYPE_CHECKING:
@@ -143,7 +144,9 @@ def _example_code(findings: Findings, is_grouped: bool) -> str:
     else:
         lines[:1] = ["import optuna", lines[0], "from nas_surrogate.optuna import SurrogatePruner"]
         lines.append("pruner = SurrogatePruner(surrogate=surrogate)")
-        lines.append(f'study = optuna.create_study(direction="{card.direction}", pruner=pruner)')
+        is_known = card.provenance.get(DIRECTION) != GUESSED
+        study = f'study = optuna.create_study(direction="{card.direction}", pruner=pruner)'
+        lines.append(study if is_known else "# Give it to a study with your objective's direction.")
     return "\n".join(lines)
 
 

@@ -86,6 +86,7 @@ class Findings:
         formula: The choice. Its card has the target, the ranges and the provenance.
         verdict: Whether it beats the mean, and then the shipped surrogate where one applies.
         summary: The verdict and its figures in plain sentences.
+        instead: What to do if the formula is not to be used. Otherwise it is empty.
         advice: What to change in the next search, a sentence each.
         scale: What ``actual`` and ``predicted`` are in, such as ``"log(1 + ms)"``.
         actual: A sample of the observed values.
@@ -113,6 +114,7 @@ class Findings:
     n_refused: int
     inflation: Mapping[str, float] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    instead: str = ""
     advice: Sequence[str] = ()
 
 
@@ -124,6 +126,7 @@ class Evidence:
         counts: Rows used, trials by state and dropped rows by cause.
         settings: The engine, the seed, the time taken and the like, as text by name.
         comparisons: Those that span the findings, such as one formula for all devices.
+        carried: A sentence on the trials that the surrogate carries, if it has any.
         is_interrupted: Whether Ctrl-C ended it.
     """
 
@@ -134,4 +137,5 @@ class Evidence:
     warnings: Sequence[str]
     notes: Sequence[str]
     comparisons: Sequence[Comparison] = ()
+    carried: str = ""
     is_interrupted: bool = False

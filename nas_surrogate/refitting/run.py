@@ -39,6 +39,10 @@ DCOR_VARIABLE = "NAS_SURROGATE_DCOR"
 DEFAULT_CORE_SECONDS = 170.0
 
 _MIN_NODES, _MAX_NODES = 7, 100
+_CARRIED = (
+    "The saved formula also carries {:,} of your trials, with their parameters and curves, for the "
+    "next search to learn from. Mind that before you share it."
+)
 
 # Work is planned for this share of a time budget, so that a slower machine still ends it.
 _PLANNED_SHARE = 0.5
@@ -80,8 +84,9 @@ class Refit:
         for findings in evidence.findings:
             where = f" on {findings.label}" if findings.label else ""
             headline = f"{findings.formula.card.target}{where} = {findings.formula}"
-            blocks.append([headline, *findings.summary, *findings.advice])
-        return "\n\n".join(map("\n".join, blocks))
+            blocks.append([headline, *findings.summary, findings.instead, *findings.advice])
+        blocks.append([evidence.carried])
+        return "\n\n".join("\n".join(filter(None, block)) for block in blocks).strip()
 
     def __repr__(self) -> str:
         return f"<Refit: {self.surrogate!r}>"
@@ -227,6 +232,7 @@ def run_refit(
     pooled = analyses.pop(None, None)
     for label, analysis in analyses.items():
         cautions += [f"{label}: {text}" if label else text for text in analysis.warnings]
+    n_kept = sum(map(len, rows.searches.values()))
     evidence = Evidence(
         findings=[analysis.findings for analysis in analyses.values()],
         sources=rows.sources,
@@ -240,6 +246,7 @@ def run_refit(
         warnings=cautions,
         notes=rows.notes,
         comparisons=_as_pooled(pooled),
+        carried=_CARRIED.format(n_kept) if n_kept else "",
         is_interrupted=runner.is_interrupted,
     )
     surrogate = _surrogate(analyses, rows)

@@ -270,7 +270,7 @@ def test_a_constant_with_no_evidence_has_no_empty_sections(render):
     )
     page = render(evidence(item, warnings=(), notes=(), sources=(), counts={}, settings={}))
     assert "No formula beats the mean" in page.texts and "ns.load" not in page.text
-    assert len(page.find("h2")) == 2 and not page.find("table") and not page.find("svg")
+    assert len(page.find("h2")) == 1 and not page.find("table") and not page.find("svg")
 
 
 @pytest.mark.parametrize("bad", [NAN, math.inf, 1e300, 0.0])
