@@ -61,6 +61,16 @@ def test_dcor_ignores_units(scale, offset):
     assert distance_correlation(x * scale + offset, y) == pytest.approx(expected)
 
 
+@pytest.fixture(scope="module")
+def _interpreted_dcor():
+    """Importing dcor would compile all its variants, for half a minute. The values are the same."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("njit", "guvectorize"):
+            patch.setattr(f"numba.{name}", lambda *_, **__: lambda function: function)
+        import dcor  # noqa: F401
+
+
+@pytest.mark.usefixtures("_interpreted_dcor")
 @pytest.mark.filterwarnings("ignore:::numba", "ignore:::dcor")
 @pytest.mark.parametrize("seed", range(4))
 def test_the_dcor_package_agrees(seed):
