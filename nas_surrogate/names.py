@@ -213,6 +213,9 @@ _COSTS |= {"params", "parameters", "macs", "flops"}
 
 
 _NEGATIONS = {"neg", "negative", "negated", "minus"}
+_PLAIN_WORDS = {*HELD_OUT, *_NEGATIONS, "test", "train", "mean", "avg", "cv", "final", "metrics"}
+_PLAIN_WORDS |= {"r", "r2"}
+_CHANGES = {"drop", "gap", "delta", "diff", "change", "degradation", "reduction", "improvement"}
 _SPREADS = {"std", "sd", "stdev", "stddev", "stderr", "sem", "var", "variance", "iqr", "jitter"}
 _NOT_A_TIME = {"log", "ratio", "relative", "normalized", "normalised", "rank", "throughput"}
 MS_PER_UNIT = {
@@ -227,11 +230,16 @@ def direction_of(name: str) -> Direction | None:
     """Which way a value of this name is better, if the name tells.
 
     Example:
-        >>> [direction_of(name) for name in ("val_mAP", "top1_error", "neg_log_loss", "value")]
+        >>> [direction_of(name) for name in ("val_mAP", "top1_error", "neg_loss", "brier_score")]
         ['maximize', 'minimize', 'maximize', None]
     """
     words = words_of(name)
     rising, falls = words & {*RISING}, bool(words & {*FALLING})
+    # Only a plain score is known to rise, unlike Brier's. A change in a metric may go either way.
+    if rising == {"score"} and words - {"score"} - _PLAIN_WORDS:
+        rising = set()
+    if words & _CHANGES or (not rising and "score" in words and not falls):
+        return None
     # A top-1 error is an error.
     if (falls and rising - {"top1", "top5"}) or not (rising or falls or words & _COSTS):
         return None
@@ -274,6 +282,8 @@ VALUE_NAMES = [
 SECONDS_NAMES = ["seconds", "duration_s", "duration", "elapsed_s", "elapsed", "elapsed_time"]
 SECONDS_NAMES += ["time_s", "time_total_s", "runtime", "wall_s", "cpu_s", "epoch_time"]
 SECONDS_NAMES += ["epoch_seconds"]
+START_NAMES = ["start_time", "datetime_start", "started", "started_at", "start", "start_date"]
+START_NAMES += ["created", "created_at", "creation_time", "timestamp", "wall_time", "date"]
 STATE_NAMES = ["state", "status", "trial_state", "trial_status", "run_state", "run_status"]
 TASK_NAMES = ["dataset", "dataset_name", "task", "task_name"]
 MODEL_NAMES = ["architecture", "arch", "arch_id", "architecture_id", "arch_str", "model"]
@@ -319,7 +329,7 @@ _SETTING_WORDS = {
     *("interval", "freq", "every", "patience", "smoothing", "init", "kernel", "stride", "batch"),
     *("t", "th", "thr", "thres", "thresh", "coeff", "factor", "gain", "feature"),
 }
-_INPUT_WORDS = {"x", "momentum", "params", "macs", "flops", "gmacs", "gflops", "mflops"}
+_INPUT_WORDS = {"x", "param", "momentum", "params", "macs", "flops", "gmacs", "gflops", "mflops"}
 _TIME_WORDS = {*LATENCY_WORDS, "ms", "sec", "seconds", "duration"}
 
 

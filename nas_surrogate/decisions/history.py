@@ -10,6 +10,7 @@ from typing import Any
 
 from nas_surrogate._internal.checks import is_number
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.names import effect_of
 from nas_surrogate.surrogates.base import DIRECTION, GUESSED, KeptTrial, Surrogate
 
 _STORED = "nas-surrogate history"
@@ -42,11 +43,18 @@ def stored_history(logs: Sequence[TrialLog]) -> dict[str, Any] | None:
     """What is learned from earlier searches as plain values, so that a pickle needs no source."""
     stored = []
     for log in logs:
+        trained = [t for t in log.trials if t.is_feasible and (t.curve or t.results)]
         trials = [
             {**_kept(t), "steps": sorted(t.curve), **{f: copy(getattr(t, f)) for f in _FURTHER}}
-            for t in log.trials
-            if t.is_feasible and (t.curve or t.results)
+            for t in trained
         ]
+        # A text that never varies teaches nothing, and may be a secret.
+        for name, text in trained[0].params.items() if trained else ():
+            is_unused = isinstance(text, str) and not effect_of(name)
+            if is_unused and all(t.params.get(name) == text for t in trained):
+                for trial in trials:
+                    del trial["params"][name]
+                    trial["distributions"].pop(name, None)
         stored += [(log.name, dict(log.objectives), trials)] if trials else []
     return {_STORED: stored} if stored else None
 

@@ -10,18 +10,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.optimize import nnls
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.features.record import Features
 from nas_surrogate.names import (
     COUNT_NAMES,
     FALLING,
+    HELD_OUT,
     MS_NAMES,
     RISING,
     SHAPE_NAMES,
+    START_NAMES,
     STEP_NAMES,
     VALUE_NAMES,
+    count_of,
     direction_of,
+    effect_of,
     find_name,
     is_identifier_name,
     is_input_name,
@@ -33,15 +38,16 @@ from nas_surrogate.names import (
     words_in_order,
     words_of,
 )
-from nas_surrogate.tables import numeric_column
+from nas_surrogate.tables.columns import as_numbers, numeric_column
 
 _PLAIN_NAMES = ["target", "objective", "y", "result", "metric"]
 _ROW_NUMBER_NAMES = ["#", "no", "nr", "num", "i", "iter", "iteration", "step"]
 _REMARK_WORDS = {
     *("note", "notes", "remark", "remarks", "comment", "comments", "description", "tags", "path"),
     *("file", "filename", "dir", "logdir", "url", "host", "hostname", "user", "author", "commit"),
+    *("token", "secret", "password", "credentials", "apikey", "key"),
 }
-_MOMENT_NAMES = ["ts", "when", "day", "started", "ended", "logged", "started_at", "ended_at"]
+_MOMENT_NAMES = [*START_NAMES[:4], "ts", "when", "day", "ended", "logged", "ended_at"]
 # Narrow enough that layer sizes such as 1024-64-10 are no date.
 _YEAR, _DAY, _MONTH = r"(?:199|20[0-3])\d", r"[0-3]?\d", r"(?:[0-3]?\d|[^\W\d]{3,9})"
 _DATE = re.compile(
@@ -139,9 +145,11 @@ def input_columns(
     sample = sample_rows(len(table))
     results = pd.DataFrame({"value": values[sample]})
     outcomes, identifiers, copies = [], [], []
+    validated = {_stem(name) for name in (*names, target) if _is_validation_metric(name)}
     for name in names:
         cells = table[name]
-        if _is_outcome(cells, table) or find_name([name], "run_epochs"):
+        is_twin = _stem(name) in validated and cells.dtype.kind == "f"
+        if is_twin or _is_outcome(cells, table) or find_name([name], "run_epochs"):
             outcomes.append(name)
         elif is_identifier(cells) or (roles and find_name([name], *STEP_NAMES)):
             identifiers.append(name)
@@ -198,6 +206,16 @@ def _is_outcome(cells: pd.Series[Any], siblings: Iterable[Hashable]) -> bool:
     return not _is_in_a_series(name, siblings) and is_outcome_name(name, is_numeric=is_numeric)
 
 
+def _is_validation_metric(name: str) -> bool:
+    return bool(words_of(name) & {*HELD_OUT, "test"}) and is_outcome_name(name)
+
+
+def _stem(name: str) -> tuple[str, ...]:
+    """What ``train_mcc``, ``mcc`` and ``validation_mcc`` share."""
+    splits = (*HELD_OUT, "test", "train", "training")
+    return tuple(word for word in words_in_order(name) if word not in splits)
+
+
 def _is_statistic(name: str, target: str) -> bool:
     """Whether a name is the target's with a word such as ``std``."""
     words, own = set(words_in_order(name)), set(words_in_order(target))
@@ -214,43 +232,94 @@ def sample_rows(n_rows: int) -> NDArray[np.intp]:
 
 # Each as a factor and a shift.
 _FORMS = [(1, 0), (-1, 0), (-1, 1), (-1, 100), (0.01, 0), (100, 0), (-0.01, 1), (1e-3, 0), (1e3, 0)]
-# A share of the result's own spread.
-_NEAR = 0.02
+# Shares of the result's own spread: for a copy, and for what may be another score.
+_NEAR, _SUSPICIOUSLY_NEAR = 0.02, 0.25
+_MIN_RESULTS = 10
 # What is lost in writing four significant digits.
 _RELATIVE_ROUNDING = 5e-4
 
 
-def is_copy(cells: pd.Series[Any], results: pd.DataFrame, *, or_near: bool = False) -> bool:
-    """Whether a column repeats one of the results, or with ``or_near`` comes close to one."""
+def is_copy(cells: pd.Series[Any], results: pd.DataFrame) -> bool:
+    """Whether a column is one of the results, apart from scale and rounding."""
     if not pd.api.types.is_numeric_dtype(cells) or is_input_name(str(cells.name)):
         return False
     numbers = numeric_column(cells.to_frame("cells"), "cells")
-    matches = resembles if or_near else _repeats
-    return any(matches(numbers, results[name].to_numpy(float)) for name in results)
+    forms = (form for name in results for form in _near_forms(numbers, results[name], _NEAR))
+    return any(np.mean(gaps <= rounding) >= 0.9 for gaps, rounding in forms)
 
 
-def resembles(column: Floats, result: Floats, near: float = _NEAR) -> bool:
-    """Whether the column is close to the result, as a good estimate of it may be too."""
-    return any(True for _ in _near_forms(column, result, near))
+def without_suspects(
+    settings: pd.DataFrame,
+    results: pd.DataFrame,
+    target: str,
+    option: str,
+    diagnostics: Diagnostics,
+) -> list[str]:
+    """Without the columns that behave like scores, whatever their names. Each trial has one row.
+
+    A setting seldom has the result's own values, nor do several have it as their average, as
+    sensitivity and specificity have accuracy. One that only ranks like it stays, with a warning.
+    """
+    final, names = results.iloc[:, 0], list(map(str, settings))
+    if final.nunique() < _MIN_RESULTS:
+        return names
+    unknown = (n for n in names if not (is_input_name(n) or effect_of(n) or count_of(n)))
+    numbers = {n: x for n in unknown if (x := as_numbers(settings[n])) is not None}
+    table = pd.DataFrame(numbers, index=final.index)
+    table = table.loc[:, table.nunique() >= final.nunique() / 2]
+    likeness = table.rank().corrwith(final.rank()).abs()
+    # A letter or two is a variable's name.
+    worded = [n for n in map(str, table) if len(re.sub(r"[\W\d_]", "", n)) > 2]
+    suspects = [
+        name
+        for name in worded
+        if any(any(_near_forms(numbers[name], results[r], _SUSPICIOUSLY_NEAR)) for r in results)
+    ] or _averaged(table[likeness[worded].nlargest(min(10, len(table) // 3)).index], final)
+    cure = f"If that is wrong, name the inputs with {spelled(option)}." if option else ""
+    if suspects and any(settings[n].nunique() > 1 for n in names if n not in suspects):
+        diagnostics.warnings.append(
+            f"Left out as likely outcomes, since they nearly give {target}: {listing(suspects)}. "
+            f"{cure}".strip()
+        )
+        return [name for name in names if name not in suspects]
+    is_score = (table.abs().max() <= 1) & table.columns.isin(worded) & is_metric_name(target)
+    alike = likeness.index[likeness > np.where(is_score, 0.9, 0.9995)]
+    if len(names) > 1 and (suspects := list(dict.fromkeys([*suspects, *alike]))):
+        diagnostics.warnings.append(
+            f"{listing(suspects)} follows {target} almost exactly, but is taken as known before "
+            f"training. {cure}".strip()
+        )
+    return names
 
 
-def _repeats(column: Floats, result: Floats) -> bool:
-    """Whether the column is the result itself, apart from rounding."""
-    return any(np.mean(gaps <= rounding) >= 0.9 for gaps, rounding in _near_forms(column, result))
+def _averaged(table: pd.DataFrame, result: pd.Series[Any]) -> list[str]:
+    """The columns of which the result is nearly a weighted average, if there are such."""
+    is_known = np.isfinite(table).all(axis=1) & np.isfinite(result)
+    x, y = table[is_known].to_numpy(float), result[is_known].to_numpy(float)
+    if len(y) < _MIN_RESULTS or x.shape[1] < 2:
+        return []
+    weights = nnls(x, y)[0]
+    is_near = np.abs(x @ weights - y).mean() < _SUSPICIOUSLY_NEAR * _spread(y)
+    is_average = is_near and abs(weights[weights > 0.05].sum() - 1) < 0.1
+    return list(map(str, table.columns[weights > 0.05])) if is_average else []
+
+
+def _spread(values: Floats) -> float:
+    return float(np.abs(values - np.median(values)).mean())
 
 
 def _near_forms(
-    column: Floats, result: Floats, near: float = _NEAR
+    column: Floats, result: pd.Series[Any], near: float
 ) -> Iterator[tuple[Floats, Floats]]:
     """For each form that is near: each row's gap, and the most of it that rounding can explain."""
-    is_known = np.isfinite(column) & np.isfinite(result)
-    x, y = column[is_known], result[is_known]
+    is_known = np.isfinite(column) & np.isfinite(result.to_numpy(float))
+    x, y = column[is_known], result.to_numpy(float)[is_known]
     if len(y) < 3:
         return
-    spread = np.abs(y - np.median(y)).mean()
+    bound = near * _spread(y)
     for factor, shift in _FORMS:
         gaps = np.abs(factor * x + shift - y)
-        if gaps.mean() < near * spread:
+        if gaps.mean() < bound:
             last_places = abs(factor) * _last_place(x) + _last_place(y)
             yield gaps, last_places / 2 + _RELATIVE_ROUNDING * np.abs(y)
 

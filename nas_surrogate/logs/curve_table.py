@@ -1,10 +1,10 @@
-"""The one reader of plain tables of runs, for refit, replay and a search's history."""
+"""A plain table's rows as curves: which rows are one trial, its settings, and how it ended."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -15,17 +15,16 @@ from numpy.typing import NDArray
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.columns import (
     Diagnostics,
-    find_feature_columns,
     input_columns,
     is_copy,
-    is_identifier,
     sample_rows,
     spelled,
+    without_suspects,
 )
 from nas_surrogate.logs.layouts import ColumnChoice, LongTable, to_long
-from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.logs.times import as_seconds, order_in_time
+from nas_surrogate.logs.typos import with_steady_settings
 from nas_surrogate.names import (
-    COUNT_NAMES,
     DEVICE_NAMES,
     EPOCH_NAMES,
     MODEL_NAMES,
@@ -44,6 +43,7 @@ Rows: TypeAlias = NDArray[np.intp]
 Flags: TypeAlias = NDArray[np.bool_]
 
 MAX_LEVELS = 12
+SPREAD = "each run's total, spread evenly over its steps"
 _REPEAT_NAMES = ["seed", "fold", "repeat"]
 _MIN_CANDIDATES = 8
 # Each flag with the state that it shows, and the value that shows it.
@@ -66,7 +66,7 @@ class CurveTable:
     Attributes:
         long: The rows, and the column for each part of a curve.
         values: Each row's value.
-        trial: The number of each row's trial, from 0.
+        trial: The number of each row's trial, from 0 in the order of time.
         ids: A number that the rows of one name share. It may join a run's repeats.
         has_curves: Whether some trial has several steps.
         steps: Each row's step as the table has it, or NaN.
@@ -75,6 +75,8 @@ class CurveTable:
         states: Each trial's state, if the table gives them.
         settings: The columns that are known before training, without the model's name.
         model: The column that names the architecture.
+        started: Each trial's start in seconds since the Unix epoch, or NaN.
+        is_order_known: As for a ``TrialLog``.
     """
 
     long: LongTable
@@ -88,6 +90,8 @@ class CurveTable:
     states: NDArray[np.str_] | None
     settings: Sequence[str]
     model: str | None
+    started: Floats
+    is_order_known: bool
 
     @cached_property
     def constants(self) -> pd.DataFrame:
@@ -97,21 +101,14 @@ class CurveTable:
         groups = long.rows[[name for name in long.rows if name not in parts]].groupby(self.trial)
         return groups.first().loc[:, groups.nunique().max() <= 1]
 
-    def parameters(self) -> list[str]:
-        """The settings that trials keep throughout, and the model's name, without its features."""
-        table, model = self.constants, self.model
-        is_choice = model in table and not (self.long.declared or is_identifier(table[model]))
-        names = [*self.settings, *([model] if is_choice or model in self.long.declared else [])]
-        features = find_feature_columns(table).values()
-        return [str(name) for name in names if name in table and name not in features]
-
     def running_seconds(self, rows: Rows) -> tuple[Floats, str]:
         """The time since its trial's start at these rows, which are in order, and a note on it."""
         column = self.long.seconds
-        if column is None:
+        seconds = None if column is None else as_seconds(self.long.rows[column])
+        if column is None or seconds is None:
             return np.full(len(rows), np.nan), ""
         trials = pd.Series(self.trial[rows])
-        times = pd.Series(_numbers(self.long.rows, column, "--seconds")[rows])
+        times = pd.Series(seconds[rows])
         times = times.where(times.between(0, math.inf, inclusive="left"))
         changes = times.groupby(trials).diff()
         n_rises, n_falls = int((changes > 0).sum()), int((changes < 0).sum())
@@ -122,7 +119,7 @@ class CurveTable:
             times = (
                 times * (times.groupby(trials).cumcount() + 1) / trials.map(trials.value_counts())
             )
-            how = "each run's total, spread evenly over its steps"
+            how = SPREAD
         else:
             times = times + times.shift().where(changes < 0, 0.0).groupby(trials).cumsum()
             how = "the time since the run's start"
@@ -141,23 +138,19 @@ class CurveTable:
         return list(map(str, self.long.rows[self.long.run].take(firsts)))
 
 
-@dataclass(frozen=True, kw_only=True)
-class TableLog(TrialLog):
-    """The log of a plain table. Its trials are built from the rows only when they are asked for."""
-
-    table: CurveTable
-
-
-def read_curve_table(table: pd.DataFrame, name: str, choice: ColumnChoice) -> TableLog:
+def read_curve_table(
+    table: pd.DataFrame, choice: ColumnChoice, diagnostics: Diagnostics
+) -> CurveTable:
     """Read a table with a row per trial, per report, or per trial with its curve as a list.
 
     Raises:
         ValueError: If it is not clear which column has the results, or one that ``choice`` names
             is missing or unusable.
     """
-    diagnostics = Diagnostics()
     long = to_long(table, choice, diagnostics)
     values = _numbers(long.rows, long.value, choice.value_option)
+    if choice.needs_curves and long.seconds and as_seconds(long.rows[long.seconds]) is None:
+        _numbers(long.rows, long.seconds, "--seconds")
     table, step = long.rows.drop(columns=long.value), long.step
     model = find_name(table, *MODEL_NAMES)
     # Names start again for each dataset, device or model.
@@ -186,7 +179,29 @@ def read_curve_table(table: pd.DataFrame, name: str, choice: ColumnChoice) -> Ta
             changing = [] if named else _changing_columns(table[alike], trial)
             chosen.left_out("for changing within a run", changing)
             settings = [column for column in settings if column not in changing]
-            settings = _without_results(table[settings], trial, values, epoch, chosen)
+            steady = [column for column in named or settings if column not in changing]
+            long = replace(long, rows=with_steady_settings(long.rows, steady, trial, diagnostics))
+            table = long.rows.drop(columns=long.value)
+
+    # From here on, trials are numbered in the order in which they ran.
+    by_step = np.lexsort((np.nan_to_num(steps, nan=np.inf), trial))
+    firsts = table.take(by_step[np.unique(trial[by_step], return_index=True)[1]])
+    ends = pd.Series(values[by_step]).groupby(trial[by_step]).agg(["last", "max", "min"])
+    order = order_in_time(firsts.reset_index(drop=True), ends)
+    trial, firsts, ends = (
+        np.argsort(order.rows)[trial],
+        firsts.take(order.rows),
+        ends.take(order.rows),
+    )
+    sample = sample_rows(len(ends))
+    firsts, ends = firsts.take(sample), ends.take(sample)
+    if has_curves:
+        copies = [name for name in settings if is_copy(firsts[name], ends)]
+        chosen.left_out("for repeating a run's result", copies)
+        settings = [name for name in settings if name not in copies]
+    if not long.declared:
+        option = choice.params_option
+        settings = without_suspects(firsts[settings], ends, long.value, option, chosen)
     states = _trial_states(table, trial, steps, diagnostics)
     if step is not None and not has_curves and not is_latency_name(long.value):
         if find_name([step], *EPOCH_NAMES) or (states is not None and (states == "pruned").any()):
@@ -194,7 +209,7 @@ def read_curve_table(table: pd.DataFrame, name: str, choice: ColumnChoice) -> Ta
         else:  # A "step" without curves may be that of a schedule.
             settings += input_columns(table[[step]], values, long.value, (), (), chosen)
 
-    curves = CurveTable(
+    return CurveTable(
         long=long,
         values=values,
         trial=trial,
@@ -206,14 +221,8 @@ def read_curve_table(table: pd.DataFrame, name: str, choice: ColumnChoice) -> Ta
         states=states,
         settings=settings,
         model=model,
-    )
-    return TableLog(
-        name=name,
-        objectives={long.value: None},
-        trials=_TableTrials(curves),
-        table=curves,
-        notes=diagnostics.notes,
-        warnings=diagnostics.warnings,
+        started=order.started[order.rows],
+        is_order_known=order.is_known,
     )
 
 
@@ -314,19 +323,6 @@ def _ordinals(steps: Floats, curve: Rows, column: str) -> Floats:
     return np.asarray(pd.Series(steps).groupby(curve).rank(method="dense"), np.float64)
 
 
-def _without_results(
-    settings: pd.DataFrame, curve: Rows, values: Floats, epoch: Floats, diagnostics: Diagnostics
-) -> list[str]:
-    """Without the columns that repeat the way that a curve ended."""
-    order = np.lexsort((epoch, curve))
-    ends = pd.Series(values[order]).groupby(curve[order]).agg(["last", "max", "min"])
-    sample = sample_rows(len(settings))
-    results = ends.loc[curve[sample]]
-    copies = [str(name) for name, cells in settings.items() if is_copy(cells.iloc[sample], results)]
-    diagnostics.left_out("for repeating a run's result", copies)
-    return [name for name in map(str, settings) if name not in copies]
-
-
 # How trials ended
 
 
@@ -385,81 +381,3 @@ def _flags(cells: pd.Series[Any] | None) -> Floats | None:
         codes, words = pd.factorize(cells)
         flags = np.array([*(_ANSWERS.get(str(word).lower(), -1) for word in words), np.nan])[codes]
     return flags if np.isin(flags[~np.isnan(flags)], [0, 1]).all() else None
-
-
-# One record per trial
-
-
-class _TableTrials(Sequence[LoggedTrial]):
-    """Built on first use, since refit and replay work on the columns."""
-
-    def __init__(self, table: CurveTable) -> None:
-        self._table = table
-
-    def __len__(self) -> int:
-        return int(self._table.trial.max()) + 1
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._trials[index]
-
-    @cached_property
-    def _trials(self) -> list[LoggedTrial]:
-        table, long = self._table, self._table.long
-        rows = table.ordered_reports()
-        is_whole = not (table.steps % 1 > 0).any()
-        steps = np.where(np.isnan(table.epoch), np.nan, table.steps if is_whole else table.epoch)
-        curves: list[dict[int, float]] = [{} for _ in range(len(self))]
-        owners, values = table.trial[rows].tolist(), table.values[rows].tolist()
-        for owner, step, value in zip(owners, steps[rows].tolist(), values, strict=True):
-            if not math.isnan(step):
-                curves[owner][int(step)] = value
-        ends, seconds = dict(zip(owners, values, strict=True)), {}
-        if long.seconds is not None and as_numbers(long.rows[long.seconds]) is not None:
-            seconds = dict(zip(owners, table.running_seconds(rows)[0].tolist(), strict=True))
-
-        constants, names = table.constants, table.parameters()
-        columns = find_feature_columns(constants)
-        others = [name for name in map(str, constants) if name not in {*names, *columns.values()}]
-        params, attrs = plain_records(constants[names]), plain_records(constants[others])
-        features = feature_records(constants, columns)
-        states = ["complete"] * len(self) if table.states is None else table.states.tolist()
-        trials = []
-        for i, name in enumerate(table.names()):
-            is_complete = states[i] == "complete" and not math.isnan(ends.get(i, math.nan))
-            state: Any = "failed" if states[i] == "complete" and not is_complete else states[i]
-            trials.append(
-                LoggedTrial(
-                    name=name,
-                    number=i,
-                    state=state,
-                    params=params[i],
-                    features=features[i],
-                    curve=curves[i],
-                    results={long.value: ends[i]} if is_complete else {},
-                    attrs=attrs[i],
-                    seconds=seconds[i] if seconds.get(i, 0) > 0 else None,
-                )
-            )
-        return trials
-
-
-def plain_records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """Each row's filled cells as numbers, flags and text."""
-    rows: list[dict[str, Any]] = [{} for _ in table.index]
-    for name, cells in table.items():
-        for row, cell, is_missing in zip(rows, cells.tolist(), cells.isna(), strict=True):
-            if not is_missing:
-                cell = cell.item() if isinstance(cell, np.generic) else cell
-                # No range of numbers holds an infinity, but a set of choices holds its text.
-                is_number = isinstance(cell, int | float) and math.isfinite(cell)
-                row[str(name)] = cell if is_number else str(cell)
-    return rows
-
-
-def feature_records(table: pd.DataFrame, columns: Mapping[str, str]) -> list[dict[str, float]]:
-    """Each row's model features from their columns. A row without both counts has none."""
-    if not columns.keys() >= COUNT_NAMES.keys():
-        return [{} for _ in table.index]
-    rows = np.column_stack([numeric_column(table, c) for c in columns.values()]).tolist()
-    known = [{n: x for n, x in zip(columns, row, strict=True) if math.isfinite(x)} for row in rows]
-    return [row if row.keys() >= COUNT_NAMES.keys() else {} for row in known]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,10 +42,10 @@ def find_penalties(results: Floats, direction: Direction | None) -> list[float]:
     They are round, on the bad side, and far from all but a few real results.
     """
     values, counts = np.unique(results[~np.isnan(results)], return_counts=True)
-    if not len(values):
+    if not values.any():
         return []
     sizes, is_bad = np.abs(values), np.sign(values) != _SIGNS[direction]
-    usual = np.quantile(np.minimum(sizes, _HUGE), 0.25, method="lower")
+    usual = np.quantile(np.minimum(sizes[sizes > 0], _HUGE), 0.25, method="lower")
     is_suspect = is_bad & (sizes >= max(100, _FAR * usual))
     is_suspect[is_suspect] = [_is_round(size) for size in sizes[is_suspect].tolist()]
     is_penalty = is_bad & (sizes >= _HUGE) & (usual < _HUGE)
@@ -84,13 +84,15 @@ def _without(penalties: Sequence[float], name: str, trial: LoggedTrial) -> Logge
 
 def with_stops(log: TrialLog) -> TrialLog:
     """With the complete trials that a scheduler cut short as pruned."""
-    if any(trial.state == "pruned" and trial.curve for trial in log.trials):
+    lengths = {len(trial.curve) for trial in log.trials if trial.state == "complete"} - {0}
+    if len(lengths) < 2 or any(trial.state == "pruned" and trial.curve for trial in log.trials):
         return log
     rows = [i for i, trial in enumerate(log.trials) if trial.state == "complete" and trial.curve]
     trials = list(log.trials)
     curves = [np.array([x for _, x in sorted(trials[i].curve.items())], float) for i in rows]
-    names = dict.fromkeys(name for i in rows for name in trials[i].params)
-    params = {name: [trials[i].params.get(name) for i in rows] for name in names}
+    cells = [{**trials[i].attrs, **trials[i].params} for i in rows]
+    names = dict.fromkeys(name for own in cells for name in own)
+    params = {name: [own.get(name) for own in cells] for name in names}
     is_stopped = find_stopped(curves, params, next(iter(log.objectives.values()), None))
     if not is_stopped.any():
         return log
@@ -100,7 +102,7 @@ def with_stops(log: TrialLog) -> TrialLog:
 
 
 def find_stopped(
-    curves: Sequence[Floats], params: Mapping[str, Iterable[Any]], direction: Direction | None
+    curves: Sequence[Floats], params: Mapping[str, Sequence[Any]], direction: Direction | None
 ) -> NDArray[np.bool_]:
     """Which runs a scheduler ended, as Ray's do without saying so.
 
@@ -109,15 +111,18 @@ def find_stopped(
     """
     lengths = np.array([len(curve) for curve in curves])
     none, is_short = np.zeros(len(curves), bool), lengths < lengths.max(initial=0)
-    if not is_short.any():
+    # One run that is longer than all the others is the winner, trained again.
+    if not is_short.any() or ((~is_short).sum() == 1 and len({*lengths}) == 2):
         return none
     numbers = {n: np.array(x, float) for n, x in params.items() if all(map(is_number, x))}
     if (epochs := name_for("epochs", numbers)) and numbers[epochs].min() > 0:
         # A run may report once before it trains, and Ray leaves out its last report.
         is_short = lengths + 1 < numbers[epochs] * np.max((lengths - 1) / numbers[epochs])
-    elif any(_go_together(values, lengths) for values in numbers.values()):
+    elif any(_go_together(values, lengths) for values in params.values()):
         return none
-    curves = [np.nan_to_num(curve, nan=curve[0]).clip(-_HUGE, _HUGE) for curve in curves]
+    curves = [
+        np.nan_to_num(curve, nan=np.nan_to_num(curve[0])).clip(-_HUGE, _HUGE) for curve in curves
+    ]
     full = [curve for curve, short in zip(curves, is_short, strict=True) if not short]
     rise = np.median([curve[-1] - curve[0] for curve in full])
     sign = _SIGNS[direction] or np.sign(rise)
@@ -139,9 +144,11 @@ def describe_stops(is_stopped: NDArray[np.bool_]) -> str:
     )
 
 
-def _go_together(values: Floats, lengths: NDArray[np.int_]) -> bool:
-    """Whether each value has one length, and each length one value."""
-    return len({*zip(values, lengths, strict=True)}) == len({*values}) == len({*lengths})
+def _go_together(values: Sequence[Any], lengths: NDArray[np.int_]) -> bool:
+    """Whether each value has one length, and not merely because few runs share a value."""
+    texts = [*map(repr, values)]
+    n_pairs, n_values = len({*zip(texts, lengths, strict=True)}), len({*texts})
+    return n_pairs == n_values <= max(len({*lengths}), len(lengths) / 3)
 
 
 def _has_levelled_off(scores: Floats) -> bool:

@@ -43,7 +43,7 @@ class ColumnChoice:
         params: The columns of the settings.
         group: Columns, besides the usual ones, for whose values the runs' names start again.
         where: The value, as text, that a row must have in each of these columns to be read.
-        value_option: How the user can name the value: a flag, or a keyword argument.
+        value_option, params_option: How the user can name those: a flag, or a keyword argument.
         needs_curves: Whether a table without curves is an error. Errors then name replay's flags.
     """
 
@@ -55,6 +55,7 @@ class ColumnChoice:
     group: Sequence[str] = ()
     where: Mapping[str, str] = field(default_factory=dict)
     value_option: str | None = None
+    params_option: str = ""
     needs_curves: bool = False
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import csv
 import re
 import sqlite3
 from collections import defaultdict
@@ -24,7 +23,7 @@ from nas_surrogate.logs.nni_metrics import (
     sample_of,
     value_of,
 )
-from nas_surrogate.logs.nni_store import MODES, Mode, StoredTrial, find_store, read_store
+from nas_surrogate.logs.nni_store import MODES, Mode, StoredProposal, find_store, read_store
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import State
 
@@ -98,7 +97,7 @@ def read_nni_log(path: Path) -> TrialLog:
 
 
 def _with_decisions(
-    trials: Sequence[LoggedTrial], parameters: Mapping[str, _Form], stored: Sequence[StoredTrial]
+    trials: Sequence[LoggedTrial], parameters: Mapping[str, _Form], stored: Sequence[StoredProposal]
 ) -> list[LoggedTrial]:
     """Add what the trial store knows to what NNI recorded."""
     by_name = {one.trial_id: one for one in stored}
@@ -161,7 +160,7 @@ def _with_params(trial: LoggedTrial, parameters: Mapping[str, Any]) -> LoggedTri
     return replace(trial, params=params, nested_params=parameters, distributions=distributions)
 
 
-def _direction(config: Mapping[str, Any], stored: Sequence[StoredTrial]) -> Mode | None:
+def _direction(config: Mapping[str, Any], stored: Sequence[StoredProposal]) -> Mode | None:
     algorithms = {kind: config.get(kind) for kind in ("tuner", "advisor", "assessor")}
     modes = [v for name, v in flatten(algorithms).items() if name.endswith(".optimize_mode")]
     modes += [one.optimize_mode for one in stored]
@@ -384,13 +383,9 @@ def _read_export(path: Path) -> TrialLog:
 def _rows(path: Path) -> list[dict[str, Any]]:
     import pandas as pd  # Slow to import, and a database does not need it.
 
-    from nas_surrogate.tables import MAX_BYTES, read_table
+    from nas_surrogate.tables import read_table
 
-    limit = csv.field_size_limit(MAX_BYTES)  # A whole curve is one cell.
-    try:
-        table = read_table(path)
-    finally:
-        csv.field_size_limit(limit)
+    table = read_table(path)
     own = (_ID_COLUMN, _CURVE_COLUMN, DEFAULT, METADATA_KEY, "reward", "value")
     respelled = {_folded(name): name for name in own if name not in table}
     names = {name: respelled.get(_folded(name), name) for name in map(str, table)}

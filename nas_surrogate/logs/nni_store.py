@@ -142,8 +142,6 @@ class StoredProposal:
         )
 
 
-StoredTrial = StoredProposal
-
 _FIELDS = tuple(one.name for one in fields(StoredProposal))
 _FORMAT = FileFormat("nas-surrogate NNI trial", "an NNI trial", _FIELDS, version=3)
 _FIELDS_2 = tuple(name for name in _FIELDS if name not in _TIMES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,16 @@ from typing import Any
 import pandas as pd
 
 from nas_surrogate.logs.optuna_study import users_attrs
-from nas_surrogate.logs.record import DECISION_KEY, Record, breaks_a_constraint, is_own_key
+from nas_surrogate.logs.record import (
+    CURVE_KEY,
+    DECISION_KEY,
+    Record,
+    breaks_a_constraint,
+    is_own_key,
+    read_curve,
+    users_miss,
+)
+from nas_surrogate.logs.times import as_seconds, order_in_time
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import STEP_NAMES, find_name, state_of
 from nas_surrogate.tables.columns import holds_lists, numeric_column
@@ -32,9 +42,10 @@ def is_trials_dataframe(table: pd.DataFrame, *, with_curves: bool = False) -> bo
     """Whether a table has the columns of ``trials_dataframe()``, and a row per trial."""
     groups = _groups(table)
     value = find_name(table, "value")
-    if (with_curves and "intermediate_values" not in groups) or (
-        value and holds_lists(table[value])
-    ):
+    has_curves = "intermediate_values" in groups or find_name(
+        groups.get("user_attrs", ()), CURVE_KEY
+    )
+    if (with_curves and not has_curves) or (value and holds_lists(table[value])):
         return False
     has_values = bool(value) or bool(groups.keys() & {"value", "values"})
     # With Optuna's own timestamps it is one even if its value was renamed.
@@ -68,8 +79,12 @@ def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
     for column in (*values.values(), *steps.values()):
         table = table.assign(**{column: numeric_column(table, column)})
 
-    trials = []
-    for position, row in enumerate(table.to_dict("records")):
+    order = order_in_time(table, table[[*values.values()]])
+    durations = as_seconds(table[own["duration"]]) if own["duration"] else None
+    records, trials = table.to_dict("records"), []
+    for number, position in enumerate(order.rows.tolist()):
+        row, started = records[position], float(order.started[position])
+        seconds = 0.0 if durations is None else float(durations[position])
 
         def cells(columns: Mapping[str, str], row: Any = row) -> dict[str, Any]:
             return {key: row[c] for key, c in columns.items() if pd.isna(row[c]) is not True}
@@ -82,25 +97,35 @@ def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
             )
         user_attrs = cells(attrs)
         record = Record.from_attrs(user_attrs)
-        is_refused = breaks_a_constraint(cells(groups.get("system_attrs", {})))
+        system_attrs = cells(groups.get("system_attrs", {}))
         trials.append(
             LoggedTrial(
                 name=str(row[own["number"]] if own["number"] else position),
-                number=position,
+                number=number,
                 state=state,
                 params=cells(groups.get("params", {})),
                 features=record.features,
-                curve={int(step): value for step, value in cells(steps).items()},
+                curve={int(step): value for step, value in cells(steps).items()}
+                or read_curve(user_attrs),
                 # A pruned trial's value is only its last report.
                 results=cells(values) if state == "complete" else {},
                 attrs=users_attrs(user_attrs),
-                is_feasible=not record.is_infeasible and not is_refused,
+                started=None if math.isnan(started) else started,
+                seconds=seconds if seconds > 0 else None,
+                is_feasible=not record.is_infeasible and not breaks_a_constraint(system_attrs),
+                miss=users_miss(system_attrs, record),
                 record=record,
                 decision=str(user_attrs.get(DECISION_KEY, "")),
             )
         )
     warnings = [] if own["state"] else [_NO_STATES]
-    return TrialLog(name=name, objectives=dict.fromkeys(values), trials=trials, warnings=warnings)
+    return TrialLog(
+        name=name,
+        objectives=dict.fromkeys(values),
+        trials=trials,
+        is_order_known=order.is_known,
+        warnings=warnings,
+    )
 
 
 def without_own_attrs(table: pd.DataFrame) -> pd.DataFrame:

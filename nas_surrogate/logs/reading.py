@@ -14,7 +14,9 @@ import optuna
 import pandas as pd
 from optuna.storages import BaseStorage
 
-from nas_surrogate.logs.curve_table import read_curve_table
+from nas_surrogate.logs.columns import Diagnostics, doubts_on_direction
+from nas_surrogate.logs.endings import with_stops
+from nas_surrogate.logs.folders import KERAS_TUNER, is_keras_tuners, lightning_runs
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
 from nas_surrogate.logs.optuna_export import (
@@ -30,7 +32,9 @@ from nas_surrogate.logs.storage import (
     refuse_mistyped_url,
     without_password,
 )
+from nas_surrogate.logs.table_log import TableLog, read_table_log
 from nas_surrogate.logs.trial import TrialLog
+from nas_surrogate.logs.typos import without_typos
 from nas_surrogate.names import direction_of, listing
 from nas_surrogate.tables.columns import stray_word
 from nas_surrogate.tables.reading import read_table_with_notes
@@ -45,8 +49,8 @@ def read_logs(
 
     Args:
         source: One or a list of: an Optuna study, storage, database URL, SQLite file or journal
-            file; an NNI experiment's folder, database or export; a table's file, a DataFrame or a
-            mapping of columns.
+            file; an NNI experiment's folder, database or export; a folder of Lightning's CSV logs;
+            a table's file, a DataFrame or a mapping of columns.
         studies: The studies to read from storages. By default all. If it is empty, a storage
             must have just one.
         columns: What the user said about plain tables.
@@ -78,7 +82,7 @@ def read_logs(
         if not any(log.objectives.values()):
             by_name = {objective: direction_of(objective) for objective in log.objectives}
             log = replace(log, objectives=by_name, is_direction_recorded=False)
-        logs[i] = log
+        logs[i] = log if isinstance(log, TableLog) else with_stops(log)
     return logs
 
 
@@ -116,8 +120,17 @@ def _read(
         )
     refuse_mistyped_url(text := os.fspath(source))
     path = Path(text).expanduser()
-    # A folder can be for no other reader than NNI's.
-    if not is_url(text) and (path.is_dir() or is_nni_log(path)):
+    if not is_url(text) and is_keras_tuners(path):
+        raise ValueError(f"{text} {KERAS_TUNER}")
+    is_nnis = not is_url(text) and is_nni_log(path)
+    if not is_nnis and path.is_dir():
+        if (runs := lightning_runs(path)) is None:
+            raise ValueError(
+                f"{text} holds no NNI experiment, and no runs of Lightning's CSVLogger "
+                "(version_N/metrics.csv). Give such a folder, a study or a table of trials."
+            )
+        return [_read_table(runs, path.resolve().name, text, choice, has_others)]
+    if is_nnis:
         return [replace(read_nni_log(path), origin=text)]
     if is_storage(text):
         with open_storage(text) as storage:
@@ -145,12 +158,16 @@ def _read_table(
     source: Path | pd.DataFrame, name: str, origin: str, choice: ColumnChoice, has_others: bool
 ) -> TrialLog:
     table, notes = read_table_with_notes(source)
+    if {"trial_id", "hyperparameters.space"} <= {*table}:
+        raise ValueError(f"{origin} {KERAS_TUNER}")
     with naming_errors(origin, is_needed=has_others):
+        table = without_typos(table, typos := Diagnostics(notes))
         if is_trials_dataframe(table, with_curves=choice.needs_curves):
             log = read_trials_dataframe(table, name)
         else:
-            log = read_curve_table(without_own_attrs(table), name, choice)
-    return replace(log, origin=origin, notes=[*notes, *log.notes])
+            log = read_table_log(without_own_attrs(table), name, choice)
+    notes, warnings = [*typos.notes, *log.notes], [*typos.warnings, *log.warnings]
+    return replace(log, origin=origin, notes=notes, warnings=warnings)
 
 
 def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
@@ -166,8 +183,11 @@ def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
 
 
 def cautions(log: TrialLog) -> list[str]:
-    """The log's warnings, and one for each parameter of a table that a stray word has made text."""
+    """The log's warnings, and those on a doubtful direction and on a stray word among numbers."""
+    found = list(log.warnings)
+    for name in () if log.is_direction_recorded else log.objectives:
+        results = np.array([trial.results.get(name, np.nan) for trial in log.trials], float)
+        found += doubts_on_direction(name, results)
     params = pd.DataFrame([trial.params for trial in log.trials if not trial.distributions])
     strays = [(name, word) for name in params if (word := stray_word(params[name]))]
-    text = "{} has {!r} among its numbers, so it is text."
-    return [*log.warnings, *(text.format(*stray) for stray in strays)]
+    return [*found, *(f"{n} has {word!r} among its numbers, so it is text." for n, word in strays)]

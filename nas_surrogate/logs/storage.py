@@ -46,7 +46,10 @@ def refuse_mistyped_url(source: str) -> None:
 
 def is_storage(source: str) -> bool:
     """Whether ``source`` is a database URL, a SQLite file or a journal file."""
-    return is_url(source) or bool(journal_of(Path(source).expanduser())) or _is_journal(source)
+    if is_url(source) or journal_of(path := Path(source).expanduser()):
+        return True
+    # SQLite disowns a file with a damaged header, and reading it will say so.
+    return _is_journal(source) or head_of(path, 16) == b"SQLite format 3\0"
 
 
 def without_password(source: str) -> str:

@@ -80,6 +80,5 @@ class TrialLog:
     is_direction_recorded: bool = True
     is_order_known: bool = True
     origin: str = ""
-    table: Any = None
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()

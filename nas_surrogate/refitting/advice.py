@@ -32,7 +32,7 @@ def advise(
     if idle := [name for name in names if name not in losses]:
         advice.append(f"No effect was shown for {listing(idle, _MAX_LISTED)}.")
     best, others = _best_trials(problem)
-    if not problem.is_time and len(best) >= _MIN_BEST_TRIALS:
+    if not (problem.is_time or problem.rows.is_direction_guessed) and len(best) >= _MIN_BEST_TRIALS:
         # A conditional input's gaps hold a stand-in, which no trial tried.
         for name in (name for name in losses if name not in problem.rows.fills):
             advice += _on_range(name, problem, formula, domain, best, others, ranks_the_good)

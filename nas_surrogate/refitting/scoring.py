@@ -38,7 +38,8 @@ class GoodRanks:
         self._cells = (cell.ngroup().to_numpy() * (part.max() + 1) + part)[self._is_good]
         self.observed = self.of(problem.y)
         n_trials = len(np.unique(problem.rows.run[self.observed != 0]))
-        self.are_enough = n_trials >= _MIN_ROWS_TO_RANK and not problem.is_time
+        is_ranked = not (problem.is_time or problem.rows.is_direction_guessed)
+        self.are_enough = n_trials >= _MIN_ROWS_TO_RANK and is_ranked
 
     def of(self, values: Floats) -> Floats:
         """Ranks from -0.5 to 0.5, and 0 for rows that are not good."""

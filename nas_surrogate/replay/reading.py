@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from nas_surrogate.logs.curve_table import TableLog
-from nas_surrogate.logs.endings import with_stops
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.reading import cautions, read_logs
+from nas_surrogate.logs.table_log import TableLog
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import TASK_NAMES, Direction, find_name, listing, name_for
 from nas_surrogate.replay.pool import Pool, distributions_of
@@ -42,13 +41,15 @@ def read_pool(
         ('maximize', {'lr': 0.01}, [0.1, 0.05])
     """
     choice = replace(columns or ColumnChoice(), value_option="--value", needs_curves=True)
+    choice = replace(choice, params_option="--params")
     [log] = read_logs([source], studies=[] if study is None else [study], columns=choice)
     is_table = isinstance(log, TableLog)
-    log = checked(log, choice) if isinstance(log, TableLog) else with_stops(log)
+    log = checked(log) if isinstance(log, TableLog) else log
     flags = ("run", "step", "value", "seconds", "params", "where")
     if not is_table and (given := [f for f in flags if getattr(choice, f) not in (None, {})]):
         raise ValueError(f"--{given[0]} is for tables of curves, but {log.origin} is a log.")
-    notes = [*log.notes, *(f"Caution: {caution}" for caution in cautions(log))]
+    doubts = cautions(replace(log, is_direction_recorded=True) if direction else log)
+    notes = [*log.notes, *(f"Caution: {doubt}" for doubt in doubts)]
     objectives, runs = _objectives(log, direction, notes), _full_runs(log, notes)
     if is_table and runs:
         _refuse_mixed_tasks(log.trials)

@@ -1,4 +1,4 @@
-"""What a plain table must meet to be replayed, and which of its columns are parameters."""
+"""What a plain table must meet to be replayed."""
 
 from __future__ import annotations
 
@@ -7,17 +7,12 @@ from dataclasses import replace
 
 import pandas as pd
 
-from nas_surrogate.logs.columns import Diagnostics, is_copy
-from nas_surrogate.logs.curve_table import CurveTable, TableLog
-from nas_surrogate.logs.layouts import ColumnChoice
-from nas_surrogate.names import listing, named_column, role_of
-from nas_surrogate.tables.columns import stray_word
-
-_MAX_CHOICES = 50
+from nas_surrogate.logs.curve_table import CurveTable
+from nas_surrogate.logs.table_log import TableLog
 
 
-def checked(log: TableLog, choice: ColumnChoice) -> TableLog:
-    """The log, with only those parameters that the user named or that leak no result."""
+def checked(log: TableLog) -> TableLog:
+    """The log, with notes on how it was read. Raises ``ValueError`` if it has no sound curves."""
     table = log.table
     rows, long = table.ordered_reports(), table.long
     reports = pd.DataFrame(
@@ -26,26 +21,8 @@ def checked(log: TableLog, choice: ColumnChoice) -> TableLog:
     _check_reports(reports, table)
     roles = {"run": long.run, "step": long.step, "value": long.value, "seconds": long.seconds}
     named = ", ".join(f"{column} as {role}" for role, column in roles.items() if column)
-    diagnostics = Diagnostics([f"Read {named}.", *filter(None, table.running_seconds(rows)[1:])])
-    constants = table.constants.loc[reports["run"].unique()]
-    if choice.params is None:
-        names = _default_params(table, constants, reports, diagnostics)
-    else:
-        names = [named_column(long.rows, "--params", name) for name in choice.params]
-        if unfit := [name for name in names if name not in constants]:
-            raise ValueError(
-                f"--params names {unfit[0]!r}, which changes within a run or is part of the "
-                f"curve. Choose from: {listing(list(constants))}."
-            )
-    for name in set(table.settings) - {*names} if choice.params is None else ():
-        if word := stray_word(long.rows[name]):
-            diagnostics.notes.append(f"Caution: {name} has {word!r} among its numbers.")
-    trials = []
-    for trial in log.trials:
-        cells = {**trial.attrs, **trial.params}
-        params = {name: cells.pop(name) for name in sorted({*names} & cells.keys())}
-        trials.append(replace(trial, params=params, attrs=cells))
-    return replace(log, trials=trials, notes=[*diagnostics.notes, *log.notes])
+    notes = [f"Read {named}.", *filter(None, table.running_seconds(rows)[1:])]
+    return replace(log, notes=[*notes, *log.notes])
 
 
 def _check_reports(reports: pd.DataFrame, table: CurveTable) -> None:
@@ -77,24 +54,3 @@ def _check_reports(reports: pd.DataFrame, table: CurveTable) -> None:
             f" with {len(reports)} values in all. Name the columns with --run and --step. If each "
             "column is a run, give each run rows of its own."
         )
-
-
-def _default_params(
-    table: CurveTable, constants: pd.DataFrame, reports: pd.DataFrame, diagnostics: Diagnostics
-) -> list[str]:
-    """Those that differ between runs, without what would tell a gate how a run ends."""
-    diagnostics.left_out(
-        "for changing within a run", [n for n in table.settings if n not in constants]
-    )
-    names = [name for name in table.parameters() if constants[name].nunique(dropna=False) > 1]
-    if table.long.declared:
-        return names
-    results = reports.groupby("run")["value"].agg(["last", "max", "min"])
-    texts = [name for name in names if not pd.api.types.is_numeric_dtype(constants[name])]
-    labels = [n for n in texts if constants[n].nunique() > min(_MAX_CHOICES, 0.8 * len(constants))]
-    near = [
-        n for n in names if role_of(n) == "epochs" or is_copy(constants[n], results, or_near=True)
-    ]
-    diagnostics.left_out("as text with too many different values", labels)
-    diagnostics.left_out("for telling how a run ended", near)
-    return [name for name in names if name not in labels + near]

@@ -40,10 +40,11 @@ def test_penalties_are_found(direction, made_up):
         ("minimize", [*LOSSES, 73_412.5]),
         ("minimize", np.geomspace(1, 1e4, 200).round()),
         ("minimize", [100, 200, 300, 1000, 2000, 2000, 5000]),
+        ("minimize", [0, 2000, 4000]),
         ("minimize", [1e6] * 4),
         ("minimize", [2e19, 3.1e19, 4.7e20]),
     ],
-    ids=["a cap", "below 0", "chance", "diverged", "a tail", "round", "all alike", "FLOPs"],
+    ids=["a cap", "below 0", "chance", "diverged", "a tail", "round", "0", "all alike", "FLOPs"],
 )
 def test_real_results_are_no_penalties(direction, results):
     assert find_penalties(np.array(results, float), direction) == []
@@ -105,9 +106,10 @@ def test_only_runs_short_of_their_own_epochs_count_as_stopped():
         {"lengths": RUNGS, "params": lambda i: {"epochs": RUNGS[i]}},
         {"lengths": RUNGS, "params": lambda i: {"batch": 640 // RUNGS[i]}},
         {"lengths": [round(20 * level) for level in LEVELS], "speed": 1},
+        {"lengths": [10 if level == 0.95 else 3 for level in LEVELS]},
         {"lengths": [3, 9, 7, 2, 10, 5, 6, 4, 8, 10, 2, 5]},
     ],
-    ids=["epochs", "steps per epoch", "a plateau", "a time limit"],
+    ids=["epochs", "steps per epoch", "a plateau", "the winner again", "a time limit"],
 )
 def test_runs_that_ended_by_themselves_are_complete(options):
     assert set(states(**options)) == {"complete"}

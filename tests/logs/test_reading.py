@@ -3,9 +3,10 @@ import optuna
 import pandas as pd
 import pytest
 
+from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.reading import read_logs
 from nas_surrogate.refitting.sources.gather import gather
-from nas_surrogate.replay.from_table import pool_from_table, read_pool
+from nas_surrogate.replay.reading import read_pool
 
 N = 12
 LONG = pd.DataFrame(
@@ -57,8 +58,8 @@ def test_history_refit_and_replay_read_the_same_runs(layout):
     ]
     assert [trial.curve for trial in log.trials] == [dict(enumerate(c, 1)) for c in CURVES]
     assert [trial.results for trial in log.trials] == [{"val_acc": c[-1]} for c in CURVES]
-    runs = pool_from_table(table).runs
-    assert ([run.params for run in runs], [run.values for run in runs]) == (PARAMS, CURVES)
+    pool = read_pool(table)
+    assert ([run.params for run in pool.runs], pool.curves) == (PARAMS, CURVES)
     rows = gather(table)
     assert rows.target.reshape(N, 3).tolist() == CURVES
     assert (list(rows.inputs), rows.is_final.sum()) == (["lr", rows.epoch_name], N)
@@ -72,9 +73,9 @@ def test_all_three_agree_on_how_runs_ended():
     assert [(t.state, bool(t.results), len(t.curve)) for t in trials[:3]] == [
         *(("failed", False, 3), ("pruned", False, 3), ("complete", True, 3))
     ]
-    pool = pool_from_table(table)
-    assert [run.values for run in pool.runs] == CURVES[2:]
-    assert "Left out for not having completed: 1 failed, 1 pruned." in pool.notes
+    pool = read_pool(table)
+    assert pool.curves == CURVES[2:]
+    assert "Trials left out: 1 failed, 1 pruned." in pool.notes
     assert gather(table).counts == {"complete trials": 10, "failed trials": 1, "pruned trials": 1}
 
 
@@ -89,7 +90,7 @@ def test_a_row_per_trial_gives_results_features_and_times():
 def test_a_run_without_a_curve_is_counted():
     table = LAYOUTS["lists"]().assign(val_acc=[[], *CURVES[1:]])
     assert read_logs(table)[0].trials[0].state == "failed"
-    assert "Left out for ending before step 3: 1." in pool_from_table(table).notes
+    assert "Trials left out: 1 failed." in read_pool(table).notes
     assert gather(table).counts == {"rows dropped for having no finite val_acc": 1}
 
 
@@ -109,17 +110,17 @@ def test_a_key_is_chosen_by_name_and_the_others_are_listed():
     )
     rows = gather(KEYED, target="train_loss")
     assert (set(rows.target), rows.target_name, rows.direction) == ({1}, "train_loss", "minimize")
-    assert pool_from_table(KEYED, where={"key": "val_acc"}).runs[1].values == CURVES[1]
+    assert read_pool(KEYED, columns=ColumnChoice(where={"key": "val_acc"})).curves == CURVES
     with pytest.raises(ValueError, match=r"--target.*out of: val_acc, train_loss"):
         gather(KEYED, target="value")
     with pytest.raises(ValueError, match="--value names 'f1', but the column key has val_acc, tr"):
-        pool_from_table(KEYED, value="f1")
+        read_pool(KEYED, columns=ColumnChoice(value="f1"))
 
 
 def test_a_column_per_run():
     columns = {f"run{i} - loss{end}": c for i, c in enumerate(CURVES) for end in ("", "__MIN")}
-    pool = pool_from_table(pd.DataFrame({"epoch_id": [0, 1, 2], **columns}))
-    assert (pool.direction, [run.values for run in pool.runs]) == ("minimize", CURVES)
+    pool = read_pool(pd.DataFrame({"epoch_id": [0, 1, 2], **columns}))
+    assert (pool.direction, pool.curves) == ("minimize", CURVES)
 
 
 def test_the_notes_on_a_file_reach_the_user(tmp_path):
@@ -139,7 +140,7 @@ def test_the_notes_on_a_file_reach_the_user(tmp_path):
 )
 def test_a_loss_whose_sign_belies_its_name_is_pointed_out(name, sign, direction, is_doubted):
     table = LONG.drop(columns="val_acc").assign(**{name: sign * LONG.val_acc})
-    rows, pool = gather(table), pool_from_table(table)
+    rows, pool = gather(table), read_pool(table)
     assert rows.direction == pool.direction == direction
     assert ["--direction" in " ".join(x) for x in (rows.warnings, pool.notes)] == [is_doubted] * 2
     assert not gather(table, direction=direction).warnings

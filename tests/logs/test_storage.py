@@ -33,6 +33,12 @@ def test_an_old_optunas_file_is_read_and_stays_as_it_was(tmp_path, monkeypatch):
     assert (path.read_bytes(), logging.getLogger().handlers) == (before, [])
 
 
+def test_a_damaged_database_is_not_taken_for_a_table(tmp_path):
+    (tmp_path / "study.db").write_bytes(b"SQLite format 3\0" + bytes(100))
+    with pytest.raises(ValueError, match="Cannot read an Optuna study"):
+        read_logs(tmp_path / "study.db")
+
+
 def in_another_process(script, path):
     code = f"import sqlite3, sys; db = sqlite3.connect(sys.argv[1], timeout=0); {script}"
     return subprocess.run(

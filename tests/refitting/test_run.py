@@ -72,12 +72,19 @@ def test_pure_noise_gives_the_mean_and_a_warning():
     np.testing.assert_allclose(surrogate.predict(table), np.full(200, table["accuracy"].mean()))
 
 
-def test_a_formula_that_only_follows_the_epoch_says_so():
+def test_a_formula_that_only_follows_the_epoch_has_one_verdict_and_no_instructions(tmp_path):
     table = table_of(40).assign(trial=range(40)).merge(pd.Series([1, 2], name="epoch"), how="cross")
     table["accuracy"] = 0.3 * table["epoch"] + np.random.default_rng(0).normal(0, 0.01, 80)
     with pytest.warns(UserWarning) as caught:
-        ns.refit(table, n_jobs=1)
-    assert "no better than the mean at each epoch" in str(caught[-1].message)
+        result = ns.refit(table, n_jobs=1)
+    [warning] = caught
+    assert "no better than the mean at each epoch" in str(warning.message)
+    scores = comparisons(result)["Cross-validation"].scores
+    best = max(own["R²"].value for name, own in scores.items() if name != "formula")
+    assert re.search(f"The best baseline is [^.]*, with an R² of {best:.3f}", str(result))
+    result.report(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "history=" in page and "history=" in str(result) and "ns.load" not in page
 
 
 def test_a_formula_that_the_shipped_one_matches_says_so():
@@ -88,7 +95,7 @@ def test_a_formula_that_the_shipped_one_matches_says_so():
         ns.refit(table, n_jobs=1)
 
 
-def test_screening_never_sees_a_folds_own_rows(monkeypatch):
+def test_screening_never_sees_a_folds_own_rows_and_there_is_a_progress_bar(monkeypatch, capsys):
     seen, screen = [], searches.screen
 
     def watched(inputs, target, **options):
@@ -96,8 +103,9 @@ def test_screening_never_sees_a_folds_own_rows(monkeypatch):
         return screen(inputs, target, **options)
 
     monkeypatch.setattr(searches, "screen", watched)
-    ns.refit(table_of(100), n_jobs=1)
-    assert sorted(seen) == [80] * 5 + [100]
+    ns.refit(table_of(60), progress=True, n_jobs=1)
+    assert sorted(seen) == [48] * 5 + [60]
+    assert "Searching" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -183,7 +191,7 @@ def test_from_a_study_to_a_next_search_that_trains_better_trials(tmp_path, capsy
     assert main(["refit", storage, "-o", str(out), "--n-jobs", "1"]) == 0
     printed = capsys.readouterr().out
     assert "pruned trials" in printed
-    assert "survivor" in printed.lower()
+    assert "survivor" in printed.lower() and re.search(r"carries \d+ of your trials", printed)
     assert {"x", "epoch"} < set(ns.load(out).inputs)
 
     study = optuna.create_study(pruner=SurrogatePruner(out, max_steps=4), **options)
@@ -195,9 +203,12 @@ def test_from_a_study_to_a_next_search_that_trains_better_trials(tmp_path, capsy
 
 
 @pytest.mark.filterwarnings("ignore", "error::RuntimeWarning")
-def test_the_saved_file_starts_the_next_search_at_the_logs_best_trials(tmp_path):
-    table = table_of(60)
-    ns.refit(table, n_jobs=1).surrogate.save(path := tmp_path / "formula.json")
+def test_the_saved_file_starts_the_next_search_at_the_logs_best_trials_and_has_no_secret(tmp_path):
+    table = table_of(60).assign(hub_token="hf_secret")
+    (result := ns.refit(table, n_jobs=1)).surrogate.save(path := tmp_path / "formula.json")
+    result.report(page := tmp_path / "report.html")
+    assert "hf_secret" not in path.read_text() + page.read_text()
+    assert "of your trials" in page.read_text()
     pruner = pickle.loads(pickle.dumps(SurrogatePruner(path)))
     study = optuna.create_study(
         direction="maximize", sampler=SurrogateSampler(seed=0), pruner=pruner
@@ -264,7 +275,8 @@ def test_an_export_of_a_minimised_study_predicts_itself_and_does_not_turn_the_ga
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     study.optimize(loss, n_trials=60)
     export = study.trials_dataframe()
-    surrogate = ns.refit(export, n_jobs=1).surrogate
+    surrogate = (result := ns.refit(export, n_jobs=1)).surrogate
+    assert not re.search("Widen|Narrow|better half", str(result)) and "--direction" in str(result)
     assert r2_score(export["value"], surrogate.predict(export)) > 0.99
     study = optuna.create_study(
         sampler=optuna.samplers.RandomSampler(1), pruner=SurrogatePruner(surrogate)
@@ -376,11 +388,6 @@ def test_a_time_in_unknown_units_is_fitted_on_a_log_scale():
         log = table.assign(step_time=truth * rng.normal(1, 0.1, 80))
         surrogate = ns.refit(log, target="step_time", n_jobs=1).surrogate
     np.testing.assert_allclose(surrogate.predict(table), truth, rtol=0.1)
-
-
-def test_there_is_a_progress_bar(capsys):
-    ns.refit(table_of(60), progress=True, n_jobs=1)
-    assert "Searching" in capsys.readouterr().err
 
 
 def test_a_dask_cluster_takes_the_folds_and_finds_the_same_formula():

@@ -70,9 +70,9 @@ def test_a_long_curve_counts_no_more_than_a_short_one():
 
 def test_diverged_losses_count_as_merely_bad():
     x = np.linspace(0, 1, 100)
-    problem = Problem.of(
-        gather({"x": x, "loss": np.where(np.isin(range(100), (80, 97)), 1e30, 1 + x)})
-    )
+    loss = 1 + x
+    loss[[80, 97]] = 3.7e12, 8.2e15
+    problem = Problem.of(gather({"x": x, "loss": loss}))
     assert problem.link == "log"
     assert np.exp(problem.y.max()) < 4
 
@@ -135,7 +135,8 @@ def test_a_log_that_is_sorted_by_its_target_has_an_order_only_by_its_numbers():
     assert trial_order(Problem.of(gather(table))).tolist() == list(range(40))
     assert trial_order(Problem.of(gather(ranked))) is None
     numbered = Problem.of(gather(ranked.assign(trial=ranked.index)))
-    assert trial_order(numbered).tolist() == ranked.index.tolist()
+    assert trial_order(numbered).tolist() == list(range(40))
+    assert numbered.y.tolist() == table.accuracy.tolist()
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def test_identifiers_and_outcomes_are_not_parameters():
 def test_a_word_among_a_parameters_numbers_is_named():
     table = long_table().astype({"lr": str})
     table.loc[0, "lr"] = "#DIV/0!"
-    assert "lr has '#DIV/0!' among its numbers" in " ".join(pool_of(table).notes)
+    assert "lr has '#DIV/0!' in row 1" in " ".join(pool_of(table).notes)
 
 
 def test_features_need_both_counts():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from nas_surrogate.decisions.history import for_surrogate
 from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.sources import model_of
 from nas_surrogate.logs.columns import find_feature_columns
+from nas_surrogate.logs.endings import describe_penalties, find_penalties
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.reading import naming_errors, read_logs
 from nas_surrogate.logs.trial import TrialLog
@@ -34,8 +36,6 @@ from nas_surrogate.refitting.sources.inputs import (
     context_of,
     encode,
     usable_columns,
-    warn_of_leaks,
-    warn_of_spellings,
     without_duplicates,
 )
 from nas_surrogate.refitting.sources.pooling import SOURCE, choose_direction, pool
@@ -94,6 +94,7 @@ def gather(
         params=None if features is None else _names(features),
         group=_names(group),
         value_option="target",
+        params_option="features",
     )
     if choice.params == []:
         raise ValueError("features is empty. Name some columns, or leave it out to use all.")
@@ -104,6 +105,7 @@ def gather(
         with naming_errors(log.origin, is_needed=len(logs) > 1):
             parts.append(trial_table(log, choice, diagnostics))
     chosen_direction = choose_direction(parts, direction, diagnostics)
+    parts = [_without_penalties(data, chosen_direction, diagnostics) for data in parts]
     data = _with_usable_target(pool(parts, choice, diagnostics), diagnostics)
     data = _with_epochs(data, diagnostics)
 
@@ -142,7 +144,6 @@ def gather(
     inputs = encode(data.columns, names, diagnostics)
     if features is None:
         inputs = without_duplicates(inputs, diagnostics)
-        warn_of_leaks(data, inputs, diagnostics)
     if has_epochs and np.ptp(data.epoch) > 0:
         own = None if data.epoch_column is None else as_numbers(data.columns[data.epoch_column])
         inputs[epoch_name] = data.epoch if own is None else own
@@ -175,7 +176,7 @@ def gather(
         sources=[log.origin for log in logs],
         searches={}
         if data.target.is_latency or set(groups) - {SOURCE}
-        else _searches(logs, parts, chosen_direction or "maximize"),
+        else _searches(logs, parts, inputs, chosen_direction or "maximize"),
         counts=dict(diagnostics.counts),
         notes=diagnostics.all_notes(),
         warnings=list(dict.fromkeys(diagnostics.warnings)),
@@ -183,16 +184,25 @@ def gather(
 
 
 def _searches(
-    logs: Sequence[TrialLog], parts: Sequence[TrialTable], direction: Direction
+    logs: Sequence[TrialLog],
+    parts: Sequence[TrialTable],
+    inputs: Iterable[str],
+    direction: Direction,
 ) -> dict[str, list[KeptTrial]]:
-    """The trials that a search would learn from with these logs as history, the last log first."""
+    """The trials that a search would learn from with these logs as history, the last log first.
+
+    They keep only the parameters that the refit used.
+    """
     searches, n_values = {}, 0
+    used = {form for name in inputs for form in (name, name.partition("=")[0])}
     for log, part in reversed(list(zip(logs, parts, strict=True))):
         target = part.target.column
         if target != next(iter(log.objectives), None) or len(part.values) > _MAX_ROWS_OF_A_SEARCH:
             continue
         model = model_of(dataclasses.replace(log, objectives={target: direction}), 1, Options())
         trials = for_surrogate(model.evidence)
+        for trial in trials:
+            trial["params"] = {name: x for name, x in trial["params"].items() if name in used}
         n_values += sum(len(trial["params"]) + _N_OTHER_FIELDS for trial in trials)
         if trials and n_values <= _MAX_KEPT_VALUES:
             searches[log.name] = trials
@@ -301,6 +311,20 @@ def _labels(table: pd.DataFrame) -> Labels:
 # What makes rows unusable, or a formula fitted to them doubtful
 
 
+def _without_penalties(
+    data: TrialTable, direction: Direction | None, diagnostics: RowDiagnostics
+) -> TrialTable:
+    """The trials that returned one count as failed. What is not finite is dropped later."""
+    results = data.values[data.is_final & np.isfinite(data.values)]
+    if not (penalties := find_penalties(results, direction)):
+        return data
+    diagnostics.notes.append(describe_penalties(data.target.name, results, penalties))
+    n_failed = int(np.isin(results, penalties).sum())
+    diagnostics.counts -= Counter({"complete trials": n_failed})
+    diagnostics.count("failed trials", n_failed)
+    return data.take(~np.isin(data.values, penalties))
+
+
 def _with_usable_target(data: TrialTable, diagnostics: RowDiagnostics) -> TrialTable:
     """The rows whose target is finite, and positive if it is a latency.
 
@@ -345,8 +369,6 @@ def _warn_of_bias(data: TrialTable, groups: Sequence[str], diagnostics: RowDiagn
             f"Survivor bias: {' and '.join(lost)} trials have no final score. The formula learns "
             "final scores from the survivors alone, so it may be too hopeful about the others."
         )
-    for name in groups:
-        warn_of_spellings(name, list(map(str, data.columns[name].unique())), diagnostics)
     if groups:
         return
     for name in (*TASK_NAMES, *DEVICE_NAMES):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,14 +12,11 @@ from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS, is_adaptive
-from nas_surrogate.logs.columns import resembles
 from nas_surrogate.logs.curve_table import MAX_LEVELS
 from nas_surrogate.names import (
     SHAPE_NAMES,
     count_of,
     find_name,
-    is_input_name,
-    listing,
     name_for,
     words_in_order,
 )
@@ -32,9 +28,6 @@ from nas_surrogate.tables.columns import as_numbers, stray_word
 
 # The share of rows that one column's gaps may cost, and that all columns' together may.
 _MAX_DROPPED, _MAX_DROPPED_IN_ALL = 0.1, 0.2
-_N_SAMPLE_ROWS = 2000
-# An input this near the target, as a share of the target's spread, may be another score.
-_SUSPICIOUSLY_NEAR = 0.25
 _SIDE = re.compile(r"(\w+_)?((img|image|input)_(size|res|resolution)|resolution|imgsz)")
 _PRECISIONS = {"fp32": 1.0, "float32": 1.0, "int8": 0.0, "uint8": 0.0}
 
@@ -63,7 +56,6 @@ def usable_columns(
                 diagnostics.warnings.append(
                     f"The column {name} has {stray!r} among its numbers, so it is a category."
                 )
-            warn_of_spellings(name, levels, diagnostics)
             continue
         problem = f"has {len(levels):,} values that are not numbers, such as {levels[0][:40]!r}"
         if is_numeric:
@@ -76,17 +68,6 @@ def usable_columns(
             texts.append(name)
     diagnostics.left_out("as text with too many different values", texts)
     return usable
-
-
-def warn_of_spellings(name: str, levels: Sequence[str], diagnostics: RowDiagnostics) -> None:
-    """Levels that differ only in how they were typed are kept apart, which may not be meant."""
-    seen: dict[str, str] = {}
-    for level in levels:
-        plain = unicodedata.normalize("NFKC", level).casefold().rstrip(". ")
-        if (other := seen.setdefault(plain, level)) != level:
-            diagnostics.warnings.append(
-                f"The column {name} has both {other!r} and {level!r}, which are kept apart."
-            )
 
 
 def complete_rows(
@@ -144,34 +125,6 @@ def without_duplicates(
             kept[name] = column
     diagnostics.left_out("for being the same as another column", copies)
     return kept
-
-
-def warn_of_leaks(
-    data: TrialTable, inputs: Mapping[str, Floats], diagnostics: RowDiagnostics
-) -> None:
-    """An outcome under an unusual name cannot be told from an input that explains everything."""
-    if data.has_declared_settings:
-        return
-    finals = np.flatnonzero(data.is_final)
-    rows = finals[:: max(-(-len(finals) // _N_SAMPLE_ROWS), 1)]
-    table = pd.DataFrame({name: column[rows] for name, column in inputs.items()})
-    target = pd.Series(data.values[rows])
-    if len(inputs) < 2 or target.nunique() < 20:
-        return
-    table = table.loc[:, table.nunique() > 1]
-    correlations = table.rank().corrwith(target.rank()).abs()
-    names = [
-        name
-        for name in inputs
-        if name in table and not is_input_name(name)
-        if correlations[name] > 0.9995
-        or resembles(inputs[name][rows], data.values[rows], _SUSPICIOUSLY_NEAR)
-    ]
-    if names:
-        diagnostics.warnings.append(
-            f"{listing(names)} follows {data.target.name} almost exactly. If it is known only "
-            "afterwards, name the inputs with features= (--features)."
-        )
 
 
 def _filled(name: str, numbers: Floats, diagnostics: RowDiagnostics) -> dict[str, Floats]:

@@ -12,7 +12,16 @@ import pandas as pd
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.columns import doubts_on_direction
 from nas_surrogate.logs.layouts import ColumnChoice
-from nas_surrogate.names import MODEL_NAMES, TASK_NAMES, Direction, direction_of, find_name, listing
+from nas_surrogate.logs.typos import without_typos
+from nas_surrogate.names import (
+    MODEL_NAMES,
+    TASK_NAMES,
+    Direction,
+    direction_of,
+    find_name,
+    is_metric_name,
+    listing,
+)
 from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.sources.trial_table import RowDiagnostics, TrialTable, link
 from nas_surrogate.tables.columns import number_rows
@@ -45,9 +54,12 @@ def choose_direction(
         if data.direction is None:
             diagnostics.warnings += doubts_on_direction(data.target.name, data.values)
     if not implied:
+        name, cure = parts[0].target.name, 'direction="maximize" or "minimize" (--direction)'
+        if is_metric_name(name):
+            raise ValueError(f"The name {name!r} does not tell whether more is better. Add {cure}.")
         diagnostics.notes.append(
-            f"Nothing tells whether more {parts[0].target.name} is better, so it is maximized. "
-            'If it is a loss, add direction="minimize" (--direction minimize).'
+            f"Nothing tells whether more {name} is better, so nothing is said of the good trials "
+            f"or of ranges to search. For that, add {cure}."
         )
     return next(iter(implied), None)
 
@@ -78,11 +90,11 @@ def pool(
     origin = np.repeat(np.arange(len(parts)), [len(data.values) for data in parts])
     epoch_columns = {data.epoch_column for data in parts}
     table = pd.concat([data.columns for data in parts], ignore_index=True)
+    table = without_typos(table, diagnostics)
     pooled = TrialTable(
         name=listing([data.name for data in parts]),
         columns=table,
         settings=list(dict.fromkeys(name for data in parts for name in data.settings)),
-        has_declared_settings=all(data.has_declared_settings for data in parts),
         features=pd.concat([data.features for data in parts], ignore_index=True),
         target=next((s.target for s in parts if s.target.name != "value"), parts[0].target),
         values=joined("values"),

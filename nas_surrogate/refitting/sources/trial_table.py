@@ -21,6 +21,8 @@ from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.columns import Diagnostics, find_feature_columns, find_value, unclear_value
 from nas_surrogate.logs.curve_table import CurveTable
 from nas_surrogate.logs.layouts import ColumnChoice
+from nas_surrogate.logs.nni_metrics import DEFAULT
+from nas_surrogate.logs.table_log import TableLog
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import (
     LATENCY,
@@ -88,7 +90,6 @@ class TrialTable:
     Attributes:
         columns: Every column but the target, by the user's names.
         settings: Those of them that are inputs unless the user names others, without the epoch.
-        has_declared_settings: Whether the source says which they are, so that none is an outcome.
         features: The model's features by LEMUR's names, as far as they are known.
         values: The target, in ms if it is a latency.
         direction: The one that the source records, if any.
@@ -101,7 +102,6 @@ class TrialTable:
     name: str
     columns: pd.DataFrame
     settings: Sequence[str]
-    has_declared_settings: bool
     features: pd.DataFrame
     target: Target
     values: Floats
@@ -112,16 +112,16 @@ class TrialTable:
     is_final: NDArray[np.bool_]
     trial: Rows
 
-    def take(self, is_kept: NDArray[np.bool_]) -> TrialTable:
+    def take(self, rows: Rows | NDArray[np.bool_]) -> TrialTable:
         """Some of the rows."""
-        if is_kept.all():
+        if rows.dtype == bool and rows.all():
             return self
         changes: dict[str, Any] = {}
         for name, value in vars(self).items():
             if isinstance(value, np.ndarray):
-                changes[name] = value[is_kept]
+                changes[name] = value[rows]
             elif isinstance(value, pd.DataFrame):
-                changes[name] = value[is_kept].reset_index(drop=True)
+                changes[name] = value.iloc[rows].reset_index(drop=True)
         return replace(self, **changes)
 
 
@@ -129,13 +129,13 @@ def trial_table(log: TrialLog, choice: ColumnChoice, diagnostics: RowDiagnostics
     """The rows of a log that have a value of the target, or may have."""
     diagnostics.notes += log.notes
     diagnostics.warnings += log.warnings
-    if log.table is None:
+    if not isinstance(log, TableLog):
         data = _from_trials(log, choice, diagnostics)
     else:
         data = _from_table(log.table, log.name, diagnostics)
         if choice.value is None:
             diagnostics.notes.append(f"The target is {data.target.column}, going by its name.")
-    if data.target.name != data.target.column:
+    if data.target.is_latency and data.target.name != data.target.column:
         diagnostics.notes.append(f"{data.target.column} is converted to milliseconds.")
     return data
 
@@ -159,7 +159,7 @@ def _describe_target(column: str, *, is_duration: bool = False) -> Target:
         ValueError: If it is a latency in a unit that cannot be turned into ms.
     """
     if not is_latency_name(column):
-        return Target(column, column)
+        return Target(column, "result" if column == DEFAULT else column)  # NNI's key says nothing.
     words = words_in_order(column)
     if unit := next((word for word in words if word in _OTHER_UNITS), None):
         raise ValueError(
@@ -208,13 +208,14 @@ def _from_table(curves: CurveTable, name: str, diagnostics: RowDiagnostics) -> T
             f"Curves end between epochs {last.min():g} and {last.max():g}, and all count as "
             "complete. If some were stopped early, say so in a column named state."
         )
-    table = long.rows.drop(columns=long.value)
+    rows, table = np.flatnonzero(is_kept), long.rows.drop(columns=long.value)
+    if not pd.Index(pd.unique(curves.trial)).is_monotonic_increasing:  # It was not sorted by time.
+        rows = rows[np.argsort(curves.trial[rows], kind="stable")]
     features = {key: numeric_column(table, c) for key, c in find_feature_columns(table).items()}
     return TrialTable(
         name=name,
         columns=table,
         settings=curves.settings,
-        has_declared_settings=bool(long.declared),
         features=pd.DataFrame(features, index=table.index),
         target=target,
         values=curves.values * (target.ms_per_unit or 1),
@@ -223,7 +224,7 @@ def _from_table(curves: CurveTable, name: str, diagnostics: RowDiagnostics) -> T
         model_column=curves.model,
         is_final=is_final,
         trial=curves.trial if curves.ids is None else link(curves.ids, curves.trial),
-    ).take(is_kept)
+    ).take(rows)
 
 
 # A study or an experiment
@@ -279,7 +280,6 @@ def _from_trials(log: TrialLog, choice: ColumnChoice, diagnostics: RowDiagnostic
         name=log.name,
         columns=table.take(owners).reset_index(drop=True),
         settings=settings,
-        has_declared_settings=True,
         features=model.take(owners).reset_index(drop=True),
         target=target,
         values=values,

@@ -165,7 +165,7 @@ def test_an_export_has_no_epochs_so_pruned_values_are_dropped(study, tmp_path, i
     assert set(rows.inputs) == {*NAMES, "optimizer=adam", "nn_total_params"}
     assert rows.counts == {"complete trials": 6, "pruned trials": 2, "failed trials": 2}
     assert "Dropped 2 of the pruned trials, for having no value at a known epoch." in rows.notes
-    assert "so it is maximized" in " ".join(rows.notes)
+    assert "so nothing is said of the good trials" in " ".join(rows.notes)
 
 
 @pytest.mark.parametrize("more", [{}, {"number": [0, 1, 2], "state": "COMPLETE"}])

@@ -112,7 +112,7 @@ def test_an_input_that_explains_everything_stays():
 
 
 @pytest.mark.parametrize("table", [TRIALS, CURVES], ids=["results", "curves"])
-def test_an_estimate_close_to_the_target_stays_and_a_copy_stays_if_named(table):
+def test_an_estimate_or_a_copy_of_the_target_stays_only_if_named(table):
     estimate = TRIALS.accuracy + np.tile([0.0015, -0.0015], N // 2)
     n_reports = len(table) // N
     table = table.assign(
@@ -120,14 +120,14 @@ def test_an_estimate_close_to_the_target_stays_and_a_copy_stays_if_named(table):
         twin=np.repeat(TRIALS.accuracy.round(3).to_numpy(), n_reports),
     )
     rows = gather(table)
-    assert list(rows.inputs)[:3] == ["lr", "units", "proxy"] and "twin" not in rows.inputs
-    assert "proxy follows accuracy almost exactly" in rows.warnings[0]
+    assert rows.inputs.keys() - {"epoch"} == {"lr", "units"}
+    assert "they nearly give accuracy: proxy" in rows.warnings[0]
     rows = gather(table, features=["proxy", "twin"])
     assert (list(rows.inputs), rows.warnings) == (["proxy", "twin"], [])
 
 
 def test_a_score_under_an_unknown_name_is_pointed_out_and_bits_of_precision_stay():
-    other = TRIALS.accuracy + np.tile([0.01, -0.01], N // 2)
+    other = 2 * TRIALS.accuracy - 1 + np.tile([0.02, -0.02], N // 2)
     rows = gather(TRIALS.assign(kappa=other, precision=[16, 32] * 20))
     assert list(rows.inputs) == ["lr", "units", "kappa", "precision"]
     assert "kappa follows accuracy" in rows.warnings[0] and "--features" in rows.warnings[0]
@@ -149,7 +149,8 @@ def test_flags_and_categories():
         "batch": [64, 32],
     }
     for other in ("SGD", "sgd.", "\N{FULLWIDTH LATIN SMALL LETTER S}gd"):
-        assert f"both 'sgd' and '{other}'" in said(gather(TRIALS.assign(opt=["sgd", other] * 20)))
+        rows = gather(TRIALS.assign(opt=["sgd", other, "adam", "sgd"] * 10))
+        assert list(rows.inputs)[2:] == ["opt=adam"] and f"'{other}' is read as 'sgd'" in said(rows)
     assert "net=1024-16-8" in gather(TRIALS.assign(net=["1024-16-8", "2048-16-8"] * 20)).inputs
 
 
@@ -173,9 +174,9 @@ def test_a_device_is_not_lost_for_lacking_a_column():
 
 def test_a_word_among_numbers_is_named():
     table = TRIALS.astype({"lr": str})
-    table.loc[3, "lr"] = "#DIV/0!"
-    assert "lr is left out, since it has '#DIV/0!'" in gather(table).warnings[0]
-    with pytest.raises(ValueError, match="'lr' has '#DIV/0!'"):
+    table.loc[3, "lr"] = "tbd"
+    assert "lr is left out, since it has 'tbd'" in gather(table).warnings[0]
+    with pytest.raises(ValueError, match="'lr' has 'tbd'"):
         gather(table, features=["lr"])
 
 
