@@ -23,7 +23,7 @@ from nas_surrogate.dataset.baseline import BASELINE_EPOCHS
 from nas_surrogate.dataset.columns import INPUTS
 from nas_surrogate.dataset.measures import MEASURES
 from nas_surrogate.dataset.surrogate import DatasetSurrogate
-from nas_surrogate.refitting.observations import Observations
+from nas_surrogate.refitting.observations import RefitRows
 from nas_surrogate.refitting.update import update
 
 _TRIALS = (5, 15)
@@ -59,7 +59,7 @@ def after_trials(surrogate: DatasetSurrogate, rows: pd.DataFrame, n: int) -> dic
         return {}
     is_seen = rows["run"].isin(np.random.default_rng(n).choice(runs, n, replace=False))
     seen, rest = rows[is_seen], rows[~is_seen]
-    observations = Observations(
+    observations = RefitRows(
         inputs={},
         context={name: seen[name].to_numpy(float) for name in INPUTS},
         target=seen["accuracy"].to_numpy(),

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.lemur import read_three_epochs
 from nas_surrogate.refitting.analysis import analyse
-from nas_surrogate.refitting.observations import Observations
+from nas_surrogate.refitting.observations import RefitRows
 from nas_surrogate.refitting.result import Comparison, Findings
 from nas_surrogate.refitting.run import DEFAULT_CORE_SECONDS
 from nas_surrogate.refitting.searches import SearchSettings
@@ -24,7 +24,7 @@ CACHE = Path("build/refit")
 
 
 def findings_for(
-    rows: Observations,
+    rows: RefitRows,
     core_seconds: float = DEFAULT_CORE_SECONDS,
     *,
     max_nodes: int = 30,
@@ -49,7 +49,7 @@ def read_lemur(data: Path) -> pd.DataFrame:
     return read_three_epochs(data).dropna(subset="momentum")
 
 
-def by_row(rows: Observations) -> Observations:
+def by_row(rows: RefitRows) -> RefitRows:
     """Rows that count equally, as in the article. Architectures still keep their rows together."""
     assert rows.architecture is not None
     return dataclasses.replace(rows, run=np.arange(len(rows)))

@@ -18,7 +18,7 @@ from benchmarks.refit.common import by_row, comparison, findings_for, kept, read
 from nas_surrogate import catalog
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.refitting.observations import Observations
+from nas_surrogate.refitting.observations import RefitRows
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.result import FORMULA, Findings
 from nas_surrogate.refitting.sources.gather import gather
@@ -35,7 +35,7 @@ UNSEEN = "Leaving one dataset out"
 PREDICTORS = [FORMULA, FIXED, "Linear", "Ridge", "Random forest", "Boosting", "Shipped: universal"]
 
 
-def make_card(findings: Findings, rows: Observations, inputs: tuple[str, ...]) -> Card:
+def make_card(findings: Findings, rows: RefitRows, inputs: tuple[str, ...]) -> Card:
     unseen = comparison(findings, UNSEEN).scores[FORMULA]
     return Card(
         name=NAME,
@@ -61,7 +61,7 @@ def make_card(findings: Findings, rows: Observations, inputs: tuple[str, ...]) -
     )
 
 
-def standardised(findings: Findings, rows: Observations) -> Expression:
+def standardised(findings: Findings, rows: RefitRows) -> Expression:
     """The chosen formula, which is for the average dataset, as a z-score again."""
     mean, spread = np.mean(list(Problem.of(rows).levels.values()), axis=0).tolist()
     nodes = (*findings.formula.expression.nodes, mean, Operator.SUBTRACT, spread, Operator.DIVIDE)

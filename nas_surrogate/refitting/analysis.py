@@ -14,7 +14,7 @@ import numpy as np
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.refitting.advice import advise
 from nas_surrogate.refitting.baselines import SHIPPED
-from nas_surrogate.refitting.observations import EPOCH, Observations
+from nas_surrogate.refitting.observations import EPOCH, RefitRows
 from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, Problem, from_scale, to_scale
 from nas_surrogate.refitting.result import FORMULA, Findings, FrontPoint
 from nas_surrogate.refitting.scoring import R2, SPEARMAN, SPEARMAN_OF_GOOD
@@ -52,7 +52,7 @@ class Analysis(NamedTuple):
 
 
 def analyse(
-    rows: Observations, settings: SearchSettings, runner: JobRunner, label: str = ""
+    rows: RefitRows, settings: SearchSettings, runner: JobRunner, label: str = ""
 ) -> Analysis:
     """Search, validate and choose. ``label`` names the device, if there are several."""
     problem = Problem.of(rows)

@@ -21,7 +21,7 @@ Labels = NDArray[np.object_]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Observations:
+class RefitRows:
     """One row per report of a trial, or per trial where there are no curves.
 
     Attributes:

@@ -1,4 +1,4 @@
-"""Observations as a search sees them: through a link, capped, standardised and weighted."""
+"""The rows as a search sees them: through a link, capped, standardised and weighted."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.names import FALLING, words_of
-from nas_surrogate.refitting.observations import Observations, Rows
+from nas_surrogate.refitting.observations import RefitRows, Rows
 from nas_surrogate.symbolic.algebra import simplify
 from nas_surrogate.symbolic.fitting import WeightedSample
 
@@ -53,7 +53,7 @@ class Problem:
         unused: The groups whose rows are left out, for being too few or all alike.
     """
 
-    rows: Observations
+    rows: RefitRows
     y: Floats
     link: Link
     unit: Rows
@@ -64,7 +64,7 @@ class Problem:
     unused: list[str]
 
     @classmethod
-    def of(cls, rows: Observations) -> Self:
+    def of(cls, rows: RefitRows) -> Self:
         """Choose the scale, or refuse rows that no formula can be validated on."""
         check_enough(rows)
         link, ceiling = choose_scale(rows)
@@ -170,7 +170,7 @@ class Problem:
         return simplify(undone) or undone, "identity"
 
 
-def check_enough(rows: Observations, *, label: str = "The log") -> None:
+def check_enough(rows: RefitRows, *, label: str = "The log") -> None:
     """Raise unless there is something to fit, and enough of it to validate on."""
     if len(rows) >= MIN_ROWS and not any(np.ptp(column) for column in rows.inputs.values()):
         raise ValueError(
@@ -191,7 +191,7 @@ def check_enough(rows: Observations, *, label: str = "The log") -> None:
         )
 
 
-def _are_architectures_units(rows: Observations) -> bool:
+def _are_architectures_units(rows: RefitRows) -> bool:
     """Not if they are few, or if the formula is given an indicator for each."""
     if rows.architecture is None or len(np.unique(rows.architecture)) < MIN_ARCHITECTURES:
         return False
@@ -199,7 +199,7 @@ def _are_architectures_units(rows: Observations) -> bool:
     return sum(len(own) > 0 and np.ptp(own) == 0 for own in marked) < MIN_ARCHITECTURES
 
 
-def choose_scale(rows: Observations) -> tuple[Link, float | None]:
+def choose_scale(rows: RefitRows) -> tuple[Link, float | None]:
     """The link, and the value on its scale that diverged runs are lowered to, if any."""
     low, tenth, median, high = np.quantile(rows.target, (0, 0.1, 0.5, 1))
     if rows.is_latency:
@@ -239,7 +239,7 @@ def group_levels(y: Floats, group: Rows, run: Rows) -> tuple[Floats, Floats, NDA
     return means, spreads, (n_trials >= MIN_TRIALS_IN_GROUP) & (spreads > 0)
 
 
-def _is_named_as_time(rows: Observations) -> bool:
+def _is_named_as_time(rows: RefitRows) -> bool:
     words = words_of(rows.target_name)
     return rows.direction == "minimize" and bool(words & _TIME_WORDS) and words.isdisjoint(FALLING)
 
@@ -250,7 +250,7 @@ def _ceiling(y: Floats) -> float | None:
     return 2 * upper - lower if is_far_out else None
 
 
-def _is_erratic(rows: Observations) -> bool:
+def _is_erratic(rows: RefitRows) -> bool:
     """Whether a forest explains little of the target as it stands."""
     some = rows.take(np.random.default_rng(0).permutation(len(rows))[:_MAX_ROWS_TO_EXPLAIN])
     y = some.target / np.abs(rows.target).max()  # Trees work in single precision.

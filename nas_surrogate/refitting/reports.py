@@ -20,7 +20,7 @@ from nas_surrogate._internal.page import COLOURS, GREY, Chart, svg, write_page
 from nas_surrogate.formula.export import MINUS, to_mathml
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.refitting.observations import Labels, Observations
+from nas_surrogate.refitting.observations import Labels, RefitRows
 from nas_surrogate.refitting.result import (
     FORMULA,
     Comparison,
@@ -76,7 +76,7 @@ def write_update_report(
     *,
     name: str,
     summary: Sequence[str],
-    rows: Observations,
+    rows: RefitRows,
     actual: Floats,
     before: Floats,
     after: Floats,

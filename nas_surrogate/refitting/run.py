@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from nas_surrogate import catalog
 from nas_surrogate._internal.checks import check_choice, check_count, check_limit, wrong_field
-from nas_surrogate.refitting.observations import Observations, describe_counts
+from nas_surrogate.refitting.observations import RefitRows, describe_counts
 from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, check_enough, group_levels
 from nas_surrogate.refitting.result import Comparison, Evidence
 from nas_surrogate.refitting.sources.gather import gather
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from nas_surrogate.refitting.update import Update
 
 # By device, or under "" if there is one analysis. None stands for all devices together.
-_Parts = dict[str | None, Observations]
+_Parts = dict[str | None, RefitRows]
 
 DCOR_VARIABLE = "NAS_SURROGATE_DCOR"
 DEFAULT_CORE_SECONDS = 170.0
@@ -198,7 +198,7 @@ def _check_numbers(seed: object, time_budget: object, max_nodes: int, n_jobs: ob
 
 
 def run_refit(
-    rows: Observations,
+    rows: RefitRows,
     parts: _Parts,
     refusals: Sequence[str],
     settings: SearchSettings,
@@ -254,7 +254,7 @@ def run_refit(
     return Refit(surrogate, evidence)
 
 
-def _with_usable_groups(rows: Observations) -> Observations:
+def _with_usable_groups(rows: RefitRows) -> RefitRows:
     """Groups that are mostly too small to be datasets or devices can only be units of the folds."""
     if rows.group is None or not len(rows):
         return rows
@@ -270,7 +270,7 @@ def _with_usable_groups(rows: Observations) -> Observations:
     )
 
 
-def _parts(rows: Observations) -> tuple[_Parts, list[str]]:
+def _parts(rows: RefitRows) -> tuple[_Parts, list[str]]:
     """The rows of each analysis, and why any device gets none."""
     check_enough(rows)
     if not rows.is_latency or rows.group is None:
@@ -307,7 +307,7 @@ def _plan_work(
     return seconds, Deadline(started + max((1 - _SCORING_SHARE) * budget - 1, _MIN_DEADLINE))
 
 
-def _surrogate(analyses: dict[str | None, Analysis], rows: Observations) -> Surrogate:
+def _surrogate(analyses: dict[str | None, Analysis], rows: RefitRows) -> Surrogate:
     if "" in analyses or rows.group_name is None:
         return analyses[""].surrogate
     formulas = {label: one.findings.formula for label, one in analyses.items() if label}

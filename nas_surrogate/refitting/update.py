@@ -14,7 +14,7 @@ from nas_surrogate.dataset.columns import INPUTS
 from nas_surrogate.dataset.correction import Correction, KernelAxis, fit_correction
 from nas_surrogate.dataset.offset import COMPUTED
 from nas_surrogate.dataset.surrogate import DatasetSurrogate
-from nas_surrogate.refitting.observations import EPOCH, Observations, Rows
+from nas_surrogate.refitting.observations import EPOCH, RefitRows, Rows
 from nas_surrogate.surrogates.base import Card, Surrogate
 
 _MIN_TRIALS = 2
@@ -54,7 +54,7 @@ class Update:
 
     surrogate: DatasetSurrogate
     summary: Sequence[str]
-    observations: Observations = field(repr=False)
+    observations: RefitRows = field(repr=False)
     actual: Floats = field(repr=False)
     before: Floats = field(repr=False)
     after: Floats = field(repr=False)
@@ -77,7 +77,7 @@ class Update:
         return "\n".join(self.summary)
 
 
-def update(base: Surrogate, observations: Observations) -> Update:
+def update(base: Surrogate, observations: RefitRows) -> Update:
     """Correct a dataset's surrogate by real trials on that dataset.
 
     A few trials shift and stretch it. More teach it where it is wrong, also by parameters that it
@@ -138,7 +138,7 @@ def update(base: Surrogate, observations: Observations) -> Update:
     )
 
 
-def _check(rows: Observations) -> float:
+def _check(rows: RefitRows) -> float:
     """The accuracy of a run with no mistake: 1 or 100."""
     low, high = rows.target.min(), rows.target.max()
     if rows.direction != "maximize" or rows.is_latency or low < 0 or high > 100:
@@ -160,7 +160,7 @@ def _check(rows: Observations) -> float:
     return 100.0 if high > 1 else 1.0
 
 
-def _thinned(rows: Observations) -> Rows:
+def _thinned(rows: RefitRows) -> Rows:
     """At most ``_MAX_ROWS``: each trial's last report, then as many others as there is room for."""
     rng = np.random.default_rng(0)
     epoch = rows.is_final if rows.epoch is None else np.nan_to_num(rows.epoch)
@@ -190,7 +190,7 @@ def _axes(
     return axes
 
 
-def _card(card: Card, rows: Observations, scores: Mapping[str, float], full_marks: float) -> Card:
+def _card(card: Card, rows: RefitRows, scores: Mapping[str, float], full_marks: float) -> Card:
     ranges = dict(card.ranges)
     for name, (low, high) in card.ranges.items():
         seen = rows.context.get(name, np.empty(0))
@@ -208,7 +208,7 @@ def _card(card: Card, rows: Observations, scores: Mapping[str, float], full_mark
 
 def _summary(
     base: DatasetSurrogate,
-    rows: Observations,
+    rows: RefitRows,
     scores: Mapping[str, float],
     residuals: Floats,
     own: Sequence[str],

@@ -30,7 +30,7 @@ from nas_surrogate.names import (
     named_column,
     words_of,
 )
-from nas_surrogate.refitting.observations import EPOCH, Labels, Observations, Rows
+from nas_surrogate.refitting.observations import EPOCH, Labels, RefitRows, Rows
 from nas_surrogate.refitting.sources.inputs import (
     complete_rows,
     context_of,
@@ -62,7 +62,7 @@ def gather(
     family: str | None = None,
     direction: str | None = None,
     study: str | Sequence[str] | None = None,
-) -> Observations:
+) -> RefitRows:
     """Read trial logs and tables, without changing them.
 
     Args:
@@ -155,7 +155,7 @@ def gather(
         if epoch_name != EPOCH and np.array_equal(inputs.get(epoch_name, ()), data.epoch):
             aliases[EPOCH] = epoch_name
     run = _runs(data, names)
-    return Observations(
+    return RefitRows(
         inputs=inputs,
         context=context,
         aliases=aliases,
