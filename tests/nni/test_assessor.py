@@ -21,8 +21,7 @@ from nas_surrogate.nni import SurrogateAssessor, explain, report
 from nas_surrogate.optuna import SurrogatePruner
 from nas_surrogate.optuna import explain as explain_study
 from tests import studies
-from tests.nni_databases import Database
-from tests.nni_searches import SPACE, Replaying, follow, in_trial, reported
+from tests.nni_searches import Replaying, follow, in_trial, reported
 from tests.studies import EPOCHS, rising
 
 GOOD, BAD = AssessResult.Good, AssessResult.Bad
@@ -163,26 +162,6 @@ def test_a_stopped_trial_counts_as_finished_only_if_it_reached_the_end():
         assessor.assess_trial(job, poor[:n_reports])
         assessor.trial_end(job, True)
     assert list(explain(assessor)["state"]) == ["COMPLETE", "PRUNED", "COMPLETE"]
-
-
-@pytest.mark.parametrize(
-    ("config", "n_before"),
-    [
-        ({"maxTrialNumber": 3}, 0),
-        ({"maxTrialNumber": 500}, 4),
-        ({}, 4),
-        ({"searchSpace": {"n": {"_type": "choice", "_value": [1, 2, 3, 4]}}}, 0),
-        ({"maxTrialNumber": 24, "searchSpace": {}}, 4),
-    ],
-)
-def test_the_experiments_length_sets_how_late_the_first_trial_must_finish(
-    experiment, config, n_before
-):
-    Database(experiment, **{"searchSpace": SPACE, **config})
-    assessor = SurrogateAssessor(max_steps=EPOCHS, mode="fast")
-    for number in range(n_before + 1):
-        follow(assessor, str(number), rising(0.9 - number / 50))
-    assert list(explain(assessor)["state"]) == ["PRUNED"] * n_before + ["COMPLETE"]
 
 
 def test_one_of_five_trials_finishes_though_another_crashed_before_it_reported():

@@ -5,6 +5,7 @@ import logging
 import lzma
 import pickle
 import shutil
+import warnings
 
 import optuna
 import pytest
@@ -205,10 +206,10 @@ def test_several_objectives_need_one_to_rank_by():
             best_trial(study, objective=objective)
 
 
-@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 def test_an_objective_may_be_named():
     study = optuna.create_study(directions=["minimize", "maximize"])
-    study.set_metric_names(["ms", "accuracy"])
+    with warnings.catch_warnings(action="ignore"):
+        study.set_metric_names(["ms", "accuracy"])
     for values in ((1, 1), (2, 2)):
         study.tell(study.ask(), values)
     assert [best_trial(study, objective=name).number for name in ("ms", "accuracy")] == [0, 1]
@@ -216,9 +217,11 @@ def test_an_objective_may_be_named():
         best_trial(study, objective="loss")
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_the_users_constraints_func_holds_beside_a_limit_of_ours():
-    sampler = optuna.samplers.TPESampler(constraints_func=lambda t: [-1, t.params["width"] - 20])
+    with warnings.catch_warnings(action="ignore"):
+        sampler = optuna.samplers.TPESampler(
+            constraints_func=lambda t: [-1, t.params["width"] - 20]
+        )
     study = optuna.create_study(direction="maximize", sampler=sampler)
     search(ns.SizeConstraint(max_params=100), (16, 32), study, force=True)
     assert [trial.miss for trial in read_study(study).trials] == [-1, 12]
