@@ -80,7 +80,10 @@ def test_a_size_limit_below_pysrs_own_least(engine):
 
 def test_a_long_search_ends_at_the_deadline_and_frees_its_worker(engine):
     engine.search(task(n_iterations=1))
-    assert len(engine.search(noisy_task(n_iterations=10**6, deadline=time.time() + 5))) > 3
+    start = time.time()
+    engine.search(noisy_task(n_iterations=5))
+    deadline = time.time() + 5 * (time.time() - start)  # About 5 s, and more on a busy machine.
+    assert len(engine.search(noisy_task(n_iterations=10**6, deadline=deadline))) > 3
     assert engine.search(task(n_iterations=1))
 
 
