@@ -60,7 +60,7 @@ def objective(trial: optuna.trial.BaseTrial) -> float:
 if __name__ == "__main__":
     torch.manual_seed(0)
     sampler = SurrogateSampler(seed=0)  # Added: proposes trials.
-    pruner = SurrogatePruner(max_steps=EPOCHS)  # Added: stops trials from their curves.
+    pruner = SurrogatePruner()  # Added: stops trials from their curves.
     study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
     study.optimize(objective, n_trials=int(sys.argv[1]) if len(sys.argv) > 1 else 50)
     print(explain(study)[["number", "decision", "prediction", "value", "steps"]].to_string())

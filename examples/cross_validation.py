@@ -32,7 +32,7 @@ if __name__ == "__main__":
     study = optuna.create_study(
         direction="maximize",
         sampler=SurrogateSampler(seed=0),
-        pruner=SurrogatePruner(max_steps=len(folds)),
+        pruner=SurrogatePruner(),
     )
     study.optimize(objective, n_trials=20)
     n_fits = sum(len(trial.intermediate_values) for trial in study.trials)

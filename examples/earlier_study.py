@@ -1,7 +1,7 @@
 """Start a search from last month's study, which had half of the classes."""
 
 import optuna
-from mlp_digits import EPOCHS, objective
+from mlp_digits import objective
 
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler
 
@@ -17,7 +17,7 @@ if __name__ == "__main__":
     study = optuna.create_study(
         direction="maximize",
         sampler=SurrogateSampler(history="last_month.db", seed=0),
-        pruner=SurrogatePruner(max_steps=EPOCHS),
+        pruner=SurrogatePruner(),
     )
     study.optimize(objective, n_trials=10)
     print(f"The first trial scored {study.trials[0].value:.3f}")

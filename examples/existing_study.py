@@ -1,7 +1,7 @@
 """Go on with a study that Optuna's defaults began: first as a dry run, then for real."""
 
 import optuna
-from mlp_digits import EPOCHS, objective
+from mlp_digits import objective
 
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, report
 
@@ -13,12 +13,12 @@ if __name__ == "__main__":
     old = optuna.create_study(study_name="mlp", storage=STORAGE, direction="maximize", sampler=tpe)
     old.optimize(objective, n_trials=8)
 
-    pruner = SurrogatePruner(max_steps=EPOCHS, dry_run=True)
+    pruner = SurrogatePruner(dry_run=True)
     study = optuna.load_study(study_name="mlp", storage=STORAGE, sampler=tpe, pruner=pruner)
     study.optimize(objective, n_trials=8)
     report(study, "dry-run.html")  # What would have been saved, and lost.
 
-    sampler, pruner = SurrogateSampler(seed=0), SurrogatePruner(max_steps=EPOCHS)
+    sampler, pruner = SurrogateSampler(seed=0), SurrogatePruner()
     study = optuna.load_study(study_name="mlp", storage=STORAGE, sampler=sampler, pruner=pruner)
     study.optimize(objective, n_trials=12)
     print(f"Best accuracy {study.best_value:.3f} with {study.best_params}")

@@ -5,7 +5,10 @@ python huggingface_trainer.py
 """
 
 import argparse
+import os
 import tempfile
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # It is read on import.
 
 import optuna
 from transformers import (
@@ -60,7 +63,11 @@ if __name__ == "__main__":
         trainer = Trainer(
             model_init=model_init,
             args=TrainingArguments(
-                folder, num_train_epochs=args.epochs, eval_strategy="epoch", save_strategy="no"
+                folder,
+                num_train_epochs=args.epochs,
+                eval_strategy="epoch",
+                save_strategy="no",
+                report_to="none",
             ),
             train_dataset=reviews(slice(8)),
             eval_dataset=reviews(slice(8, None)),
@@ -73,7 +80,7 @@ if __name__ == "__main__":
             direction="minimize",
             backend="optuna",
             sampler=SurrogateSampler(seed=0),
-            pruner=SurrogatePruner(max_steps=args.epochs, columns={"optimizer": "adamw"}),
+            pruner=SurrogatePruner(columns={"optimizer": "adamw"}),
             storage="sqlite:///trainer.db",
         )
     print(f"Best loss {best.objective:.3f} with {best.hyperparameters}")

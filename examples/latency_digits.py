@@ -8,6 +8,7 @@ It also serves the command line:
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import optuna
 import torch
@@ -17,13 +18,25 @@ from torch import nn
 SHAPE = (1, 8, 8)
 N_TRAIN = 1200
 
+digits = load_digits()
+images = torch.tensor(digits.images / 16, dtype=torch.float32).unsqueeze(1)
+labels = torch.tensor(digits.target)
 
-def build_model(trial: optuna.trial.BaseTrial) -> nn.Module:
+
+def suggest(trial: optuna.Trial) -> dict[str, Any]:
+    """The parameters of a model."""
+    return {
+        "width": trial.suggest_int("width", 4, 64, log=True),
+        "kernel": trial.suggest_categorical("kernel", [3, 5]),
+        "n_convs": trial.suggest_int("n_convs", 1, 3),
+    }
+
+
+def build_model(params: dict[str, Any]) -> nn.Module:
     """A small convolutional classifier."""
-    width = trial.suggest_int("width", 4, 64, log=True)
-    kernel = trial.suggest_categorical("kernel", [3, 5])
+    width, kernel = params["width"], params["kernel"]
     layers: list[nn.Module] = []
-    for index in range(trial.suggest_int("n_convs", 1, 3)):
+    for index in range(params["n_convs"]):
         conv = nn.Conv2d(width if index else 1, width, kernel, padding="same")
         layers += [conv, nn.BatchNorm2d(width), nn.ReLU()]
     return nn.Sequential(*layers, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(width * 16, 10))
@@ -32,22 +45,19 @@ def build_model(trial: optuna.trial.BaseTrial) -> nn.Module:
 def samples(n_models: int = 30) -> list[nn.Module]:
     """Random models of the space, to calibrate on."""
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=0))
-    return [build_model(study.ask()) for _ in range(n_models)]
+    return [build_model(suggest(study.ask())) for _ in range(n_models)]
 
 
 def train(model: nn.Module, lr: float, n_epochs: int) -> Iterator[float]:
     """Train on scikit-learn's digits, and yield the validation accuracy after each epoch."""
-    pixels, labels = load_digits(return_X_y=True)
-    x = torch.tensor(pixels / 16, dtype=torch.float32).view(-1, *SHAPE)
-    y = torch.tensor(labels)
     optimizer = torch.optim.Adam(model.parameters(), lr=lr)
     for _ in range(n_epochs):
         model.train()
         for batch in torch.randperm(N_TRAIN).split(50):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
+            nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
         model.eval()
         with torch.no_grad():
-            accuracy = (model(x[N_TRAIN:]).argmax(1) == y[N_TRAIN:]).float().mean().item()
-        yield accuracy
+            is_right = model(images[N_TRAIN:]).argmax(1) == labels[N_TRAIN:]
+        yield is_right.float().mean().item()

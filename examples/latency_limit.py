@@ -7,10 +7,10 @@ import statistics
 
 import optuna
 import torch
-from latency_digits import SHAPE, build_model, samples, train
+from latency_digits import SHAPE, build_model, samples, suggest, train
 
 import nas_surrogate as ns
-from nas_surrogate.optuna import MaxTrainedTrials, SurrogatePruner, explain, gate
+from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, best_trial, gate
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--max-ms", type=float, help="default: that of the median sample model")
     parser.add_argument("--device", help="a saved profile (default: calibrate now)")
     parser.add_argument("--samples", type=int, default=30, help="models to calibrate on")
-    parser.add_argument("--trials", type=int, default=15, help="models to train")
+    parser.add_argument("--trials", type=int, default=15)
     parser.add_argument("--epochs", type=int, default=6)
     args = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -32,9 +32,9 @@ def main() -> None:
     limit = ns.LatencyConstraint(max_ms, device)
 
     def objective(trial: optuna.Trial) -> float:
-        model = build_model(trial)
+        model = build_model(suggest(trial))
         lr = trial.suggest_float("lr", 3e-4, 3e-2, log=True)
-        gate(trial, model, SHAPE, constraints=[limit])
+        gate(trial, model)
         for epoch, accuracy in enumerate(train(model, lr, args.epochs)):
             trial.report(accuracy, epoch)
             if trial.should_prune():
@@ -43,17 +43,14 @@ def main() -> None:
 
     study = optuna.create_study(
         direction="maximize",
-        sampler=optuna.samplers.TPESampler(seed=0),
-        pruner=SurrogatePruner(max_steps=args.epochs),
+        sampler=SurrogateSampler(build_model, SHAPE, constraints=[limit], seed=0),
+        pruner=SurrogatePruner(),
     )
-    study.optimize(objective, callbacks=[MaxTrainedTrials(args.trials)])
+    study.optimize(objective, n_trials=args.trials)
 
-    n_too_slow = (explain(study)["decision"] == "infeasible").sum()
-    print(f"{n_too_slow} of {len(study.trials)} trials were too slow, and were never trained.")
-    if not study.get_trials(states=[optuna.trial.TrialState.COMPLETE]):
-        raise SystemExit(f"No model was under {max_ms:.3g} ms. Raise --max-ms.")
-    print(f"Winner: {study.best_params}, with accuracy {study.best_value:.3f}")
-    measured = ns.measure_latency(build_model(study.best_trial), SHAPE)
+    winner = best_trial(study)
+    print(f"Winner: {winner.params}, with accuracy {winner.value:.3f}")
+    measured = ns.measure_latency(build_model(winner.params), SHAPE)
     print(f"Measured: {measured}, against a limit of {max_ms:.3g} ms")
 
 

@@ -5,10 +5,12 @@ python examples/lightning_search.py --devices 2
 """
 
 import argparse
+import multiprocessing
 
 import lightning.pytorch as pl
 import optuna
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from optuna_integration import PyTorchLightningPruningCallback
 from sklearn.datasets import load_digits
 from torch import nn
@@ -18,6 +20,9 @@ from nas_surrogate import SizeConstraint
 from nas_surrogate.optuna import SurrogatePruner, explain, gate
 
 EPOCHS = 5
+# Each trial starts its ranks anew, and a fork server spares them seconds of imports.
+START_METHOD = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+PRELOADED = ["lightning.pytorch", "nas_surrogate.optuna", "sklearn.datasets", "torch._dynamo"]
 
 
 class Classifier(pl.LightningModule):
@@ -59,7 +64,7 @@ def objective(trial: optuna.Trial, n_devices: int) -> float:
         max_epochs=EPOCHS,
         accelerator="cpu",
         devices=n_devices,
-        strategy="ddp_spawn" if n_devices > 1 else "auto",
+        strategy=DDPStrategy(start_method=START_METHOD) if n_devices > 1 else "auto",
         callbacks=[pruning],
         logger=False,
         enable_checkpointing=False,
@@ -78,11 +83,13 @@ if __name__ == "__main__":
     parser.add_argument("--storage", default="sqlite:///lightning.db", help="DDP needs a database")
     args = parser.parse_args()
     torch.manual_seed(0)
+    if START_METHOD == "forkserver":
+        multiprocessing.set_forkserver_preload(PRELOADED)
     study = optuna.create_study(
         direction="maximize",
         storage=args.storage,
         sampler=optuna.samplers.TPESampler(seed=0),
-        pruner=SurrogatePruner(max_steps=EPOCHS),
+        pruner=SurrogatePruner(),
     )
     study.optimize(lambda trial: objective(trial, args.devices), n_trials=args.trials)
     print(explain(study)[["number", "decision", "value", "steps"]].to_string())

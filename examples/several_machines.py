@@ -7,7 +7,7 @@ python several_machines.py URL
 import argparse
 
 import optuna
-from mlp_digits import EPOCHS, objective
+from mlp_digits import objective
 
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler
 
@@ -21,6 +21,6 @@ if __name__ == "__main__":
         study_name="mlp",
         storage=args.url,
         sampler=SurrogateSampler(seed=0),
-        pruner=SurrogatePruner(max_steps=EPOCHS),
+        pruner=SurrogatePruner(),
     )
     study.optimize(objective, callbacks=[optuna.study.MaxTrialsCallback(args.trials, states=None)])
