@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from nas_surrogate.features import Features, extract_features
     from nas_surrogate.latency.calibrate import calibrate_device
     from nas_surrogate.latency.measure import measure_latency
-    from nas_surrogate.limits.constraints import CustomConstraint, MemoryConstraint, SizeConstraint
+    from nas_surrogate.limits.constraints import CustomConstraint, SizeConstraint
     from nas_surrogate.limits.latency import LatencyConstraint
+    from nas_surrogate.limits.memory import MemoryConstraint
     from nas_surrogate.limits.shipping import export_model
     from nas_surrogate.refitting.run import refit
 
@@ -40,7 +41,7 @@ _MODULES = {
     "CustomConstraint": "limits.constraints",
     "Features": "features",
     "LatencyConstraint": "limits.latency",
-    "MemoryConstraint": "limits.constraints",
+    "MemoryConstraint": "limits.memory",
     "SizeConstraint": "limits.constraints",
     "calibrate_device": "latency.calibrate",
     "dataset_surrogate": "dataset.surrogate",

@@ -124,16 +124,15 @@ def export_model(
             max_error = _max_error(map(run, feeds), torch_outputs(subject, batches), step)
         if len(os.listdir(folder)) > 1:
             raise ValueError("The weights pass the 2 GB of one ONNX file. Use torch.onnx.export.")
-        data, timed = draft.read_bytes(), {}
+        data = draft.read_bytes()
 
         def time(settings: TimingSettings) -> Measurement:
-            [timed[settings]] = time_runs([load(draft, settings, feeds[0])], settings)
-            return timed[settings]
+            return time_runs([load(draft, settings, feeds[0])], settings)[0]
 
-        findings = [f for one in limits for f in _hold(one, subject, precision, len(data), time)]
-        ms = (next(iter(timed.values()), None) or time(here)).ms
+        held = [_hold(one, subject, precision, len(data), time) for one in limits]
+        ms = next((ms for _, ms in held if ms), None) or time(here).ms
     write_atomically(target, data)
-    found = FeasibilityResult(subject.features, findings)
+    found = FeasibilityResult(subject.features, [one for findings, _ in held for one in findings])
     reason = "; ".join(found.reasons) or "no limits were set"
     if not found.is_feasible:
         _logger.warning("%s is written, but does not meet the limits: %s.", target, reason)
@@ -206,8 +205,8 @@ def _hold(
     precision: Precision,
     n_bytes: int,
     time: Callable[[TimingSettings], Measurement],
-) -> list[ConstraintResult]:
-    """The limit's findings, with the file's own figures wherever there are any."""
+) -> tuple[list[ConstraintResult], float | None]:
+    """The limit's findings on the file's own figures, and its ms if the limit timed it here."""
     timing: Timing = "never"
     if isinstance(limit, MemoryConstraint):
         limit = dataclasses.replace(limit, precision=precision)
@@ -215,8 +214,8 @@ def _hold(
         limit, timing = limit._at(precision), "always"
         if limit._here is not None and limit._here.provider != TIMER:
             result = limit._steadied(functools.partial(time, limit._here))
-            return [limit._measured(None, subject.features, result)]
+            return [limit._measured(None, subject.features, result)], result.ms
     return [
         judge(one.key, "bytes of file", n_bytes, one.limit) if one.name == "file_bytes" else one
         for one in limit._check(subject.features, subject.model, CheckOptions(timing))
-    ]
+    ], None

@@ -141,7 +141,8 @@ def test_the_real_bytes_decide_and_a_file_that_is_over_is_still_written(model, p
 
 
 @pytest.mark.parametrize(("max_ms", "is_feasible"), [(1e-6, False), (1e3, True)])
-def test_a_limit_on_this_machine_times_the_file(model, path, max_ms, is_feasible):
+def test_a_limit_on_this_machine_times_the_file(model, path, max_ms, is_feasible, monkeypatch):
+    monkeypatch.setattr(timing.pace, "slowdown", lambda _: 1.1)  # The limit corrects for this.
     limit = ns.LatencyConstraint(max_ms, profile(batch_size=5))
     result = ns.export_model(model, SHAPE, path, precision="int8", samples=X, constraints=limit)
     assert result.feasible == is_feasible and f"measured {result.ms:.3g} ms" in result.reason
