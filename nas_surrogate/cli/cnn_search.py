@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from nas_surrogate.dataset.images import Images
+from nas_surrogate.optuna import SurrogateSampler, gate
 
 _VALID_SHARE = 0.25
 _EVAL_BATCH = 256
@@ -63,6 +64,8 @@ def objective(trial: optuna.Trial, data: Split, n_epochs: int, seed: int) -> flo
     lr = trial.suggest_float("lr", 1e-4, 1.0, log=True)
     momentum = trial.suggest_float("momentum", 0.0, 0.95)
     batch_size = trial.suggest_int("batch_size", 64, 256, log=True)
+    if isinstance(trial.study.sampler, SurrogateSampler):  # The search to compare with is plain.
+        gate(trial, model)
 
     model = model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=momentum)

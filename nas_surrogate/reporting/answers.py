@@ -231,17 +231,15 @@ def _saved(search: JudgedSearch, *, is_dry: bool) -> Saved:
         return Saved(**vars(nothing), summary=few or ["No trial has trained."])
     n_unreported = sum(fate_of(trial) == "unreported" for trial in search.trials)
     spent, start = count(savings.spent, savings.unit), savings.seconds_to_start
-    time = f"took {duration(savings.seconds_spent)}, and " if savings.seconds_spent else ""
-    summary = [f"The trials {time}trained{' for' * (savings.unit != 'trial')} {spent}."]
+    time = f", in {duration(savings.seconds_spent)}" if savings.seconds_spent else ""
+    summary = [f"The search trained{' for' * (savings.unit != 'trial')} {spent}{time}."]
     if savings.avoided or savings.repeated:
         summary.insert(0, f"Cutting trials short saved {_gain(savings)}.")
     elif savings.full_run is None and savings.unit != "trial":
-        summary.append(
-            "Until a trial finishes, the length of a full run and the saving are unknown."
-        )
+        summary.insert(0, "The saving is unknown until a trial shows the length of a full run.")
     elif not n_unreported:
         why = "this was a dry run" if is_dry else "no trial was cut short"
-        summary.append(f"Nothing was saved, as {why}.")
+        summary.insert(0, f"Nothing was saved, as {why}.")
     if savings.repeated:
         again = count(savings.repeated, savings.unit)
         summary.append(f"The saving is less the {again} of stopped trials that were trained again.")

@@ -26,7 +26,7 @@ from nas_surrogate.reporting.savings import Ledger
 SECONDS = "seconds"
 PREDICTED = "\N{ALMOST EQUAL TO}\N{NO-BREAK SPACE}"
 
-_PEAK = "peak_activation_elements"
+_USUAL_FIGURES = ("file_bytes@fp32", "ram_bytes@fp32")
 _LABELS = {
     "params": "Size",
     "macs": "MACs",
@@ -330,11 +330,10 @@ def _recorded_figures(
     limited = {name_in(key) for key in limits}
     for key, (value, error) in record.figures.items():
         name = name_in(key)
-        if key == _PEAK and "ram_bytes" not in limited:
-            yield "ram_bytes@fp32", (4 * value, "counted")
-        elif key in limits or name == LATENCY or (key == "file_bytes@fp32" and name not in limited):
+        if key in limits or name == LATENCY or (key in _USUAL_FIGURES and name not in limited):
             is_measured = error == 0 or key.endswith("@custom")
-            source = "counted" if name == "ram_bytes" else "predicted"
+            # RAM with the user's own factor is a count of activations.
+            source = "counted" if name == "ram_bytes" and "*" in key else "predicted"
             yield key, (value, "measured" if is_measured else source)
     if LATENCY in trial.features and not record.limits:
         # The first release said only in its reason how it came by a latency.

@@ -40,6 +40,7 @@ def test_takes_the_users_images(tmp_path, capsys, form):
     out = capsys.readouterr().out
     assert "24 images of 3x5x7, 2 classes" in out
     assert "Best model: trial" in out
+    assert "saved" in out.partition("Open it in a browser.")[2]
 
 
 @pytest.mark.parametrize("words", [["--trials", "2"], ["--epochs", "0"], ["--data", "none.npz"]])

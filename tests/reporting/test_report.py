@@ -18,7 +18,7 @@ import nas_surrogate as ns
 from nas_surrogate._internal.page import svg
 from nas_surrogate.cli.output import to_json
 from nas_surrogate.logs.record import Record
-from nas_surrogate.optuna import SurrogatePruner, gate, report
+from nas_surrogate.optuna import SurrogatePruner, gate, prunable, report
 from tests.reporting.pages import add, sized, unpruned
 from tests.studies import EPOCHS, follow, new_study, rising
 
@@ -72,8 +72,8 @@ def test_it_tells_a_measurement_from_a_prediction(read, source):
     facts, page = read(study)
     costs = {cost["label"]: cost for cost in facts["best"]["winner"]["costs"].values()}
     assert (costs["Latency"]["source"], costs["Latency"]["limit"]) == (source, 1000)
-    assert costs["RAM in FP32"]["value"] == 4 * (3 * 8 * 8 + 4 * 6 * 6)
-    assert costs["File in FP32"]["source"] == "predicted"
+    assert costs["RAM in FP32"]["value"] > 4 * (3 * 8 * 8 + 4 * 6 * 6)  # With the runtime's own.
+    assert costs["File in FP32"]["source"] == costs["RAM in FP32"]["source"] == "predicted"
     assert facts["best"]["is_verified"] == (source == "measured") != ("May fit" in page.text)
 
 
@@ -222,6 +222,33 @@ def test_a_front_is_drawn_with_its_stopped_trials(read, is_size_known):
     assert facts["saved"]["avoided"] == {"stopped": 4 + 8}
     assert ("stopped, at its last report" in page.text) == is_size_known
     assert ("the 2 stopped whose size is unknown" in page.text) != is_size_known
+
+
+def test_the_curves_of_a_prunable_trial_are_seen_and_its_code_runs(read):
+    study = optuna.create_study(
+        directions=["maximize", "minimize"], pruner=optuna.pruners.NopPruner()
+    )
+
+    def objective(trial):
+        trial = prunable(trial)
+        width = trial.suggest_int("width", 1, 100)
+        gate(trial, ns.Features(params=width, macs=width))
+        curve = rising(width / 100)
+        if trial.number == 3:
+            follow(trial, curve[:4])
+            raise optuna.TrialPruned
+        return follow(trial, curve), width
+
+    for width in (10, 50, 90, 30):
+        study.enqueue_trial({"width": width})
+    study.optimize(objective, n_trials=4)
+    facts, _ = read(study)
+    assert facts["saved"]["avoided"] == {"stopped": 6}
+    assert facts["lost"]["candidates"][0]["results"] == {"values_1": 30}
+    exec(facts["lost"]["code"], {"study": study, "objective": objective})
+    facts, _ = read(study)
+    assert len(facts["trade_off"]["fronts"][0]["front"]) == 4
+    assert (facts["saved"]["repeated"], facts["lost"]["candidates"]) == (4, [])
 
 
 def test_an_empty_study_and_one_where_nothing_finished(read):
