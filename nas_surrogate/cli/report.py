@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "source",
         help="an Optuna database URL, SQLite file or journal file; an NNI experiment's folder, "
-        "database or export; or a table of trials",
+        "database or export; a folder of Lightning's CSV logs; or a table of trials",
     )
     add("-o", "--out", default="report.html", metavar="FILE", help="(default: %(default)s)")
     add("--study", metavar="NAME", help="the study's name, if the storage holds several")

@@ -115,15 +115,14 @@ def trade_off_chart(
     legend |= {kind: colours[kind] for kind in reversed(groups) if groups[kind]}
     legend |= {"forecast of a likely loss": _PINK} if bets else {}
     legend |= {} if limit is None else {"limit": f"dashes {_ORANGE}"}
-    n_untrained = sum(map(len, untrained.values()))
-    caption = [
-        f"Ticks at the foot mark the {n_untrained:,} never trained" * bool(n_untrained),
-        ", in orange if over a limit. " if untrained[_ORANGE] else ". " * bool(n_untrained),
-        f"Ticks at the left mark the {len(unplaced):,} stopped whose {trade_off.noun} is unknown."
-        * bool(unplaced),
-    ]
+    ticks = {
+        "at the foot: never trained": untrained[GREY],
+        "in orange: over a limit, and never trained": untrained[_ORANGE],
+        f"at the left: stopped, with {trade_off.noun} unknown": unplaced,
+    }
+    caption = " ".join(f"Ticks {what} ({len(own):,})." for what, own in ticks.items() if own)
     title = " ".join(filter(None, [search.title(main), "against", how, trade_off.noun]))
-    return Drawing(title, draw, legend, "".join(caption))
+    return Drawing(title, draw, legend, caption)
 
 
 def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False) -> Drawing | None:

@@ -20,7 +20,7 @@ from nas_surrogate.limits.standings import standings
 from nas_surrogate.logs.endings import settled
 from nas_surrogate.logs.record import name_in
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
-from nas_surrogate.names import LATENCY, count_of, is_latency_name, is_spread_name, listing
+from nas_surrogate.names import LATENCY, count_of, is_latency_name, is_spread_name
 from nas_surrogate.reporting.savings import Ledger
 
 SECONDS = "seconds"
@@ -142,8 +142,9 @@ class JudgedSearch:
         self.signs = {name: 1 if way == "maximize" else -1 for name, way in log.objectives.items()}
         has_curves = any(trial.curve for trial in log.trials)
         self.main = max(self.signs, key=lambda name: has_curves or self.signs[name])
-        self.log = _tidied(settled(log))
-        trials, self.ledger = self.log.trials, Ledger(self.log.trials)
+        log = settled(log)
+        trials = [_tidied(t, len(self.signs)) for t in sorted(log.trials, key=lambda t: t.number)]
+        self.log, self.ledger = dataclasses.replace(log, trials=trials), Ledger(trials)
         self.ranked = standings(self.log, constraints, list(self.signs).index(self.main))
         self._standings = {one.trial.number: one for one in self.ranked}
         given = (one.found.limits for one in self.ranked if constraints and one.found.findings)
@@ -278,28 +279,11 @@ class JudgedSearch:
         return trial if fits == trial.is_feasible else dataclasses.replace(trial, is_feasible=fits)
 
 
-def _tidied(log: TrialLog) -> TrialLog:
-    """In order, and without the columns that never vary, which may hold anything."""
-    seen = defaultdict(list)
-    for trial in log.trials:
-        for name in trial.params.keys() - trial.distributions.keys():
-            seen[name].append(repr(trial.params[name]))
-    constants = {name for name, values in seen.items() if len(values) > 1 == len(set(values))}
-    trials = []
-    for trial in sorted(log.trials, key=lambda trial: trial.number):
-        # A table may lack one of a trial's results.
-        is_lacking = trial.state == "complete" and len(trial.results) < len(log.objectives)
-        trials.append(
-            dataclasses.replace(
-                trial,
-                state="failed" if is_lacking else trial.state,
-                params={name: v for name, v in trial.params.items() if name not in constants},
-                curve=_bounded(trial.curve),
-                results={} if is_lacking else _bounded(trial.results),
-            )
-        )
-    notes = [f"Left out for being constant: {listing(sorted(constants), 8)}."] if constants else []
-    return dataclasses.replace(log, trials=trials, notes=[*log.notes, *notes])
+def _tidied(trial: LoggedTrial, n_objectives: int) -> LoggedTrial:
+    # A table may lack one of a trial's results.
+    if trial.state == "complete" and len(trial.results) < n_objectives:
+        trial = dataclasses.replace(trial, results={}, state="failed")
+    return dataclasses.replace(trial, curve=_bounded(trial.curve), results=_bounded(trial.results))
 
 
 def _bounded(values: Mapping[Any, float]) -> dict[Any, float]:

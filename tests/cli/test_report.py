@@ -88,7 +88,7 @@ def test_a_table_is_asked_for_its_direction(facts_of, capsys):
     assert winner["params"] == {"lr": 0.2} and winner["costs"]["params"]["value"] == 200
 
 
-def later_a_sorted_table_has_no_trend_and_its_constant_columns_stay_out(facts_of):
+def test_a_sorted_table_has_no_trend_and_its_constant_columns_stay_out(facts_of):
     rows = [f"{n * 7 % 20 + 1},hf_secret,{0.9 - n / 100}" for n in range(20)]
     Path("runs.csv").write_text("\n".join(["width,hub_token,accuracy", *rows]))
     facts = facts_of("runs.csv")

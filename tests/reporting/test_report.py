@@ -221,7 +221,7 @@ def test_a_front_is_drawn_with_its_stopped_trials(read, is_size_known):
     assert "join the front" in facts["next"]["summary"][0]
     assert facts["saved"]["avoided"] == {"stopped": 4 + 8}
     assert ("stopped, at its last report" in page.text) == is_size_known
-    assert ("the 2 stopped whose size is unknown" in page.text) != is_size_known
+    assert ("stopped, with size unknown (2)" in page.text) != is_size_known
 
 
 def test_the_curves_of_a_prunable_trial_are_seen_and_its_code_runs(read):
