@@ -60,16 +60,16 @@ class Space(NamedTuple):
     is_annealed: bool = False
 
 
-def _suggest_cnn(trial: BaseTrial) -> None:
+def suggest_cnn(trial: BaseTrial, widths: tuple[int, int] = (4, 24), min_batch: int = 16) -> None:
     trial.suggest_int("n_blocks", 1, 3)
-    trial.suggest_int("width", 4, 24, log=True)
+    trial.suggest_int("width", *widths, log=True)
     trial.suggest_categorical("batch_norm", [False, True])
     trial.suggest_int("units", 16, 128, log=True)
     trial.suggest_float("dropout", 0.0, 0.6)
     trial.suggest_float("lr", 1e-4, 0.5, log=True)
     trial.suggest_float("momentum", 0.0, 0.95)
     trial.suggest_float("weight_decay", 1e-6, 1e-2, log=True)
-    trial.suggest_int("batch_size", 16, 256, log=True)
+    trial.suggest_int("batch_size", min_batch, 256, log=True)
 
 
 def _build_cnn(params: Params, shape: Sequence[int], n_classes: int) -> nn.Module:
@@ -152,7 +152,7 @@ def _annealed_recipe(params: Params, model: nn.Module) -> tuple[torch.optim.Opti
 
 
 SPACES = {
-    "cnn": Space(_suggest_cnn, _build_cnn, _cnn_recipe, 15),
+    "cnn": Space(suggest_cnn, _build_cnn, _cnn_recipe, 15),
     "mixed": Space(_suggest_mixed, _build_mixed, _mixed_recipe, 10),
     "annealed": Space(_suggest_annealed, _build_annealed, _annealed_recipe, 25, is_annealed=True),
 }

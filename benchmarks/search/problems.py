@@ -14,7 +14,7 @@ from optuna.trial import BaseTrial
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.search.cnn_spaces import SPACES, Images, Params, load_images, train
+from benchmarks.search.cnn_spaces import SPACES, Images, Params, load_images, suggest_cnn, train
 
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 # WordNet's lexicographer files for acts, animals, artifacts, foods, people and plants.
@@ -23,7 +23,7 @@ _N_TOKENS, _N_TRAIN, _N_VALID = 9, 180, 240
 
 
 class Cnn:
-    """Small CNNs from scratch, on photographs of hands that sign digits."""
+    """CNNs from scratch, on photographs of hands that sign digits. Their cost varies widely."""
 
     n_steps: int | None = 5
 
@@ -34,15 +34,7 @@ class Cnn:
         self.shape, self._space = self.images.shape, SPACES["cnn"]._replace(n_epochs=self.n_steps)
 
     def suggest(self, trial: BaseTrial) -> None:
-        trial.suggest_int("n_blocks", 1, 3)
-        trial.suggest_int("width", 2, 64, log=True)
-        trial.suggest_categorical("batch_norm", [False, True])
-        trial.suggest_int("units", 16, 128, log=True)
-        trial.suggest_float("dropout", 0.0, 0.6)
-        trial.suggest_float("lr", 1e-4, 0.5, log=True)
-        trial.suggest_float("momentum", 0.0, 0.95)
-        trial.suggest_float("weight_decay", 1e-6, 1e-2, log=True)
-        trial.suggest_int("batch_size", 8, 256, log=True)
+        suggest_cnn(trial, widths=(2, 64), min_batch=8)
 
     def build(self, params: Params) -> nn.Module:
         return self._space.build(params, self.shape, self.images.n_classes)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import optuna
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
+from optuna.study import StudyDirection
 from tqdm import tqdm
 
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler
@@ -43,15 +44,15 @@ def compare(
     jobs = list(itertools.product(range(n_seeds), searches))
     for seed, (sampler, pruner) in tqdm(jobs, desc="Replaying", leave=False, disable=None):
         study = optuna.create_study(
-            directions=[pool.direction, *["minimize"] * (len(pool.objectives) - 1)],
+            directions=[pool.direction, *(StudyDirection.MINIMIZE for _ in pool.prices.T)],
             sampler=_sampler(sampler, task, seed),
             pruner=make_pruner() if pruner == OURS else make_peer(pruner, pool.n_steps),
             study_name=f"s{seed}",  # Hyperband draws its brackets from the name.
         )
         # Optuna warns of choices that cannot be stored, but replay stores nothing.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            found = run_search(task, study, seed, budget=budget, use_gate=use_gate)
-        searches[sampler, pruner].append(found)
+            attempts = run_search(task, study, seed, budget=budget, use_gate=use_gate)
+        searches[sampler, pruner].append(attempts)
 
     progress, best, cost = {}, {}, {}
     for row, found in searches.items():

@@ -36,9 +36,9 @@ def read_pool(
             arguments as the flags of ``nas-surrogate replay``.
 
     Example:
-        >>> pool = read_pool([{"lr": i / 100, "accuracy": [0.1, i / 20]} for i in range(1, 13)])
-        >>> pool.direction, pool.runs[0].params, pool.curves[0]
-        ('maximize', {'lr': 0.01}, [0.1, 0.05])
+        >>> pool = read_pool({"width": range(12), "accuracy": [[0.1, i / 20] for i in range(12)]})
+        >>> pool.direction, pool.runs[1].params, pool.curves[1]
+        ('maximize', {'width': 1}, [0.1, 0.05])
     """
     choice = replace(columns or ColumnChoice(), value_option="--value", needs_curves=True)
     choice = replace(choice, params_option="--params")
