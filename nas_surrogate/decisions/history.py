@@ -91,7 +91,7 @@ def _kept(trial: LoggedTrial) -> KeptTrial:
 
 
 def _restored(name: str, objectives: Any, stored: Iterable[Mapping[str, Any]]) -> TrialLog:
-    trials = []
+    trials: list[LoggedTrial] = []
     for one in map(dict, stored):
         if "result" in one:  # In a pickle of release 0.1, the fields are a LoggedTrial's already.
             result, values = one.pop("result"), one["curve"]

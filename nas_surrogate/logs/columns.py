@@ -38,7 +38,7 @@ from nas_surrogate.names import (
     words_in_order,
     words_of,
 )
-from nas_surrogate.tables.columns import as_numbers, numeric_column
+from nas_surrogate.tables.columns import as_numbers
 
 _PLAIN_NAMES = ["target", "objective", "y", "result", "metric"]
 _ROW_NUMBER_NAMES = ["#", "no", "nr", "num", "i", "iter", "iteration", "step"]
@@ -235,6 +235,8 @@ _FORMS = [(1, 0), (-1, 0), (-1, 1), (-1, 100), (0.01, 0), (100, 0), (-0.01, 1), 
 # Shares of the result's own spread: for a copy, and for what may be another score.
 _NEAR, _SUSPICIOUSLY_NEAR = 0.02, 0.25
 _MIN_RESULTS = 10
+# Beyond this, sums overflow.
+_HUGE = 1e100
 # What is lost in writing four significant digits.
 _RELATIVE_ROUNDING = 5e-4
 
@@ -243,8 +245,7 @@ def is_copy(cells: pd.Series[Any], results: pd.DataFrame) -> bool:
     """Whether a column is one of the results, apart from scale and rounding."""
     if not pd.api.types.is_numeric_dtype(cells) or is_input_name(str(cells.name)):
         return False
-    numbers = numeric_column(cells.to_frame("cells"), "cells")
-    forms = (form for name in results for form in _near_forms(numbers, results[name], _NEAR))
+    forms = _near_forms(cells.to_numpy(float, na_value=np.nan), results, _NEAR)
     return any(np.mean(gaps <= rounding) >= 0.9 for gaps, rounding in forms)
 
 
@@ -270,11 +271,9 @@ def without_suspects(
     likeness = table.rank().corrwith(final.rank()).abs()
     # A letter or two is a variable's name.
     worded = [n for n in map(str, table) if len(re.sub(r"[\W\d_]", "", n)) > 2]
-    suspects = [
-        name
-        for name in worded
-        if any(any(_near_forms(numbers[name], results[r], _SUSPICIOUSLY_NEAR)) for r in results)
-    ] or _averaged(table[likeness[worded].nlargest(min(10, len(table) // 3)).index], final)
+    suspects = [n for n in worded if any(_near_forms(numbers[n], results, _SUSPICIOUSLY_NEAR))]
+    likeliest = likeness[worded].nlargest(min(10, len(table) // 3)).index
+    suspects = suspects or _averaged(table[likeliest], final)
     cure = f"If that is wrong, name the inputs with {spelled(option)}." if option else ""
     if suspects and any(settings[n].nunique() > 1 for n in names if n not in suspects):
         diagnostics.warnings.append(
@@ -294,7 +293,7 @@ def without_suspects(
 
 def _averaged(table: pd.DataFrame, result: pd.Series[Any]) -> list[str]:
     """The columns of which the result is nearly a weighted average, if there are such."""
-    is_known = np.isfinite(table).all(axis=1) & np.isfinite(result)
+    is_known = (table.abs() < _HUGE).all(axis=1) & (result.abs() < _HUGE)
     x, y = table[is_known].to_numpy(float), result[is_known].to_numpy(float)
     if len(y) < _MIN_RESULTS or x.shape[1] < 2:
         return []
@@ -309,19 +308,19 @@ def _spread(values: Floats) -> float:
 
 
 def _near_forms(
-    column: Floats, result: pd.Series[Any], near: float
+    column: Floats, results: pd.DataFrame, near: float
 ) -> Iterator[tuple[Floats, Floats]]:
     """For each form that is near: each row's gap, and the most of it that rounding can explain."""
-    is_known = np.isfinite(column) & np.isfinite(result.to_numpy(float))
-    x, y = column[is_known], result.to_numpy(float)[is_known]
-    if len(y) < 3:
-        return
-    bound = near * _spread(y)
-    for factor, shift in _FORMS:
-        gaps = np.abs(factor * x + shift - y)
-        if gaps.mean() < bound:
-            last_places = abs(factor) * _last_place(x) + _last_place(y)
-            yield gaps, last_places / 2 + _RELATIVE_ROUNDING * np.abs(y)
+    factors, shifts = np.array(_FORMS).T[:, :, None]
+    for result in results.to_numpy(float).T:
+        is_known = (np.abs(column) < _HUGE) & (np.abs(result) < _HUGE)
+        x, y = column[is_known], result[is_known]
+        if len(y) < 3:
+            continue
+        gaps = np.abs(factors * x + shifts - y)
+        for form in np.flatnonzero(gaps.mean(axis=1) < near * _spread(y)):
+            last_places = abs(factors[form]) * _last_place(x) + _last_place(y)
+            yield gaps[form], last_places / 2 + _RELATIVE_ROUNDING * np.abs(y)
 
 
 def _last_place(numbers: Floats) -> float:

@@ -187,6 +187,7 @@ def read_curve_table(
     by_step = np.lexsort((np.nan_to_num(steps, nan=np.inf), trial))
     firsts = table.take(by_step[np.unique(trial[by_step], return_index=True)[1]])
     ends = pd.Series(values[by_step]).groupby(trial[by_step]).agg(["last", "max", "min"])
+    ends = ends if has_curves else ends[["last"]]
     order = order_in_time(firsts.reset_index(drop=True), ends)
     trial, firsts, ends = (
         np.argsort(order.rows)[trial],
@@ -291,7 +292,9 @@ def _changing_columns(settings: pd.DataFrame, curve: Rows) -> list[str]:
     """
     groups = settings.groupby(curve)
     is_changing = (groups.max(numeric_only=True) > groups.min(numeric_only=True)).astype(float)
-    changing = [str(name) for name in is_changing if is_changing[name].mean() > 0.1]
+    # In a few, it is a slip of the hand.
+    few = max(1, groups.ngroups / 10)
+    changing = [str(name) for name in is_changing if is_changing[name].sum() > few]
     if not changing:
         return []
     n_candidates = number_rows(settings.drop(columns=changing)).max() + 1

@@ -62,7 +62,9 @@ def lightning_runs(folder: Path) -> pd.DataFrame | None:
 def _run(run: Path, folder: Path) -> pd.DataFrame:
     metrics = read_table(run / "metrics.csv")
     # With on_step and on_epoch, a metric is logged under two longer names.
-    stems = {name: name.removesuffix("_epoch") for name in metrics.filter(regex="(?<!_step)$")}
+    stems = {
+        name: name.removesuffix("_epoch") for name in map(str, metrics) if name[-5:] != "_step"
+    }
     metrics = metrics[list(stems)].rename(
         columns={n: s for n, s in stems.items() if s not in metrics}
     )
@@ -71,7 +73,7 @@ def _run(run: Path, folder: Path) -> pd.DataFrame:
     is_training = tests.isna().all(axis=1)
     if (step := find_name(metrics, "epoch", "step")) and is_training.any():
         epochs = metrics[is_training].groupby(step, as_index=False).last()
-        metrics = epochs.assign(**tests.ffill().iloc[-1].to_dict())
+        metrics = epochs.assign(**{str(name): x for name, x in tests.ffill().iloc[-1].items()})
     params = {f"params.{name}": [x] * len(metrics) for name, x in _hparams(run).items()}
     own = pd.DataFrame({"run": str(run.relative_to(folder)), **params}, index=metrics.index)
     return pd.concat([own, metrics], axis=1)

@@ -69,12 +69,14 @@ def _moments(cells: pd.Series[Any]) -> Floats:
     unknown = np.full(len(cells), np.nan)
     if (numbers := as_numbers(cells)) is not None:
         latest = np.nanmax(numbers, initial=0)
+        if 3e4 < latest < 7e4:  # A spreadsheet counts days, and 1970 began on its 25,569th.
+            return (numbers - 25_569) * 86_400
         # Seconds, or their thousandths, millionths and so on.
         return numbers / 1000 ** (np.log10(latest / 1e8) // 3) if latest > 1e8 else unknown
-    readings = []
+    readings: list[NDArray[Any]] = []
     for options in ({"format": "ISO8601"}, {"dayfirst": False}, {"dayfirst": True}):
         with warnings.catch_warnings(action="ignore"):
-            times = pd.to_datetime(cells, errors="coerce", utc=True, **options)  # type: ignore[call-overload]
+            times = pd.to_datetime(cells, errors="coerce", utc=True, **options)
         if times.isna().equals(cells.isna()):
             readings.append((times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(float))
             if "format" in options:

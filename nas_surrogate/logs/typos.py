@@ -25,7 +25,8 @@ MAX_CHOICES = 50
 def without_typos(table: pd.DataFrame, diagnostics: Diagnostics) -> pd.DataFrame:
     """With a spreadsheet's errors as empty cells, and each choice in its commonest spelling."""
     changes = {}
-    for name, cells in table.select_dtypes(["object", "string"]).items():
+    for name, cells in table.select_dtypes(["object", "string", "category"]).items():
+        cells = cells.astype(object) if cells.dtype == "category" else cells
         try:
             texts = [text for text in cells.unique() if isinstance(text, str)]
         except TypeError:  # It holds lists.
@@ -35,11 +36,11 @@ def without_typos(table: pd.DataFrame, diagnostics: Diagnostics) -> pd.DataFrame
             problem = f"The column {name} has {errors[0]!r} in row {listing(rows.tolist(), 5)}"
             changes[name] = cells = _retyped(cells.mask(cells.isin(errors)), problem)
             diagnostics.warnings.append(f"{problem}, which counts as empty.")
-        if len(texts) <= MAX_CHOICES and not is_identifier_name(str(name)):
+        has_twins = len(texts) <= MAX_CHOICES and len({*map(_plain, texts)}) < len(texts)
+        if has_twins and not is_identifier_name(str(name)):
             usual: dict[str, str] = {}
             for text in cells[cells.isin(texts)].value_counts().index.map(str):
-                plain = unicodedata.normalize("NFKC", text).casefold().rstrip(". ")
-                if usual.setdefault(plain, text) != text and len(plain) > 2:
+                if usual.setdefault(plain := _plain(text), text) != text and len(plain) > 2:
                     changes[name] = cells = cells.mask(cells.isin([text]), usual[plain])
                     diagnostics.notes.append(f"In {name}, {text!r} is read as {usual[plain]!r}.")
     return _with(table, changes)
@@ -55,7 +56,7 @@ def with_steady_settings(
         if len(odd) > max(1, len(n_values) / 10) or len(n_values) == 1:
             continue
         if cells.hasnans:
-            changes[name] = cells = cells.where(cells.notna(), groups[name].transform("first"))
+            changes[name] = cells = cells.where(cells.notna(), groups[str(name)].transform("first"))
         if len(odd):
             runs = cells[is_odd := np.isin(trial, odd)].groupby(trial[is_odd])
             usual = cells.copy()
@@ -68,6 +69,10 @@ def with_steady_settings(
                 "counts with its commonest value."
             )
     return _with(table, changes)
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(". ")
 
 
 def _retyped(cells: pd.Series[Any], problem: str) -> pd.Series[Any]:

@@ -75,6 +75,10 @@ def test_one_bad_cell_costs_no_parameter_and_is_named(tmp_path, column, cell):
     assert list(gather(tmp_path / "runs.csv").inputs) == ["lr", "optimizer=adam", "units", "epoch"]
 
 
+def test_a_slip_costs_no_parameter_in_a_small_table_either():
+    assert params(read(spoiled("units", 1000)[:18].infer_objects())) == PARAMS[:6]
+
+
 def test_an_error_among_decimal_commas_is_refused_by_its_row(tmp_path):
     table = spoiled("lr", "#WERT!").assign(lr=lambda t: t.lr.astype(str).str.replace(".", ","))
     with pytest.raises(ValueError, match="lr has '#WERT!' in row 7"):
@@ -91,17 +95,18 @@ STAMPS = STARTS.map(pd.Timestamp.timestamp).tolist()
         {"Start Time": STARTS.strftime("%Y-%m-%d %H:%M:%S")},
         {"start_time": STARTS.tz_convert("America/New_York").astype(str)},
         {"start_time": [int(1000 * stamp) for stamp in STAMPS]},
+        {"Start Time": [25_569 + stamp / 86_400 for stamp in STAMPS]},
         {"Created": STARTS.strftime("%d/%m/%Y %H:%M")},
         {"started": STARTS.strftime("%m/%d/%Y %I:%M %p")},
     ],
-    ids=["MLflow", "zones", "ms", "day first", "month first"],
+    ids=["MLflow", "zones", "ms", "days", "day first", "month first"],
 )
 def test_trials_are_ordered_by_their_times(tmp_path, times):
     table = TRIALS.assign(**times, Duration=["1.5min", "45s"] * (N // 2))
     for rows in (table[::-1], table.sort_values("val_accuracy")):
         log = read(rows, tmp_path)
         assert (params(log), log.is_order_known) == (PARAMS, True)
-        assert [(t.number, t.started) for t in log.trials] == list(enumerate(STAMPS))
+        assert [(t.number, round(t.started)) for t in log.trials] == list(enumerate(STAMPS))
         assert [trial.seconds for trial in log.trials[:2]] == [90, 45]
         assert gather(rows).target.tolist() == TRIALS.val_accuracy.tolist()
 
@@ -182,12 +187,14 @@ def test_a_direction_is_not_guessed(name):
     assert gather(table, direction="minimize").direction == "minimize"
 
 
-def test_refit_counts_penalties_as_failures():
-    table = CURVES.assign(val_loss=np.where(CURVES.run < 11, 1e6, 1 - CURVES.val_accuracy))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("penalty", [1e6, np.finfo(float).max])
+def test_refit_counts_penalties_as_failures(penalty):
+    table = CURVES.assign(val_loss=np.where(CURVES.run < 11, penalty, 1 - CURVES.val_accuracy))
     rows = gather(table.assign(state="complete"), target="val_loss")
     assert rows.target.max() < 1 and len(rows) == 27
     assert rows.counts == {"complete trials": 9, "failed trials": 11}
-    assert "val_loss is 1e+06 in 11 of the trials" in " ".join(rows.notes)
+    assert f"val_loss is {penalty:g} in 11 of the trials" in " ".join(rows.notes)
 
 
 def test_runs_that_a_scheduler_ended_are_stopped_but_not_those_of_a_shorter_task():
