@@ -9,7 +9,8 @@ from latency_digits import SHAPE, build_model, suggest, train
 import nas_surrogate as ns
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, best_trial, gate, report
 
-limit = ns.MemoryConstraint(max_file_bytes=16_000, max_ram_bytes=8_000, precision="int8")
+# RAM is the whole arena of TFLite Micro, and the file the larger of .tflite and ONNX.
+limit = ns.MemoryConstraint(max_file_bytes=32_000, max_ram_bytes=8_000, precision="int8")
 
 
 def objective(trial: optuna.Trial, n_epochs: int) -> float:

@@ -64,7 +64,8 @@ def train(config: dict[str, Any]) -> None:
     x, x_valid, y, y_valid = train_test_split(pixels / 16, labels, random_state=0)
     model = MLPClassifier(config["units"], learning_rate_init=config["lr"], random_state=0)
     for _ in range(10):
-        tune.report({"accuracy": model.partial_fit(x, y, range(10)).score(x_valid, y_valid)})
+        model.partial_fit(x, y, classes=range(10))
+        tune.report({"accuracy": model.score(x_valid, y_valid)})
 
 
 if __name__ == "__main__":
@@ -72,7 +73,7 @@ if __name__ == "__main__":
     parser.add_argument("--trials", type=int, default=30)
     args = parser.parse_args()
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    ray.init()  # RAY_ADDRESS names your cluster.
+    ray.init(include_dashboard=False)  # RAY_ADDRESS names your cluster.
 
     search = PrunedSearch(
         SurrogatePruner(),

@@ -50,7 +50,7 @@ def test_last_months_study(tmp_path):
 def test_a_microcontroller(tmp_path):
     out = run("microcontroller.py", "--trials", "10", "--epochs", "4", cwd=tmp_path)
     assert figure("Best accuracy", out) > 0.85
-    assert "bytes of exported int8 file, within the limit of 16,000" in out
+    assert "bytes of exported int8 file, within the limit of 32,000" in out
     page = (tmp_path / "microcontroller.html").read_text(encoding="utf-8")
     assert "is the best that meets the limits" in page
 
