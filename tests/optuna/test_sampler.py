@@ -351,7 +351,7 @@ def test_a_stray_word_in_a_table_of_history_is_named(tmp_path, caplog):
     (tmp_path / "old.csv").write_text("\n".join(["x,accuracy", *rows]))
     SurrogateSampler(history=tmp_path / "old.csv")
     [message] = messages(caplog)
-    assert "x has '#DIV/0!' among its numbers" in message
+    assert "x has '#DIV/0!' in row 1" in message
 
 
 def test_the_reasons_say_which_earlier_search_is_trusted():
