@@ -6,10 +6,12 @@ import runpy
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import psutil
 from nni.experiment import Experiment, ExperimentConfig, launcher, rest
+from nni.experiment import experiment as experiment_module
 from trial import PORT, ask, saved
 
 
@@ -69,6 +71,8 @@ def run(config, n_trials):
 
 
 def script(*words):
+    # NNI asks whether an experiment is done only every ten seconds.
+    experiment_module.time = types.SimpleNamespace(sleep=lambda seconds: time.sleep(0.5))
     sys.argv, sys.path[0] = list(words), str(Path(words[0]).parent)
     runpy.run_path(words[0], run_name="__main__")
 

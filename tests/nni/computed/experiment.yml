@@ -25,7 +25,7 @@ tuner:
     input_shape: [4]
     constraints:
       - {max_params: 3e2}
-      - {max_ms: 1000, device: device.json, measure: false}
+      - {max_ms: 1000, device: device.json, measure: false, on_unknown: keep}
 assessor:
   className: nas_surrogate.nni.SurrogateAssessor
   codeDirectory: .

@@ -8,3 +8,8 @@ globalThis.setTimeout = Object.assign(
   },
   usual,
 );
+
+// It also looks at its trials only every five seconds, and a test would spend its time waiting.
+const timers = require("timers/promises");
+const delay = timers.setTimeout;
+timers.setTimeout = (ms, ...rest) => delay(ms === 5000 ? 500 : ms, ...rest);
