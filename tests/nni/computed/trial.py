@@ -50,6 +50,8 @@ def main():
     wait_until(lambda: name in [job["trialJobId"] for job in ask("trial-jobs?status=RUNNING")])
     is_rerun = saved(trial_id=name) is not None  # Its reports reach no assessor.
     is_first_run = saved(2, width) is None
+    if width == 12:  # The first trial has no rival, so nothing can stop it.
+        wait_until(lambda: saved(N_EPOCHS, 11))
     for epoch in range(1, N_EPOCHS + 1):
         loss = parameters["floor"] + math.exp(-epoch)
         if width % 2:
