@@ -124,6 +124,14 @@ def find_pole(
     return None
 
 
+def bounds(expression: Expression, ranges: Mapping[str, Interval]) -> Interval:
+    """An interval that holds all its values within the ranges; infinite if it may have a pole."""
+    try:
+        return _enclose(expression, ranges, _NO_LEVELS)
+    except UndefinedError:
+        return -math.inf, math.inf
+
+
 def _enclose(expression: Expression, ranges: Mapping[str, Interval], levels: Levels) -> Interval:
     levels = {
         name: sorted(map(float, levels[name])) for name in expression.inputs if name in levels
