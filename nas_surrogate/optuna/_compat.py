@@ -66,7 +66,8 @@ def without_fixed(sampler: BaseSampler) -> tuple[BaseSampler, dict[str, Any]]:
     """The sampler inside any ``PartialFixedSampler``, and the values that it is never asked for."""
     fixed: dict[str, Any] = {}
     while isinstance(sampler, PartialFixedSampler):
-        sampler, fixed = sampler._base_sampler, {**sampler._fixed_params, **fixed}
+        fixed = {**sampler._fixed_params, **fixed}
+        sampler = sampler._base_sampler
     return sampler, fixed
 
 

@@ -65,8 +65,9 @@ def prunable(trial: _T) -> _T:
     """
     if not isinstance(trial, BaseTrial):
         raise TypeError(f"prunable needs the objective's trial, but got a {type(trial).__name__}.")
-    if type(trial) is Trial and len(trial.study.directions) > 1:
-        if CURVE_KEY in trial.user_attrs and _compat.was_queued(_compat.stored_copy(trial)):
-            trial.set_user_attr(CURVE_KEY, "{}")
-        trial.__class__ = _PrunableTrial
+    live: BaseTrial = trial
+    if type(live) is Trial and len(live.study.directions) > 1:
+        if CURVE_KEY in live.user_attrs and _compat.was_queued(_compat.stored_copy(live)):
+            live.set_user_attr(CURVE_KEY, "{}")
+        live.__class__ = _PrunableTrial
     return trial

@@ -7,7 +7,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, cast
 
 from optuna import Study, samplers
 from optuna.pruners import BasePruner
@@ -23,8 +23,6 @@ from nas_surrogate.logs.optuna_study import objectives_of, read_trial
 from nas_surrogate.logs.record import PRUNER_KEY
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.optuna import _compat
-
-_T = TypeVar("_T")
 
 
 class OurSampler(BaseSampler):
@@ -77,9 +75,10 @@ class StudySearch:
         self.notices: Notices = before.notices if before else Notices(_warn_of_fault)
         parts = study.sampler, study.pruner, sampler, pruner
         self._parts: list[Any] = [part and weakref.ref(part) for part in parts]
-        self.builder = sampler and sampler._builder and weakref.proxy(sampler._builder)
-        options = pruner and pruner._options
-        self.core = Search(
+        builder = sampler._builder if sampler else None
+        self.builder: ModelBuilder | None = cast(Any, builder and weakref.proxy(builder))
+        options = pruner._options if pruner else None
+        self.core: Search = Search(
             options,
             signs_of(study),
             _sampling(study.sampler, options),
@@ -163,7 +162,7 @@ def builder_of(study: Study) -> ModelBuilder | None:
     return sampler._builder if sampler else None
 
 
-def _within(part: object, kind: type[_T]) -> _T | None:
+def _within(part: object, kind: type) -> Any:
     """A sampler or a pruner if it is of this kind, or else the first such that it wraps."""
     parts = [part]
     for one in parts:
