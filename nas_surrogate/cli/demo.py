@@ -21,7 +21,7 @@ _MAX_IMAGES = 3000
 _MAX_SIDE = 32
 _MIN_IMAGES = 8
 _TINY_AREA = 256
-_N_TRIALS = 40
+_N_TRIALS = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
