@@ -13,6 +13,8 @@ from nas_surrogate.features.record import Graph, Step, StoredWeights
 
 # A tensor, with the number that it shares with its views.
 Located = tuple[int, Tensor]
+# The attribute in which a view keeps its own number.
+_VIEW = "nas_surrogate_view"
 
 
 class Liveness:
@@ -31,7 +33,7 @@ class Liveness:
         self._locate = locate
         self._sizes: list[int] = []
         self._in_storage: dict[int, int] = {}
-        self._views: dict[tuple[int, torch.Size, int], int] = {}
+        # For each view, the activation whose memory it shares.
         self._bases: dict[int, int] = {}
         self._steps = [Step("input", "free", [], self._write(list(dict(inputs).items())))]
         self._layers = {0: "the input"}
@@ -44,8 +46,25 @@ class Liveness:
         return range(first, len(self._sizes))
 
     def _read(self, inputs: Sequence[Located]) -> list[int]:
-        known = [(self._in_storage[s], tensor) for s, tensor in inputs if s in self._in_storage]
-        return [self._views.get(_view_key(n, t), n) if self._views else n for n, t in known]
+        reads = []
+        for storage, tensor in inputs:
+            if (base := self._in_storage.get(storage)) is not None:
+                # A view is out of date once its storage has been written to.
+                view = getattr(tensor, _VIEW, base)
+                reads.append(view if self._bases.get(view) == base else base)
+        return reads
+
+    def _alias(self, name: str, source: int, shape: torch.Size, outputs: Sequence[Located]) -> None:
+        base, first = self._bases.get(source, source), len(self._sizes)
+        for storage, tensor in outputs:
+            self._in_storage[storage], number = base, source
+            if tensor.shape != shape:
+                number = len(self._sizes)
+                self._bases[number] = base
+                self._sizes.append(tensor.numel())
+            setattr(tensor, _VIEW, number)
+        if writes := range(first, len(self._sizes)):
+            self._steps.append(Step(name, "view", [source], writes))
 
     def add(
         self,
@@ -57,14 +76,9 @@ class Liveness:
         """Note an operator that depends on the model's inputs."""
         reads = self._read(inputs)
         if reads and (operator.is_view or operator.role == "free"):
-            base = self._bases.get(reads[0], reads[0])
-            if operator.is_view or all(t.numel() <= self._sizes[base] for _, t in outputs):
-                copies = [(s, t) for s, t in outputs if t.shape != inputs[0][1].shape]
-                if writes := self._write(copies):
-                    self._steps.append(Step(operator.name, "view", reads[:1], writes))
-                for number, (_, tensor) in zip(writes, copies, strict=True):
-                    self._views[_view_key(base, tensor)], self._bases[number] = number, base
-                self._in_storage.update((storage, base) for storage, _ in outputs)
+            size = self._sizes[self._bases.get(reads[0], reads[0])]
+            if operator.is_view or all(tensor.numel() <= size for _, tensor in outputs):
+                self._alias(operator.name, reads[0], inputs[0][1].shape, outputs)
                 return
         if operator.is_mutating and outputs and outputs[0][1].layout is torch.strided:
             storage, tensor = outputs[0]
@@ -102,11 +116,6 @@ class Liveness:
         live = list(itertools.accumulate(changes))
         top = max(steps[:-1], key=lambda pair: live[pair[0]])[0]
         return live[top] // graph.batch_size, self._layers.get(top, "")
-
-
-def _view_key(base: int, tensor: Tensor) -> tuple[int, torch.Size, int]:
-    offset = int(tensor.storage_offset()) if tensor.layout is torch.strided else 0
-    return base, tensor.shape, offset
 
 
 class WeightCounter:
