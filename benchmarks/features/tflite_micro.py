@@ -12,6 +12,7 @@ takes ten seconds a model. Our constants were fitted on the spaces whose names b
 from __future__ import annotations
 
 import argparse
+import bisect
 import itertools
 import multiprocessing
 import operator
@@ -230,8 +231,12 @@ def as_tflite(model: nn.Module, input_shape: tuple[int, ...], like_litert: bool 
         else:
             kind = {operator.add: "Add", operator.mul: "Mul"}[node.target]
             tensors[node] = writer.add(kind.upper(), inputs, shape, kind)
+    return packed(writer.model)
+
+
+def packed(model: Any) -> bytes:
     builder = flatbuffers.Builder()
-    builder.Finish(writer.model.Pack(builder), b"TFL3")
+    builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
 
 
@@ -252,7 +257,14 @@ def converted(model: nn.Module, input_shape: tuple[int, ...]) -> bytes:
         litert_torch.convert(model, (x,)).export(path)
         tool = quantizer.Quantizer(path, recipe.static_wi8_ai8())
         ranges = tool.calibrate({"serving_default": [{"args_0": x.numpy()}]})
-        return bytes(tool.quantize(ranges).quantized_model)
+        file = bytes(tool.quantize(ranges).quantized_model)
+    # It puts the weights of a larger model behind the flatbuffer, where this runtime never looks.
+    unpacked = schema.ModelT.InitFromPackedBuf(file, 0)
+    outside = [buffer for buffer in unpacked.buffers if buffer.offset > 1]
+    for buffer in outside:
+        buffer.data = np.frombuffer(file, np.uint8, buffer.size, buffer.offset)
+        buffer.offset = buffer.size = 0
+    return packed(unpacked) if outside else file
 
 
 def runs_in(file: bytes, arena_size: int) -> bool:
@@ -263,6 +275,15 @@ def runs_in(file: bytes, arena_size: int) -> bool:
     child.start()
     child.join()
     return child.exitcode == 0
+
+
+def least_arena(file: bytes) -> int:
+    """What the runtime reports, or more if it needs more while it loads, as tiny models do."""
+    tensors, fixed = arena_bytes(file)
+    sizes = range(tensors + fixed, fixed + 2**14, 16)
+    if not sizes or runs_in(file, sizes[0] + 64):
+        return tensors + fixed
+    return sizes[bisect.bisect_left(sizes, True, key=lambda size: runs_in(file, size))]
 
 
 def arena_bytes(file: bytes) -> tuple[int, int]:
@@ -291,7 +312,7 @@ def compare(model: nn.Module, input_shape: tuple[int, ...], convert: bool) -> li
         files = {"like MLPerf": as_tflite(model, input_shape)}
         files["like litert-torch"] = as_tflite(model, input_shape, like_litert=True)
     return [
-        {"files": style, "our RAM": ram, "arena": sum(arena_bytes(file))}
+        {"files": style, "our RAM": ram, "arena": least_arena(file)}
         | {"runs": runs_in(file, ram), "our file": size, "file": len(file)}
         for style, file in files.items()
     ]

@@ -32,7 +32,7 @@ _ALIGNMENT = 16
 # and per output channel. Dense layers count too, as today's converters scale them per channel.
 _STATE_BYTES = (900, 185, 55, 8)
 # While it loads, it borrows the tensors' space: once, per operator and per channel of one layer.
-_LOADING_BYTES = (600, 100, 4)
+_LOADING_BYTES = (600, 100, 8)
 # For converters that order or fuse a little differently.
 _MARGIN = 1.03
 

@@ -25,7 +25,7 @@ def counted(name):
 def test_mlperf_tiny_needs_no_more_than_we_say(name):
     features, published = counted(name), MODELS[name]
     # The published autoencoder has a scale per layer. This is its arena with one per channel.
-    arena = 17_360 if name == "autoencoder" else published.arena_bytes
+    arena = 22_048 if name == "autoencoder" else published.arena_bytes
     assert arena <= ram_bytes(features, "int8") <= 1.15 * arena
     assert file_bytes(features, "int8") >= 0.98 * published.file_bytes
 
