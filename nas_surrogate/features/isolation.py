@@ -80,7 +80,8 @@ class ModelCopier:
         clone: nn.Module = self.copy(model)
         for module in self._custom_modes:
             module.eval()
-        is_parallel = _is_wrapper(type(model)) and getattr(model, "device_ids", None)
+        cls: type = type(model)
+        is_parallel = _is_wrapper(cls) and getattr(model, "device_ids", None)
         if is_parallel and self._device is None:
             # The wrapper would have moved the inputs, which are copied next, to its GPU.
             self._device = next((weight.device for weight in clone.parameters()), None)
@@ -162,7 +163,8 @@ class ModelCopier:
         if isinstance(module, torch.jit.ScriptModule):
             # Its state lives in C++, where only its own deep copy reaches.
             return self._remember(module, copy.deepcopy(module).eval())
-        _refuse_sharded(cls := type(module))
+        cls: Any = type(module)
+        _refuse_sharded(cls)
         if _is_wrapper(cls):
             wrapped, child = next(module.named_children())
             clone = self._remember(module, self.copy(child))
