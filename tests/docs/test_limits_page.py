@@ -3,7 +3,7 @@ from torch import nn
 
 import nas_surrogate as ns
 from benchmarks.features.mlperf_tiny import MODELS
-from nas_surrogate.limits.memory import file_bytes
+from nas_surrogate.limits.memory import file_bytes, ram_bytes
 from tests.manual import ROOT, run_page
 
 
@@ -14,12 +14,16 @@ def test_the_limits_page(tmp_path):
     }
     names, output = run_page("docs/limits.md", tmp_path, names=supplied)
     widths = [trial.params["width"] for trial in names["study"].trials]
-    assert names["winner"].value == max(w for w in widths if 3 * 32**2 + w * 30**2 <= 256_000)
+    models = {width: supplied["build_model"]({"width": width}) for width in widths}
+    needs = {w: ram_bytes(ns.extract_features(m, (3, 32, 32)), "int8") for w, m in models.items()}
+    assert names["winner"].value == max(w for w in widths if needs[w] <= 256_000)
     assert "bytes of exported int8 file, within" in output
     assert "The activations peak in" in output
 
 
 @pytest.mark.parametrize("reference", MODELS.values(), ids=MODELS)
-def test_its_file_sizes_are_today_s(reference):
-    ours = file_bytes(ns.extract_features(reference.build(), reference.input_shape), "int8")
-    assert f"| {ours:,} | {reference.file_bytes:,} |" in (ROOT / "docs/limits.md").read_text()
+def test_its_figures_are_today_s(reference):
+    features = ns.extract_features(reference.build(), reference.input_shape)
+    page = (ROOT / "docs/limits.md").read_text()
+    assert f"| {ram_bytes(features, 'int8'):,} | {reference.arena_bytes:,} |" in page
+    assert f"| {file_bytes(features, 'int8'):,} | {reference.file_bytes:,} |" in page
