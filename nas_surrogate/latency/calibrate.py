@@ -93,7 +93,17 @@ def calibrate_device(
     """
     start = None if base is None else as_profile(base)
     is_table = timings is not None and models is None
-    _check_options(is_table, timings, probes, terms, start, time_budget)
+    if not is_table and (probes is not None or terms is not None):
+        raise ValueError("probes and terms go with a table of timings. Pass timings, not models.")
+    if terms is not None and (base is not None or probes is not None):
+        raise ValueError("terms cannot go with base or probes, which have their own. Drop one.")
+    if time_budget is not None and not (isinstance(time_budget, int | float) and time_budget > 0):
+        raise ValueError(f"time_budget must be a positive number of seconds, got {time_budget!r}.")
+    if is_table and not isinstance(timings, str | os.PathLike | pd.DataFrame | Mapping):
+        raise TypeError(
+            f"Without models, timings must be a table or its file, but got {timings!r:.80}. "
+            "Pass the models that were timed too."
+        )
     check_timer(timer)
     if timer is not None and (timings is not None or provider != "cpu"):
         raise ValueError("timer makes the timings, so timings and provider do not apply. Drop one.")
@@ -132,36 +142,16 @@ def calibrate_device(
     return _fit_file(timings, probes, terms, stated, start, name)
 
 
-def _check_options(
-    is_table: bool, timings: Any, probes: Any, terms: Any, base: Any, time_budget: Any
-) -> None:
-    if not is_table and (probes is not None or terms is not None):
-        raise ValueError("probes and terms go with a table of timings. Pass timings, not models.")
-    if terms is not None and (base is not None or probes is not None):
-        raise ValueError("terms cannot go with base or probes, which have their own. Drop one.")
-    if time_budget is not None and not (isinstance(time_budget, int | float) and time_budget > 0):
-        raise ValueError(f"time_budget must be a positive number of seconds, got {time_budget!r}.")
-    if is_table and not isinstance(timings, str | os.PathLike | pd.DataFrame | Mapping):
-        raise TypeError(
-            f"Without models, timings must be a table or its file, but got {timings!r:.80}. "
-            "Pass the models that were timed too."
-        )
-
-
 def _pair_up(
     models: Iterable[Any], input_shape: Sequence[int] | None, timings: Any, settings: TimingSettings
 ) -> tuple[list[Features], Floats, TimingSettings]:
-    from nas_surrogate.latency.measure import check_models, with_shape
+    from nas_surrogate.latency.measure import with_shapes
 
     features = [
-        item if isinstance(item, Features) else extract_features(*with_shape(item, input_shape))
-        for item in check_models(models)
+        model if isinstance(model, Features) else extract_features(model, shape)
+        for model, shape in with_shapes(models, input_shape)
     ]
-    if (
-        isinstance(timings, list | tuple)
-        and timings
-        and all(isinstance(t, Measurement) for t in timings)
-    ):
+    if isinstance(timings, list | tuple) and {*map(type, timings)} == {Measurement}:
         settings = timings[0].settings
         if differences := [d for one in timings for d in one.settings.differences(settings)]:
             raise ValueError(f"One measurement has {differences[0]}. Use those of one setting.")

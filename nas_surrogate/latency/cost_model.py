@@ -11,7 +11,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -176,7 +175,7 @@ MIN_NOISE = 0.01
 _MAX_STEPS = 60
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class CostFit:
     """The outcome of one fit.
 
@@ -200,7 +199,6 @@ def fit_costs(
     ms: Floats,
     prior_log_costs: Floats,
     prior_covariance: Floats,
-    *,
     prior_noise: float,
     prior_noise_weight: float,
 ) -> CostFit:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import importlib.util
 import io
 import itertools
+import json
 import logging
 import subprocess
 import sys
@@ -31,6 +33,7 @@ from nas_surrogate.features import Features, _compat
 from nas_surrogate.features.counting import count_operators
 from nas_surrogate.features.inputs import Inputs, check_model, tensors_in
 from nas_surrogate.features.isolation import ModelCopier, restore_global_generators
+from nas_surrogate.features.record import to_record
 from nas_surrogate.latency.settings import CPU, import_runtime, is_nvidia
 
 Feeds = dict[str, NDArray[Any]]
@@ -75,6 +78,12 @@ class CountedModel:
             # Counting may have doubled the batch, which must not double the latency.
             inputs = dataclasses.replace(inputs, batch_size=asked.batch_size)
         return cls(model, inputs, features)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Names it by its operators, so that a resumed calibration knows it in any order."""
+        text = json.dumps(to_record(self.features), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def export(
@@ -204,12 +213,10 @@ def _own_modes(device: torch.device) -> Iterator[None]:
         yield
 
 
-def runnable_copy(
-    subject: CountedModel, device: torch.device = _CPU
-) -> tuple[nn.Module, tuple[Tensor, ...]]:
+def runnable_copy(subject: CountedModel) -> tuple[nn.Module, tuple[Tensor, ...]]:
     """A copy with values, in FP32 and eval mode, and the tensors of a batch to call it with."""
-    with _own_modes(device):
-        flat, tensors = _flat_copy(subject, device)
+    with _own_modes(_CPU):
+        flat, tensors = _flat_copy(subject, _CPU)
     return flat.model, tensors
 
 

@@ -52,13 +52,12 @@ def fit_operators(
             "table of counts with calibrate_device(timings=table)."
         )
     terms, defaults, shape = _operator_prior(settings.precision)
+    covariances = [_SCALE_SD**2 + spread**2 * shape for spread in _OPERATOR_SPREADS]
     fits = []
     for block in CHANNEL_BLOCKS:
         amounts = amounts_of_work(terms, as_table(features, block, settings.precision))
-        covariances = [_SCALE_SD**2 + spread**2 * shape for spread in _OPERATOR_SPREADS]
-        fits.append(
-            (_fit_afresh(amounts, ms, defaults, covariances, _OPERATOR_NOISE), amounts, block)
-        )
+        fit = _fit_afresh(amounts, ms, defaults, covariances, _OPERATOR_NOISE)
+        fits.append((fit, amounts, block))
     posterior, amounts, block = max(fits, key=lambda fit: fit[0].evidence)
     return DeviceProfile(
         _card(name, posterior, {}),
@@ -156,9 +155,8 @@ def update(
     else:
         posterior, model = _recalibrate(old.terms[0], amounts[:, 0], ms)
     ranges = dict(base.card.ranges)
-    for column, (low, high) in _ranges(
-        table, [c for c in ranges if c in table], is_defined
-    ).items():
+    timed = _ranges(table, [column for column in ranges if column in table], is_defined)
+    for column, (low, high) in timed.items():
         # A published formula is only known to fit this device where it has been timed.
         old_low, old_high = ranges[column] if old.n_timings else (low, high)
         ranges[column] = (min(low, old_low), max(high, old_high))
@@ -204,29 +202,19 @@ def _fit_afresh(
     amounts: Floats, ms: Floats, costs: Floats, covariances: Sequence[Floats], noise: float
 ) -> CostFit:
     start = np.log(costs) + np.median(np.log(ms / (amounts @ costs)))
-    fits = (
-        fit_costs(amounts, ms, start, one, prior_noise=noise, prior_noise_weight=_NOISE_WEIGHT)
-        for one in covariances
-    )
+    fits = (fit_costs(amounts, ms, start, one, noise, _NOISE_WEIGHT) for one in covariances)
     return max(fits, key=lambda fit: fit.evidence)
 
 
 def _move(old: CostModel, amounts: Floats, ms: Floats) -> tuple[CostFit, CostModel]:
     fits = []
     shift = np.median(np.log(ms / (amounts @ old.costs)))
+    weight = min(old.n_timings, _MAX_NOISE_WEIGHT)
     for whole, each in _DRIFTS:
         covariance = old.root @ old.root.T + whole**2 + each**2 * np.eye(len(old.terms))
-        fits.append(
-            fit_costs(
-                amounts,
-                ms,
-                # Where any scale is as likely as another, start from the right one.
-                np.log(old.costs) + (shift if whole == _SCALE_SD else 0.0),
-                covariance,
-                prior_noise=old.noise,
-                prior_noise_weight=min(old.n_timings, _MAX_NOISE_WEIGHT),
-            )
-        )
+        # Where any scale is as likely as another, start from the right one.
+        start = np.log(old.costs) + (shift if whole == _SCALE_SD else 0.0)
+        fits.append(fit_costs(amounts, ms, start, covariance, old.noise, weight))
     posterior = max(fits, key=lambda fit: fit.evidence)
     new = _cost_model(old.terms, posterior, amounts, ms)
     ratio = float(np.median((amounts @ new.costs) / (amounts @ old.costs)))

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import itertools
-import json
 import math
 import numbers
 import sys
@@ -31,7 +28,6 @@ from nas_surrogate._internal.checks import (
 from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.features import Features
 from nas_surrogate.features.isolation import restore_global_generators
-from nas_surrogate.features.record import to_record
 from nas_surrogate.latency.export import (
     CountedModel,
     Feeds,
@@ -126,7 +122,8 @@ def measure_together(
         for index, subject in enumerate(subjects):
             try:
                 if timer is None:
-                    runs[index] = _load(subject, settings)
+                    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                        runs[index] = export_and_load(subject, Path(folder, "model.onnx"), settings)
                 else:
                     results[index] = _ask(timer, subject, settings)
             except MeasurementError as error:
@@ -159,11 +156,6 @@ def _ask(timer: Timer, subject: CountedModel, settings: TimingSettings) -> Measu
             f"The timer gave {ms} ms for {name}. It must be positive and finite."
         )
     return Measurement._of_one(ms, settings)
-
-
-def _load(subject: CountedModel, settings: TimingSettings) -> Callable[[], object]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        return export_and_load(subject, Path(folder, "model.onnx"), settings)
 
 
 def export_and_load(
@@ -240,39 +232,30 @@ def as_subjects(
     """
     if n_timings is not None:
         n_timings = check_whole_number("n_timings", n_timings, least=MIN_TIMINGS)
-        every = [one for _, one in _keyed(as_subjects(models, input_shape, settings)[0])]
+        every = list(_distinct(as_subjects(models, input_shape, settings)[0]))
         places = most_telling([one.features for one in every], settings.precision, n_timings)
         return (every[place] for place in places), len(places)
-    batch_size = settings.batch_size
-    if models is None:
-        if input_shape is not None:
-            raise ValueError(
-                f"input_shape is {input_shape!r}, but the built-in probes have their own. "
-                "Pass models too, or leave input_shape out."
-            )
-        probes = (
-            CountedModel.of(m, shape, batch_size=batch_size) for m, shape in built_in_probes()
+    if models is None and input_shape is not None:
+        raise ValueError(
+            f"input_shape is {input_shape!r}, but the built-in probes have their own. "
+            "Pass models too, or leave input_shape out."
         )
-        return probes, N_PROBES
-    pairs = (with_shape(item, input_shape) for item in check_models(models))
-    subjects = (CountedModel.of(model, shape, batch_size=batch_size) for model, shape in pairs)
-    return subjects, len(models) if isinstance(models, Sized) else None
+    pairs = with_shapes(built_in_probes() if models is None else models, input_shape)
+    subjects = (CountedModel.of(*pair, batch_size=settings.batch_size) for pair in pairs)
+    total = len(models) if isinstance(models, Sized) else None
+    return subjects, N_PROBES if models is None else total
 
 
-def check_models(models: Any) -> Iterable[Any]:
-    """Return ``models`` if it is a collection. A ``Sequential`` looks like one of layers."""
+def with_shapes(models: Any, input_shape: Sequence[int] | None) -> Iterator[tuple[Any, Any]]:
+    """Each model and its input shape, from models alone or from such pairs."""
+    # A `Sequential` looks like a collection of layers.
     is_one = isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList)
     if is_one or isinstance(models, str | Mapping) or not isinstance(models, Iterable):
         raise TypeError(
             f"models must be a list of models, but got a {type(models).__name__}. "
             "Pass 20 or more samples of the search space."
         )
-    return models
-
-
-def with_shape(item: Any, input_shape: Sequence[int] | None) -> tuple[Any, Any]:
-    """A model and its input shape, from a model alone or from such a pair."""
-    return item if isinstance(item, tuple) and len(item) == 2 else (item, input_shape)
+    return (m if isinstance(m, tuple) and len(m) == 2 else (m, input_shape) for m in models)
 
 
 def time_models(
@@ -287,112 +270,80 @@ def time_models(
 ) -> tuple[list[Features], list[float]]:
     """The features and the ms of each model that could be timed."""
     deadline = time.monotonic() + (time_budget or math.inf)
-    log = _Progress(resume, settings, timer)
+    if resume is not None and not resume.parent.is_dir():
+        raise ValueError(f"resume must be a file in a folder that exists, not {str(resume)!r}.")
+    ms = _FORMAT.read(resume, lambda d: _parse(d, settings)) if resume and resume.exists() else {}
     features: dict[str, Features] = {}
-    doubtful: list[tuple[str, CountedModel, Measurement]] = []
+    busy: dict[str, bool] = {}
+    doubtful: list[tuple[CountedModel, Measurement]] = []
+
+    def time_group(group: list[CountedModel]) -> None:
+        for subject, result in zip(group, measure_together(group, settings, timer), strict=True):
+            if isinstance(result, MeasurementError):
+                warnings.warn(f"A model is left out of the calibration. {result}", stacklevel=2)
+                continue
+            ms[subject.key] = min(result.ms, ms.get(subject.key, math.inf))
+            busy[subject.key] = result.busy
+            doubtful.append((subject, result))
+        # Keep those most likely to need a second try, as far as memory allows.
+        doubtful.sort(key=lambda pair: (pair[1].busy, pair[1]._pace), reverse=True)
+        while sum(subject.features.params for subject, _ in doubtful) > _RETRY_PARAMS:
+            doubtful.pop()
+        if resume is not None:
+            # A disturbed timing is not worth resuming from.
+            calm = {key: value for key, value in ms.items() if not busy.get(key)}
+            _FORMAT.write(resume, {"settings": dataclasses.asdict(settings), "ms": calm})
+
     longest = 0.0
     with tqdm(total=total, desc="Timing", unit="model", disable=not progress) as bar:
-        for group in _groups(_keyed(subjects)):
+        for group in _groups(_distinct(subjects)):
             start = time.monotonic()
-            features.update((key, subject.features) for key, subject in group)
-            doubtful += log.measure([(key, subject) for key, subject in group if key not in log.ms])
-            doubtful = _worth_keeping(doubtful)
+            features.update((subject.key, subject.features) for subject in group)
+            time_group([subject for subject in group if subject.key not in ms])
             bar.update(len(group))
             longest = max(longest, time.monotonic() - start)
             if time.monotonic() + longest > deadline:
                 break
-        again = [(key, subject) for key, subject, result in doubtful if is_doubtful(result)]
-        for group in _groups(again):
+        for group in _groups([subject for subject, result in doubtful if is_doubtful(result)]):
             if time.monotonic() + longest < deadline:
                 bar.set_description("Timing disturbed models again")
-                log.measure(group)
-    if len(log.busy) > len(features) / 10:
+                time_group(group)
+    if (n_busy := sum(busy.values())) > len(features) / 10:
         warnings.warn(
-            f"The machine was busy while {len(log.busy)} of {len(features)} models were timed, so "
+            f"The machine was busy while {n_busy} of {len(features)} models were timed, so "
             "the profile may read too high. Stop other work and calibrate again.",
             stacklevel=2,
         )
-    timed = [key for key in features if key in log.ms]
-    return [features[key] for key in timed], [log.ms[key] for key in timed]
+    timed = [key for key in features if key in ms]
+    return [features[key] for key in timed], [ms[key] for key in timed]
 
 
-class _Progress:
-    """The timings so far, kept in a file if there is one."""
-
-    def __init__(self, path: Path | None, settings: TimingSettings, timer: Timer | None) -> None:
-        self.path = path
-        self.settings = settings
-        self.timer = timer
-        self.ms: dict[str, float] = {}
-        self.busy: set[str] = set()
-        if path is not None and path.exists():
-            self.ms = _FORMAT.read(path, self._parse)
-        elif path is not None and not path.parent.is_dir():
-            raise ValueError(f"resume must be a file in a folder that exists, not {str(path)!r}.")
-
-    def measure(
-        self, group: list[tuple[str, CountedModel]]
-    ) -> list[tuple[str, CountedModel, Measurement]]:
-        done = []
-        results = measure_together([subject for _, subject in group], self.settings, self.timer)
-        for (key, subject), result in zip(group, results, strict=True):
-            if isinstance(result, MeasurementError):
-                warnings.warn(f"A model is left out of the calibration. {result}", stacklevel=2)
-                continue
-            self.ms[key] = min(result.ms, self.ms.get(key, math.inf))
-            self.busy = self.busy | {key} if result.busy else self.busy - {key}
-            done.append((key, subject, result))
-        self._save()
-        return done
-
-    def _parse(self, document: Mapping[str, Any]) -> dict[str, float]:
-        if differences := TimingSettings.from_json(document["settings"]).differences(self.settings):
-            raise ValueError(
-                f"Its timings were made with {'; '.join(differences)}. Delete it to start again."
-            )
-        ms = {
-            k: check_number("A timing", v) for k, v in check_mapping("ms", document["ms"]).items()
-        }
-        if min(ms.values(), default=1.0) <= 0:
-            raise wrong_field("A timing", "positive", min(ms.values()))
-        return ms
-
-    def _save(self) -> None:
-        if self.path is not None:
-            # A disturbed timing is not worth resuming from.
-            calm = {key: ms for key, ms in self.ms.items() if key not in self.busy}
-            fields = {"settings": dataclasses.asdict(self.settings), "ms": calm}
-            _FORMAT.write(self.path, fields)
+def _parse(document: Mapping[str, Any], settings: TimingSettings) -> dict[str, float]:
+    if differences := TimingSettings.from_json(document["settings"]).differences(settings):
+        raise ValueError(
+            f"Its timings were made with {'; '.join(differences)}. Delete it to start again."
+        )
+    ms = {k: check_number("A timing", v) for k, v in check_mapping("ms", document["ms"]).items()}
+    if min(ms.values(), default=1.0) <= 0:
+        raise wrong_field("A timing", "positive", min(ms.values()))
+    return ms
 
 
-def _keyed(subjects: Iterable[CountedModel]) -> Iterator[tuple[str, CountedModel]]:
-    """Name each model by its operators, so that a resumed run knows it in any order."""
+def _distinct(subjects: Iterable[CountedModel]) -> Iterator[CountedModel]:
+    """A repeat is no new evidence, and would flatter the held-out error."""
     seen: set[str] = set()
     for subject in subjects:
-        text = json.dumps(to_record(subject.features), sort_keys=True)
-        key = hashlib.sha256(text.encode()).hexdigest()[:16]
-        # A repeat is no new evidence, and would flatter the held-out error.
-        if key not in seen:
-            seen.add(key)
-            yield key, subject
+        if subject.key not in seen:
+            seen.add(subject.key)
+            yield subject
 
 
-def _groups(items: Iterable[tuple[str, CountedModel]]) -> Iterator[list[tuple[str, CountedModel]]]:
-    group: list[tuple[str, CountedModel]] = []
-    for item in items:
-        group.append(item)
-        n_params = sum(subject.features.params for _, subject in group)
-        if len(group) == _GROUP_SIZE or n_params > _GROUP_PARAMS:
+def _groups(subjects: Iterable[CountedModel]) -> Iterator[list[CountedModel]]:
+    group: list[CountedModel] = []
+    for subject in subjects:
+        group.append(subject)
+        if len(group) == _GROUP_SIZE or sum(one.features.params for one in group) > _GROUP_PARAMS:
             yield group
             group = []
     if group:
         yield group
-
-
-def _worth_keeping(
-    timed: list[tuple[str, CountedModel, Measurement]],
-) -> list[tuple[str, CountedModel, Measurement]]:
-    """Those most likely to need a second try, as far as memory allows."""
-    timed = sorted(timed, key=lambda item: (item[2].busy, item[2]._pace), reverse=True)
-    sizes = itertools.accumulate(subject.features.params for _, subject, _ in timed)
-    return [item for item, size in zip(timed, sizes, strict=True) if size <= _RETRY_PARAMS]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import re
 import shutil
+import tempfile
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
@@ -181,45 +181,34 @@ def export_probes(
     Returns:
         The names of the probes. A model that fails to export is left out, with a warning.
     """
+    from nas_surrogate.latency.export import MeasurementError, export
+
     if (folder / MANIFEST).exists() or (folder / TIMINGS).exists():
         raise ValueError(
             f"{str(folder)!r} already holds probes or timings, which would be lost. "
             "Choose a new folder."
         )
-    new_folders = [one for one in (folder, *folder.parents) if not one.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    before = set(folder.iterdir())
-    try:
-        return _write_probes(subjects, folder, settings, provider)
-    except BaseException:
-        for path in set(folder.iterdir()) - before:
-            if path.name.startswith("probe_") or path.name in (MANIFEST, TIMINGS, SCRIPT):
-                path.unlink()
-        for one in new_folders:
-            with suppress(OSError):  # Something else may have been put there meanwhile.
-                one.rmdir()
-        raise
-
-
-def _write_probes(
-    subjects: Iterable[CountedModel], folder: Path, settings: TimingSettings, provider: str
-) -> list[str]:
-    from nas_surrogate.latency.export import MeasurementError, export
-
+    nearest = next(one for one in (folder, *folder.absolute().parents) if one.exists())
     probes = {}
-    for index, subject in enumerate(subjects):
-        path = folder / f"probe_{index:03}.onnx"
-        try:
-            export(subject, path, settings.precision or "fp32", provider=provider)
-            probes[path.stem] = to_record(subject.features)
-        except MeasurementError as error:
-            path.unlink(missing_ok=True)
-            warnings.warn(f"Model {index + 1} is left out. {error}", stacklevel=2)
-    if not probes:
-        raise ValueError("No model could be exported. The warnings above say why.")
-    _FORMAT.write(folder / MANIFEST, {"settings": dataclasses.asdict(settings), "probes": probes})
-    (folder / TIMINGS).write_text("probe,ms\n" + "".join(f"{name},\n" for name in probes))
-    shutil.copyfile(Path(__file__).with_name(SCRIPT), folder / SCRIPT)
+    with tempfile.TemporaryDirectory(dir=nearest, prefix=".") as name:
+        draft = Path(name)
+        for index, subject in enumerate(subjects):
+            path = draft / f"probe_{index:03}.onnx"
+            try:
+                export(subject, path, settings.precision or "fp32", provider=provider)
+                probes[path.stem] = to_record(subject.features)
+            except MeasurementError as error:
+                path.unlink(missing_ok=True)
+                warnings.warn(f"Model {index + 1} is left out. {error}", stacklevel=2)
+        if not probes:
+            raise ValueError("No model could be exported. The warnings above say why.")
+        manifest = {"settings": dataclasses.asdict(settings), "probes": probes}
+        _FORMAT.write(draft / MANIFEST, manifest)
+        (draft / TIMINGS).write_text("probe,ms\n" + "".join(f"{probe},\n" for probe in probes))
+        shutil.copyfile(Path(__file__).with_name(SCRIPT), draft / SCRIPT)
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in draft.iterdir():
+            path.replace(folder / path.name)
     return list(probes)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from nas_surrogate._internal.checks import check_choice, check_limit
 from nas_surrogate.features import Features
-from nas_surrogate.features.record import unpack_calls
+from nas_surrogate.features.record import Call, unpack_calls
 from nas_surrogate.latency import fitting
 from nas_surrogate.latency.profile import (
     ORIGIN,
@@ -109,26 +109,14 @@ class LatencyConstraint(Constraint):
         profile = as_profile(device)
         if refusal := profile._why_no_limit():
             raise ValueError(refusal)
-        for caution in self._set_up(max_ms, profile, risk, on_unknown, timer, measure, wanted):
+        self.max_ms, self._base, self._wanted = float(max_ms), profile, wanted
+        self._risk, self._on_unknown, self._timer, self._measure = risk, on_unknown, timer, measure
+        for caution in self._set_up():
             warnings.warn(caution, stacklevel=2)
 
-    def _set_up(
-        self,
-        max_ms: float,
-        profile: DeviceProfile,
-        risk: float | None,
-        on_unknown: str | None,
-        timer: Timer | None,
-        measure: bool | None,
-        wanted: TimingSettings,
-    ) -> list[str]:
-        self.max_ms = float(max_ms)
-        self._base = self._profile = profile
-        self._risk = risk
-        self._on_unknown = on_unknown
-        self._timer = timer
-        self._measure = measure
-        self._wanted = wanted
+    def _set_up(self) -> list[str]:
+        """Derive the rest from the arguments, and return any cautions."""
+        self._profile = self._base
         self._timed: dict[str, tuple[Features, Measurement]] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
@@ -312,11 +300,10 @@ class LatencyConstraint(Constraint):
         for record in records:
             for key, ms in record.timings.items():
                 if key.startswith(self._device) and key not in self._timed and 0 < ms < math.inf:
-                    features = Features(params=0, macs=0)
+                    calls: tuple[Call, ...] = ()
                     with suppress(ValueError):  # The timing still holds for its own model.
-                        features = Features(
-                            params=0, macs=0, calls=unpack_calls(record.timed_calls)
-                        )
+                        calls = unpack_calls(record.timed_calls)
+                    features = Features(params=0, macs=0, calls=calls)
                     new[key] = features, Measurement._of_one(ms, here)
         if new:
             self._remember(new, here)
@@ -453,16 +440,16 @@ class LatencyConstraint(Constraint):
             machine = state["here"] and state["here"].machine
             state |= {**vars(state["wanted"]), "device": state["profile"], "machine": machine}
             state["timer"] = None
-        if "version" not in state and state["on_unknown"] == "keep":
-            # That was the default, so it is no sign that the user wanted unchecked models.
-            state["on_unknown"] = None
-        measure = state["measure"]
-        if measure and state["machine"] != machine_name(state.get("provider")):
+        self.max_ms, self._base = state["max_ms"], state["device"]
+        self._risk, self._timer, self._measure = state["risk"], state["timer"], state["measure"]
+        self._wanted = TimingSettings(threads=state["threads"], precision=state["precision"])
+        # That was the default, so it is no sign that the user wanted unchecked models.
+        was_default = "version" not in state and state["on_unknown"] == "keep"
+        self._on_unknown = None if was_default else state["on_unknown"]
+        if self._measure and state["machine"] != machine_name(state.get("provider")):
             # A worker on another machine must not take its own timings for the device's.
-            measure = False
-        wanted = TimingSettings(threads=state["threads"], precision=state["precision"])
-        options = [state[name] for name in ("max_ms", "device", "risk", "on_unknown", "timer")]
-        self._set_up(*options, measure, wanted)  # type: ignore[call-arg]
+            self._measure = False
+        self._set_up()
 
     def __repr__(self) -> str:
         return f"LatencyConstraint(max_ms={self.max_ms!r}, device={self._base.card.name!r})"

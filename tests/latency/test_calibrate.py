@@ -84,18 +84,7 @@ def test_a_stopped_calibration_goes_on_where_it_was(cnn, samples, tmp_path, time
 
 
 def test_timings_in_the_progress_file_are_used(cnn, samples, timed, tmp_path):
-    ms = dict(
-        zip(
-            (
-                key
-                for key, _ in measure._keyed(
-                    measure.CountedModel.of(cnn(s), SHAPE) for s in range(3)
-                )
-            ),
-            [700, 800, 900],
-            strict=True,
-        )
-    )
+    ms = {measure.CountedModel.of(cnn(seed), SHAPE).key: 700 + 100 * seed for seed in range(3)}
     document = {"format": "nas-surrogate-progress", "version": 1, "settings": {}, "ms": ms}
     (tmp_path / "p.json").write_text(json.dumps(document))
     profile = ns.calibrate_device(map(cnn, range(3)), SHAPE, resume=tmp_path / "p.json")
