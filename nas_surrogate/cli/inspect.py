@@ -34,28 +34,23 @@ _COUNTS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "model",
         help="a torchvision name such as resnet18, or module:callable, where the module can be "
         "imported from the current folder and the callable returns a torch module",
     )
-    parser.add_argument(
+    add(
         "--input-shape",
         type=shape,
         default="3x224x224",
         metavar="SHAPE",
         help="the shape of one sample, without the batch (default: %(default)s)",
     )
-    parser.add_argument(
-        "--lr", type=positive_number, default=0.01, help="learning rate (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--batch", type=positive_count, default=64, help="batch size (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--epoch", type=positive_count, default=50, help="epochs trained (default: %(default)s)"
-    )
-    parser.add_argument(
+    add("--lr", type=positive_number, default=0.01, help="learning rate (default: %(default)s)")
+    add("--batch", type=positive_count, default=64, help="batch size (default: %(default)s)")
+    add("--epoch", type=positive_count, default=50, help="epochs trained (default: %(default)s)")
+    add(
         "--set",
         type=setting,
         action="append",
@@ -63,21 +58,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COLUMN=NUMBER",
         help="another input that a surrogate reads, such as momentum=0.9; may be repeated",
     )
-    parser.add_argument(
+    add(
         "--counter",
         choices=("operators", "thop"),
         default="operators",
         help="what counts the MACs (default: %(default)s)",
     )
-    parser.add_argument(
+    add(
         "--surrogate",
         action="append",
         metavar="NAME_OR_FILE",
         help="predict with this one; may be repeated (default: the default prior)",
     )
-    parser.add_argument(
-        "--all", action="store_true", help="predict with every built-in surrogate of accuracy too"
-    )
+    add("--all", action="store_true", help="predict with every built-in surrogate of accuracy too")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:

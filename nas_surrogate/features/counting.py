@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -21,13 +22,12 @@ from nas_surrogate.features.shapes import ShapeError
 from nas_surrogate.features.tracer import Tracer, storage_id
 
 
+@dataclasses.dataclass(eq=False)
 class _ForwardError(Exception):
     """The model raised ``error``, in ``layer``."""
 
-    def __init__(self, error: Exception, layer: str) -> None:
-        super().__init__(error, layer)
-        self.error = error
-        self.layer = layer
+    error: Exception
+    layer: str
 
 
 class Count(NamedTuple):
@@ -159,18 +159,6 @@ def _innermost(names: dict[int, str], frames: Iterable[tuple[FrameType, int]]) -
     return names[next((one for one in running if one in names), next(iter(names)))]
 
 
-class _WithKeywords(nn.Module):
-    """Holds a model's keyword arguments, which thop cannot pass."""
-
-    def __init__(self, model: nn.Module, kwargs: dict[str, Any]) -> None:
-        super().__init__()
-        self.model = model
-        self.kwargs = kwargs
-
-    def forward(self, *args: Any) -> Any:
-        return self.model(*args, **self.kwargs)
-
-
 def count_with_thop(model: nn.Module, inputs: Inputs) -> Features:
     """Return the usual features, but with ``macs`` as thop counts them on a real copy."""
     thop = import_extra("thop", extra="thop")
@@ -187,7 +175,8 @@ def count_with_thop(model: nn.Module, inputs: Inputs) -> Features:
     with Tracer(()).recording(real=True):
         if copier.has_lazy:
             clone(*args, **kwargs)
-        total, _ = thop.profile(_WithKeywords(clone, kwargs), args, verbose=False)
+        clone.forward = functools.partial(clone.forward, **kwargs)  # thop cannot pass keywords.
+        total, _ = thop.profile(clone, args, verbose=False)
     macs = int(total) // (inputs.batch_size or 1)
     by_thop = dataclasses.replace(features, macs=macs, counter="thop")
     vars(by_thop).update(_weights=features._weights, _graph=features._graph)

@@ -10,8 +10,9 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -158,14 +159,10 @@ def _softmax(args: Args) -> Tensor | None:
 def _broadcast(shapes: Sequence[Sequence[int]]) -> Sequence[int]:
     if all(shape == shapes[0] for shape in shapes):
         return shapes[0]
-    sizes = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for axis, size in enumerate(shape, len(sizes) - len(shape)):
-            if sizes[axis] == 1:
-                sizes[axis] = size
-            elif size not in (1, sizes[axis]):
-                raise ShapeError(f"shapes {[tuple(s) for s in shapes]} do not broadcast")
-    return sizes
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ShapeError(f"shapes {[tuple(s) for s in shapes]} do not broadcast") from None
 
 
 def _pointwise(args: Args) -> Tensor | None:
@@ -249,12 +246,6 @@ _remembered: dict[Hashable, Any] = {}
 _kernel_lock = threading.RLock()
 
 
-class _MetaLayout(NamedTuple):
-    shape: torch.Size
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-
-
 def run_on_meta(func: Any, operator: OperatorInfo, args: Args, kwargs: dict[str, Any]) -> Any:
     """Return what the operator would, as meta tensors. No real tensor is read or written."""
     rule = _RULES.get(operator.name)
@@ -273,17 +264,15 @@ def run_on_meta(func: Any, operator: OperatorInfo, args: Args, kwargs: dict[str,
         return _run_kernel(func, args, kwargs)
 
     key = (func, torch.get_default_dtype(), _key(args), _key(tuple(kwargs.items())))
-    layouts = _remembered.get(key)
-    if layouts is not None:
-        return _rebuild(layouts)
+    if (known := _remembered.get(key)) is not None:
+        return _meta_copy(known)
     output = _run_kernel(func, args, kwargs)
     outputs = output if isinstance(output, list | tuple) else [output]
     # A custom operator's shapes may depend on more than its arguments.
     if func.namespace == "aten" and all(isinstance(item, Tensor) for item in outputs):
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        layouts = [_MetaLayout(item.shape, item.stride(), item.dtype) for item in outputs]
-        _remembered[key] = layouts[0] if isinstance(output, Tensor) else type(output)(layouts)
+        _remembered[key] = _meta_copy(output)
     return output
 
 
@@ -294,7 +283,7 @@ def _run_kernel(func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
 
 def _to_meta(value: Any) -> Any:
     if isinstance(value, Tensor) and not value.is_meta:
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=META)
+        return _meta_copy(value)
     if isinstance(value, list | tuple):
         return [_to_meta(item) for item in value]
     return value
@@ -309,7 +298,8 @@ def _key(value: Any) -> Any:
     return type(value), value
 
 
-def _rebuild(layouts: Any) -> Any:
-    if isinstance(layouts, _MetaLayout):
-        return torch.empty_strided(layouts.shape, layouts.stride, dtype=layouts.dtype, device=META)
-    return type(layouts)(map(_rebuild, layouts))
+def _meta_copy(value: Any) -> Any:
+    """New meta tensors in the layout of one tensor, or of a sequence of them."""
+    if isinstance(value, Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=META)
+    return type(value)(map(_meta_copy, value))

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import BaseTorchFunctionMode
 
 from nas_surrogate.features import _compat, operators
 from nas_surrogate.features.isolation import PrivateGenerators, compiler_held_back
@@ -75,7 +75,8 @@ class Tracer:
             torch.no_grad(),
             _compat.below_autograd(),
             torch.jit.optimized_execution(False),
-            _NoFusedTransformers() if real else contextlib.nullcontext(),
+            # It does nothing, but under it transformer layers avoid their opaque fused kernels.
+            BaseTorchFunctionMode() if real else contextlib.nullcontext(),
             self._mode,
         ):
             try:
@@ -253,15 +254,6 @@ class Tracer:
                 self._depths[storage] = depth
 
 
-class _NoFusedTransformers(TorchFunctionMode):
-    """Does nothing, but transformer layers avoid their opaque fused kernels while it is active."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Args = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return func(*args, **(kwargs or {}))
-
-
 def storage_id(tensor: Tensor) -> int:
     """Return a number that a tensor shares with its views."""
     if tensor.layout is not torch.strided:
@@ -290,7 +282,4 @@ def _changes_nothing(operator: OperatorInfo, inputs: list[Located], outputs: lis
 
 
 def _n_elements(tensors: list[Located]) -> int:
-    total = 0
-    for _, tensor in tensors:
-        total += tensor.numel()
-    return total
+    return sum([tensor.numel() for _, tensor in tensors])

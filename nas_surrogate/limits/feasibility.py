@@ -56,11 +56,6 @@ class FeasibilityResult:
         return next(filter(math.isfinite, timed), None)
 
     @property
-    def is_pending(self) -> bool:
-        """Whether a timing that was left for later could still rule it out."""
-        return self.is_feasible and any(finding.settle for finding in self.findings)
-
-    @property
     def limits(self) -> dict[str, float]:
         """The tightest limit on each figure, by its key."""
         loosest_first = sorted(self.findings, key=lambda finding: -finding.limit)
