@@ -8,33 +8,19 @@ from typing import TYPE_CHECKING, Any
 from nas_surrogate._internal import legacy as _legacy
 
 if TYPE_CHECKING:
-    from nas_surrogate.catalog import load
-    from nas_surrogate.dataset.description import describe_dataset
-    from nas_surrogate.dataset.surrogate import dataset_surrogate
-    from nas_surrogate.features import Features, extract_features
-    from nas_surrogate.latency.calibrate import calibrate_device
-    from nas_surrogate.latency.measure import measure_latency
-    from nas_surrogate.limits.constraints import CustomConstraint, SizeConstraint
-    from nas_surrogate.limits.latency import LatencyConstraint
-    from nas_surrogate.limits.memory import MemoryConstraint
-    from nas_surrogate.limits.shipping import export_model
-    from nas_surrogate.refitting.run import refit
-
-__all__ = [
-    "CustomConstraint",
-    "Features",
-    "LatencyConstraint",
-    "MemoryConstraint",
-    "SizeConstraint",
-    "calibrate_device",
-    "dataset_surrogate",
-    "describe_dataset",
-    "export_model",
-    "extract_features",
-    "load",
-    "measure_latency",
-    "refit",
-]
+    from nas_surrogate.catalog import load as load
+    from nas_surrogate.dataset.description import describe_dataset as describe_dataset
+    from nas_surrogate.dataset.surrogate import dataset_surrogate as dataset_surrogate
+    from nas_surrogate.features import Features as Features
+    from nas_surrogate.features import extract_features as extract_features
+    from nas_surrogate.latency.calibrate import calibrate_device as calibrate_device
+    from nas_surrogate.latency.measure import measure_latency as measure_latency
+    from nas_surrogate.limits.constraints import CustomConstraint as CustomConstraint
+    from nas_surrogate.limits.constraints import SizeConstraint as SizeConstraint
+    from nas_surrogate.limits.latency import LatencyConstraint as LatencyConstraint
+    from nas_surrogate.limits.memory import MemoryConstraint as MemoryConstraint
+    from nas_surrogate.limits.shipping import export_model as export_model
+    from nas_surrogate.refitting.run import refit as refit
 
 # Each name is imported on first use, so that importing the package stays quick.
 _MODULES = {
@@ -52,6 +38,7 @@ _MODULES = {
     "measure_latency": "latency.measure",
     "refit": "refitting.run",
 }
+__all__ = list(_MODULES)
 
 _legacy.install()
 

@@ -6,13 +6,16 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, NoReturn, Protocol, cast
+from typing import NoReturn
 
 from nas_surrogate.cli.output import plain_warnings, printable, stdout_to_stderr, to_json
 
-# Each name is a module of this package that follows the Command protocol.
+# Each name is a module of this package, which imports torch, Optuna and pandas only as it runs.
+# `add_arguments` declares its options but --json, `run` returns what --json prints, and `render`
+# gives that for a person to read. Bad input is a ValueError or OSError, and a missing extra an
+# ImportError. A failure that leaves a result worth printing goes in it, as the text of "error".
 COMMANDS = {
     "demo": "Run a real CNN search, and show what the surrogates saved.",
     "report": "Write one page on what a search found, saved and may have lost.",
@@ -27,23 +30,6 @@ _PROGRAM = "nas-surrogate"
 _EXIT_BAD_INPUT = 2
 _EXIT_INTERRUPTED = 130
 _EXIT_BROKEN_PIPE = 141
-
-
-class Command(Protocol):
-    """A subcommand's module. It imports torch, Optuna and pandas inside ``run``, for ``--help``."""
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        """Declare the options, except ``--json``."""
-
-    def run(self, args: argparse.Namespace) -> Mapping[str, Any]:
-        """Do the work and return what ``--json`` prints.
-
-        Bad input is a ``ValueError`` or ``OSError``, and a missing extra an ``ImportError``. A
-        failure that leaves a result worth printing goes in that result, as the text of ``error``.
-        """
-
-    def render(self, result: Mapping[str, Any]) -> str:
-        """The same result for a person to read."""
 
 
 class _ArgumentParser(argparse.ArgumentParser):
@@ -64,17 +50,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
     except SystemExit as stop:
         return int(stop.code or 0)
-    command = _import_command(args.command)
     try:
         with plain_warnings(), stdout_to_stderr() if args.json else nullcontext():
-            result = command.run(args)
+            result = args.module.run(args)
     except (ValueError, OSError, ImportError) as error:
         _complain(f"{_PROGRAM} {args.command}", str(error) or type(error).__name__)
         return _EXIT_BAD_INPUT
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return _EXIT_INTERRUPTED
-    text = to_json(result) if args.json else printable(command.render(result))
+    text = to_json(result) if args.json else printable(args.module.render(result))
     # A narrow encoding, such as an ASCII locale's, must not cost a finished run its output.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     try:
@@ -103,15 +88,13 @@ def _build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             name, help=summary, description=summary, allow_abbrev=False
         )
         if name == chosen:
-            _import_command(name).add_arguments(subparser)
+            module = importlib.import_module(f"nas_surrogate.cli.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(module=module)
             subparser.add_argument(
                 "--json", action="store_true", help="print the result as JSON, and nothing else"
             )
     return parser
-
-
-def _import_command(name: str) -> Command:
-    return cast(Command, importlib.import_module(f"nas_surrogate.cli.{name}"))
 
 
 def _complain(program: str, message: str) -> None:

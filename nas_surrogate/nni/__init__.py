@@ -8,23 +8,14 @@ from typing import TYPE_CHECKING, Any
 from nas_surrogate._internal.imports import import_extra
 
 if TYPE_CHECKING:
-    from nas_surrogate.nni._assessor import SurrogateAssessor
-    from nas_surrogate.nni._middleware import LatencyProfiler, SurrogateGate, constraint_filter
-    from nas_surrogate.nni._proposing import SurrogateTuner
-    from nas_surrogate.nni._report import report
-    from nas_surrogate.nni._state import explain
-    from nas_surrogate.nni._tuner import GatedTuner
-
-__all__ = [
-    "GatedTuner",
-    "LatencyProfiler",
-    "SurrogateAssessor",
-    "SurrogateGate",
-    "SurrogateTuner",
-    "constraint_filter",
-    "explain",
-    "report",
-]
+    from nas_surrogate.nni._assessor import SurrogateAssessor as SurrogateAssessor
+    from nas_surrogate.nni._middleware import LatencyProfiler as LatencyProfiler
+    from nas_surrogate.nni._middleware import SurrogateGate as SurrogateGate
+    from nas_surrogate.nni._middleware import constraint_filter as constraint_filter
+    from nas_surrogate.nni._proposing import SurrogateTuner as SurrogateTuner
+    from nas_surrogate.nni._report import report as report
+    from nas_surrogate.nni._state import explain as explain
+    from nas_surrogate.nni._tuner import GatedTuner as GatedTuner
 
 # Each name's module, and what that needs. NNI gives a tuner ten seconds to start, and nni.nas
 # takes most of them to import, so each is imported on first use.
@@ -38,6 +29,7 @@ _MODULES = {
     "explain": ("_state", []),
     "report": ("_report", ["nni"]),
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -32,16 +32,7 @@ from nas_surrogate.limits.memory import MemoryConstraint
 _SIZE_KEYS = ("max_params", "max_macs")
 _MEMORY_KEYS = ("max_file_bytes", "max_ram_bytes", "ram_factor", "extra_ram_bytes")
 _CUSTOM_KEYS = ("name", "measure", "max_value")
-_LATENCY_KEYS = (
-    "max_ms",
-    "device",
-    "risk",
-    "on_unknown",
-    "measure",
-    "threads",
-    "precision",
-    "timer",
-)
+_LATENCY_KEYS = ("max_ms", "device", "risk", "measure", "threads", "precision", "timer")
 _NUMBER_KEYS = (*_SIZE_KEYS, *_MEMORY_KEYS, "max_value", "max_ms", "risk")
 _TUNER_KEYS = ("name", "className", "classArgs", "codeDirectory")
 
@@ -59,9 +50,8 @@ def read_constraints(given: Any, locate: Callable[[Any], Any] = lambda x: x) -> 
 
 def _limits(given: Mapping[str, Any], locate: Callable[[Any], Any]) -> list[Constraint]:
     known = dict.fromkeys(_SIZE_KEYS + _MEMORY_KEYS + _CUSTOM_KEYS + _LATENCY_KEYS)
-    check_record("A constraint", given, required=(), optional=tuple(known))
+    check_record("A constraint", given, required=(), optional=[*known, "on_unknown"])
     options = {key: _number(v) if key in _NUMBER_KEYS else v for key, v in given.items()}
-
     shared = {"on_unknown": options.pop("on_unknown")} if "on_unknown" in options else {}
 
     def taken(keys: Sequence[str]) -> dict[str, Any]:

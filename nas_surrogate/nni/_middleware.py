@@ -138,11 +138,8 @@ class _Link(Filter, KeepsState):
 
 class _ConstraintFilter(_Link):
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            constraint_filter,
-            ((), None),
-            self.__getstate__(),
-        )  # So that it names no private class.
+        # So that it names no private class.
+        return constraint_filter, ((), None), self.__getstate__()
 
     def extra_repr(self) -> str:
         return f"constraints={self._checker.constraints}"

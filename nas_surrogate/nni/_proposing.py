@@ -115,12 +115,6 @@ class SurrogateTuner(CheckingTuner):
                 results.append(self.generate_parameters(parameter_id))
         return results
 
-    def receive_trial_result(
-        self, parameter_id: int, parameters: Any, value: Any, **kwargs: Any
-    ) -> None:
-        """Learn from the result."""
-        self._note_result(parameter_id, value, kwargs.get("trial_job_id"))
-
     def trial_end(self, parameter_id: int, success: bool, **kwargs: Any) -> None:
         """Learn from the trial, whether it finished, was stopped or failed."""
         self._note_end(parameter_id, success)

@@ -108,11 +108,14 @@ class CheckingTuner(Tuner, KeepsState):
         logger.error(message)
         raise _GaveUp(message)
 
-    def _note_result(self, parameter_id: int, value: Any, trial_id: object) -> None:
+    def receive_trial_result(
+        self, parameter_id: int, parameters: Any, value: Any, **kwargs: Any
+    ) -> None:
+        """Learn from the result."""
         with self._state.lock, self._state.notices.surviving("learn from a trial"):
             self._state.read_reports()
             if (trial := self._state.proposals.get(parameter_id)) is not None:
-                if trial.trial_id is None and trial_id:
+                if trial.trial_id is None and (trial_id := kwargs.get("trial_job_id")):
                     self._state.name(trial, str(trial_id))
                 trial.result = value_of(value)
                 self._state.end(trial, success=True)
@@ -239,7 +242,7 @@ class GatedTuner(CheckingTuner):
         self, parameter_id: int, parameters: Any, value: Any, **kwargs: Any
     ) -> None:
         """Learn from the result, and pass it on."""
-        self._note_result(parameter_id, value, kwargs.get("trial_job_id"))
+        super().receive_trial_result(parameter_id, parameters, value, **kwargs)
         with self._serving():
             inner_id = self._inner_ids.get(parameter_id, parameter_id)
             self._inner.result(inner_id, parameters, value, **kwargs)

@@ -76,6 +76,6 @@ def _keys(entries: Iterable[Entry], field: str) -> list[str]:
 
 def _setting(value: Any) -> str:
     """A parameter's value for reading. The code on the page has all its digits."""
-    if not is_number(value) or isinstance(value, bool):
+    if not is_number(value):
         return str(getattr(value, "__name__", value))
     return f"{value:,.0f}" if value == int(value) and abs(value) < 1e9 else quantity(value, 3)
