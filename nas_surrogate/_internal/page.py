@@ -52,16 +52,32 @@ _UNWRITABLE = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Chart(NamedTuple):
-    """What the macro ``chart`` shows.
+    """What the macro ``chart`` shows, or a user's own axes.
 
     Attributes:
         legend: By meaning, a colour, ``"ring"``, or ``"dashes"`` with or without a colour after it.
     """
 
     title: str
-    svg: Markup
+    draw: Callable[[Axes], object]
     legend: Mapping[str, str]
-    caption: str
+    caption: str = ""
+
+    @property
+    def svg(self) -> Markup:
+        """For a page."""
+        return self.draw if isinstance(self.draw, Markup) else svg(self.draw)
+
+    def plot(self, axes: Axes | None) -> Axes:
+        """Draw on these axes, or on a new figure."""
+        if axes is None:
+            from matplotlib import pyplot  # It starts a backend, which a page does not need.
+
+            axes = pyplot.subplots(layout="constrained")[1]
+        self.draw(axes)
+        axes.set_title(self.title)
+        axes.legend()
+        return axes
 
 
 def write_page(path: str | os.PathLike[str], template: Path, title: str, **values: object) -> None:
@@ -81,13 +97,13 @@ def write_page(path: str | os.PathLike[str], template: Path, title: str, **value
     write_atomically(Path(path).expanduser(), text.encode())
 
 
-def svg(draw: Callable[[Axes], object], *, inches: tuple[float, float] = (4.8, 3.6)) -> Markup:
+def svg(draw: Callable[[Axes], object]) -> Markup:
     """What ``draw`` puts on fresh axes, whatever the user's own matplotlib settings are."""
     text = io.StringIO()
     with _STYLING, matplotlib.style.context(["default", _CHART_STYLE]), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        canvas = Figure(figsize=inches, layout="constrained")
+        canvas = Figure(figsize=(4.8, 3.6), layout="constrained")
         axes = canvas.add_subplot()
         draw(axes)
         for axis in (axes.xaxis, axes.yaxis):

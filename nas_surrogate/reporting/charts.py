@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate._internal.page import COLOURS, GREY, duration, quantity, svg
+from nas_surrogate._internal.page import COLOURS, GREY, Chart, duration, quantity
 from nas_surrogate.logs.trial import LoggedTrial
 from nas_surrogate.reporting.answers import PROMISING, Candidate, count
 from nas_surrogate.reporting.forecasts import evenly
@@ -29,34 +28,9 @@ _MAX_LABEL = 40
 _STOPPED, _OVER = "stopped, at its last report", "over a limit"
 
 
-class Drawing(NamedTuple):
-    """A chart for the page, with a legend as a ``Chart``'s, or for a user's axes."""
-
-    title: str
-    draw: Callable[[Axes], None]
-    legend: Mapping[str, str]
-    caption: str = ""
-
-    @property
-    def svg(self) -> str:
-        """For the page."""
-        return svg(self.draw)
-
-    def plot(self, axes: Axes | None) -> Axes:
-        """Draw on these axes, or on a new figure."""
-        if axes is None:
-            from matplotlib import pyplot  # It starts a backend, which a page does not need.
-
-            axes = pyplot.subplots(layout="constrained")[1]
-        self.draw(axes)
-        axes.set_title(self.title)
-        axes.legend()
-        return axes
-
-
 def trade_off_chart(
     search: JudgedSearch, trade_off: TradeOff, candidates: Sequence[Candidate]
-) -> Drawing | None:
+) -> Chart | None:
     """The score against one cost, with the front, the limit and the trials that were cut short."""
     if not (points := search.points(trade_off.against)):
         return None
@@ -122,10 +96,10 @@ def trade_off_chart(
     }
     caption = " ".join(f"Ticks {what} ({len(own):,})." for what, own in ticks.items() if own)
     title = " ".join(filter(None, [search.title(main), "against", how, trade_off.noun]))
-    return Drawing(title, draw, legend, caption)
+    return Chart(title, draw, legend, caption)
 
 
-def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False) -> Drawing | None:
+def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False) -> Chart | None:
     """Every curve, to where it stopped or to where a dry run would have stopped it."""
     trials = [_cut_short(trial) if as_if_not_dry else trial for trial in search.trials]
     trials = [trial for trial in trials if trial.curve]
@@ -160,12 +134,12 @@ def curves_chart(search: JudgedSearch, unit: str, *, as_if_not_dry: bool = False
     legend |= {fate: colours[fate] for fate in reversed(groups)}
     caption = f"{count(len(trials), 'curve')}, each with a dot where it ends."
     title = "The curves as they would have been" if as_if_not_dry else "Learning curves"
-    return Drawing(title, draw, legend, caption)
+    return Chart(title, draw, legend, caption)
 
 
 def prospects_chart(
     search: JudgedSearch, candidates: Sequence[Candidate], unit: str
-) -> Drawing | None:
+) -> Chart | None:
     """The likeliest losses beside the winner, each with its forecast."""
     if len(search.signs) > 1 or not search.front or not len(best := _line(search.front[0])):
         return None
@@ -195,10 +169,10 @@ def prospects_chart(
 
     legend = {"best": _GREEN} | {f"trial {name}": colour for name, colour in colours.items()}
     caption = "Bars at the right are forecasts of where each would have ended, with 90% intervals."
-    return Drawing("Beside the best trial", draw, legend, caption)
+    return Chart("Beside the best trial", draw, legend, caption)
 
 
-def savings_chart(search: JudgedSearch) -> Drawing | None:
+def savings_chart(search: JudgedSearch) -> Chart | None:
     """What the trials cost, added up, against what they would have cost with none cut short."""
     trials, ledger = search.log.trials, search.ledger
     if not any(trial.state == "complete" for trial in trials):
@@ -228,10 +202,10 @@ def savings_chart(search: JudgedSearch) -> Drawing | None:
         axes.set(xlabel="Trial", ylabel=f"{unit}, cumulative", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
 
-    return Drawing(title, draw, {"spent": _BLUE, full: f"dashes {_GREEN}"})
+    return Chart(title, draw, {"spent": _BLUE, full: f"dashes {_GREEN}"})
 
 
-def forecasts_chart(search: JudgedSearch) -> Drawing | None:
+def forecasts_chart(search: JudgedSearch) -> Chart | None:
     """Each finished trial's last forecast against its result."""
     finished = (trial for trial in search.trials if trial.results)
     rows = [(t.results[search.main], *t.record.forecast) for t in finished if t.record.forecast]
@@ -249,10 +223,10 @@ def forecasts_chart(search: JudgedSearch) -> Drawing | None:
         axes.set(xlabel="Actual final value", ylabel="Predicted")
 
     caption = "Trials finish because they did well, so more of them beat their forecast than not."
-    return Drawing("Predicted against actual", draw, {label: _BLUE, "exact": "dashes"}, caption)
+    return Chart("Predicted against actual", draw, {label: _BLUE, "exact": "dashes"}, caption)
 
 
-def progress_chart(search: JudgedSearch) -> Drawing | None:
+def progress_chart(search: JudgedSearch) -> Chart | None:
     """The best result so far, trial by trial."""
     main = search.main
     pairs = sorted((trial.number, trial.results[main]) for trial in search.leaders)
@@ -271,7 +245,7 @@ def progress_chart(search: JudgedSearch) -> Drawing | None:
         _frame(axes, search, y, best[-1:])
 
     legend = {"best so far": _GREEN, "finished": _BLUE}
-    return Drawing("Progress", draw, legend)
+    return Chart("Progress", draw, legend)
 
 
 def _cut_short(trial: LoggedTrial) -> LoggedTrial:
