@@ -50,12 +50,8 @@ def open_folder(root: Path) -> ImageSource:
         raise ValueError(
             f"{root} has no subfolder with images. Lay it out as {root / 'CLASS' / 'IMAGE.png'}."
         )
-
-    def read(indices: Sequence[int]) -> Iterator[Picture | None]:
-        for index in indices:
-            yield _read_file(files[index][1])
-
-    return ImageSource(np.array([label for label, _ in files]), read)
+    labels = np.array([label for label, _ in files])
+    return ImageSource(labels, lambda indices: (_read_file(files[index][1]) for index in indices))
 
 
 def _training_split(root: Path) -> Path | None:
@@ -238,59 +234,29 @@ def _npz_class_names(archive: zipfile.ZipFile, member: str | None) -> list[Any]:
         return []  # Pickled names are no reason to refuse the images: numbers will do.
 
 
-# The classification datasets that download themselves, each with the attribute that holds its
-# labels: torchvision's only public way to a label is to decode the image too.
-LABEL_ATTRIBUTES = {
-    "CIFAR10": "targets",
-    "CIFAR100": "targets",
-    "Country211": "targets",
-    "DTD": "_labels",
-    "EMNIST": "targets",
-    "EuroSAT": "targets",
-    "FashionMNIST": "targets",
-    "FGVCAircraft": "_labels",
-    "Flowers102": "_labels",
-    "Food101": "_labels",
-    "GTSRB": "_samples",
-    "Imagenette": "_samples",
-    "KMNIST": "targets",
-    "MNIST": "targets",
-    "Omniglot": "_flat_character_images",
-    "OxfordIIITPet": "_labels",
-    "SEMEION": "labels",
-    "STL10": "labels",
-    "SVHN": "labels",
-    "USPS": "targets",
-}
+# The classification datasets that download themselves.
+_NAMED = (
+    "CIFAR10, CIFAR100, Country211, DTD, EMNIST, EuroSAT, FashionMNIST, FGVCAircraft, Flowers102, "
+    "Food101, GTSRB, Imagenette, KMNIST, MNIST, Omniglot, OxfordIIITPet, SEMEION, STL10, SVHN, USPS"
+)
 
 
-def open_named(text: str, cache: Path) -> ImageSource:
-    """The dataset that ``text`` names, downloaded to ``cache`` if it is not there."""
+def named_dataset(text: str, cache: Path) -> Any:
+    """The Dataset that ``text`` names, downloaded to ``cache`` if it is not there."""
     wanted = re.sub(r"[-_ ]", "", text.lower())
-    name = next((name for name in LABEL_ATTRIBUTES if name.lower() == wanted), None)
+    name = next((name for name in _NAMED.split(", ") if name.lower() == wanted), None)
     if name is None:
         raise ValueError(
             f"{text!r} is not a file, a folder or a dataset that torchvision can fetch. Give an "
-            ".npz file, a folder with one subfolder per class, or one of: "
-            f"{', '.join(LABEL_ATTRIBUTES)}."
+            f".npz file, a folder with one subfolder per class, or one of: {_NAMED}."
         )
     dataset_class = getattr(import_extra("torchvision.datasets", extra="vision"), name)
     options = {"split": "balanced"} if name == "EMNIST" else {}
     try:
         # With its files in place, torchvision does not touch the network.
-        dataset = dataset_class(str(cache), download=True, **options)
+        return dataset_class(str(cache), download=True, **options)
     except Exception as error:  # Mirrors, archives and parsers each have their own kinds.
         raise ValueError(
             f"Cannot download or read {name} in {cache}: {error}. Check the connection, delete "
             "any damaged files there, or give an .npz file or an image folder instead."
         ) from error
-    labels = getattr(dataset, LABEL_ATTRIBUTES[name])
-    if isinstance(labels[0], tuple):
-        labels = [label for _, label in labels]
-    # Imagenette lists several synonyms for each class.
-    names = [n[0] if isinstance(n, tuple) else n for n in getattr(dataset, "classes", ())]
-    return ImageSource(
-        np.array(labels.tolist() if hasattr(labels, "tolist") else labels),
-        lambda indices: (Picture(from_pillow(dataset[index][0])) for index in indices),
-        names,
-    )

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nas_surrogate.dataset.images.files import LABEL_ATTRIBUTES
 from nas_surrogate.dataset.images.source import (
     Array,
     ImageSource,
@@ -22,7 +21,8 @@ from nas_surrogate.dataset.images.source import (
     from_pillow,
 )
 
-_LABEL_HOLDERS = tuple(dict.fromkeys([*LABEL_ATTRIBUTES.values(), "y"]))
+# Some are private, as torchvision's only public way to a label is to decode the image too.
+_LABEL_HOLDERS = ("targets", "_labels", "_samples", "_flat_character_images", "labels", "y")
 _IMAGE_KEYS = ("image", "img", "pixel_values", "x", "input")
 _LABEL_KEYS = ("label", "labels", "target", "y", "fine_label")
 # So many failures before any success are a fault of the Dataset, not of some of its files.
@@ -73,10 +73,10 @@ def open_dataset(dataset: Any) -> ImageSource:
             warnings.warn(f"Left out the unreadable {failure}", stacklevel=1)
 
     labels = _declared_labels(dataset)
-    names = getattr(dataset, "classes", None)
-    return ImageSource(
-        len(dataset) if labels is None else labels, read, names if isinstance(names, list) else ()
-    )
+    listed = getattr(dataset, "classes", None)
+    # Imagenette lists several synonyms for each class.
+    names = [n[0] if isinstance(n, tuple) else n for n in listed] if type(listed) is list else []
+    return ImageSource(len(dataset) if labels is None else labels, read, names)
 
 
 def loaded_by(loader: Any) -> Any:

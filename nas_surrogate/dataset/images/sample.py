@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nas_surrogate.dataset.images.files import open_folder, open_named, open_npz
+from nas_surrogate.dataset.images.files import named_dataset, open_folder, open_npz
 from nas_surrogate.dataset.images.objects import (
     MAX_ITEMS,
     loaded_by,
@@ -155,7 +155,7 @@ def _open(source: Any, cache: Path, open_files: ExitStack) -> ImageSource:
             return open_npz(path, open_files)
         if not isinstance(source, str):  # A path is never a name, which would start a download.
             raise ValueError(f"{str(path)!r} is not a file or a folder. Check the path.")
-        return open_named(source, cache)
+        return open_dataset(named_dataset(source, cache))
     if isinstance(source, tuple | list) and len(source) == 2:
         return open_pair(*source)
     is_indexed = hasattr(source, "__len__") and hasattr(source, "__getitem__")
