@@ -45,6 +45,14 @@ def import_object(spec: str) -> Any:
     return found
 
 
+def import_and_call(spec: str) -> Any:
+    """What ``module:name`` stands for or, if that is a function or a class, what it returns."""
+    found = import_object(spec)
+    is_model = hasattr(found, "forward") and not isinstance(found, type)
+    with users_code(f"Calling {spec} with no arguments"):
+        return found() if callable(found) and not is_model else found
+
+
 @contextmanager
 def importable(folder: str) -> Iterator[None]:
     """Unlike ``python -m``, an installed command does not search the current folder."""

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nas_surrogate._internal.imports import import_object, importable, users_code
+from nas_surrogate._internal.imports import import_and_call, importable, users_code
 from nas_surrogate.cli.option_types import positive_count, positive_number, shape
 from nas_surrogate.cli.output import format_table
 
@@ -179,9 +179,7 @@ def _export(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _models(spec: str) -> Any:
-    found = import_object(spec)
-    with users_code(f"Getting models from {spec}"):
-        found = found() if callable(found) and not hasattr(found, "forward") else found
+    found = import_and_call(spec)
     return _guarded(found, spec) if isinstance(found, Iterator) else found
 
 

@@ -9,9 +9,10 @@ import time
 import timeit
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nas_surrogate._internal.imports import import_object, importable, users_code
+from nas_surrogate._internal.imports import import_and_call, importable
 from nas_surrogate.cli.option_types import positive_count, positive_number
 from nas_surrogate.cli.output import format_table
 
@@ -53,15 +54,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from nas_surrogate.dataset.description import UnfamiliarDataWarning, describe_dataset
     from nas_surrogate.dataset.surrogate import dataset_surrogate
 
-    if (
-        args.out
-        and len({os.path.realpath(os.path.expanduser(p)) for p in (args.out, args.data)}) < 2
-    ):
+    if args.out and Path(args.out).expanduser().resolve() == Path(args.data).expanduser().resolve():
         raise ValueError(f"--out {args.out!r} is the data. Write to another file.")
-    ignore_what_is_printed = warnings.catch_warnings(
-        action="ignore", category=UnfamiliarDataWarning
-    )
-    with importable(os.getcwd()), ignore_what_is_printed:
+    with importable(os.getcwd()), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UnfamiliarDataWarning)  # The notes say the same.
         try:
             description = describe_dataset(
                 _data(args.data), n_train=args.n_train, seed=args.seed, cache=not args.no_cache
@@ -121,11 +117,7 @@ def _data(text: str) -> Any:
     """The text itself, unless it names something in the user's code."""
     if os.path.exists(os.path.expanduser(text)) or ":" not in os.path.splitdrive(text)[1]:
         return text
-    data = import_object(text)
-    if callable(data):
-        with users_code(f"Calling {text}"):
-            return data()
-    return data
+    return import_and_call(text)
 
 
 def _time_training(description: DatasetDescription) -> float:

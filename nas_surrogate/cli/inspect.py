@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from nas_surrogate._internal.imports import import_extra, import_object, importable, users_code
+from nas_surrogate._internal.imports import import_and_call, import_extra, importable, users_code
 from nas_surrogate.cli.option_types import positive_count, positive_number, setting, shape
 from nas_surrogate.cli.output import format_table
 from nas_surrogate.features import Features, extract_features
@@ -212,12 +212,9 @@ def _predict_latency(
 def _build_model(spec: str) -> nn.Module:
     if ":" not in spec:
         return _torchvision_model(spec)
-    found = import_object(spec)
+    found = import_and_call(spec)
     from torch import nn
 
-    if callable(found) and not isinstance(found, nn.Module):
-        with users_code(f"Calling {spec} with no arguments"):
-            found = found()
     if not isinstance(found, nn.Module):
         raise ValueError(
             f"{spec} gave a value of type {type(found).__name__}. Name a torch.nn.Module, "
