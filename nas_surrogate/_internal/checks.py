@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import numbers
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 
 def wrong_field(name: str, expected: str, value: object) -> ValueError:
@@ -89,3 +90,30 @@ def check_limit(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a number, but got {value!r}.")
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be positive and finite, but got {value!r}.")
+
+
+def read_as(kind: Any, name: str, value: Any) -> Any:
+    """A value from JSON, checked against an annotation, which may be nested.
+
+    A record is a class with annotated fields, or a dict from its fields to their annotations.
+    """
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return None if value is None else read_as(parts[0], name, value)
+    if origin in (list, Sequence):
+        if not isinstance(value, list):
+            raise wrong_field(name, "a list", value)
+        return [read_as(parts[0], f"Each of {name.removeprefix('Each of ')}", v) for v in value]
+    if origin is Mapping:
+        items = check_mapping(name, value).items()
+        return {key: read_as(parts[1], f"{name}[{key!r}]", one) for key, one in items}
+    if kind in (float, str):
+        return check_number(name, value) if kind is float else check_text(name, value)
+    if kind is bool and not isinstance(value, bool):
+        raise wrong_field(name, "true or false", value)
+    if kind in (bool, Any):
+        return value
+    fields = kind if isinstance(kind, dict) else get_type_hints(kind)
+    record = check_record(name, value, required=fields)
+    read = {key: read_as(one, f"{name}.{key}", record[key]) for key, one in fields.items()}
+    return read if fields is kind else kind(**read)

@@ -51,27 +51,6 @@ class BaselineEstimate(NamedTuple):
     outliers: tuple[str, ...]
 
 
-def baseline_inputs(
-    values: Mapping[str, float], counts: np.ndarray, n_sampled: int, n_train: int, side: int
-) -> dict[str, float]:
-    """The row that Stage 1 reads, from what was measured and the images in each class."""
-    chance = float(counts.max() / counts.sum())
-    skill, quarter_skill = (
-        min(max((values[name] - chance) / (1 - chance), 0.0), 1.0)
-        for name in ("probe_accuracy", "quarter_accuracy")
-    )
-    return {
-        **values,
-        "chance": chance,
-        "skill": skill,
-        "gain": max(skill - quarter_skill, 0.0),
-        "growth": max(n_train / n_sampled, 1.0),
-        "n_train": n_train,
-        "n_classes": len(counts),
-        "side": side,
-    }
-
-
 def error_scale(skill: Floats | float, chance: Floats | float) -> Floats:
     """What errors are taken to be in proportion to. They shrink towards either end."""
     return np.asarray((1 - chance) * (0.2 + np.sqrt(skill * (1 - skill))))

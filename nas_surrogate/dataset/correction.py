@@ -9,13 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nas_surrogate._internal.checks import (
-    check_mapping,
-    check_number,
-    check_record,
-    check_text,
-    wrong_field,
-)
+from nas_surrogate._internal.checks import read_as, wrong_field
 from nas_surrogate._internal.columns import Floats
 
 _FARTHEST = 1e3
@@ -105,54 +99,20 @@ class Correction:
     @classmethod
     def from_json(cls, value: object) -> Self:
         """Raises ``ValueError`` on a malformed one."""
-        record = check_record("correction", value, required=cls.__dataclass_fields__)
-        axes = tuple(map(_read_axis, _list("axes", record["axes"])))
-        weights = _numbers("weights", record["weights"], None)
-        points = [_numbers("points", p, len(axes)) for p in _list("points", record["points"])]
-        if len(points) != len(weights):
-            raise wrong_field("correction.points", f"{len(weights)} long, like weights", points)
-        aliases = check_mapping("correction.aliases", record["aliases"])
-        return cls(
-            level=_bounded("level", record["level"]),
-            slope=_bounded("slope", record["slope"]),
-            axes=axes,
-            points=np.array(points),
-            weights=weights,
-            widening=_bounded("widening", record["widening"], low=0),
-            aliases={name: check_text("An alias", alias) for name, alias in aliases.items()},
-            full_marks=_bounded("full_marks", record["full_marks"], low=1),
-        )
-
-
-def _read_axis(value: object) -> KernelAxis:
-    record = check_record("An axis", value, required=KernelAxis._fields)
-    if not isinstance(record["is_log"], bool):
-        raise wrong_field("An axis's is_log", "true or false", record["is_log"])
-    if not (length := check_number("An axis's length", record["length"])) > 0:
-        raise wrong_field("An axis's length", "above 0", length)
-    centre = check_number("An axis's centre", record["centre"])
-    return KernelAxis(
-        check_text("An axis's column", record["column"]), record["is_log"], centre, length
-    )
-
-
-def _list(name: str, value: object) -> list[Any]:
-    if not isinstance(value, list) or not value:
-        raise wrong_field(f"correction.{name}", "a list that is not empty", value)
-    return value
-
-
-def _numbers(name: str, value: object, length: int | None) -> Floats:
-    numbers = [_bounded(name, item) for item in _list(name, value)]
-    if length not in (None, len(numbers)):
-        raise wrong_field(f"Each of correction.{name}", f"{length} numbers", value)
-    return np.array(numbers)
-
-
-def _bounded(name: str, value: object, low: float = -1e9) -> float:
-    if not low <= (number := check_number(f"correction.{name}", value)) <= 1e9:
-        raise wrong_field(f"correction.{name}", f"from {low:g} to 1e9", value)
-    return number
+        scalars = dict.fromkeys(("level", "slope", "widening", "full_marks"), float)
+        arrays = {"axes": list[KernelAxis], "points": list[list[float]], "weights": list[float]}
+        read = read_as({**scalars, **arrays, "aliases": Mapping[str, str]}, "correction", value)
+        axes, points, weights = (read.pop(name) for name in arrays)
+        if not min((axis.length for axis in axes), default=0) > 0:
+            raise wrong_field("correction.axes", "one or more, with lengths above 0", axes)
+        if len(points) != len(weights) or {*map(len, points)} != {len(axes)}:
+            raise wrong_field("correction.points", "one for each weight, on all the axes", points)
+        if read["widening"] < 0 or read["full_marks"] < 1:
+            raise wrong_field("correction", "of widening from 0 and full_marks from 1", read)
+        numbers = np.r_[[read[name] for name in scalars], weights, np.ravel(points)]
+        if (largest := float(np.abs(numbers).max())) > 1e9:
+            raise wrong_field("The size of each number of correction", "at most 1e9", largest)
+        return cls(axes=tuple(axes), points=np.array(points), weights=np.array(weights), **read)
 
 
 def fit_correction(

@@ -19,9 +19,9 @@ from typing import Any
 
 import numpy as np
 
-from nas_surrogate._internal.checks import check_count, check_number, check_record, wrong_field
+from nas_surrogate._internal.checks import check_count, read_as, wrong_field
 from nas_surrogate._internal.files import FileFormat
-from nas_surrogate.dataset.baseline import BaselineModel, baseline_inputs
+from nas_surrogate.dataset.baseline import BaselineModel
 from nas_surrogate.dataset.images import Images, load_images
 from nas_surrogate.dataset.measures import MEASURES, PROBES, STEPS, TimedMeasures, measure
 
@@ -115,8 +115,9 @@ def describe_dataset(
     """
     start = time.perf_counter()
     sample = read_sample(data, n_train, seed)
-    path = _cache_path(sample, int(seed)) if cache else None
-    measured = _read_cache(path) if path else None
+    path, measured = _cache_path(sample, int(seed)) if cache else None, None
+    with suppress(OSError, ValueError):  # A missing or damaged entry costs only time.
+        measured = _CACHE_FORMAT.read(path, _parse_cache) if path else None
     reading_s, is_cached = time.perf_counter() - start, measured is not None
     notes = _sampling_notes(sample)
     if measured is None:
@@ -180,7 +181,21 @@ def read_sample(data: Any, n_train: int | None, seed: int) -> Images:
 def inputs_of(sample: Images, measured: TimedMeasures, n_train: int | None) -> dict[str, float]:
     """Stage 1's row for a measured sample."""
     n_train = int(n_train or sample.counts.sum())
-    return baseline_inputs(measured.values, sample.counts, len(sample.y), n_train, max(sample.size))
+    chance = float(sample.counts.max() / sample.counts.sum())
+    skill, quarter_skill = (
+        min(max((measured.values[name] - chance) / (1 - chance), 0.0), 1.0)
+        for name in ("probe_accuracy", "quarter_accuracy")
+    )
+    return {
+        **measured.values,
+        "chance": chance,
+        "skill": skill,
+        "gain": max(skill - quarter_skill, 0.0),
+        "growth": max(n_train / len(sample.y), 1.0),
+        "n_train": n_train,
+        "n_classes": len(sample.counts),
+        "side": max(sample.size),
+    }
 
 
 @contextmanager
@@ -232,13 +247,6 @@ def _cache_path(sample: Images, seed: int) -> Path:
     return Path(os.path.expanduser(folder), "measures", f"{digest.hexdigest()[:32]}.json")
 
 
-def _read_cache(path: Path) -> TimedMeasures | None:
-    """The entry, or None if it is missing or damaged, which costs only time."""
-    with suppress(OSError, ValueError):
-        return _CACHE_FORMAT.read(path, _parse_cache)
-    return None
-
-
 def _write_cache(path: Path, measured: TimedMeasures) -> str | None:
     """Keep the entry, or say why it could not be kept."""
     try:
@@ -250,8 +258,6 @@ def _write_cache(path: Path, measured: TimedMeasures) -> str | None:
 
 
 def _parse_cache(document: Mapping[str, Any]) -> TimedMeasures:
-    def numbers(field: str, names: tuple[str, ...]) -> dict[str, float]:
-        record = check_record(field, document[field], required=names)
-        return {name: check_number(name, record[name]) for name in names}
-
-    return TimedMeasures(numbers("values", (*MEASURES, *PROBES)), numbers("seconds", STEPS))
+    values = read_as(dict.fromkeys((*MEASURES, *PROBES), float), "values", document["values"])
+    seconds = read_as(dict.fromkeys(STEPS, float), "seconds", document["seconds"])
+    return TimedMeasures(values, seconds)

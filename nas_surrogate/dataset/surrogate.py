@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nas_surrogate._internal.checks import check_mapping, check_number, check_record, wrong_field
+from nas_surrogate._internal.checks import check_mapping, check_record, read_as, wrong_field
 from nas_surrogate._internal.columns import Floats, Table
 from nas_surrogate.dataset.baseline import FITTED
 from nas_surrogate.dataset.columns import INPUTS, read_known
@@ -70,11 +70,11 @@ class DatasetSurrogate(Surrogate):
 
     def predict(self, table: Table) -> Floats:
         """One accuracy per row: from 0 to 1, or to 100 once refitted on percentages."""
-        return self._predict(self._shipped(table, with_spread=self.is_updated))
+        return self._predict(self.uncorrected(table, with_spread=self.is_updated))
 
     def interval(self, table: Table) -> tuple[Floats, Floats]:
         """The lower and the upper ends of each row's 90% interval."""
-        columns, top = self._shipped(table, with_spread=True), self._full_marks
+        columns, top = self.uncorrected(table), self._full_marks
         middle = self._predict(columns)
         factor = self._correction.widening if self._correction else self.dataset.offset_widening
         half_width = top * factor * columns["spread"]
@@ -94,16 +94,12 @@ class DatasetSurrogate(Surrogate):
         """Whether it has been refitted on a user's trials."""
         return self._correction is not None
 
-    def uncorrected(self, table: Table) -> dict[str, Floats]:
-        """For a refit: all that a correction reads, and the shipped prediction as ``accuracy``."""
-        return self._shipped(table, with_spread=True)
-
     def corrected(self, correction: Correction, card: Card) -> Self:
         """For a refit: a copy with this correction in place of any earlier one."""
         return type(self)(self.dataset, self._offset_model, card, correction)
 
-    def _shipped(self, table: Table, *, with_spread: bool) -> dict[str, Floats]:
-        """The inputs, what is derived from them, and the prediction before any correction."""
+    def uncorrected(self, table: Table, *, with_spread: bool = True) -> dict[str, Floats]:
+        """All that a correction reads, and the prediction before it as ``accuracy``."""
         dataset = self.dataset
         columns = dataset.columns(read_known(table, self._inputs, self._aliases))
         accuracy = add_offset(dataset.baseline, dataset.span * self._offset_model.offset(columns))
@@ -144,13 +140,10 @@ class DatasetSurrogate(Surrogate):
     @classmethod
     def _from_body(cls, card: Card, body: Mapping[str, Any]) -> Self:
         check_record("model", body, required=("dataset", *OffsetModel._fields, "correction"))
-        names = DatasetSummary._fields
-        record = check_record("dataset", body["dataset"], required=names)
-        dataset = DatasetSummary(*(check_number(f"dataset.{name}", record[name]) for name in names))
+        dataset = read_as(DatasetSummary, "dataset", body["dataset"])
         if not (0 <= dataset.chance <= dataset.baseline <= 1 and min(dataset[3:]) >= 1):
-            raise wrong_field(
-                "dataset", "0 <= chance <= baseline <= 1, and counts and widening from 1", record
-            )
+            expected = "0 <= chance <= baseline <= 1, and counts and widening from 1"
+            raise wrong_field("dataset", expected, body["dataset"])
         trees, spread = (
             TreeEnsemble._from_body(card, check_mapping(name, body[name]))
             for name in ("trees", "spread")

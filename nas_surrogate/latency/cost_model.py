@@ -18,8 +18,8 @@ import numpy as np
 from nas_surrogate._internal.checks import (
     check_number,
     check_record,
-    check_text,
     check_whole_number,
+    read_as,
     wrong_field,
 )
 from nas_surrogate._internal.columns import Floats, Table, read_columns
@@ -108,8 +108,8 @@ class CostModel:
     def from_json(cls, record: Mapping[str, Any]) -> CostModel:
         """The inverse of ``to_json``. Raises ``ValueError`` on a malformed one."""
         check_record("model.sum", record, required=[f.name for f in dataclasses.fields(cls)])
-        texts = record["terms"]
-        if not isinstance(texts, list) or not 0 < len(texts) <= MAX_TERMS:
+        texts = read_as(list[str], "terms", record["terms"])
+        if not 0 < len(texts) <= MAX_TERMS:
             raise wrong_field("terms", f"a list of 1 to {MAX_TERMS:,} formulas", texts)
         n_terms = len(texts)
         entries = _numbers("root", record["root"], n_terms * (n_terms + 1) // 2)
@@ -125,7 +125,7 @@ class CostModel:
         if noise <= 0:
             raise wrong_field("noise", "positive", noise)
         return cls(
-            terms=tuple(parse(check_text("Each of terms", text)) for text in texts),
+            terms=tuple(map(parse, texts)),
             costs=costs,
             max_shares=_numbers("max_shares", record["max_shares"], n_terms),
             root=root,
@@ -164,9 +164,9 @@ def _priced(term: Expression, cost: float) -> Expression:
 
 
 def _numbers(name: str, values: Any, length: int) -> Floats:
-    if not isinstance(values, list) or len(values) != length:
+    if len(numbers := read_as(list[float], name, values)) != length:
         raise wrong_field(name, f"a list of {length} numbers", values)
-    return np.array([check_number(f"Each of {name}", value) for value in values])
+    return np.array(numbers)
 
 
 DEGREES_OF_FREEDOM = 4

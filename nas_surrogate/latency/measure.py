@@ -19,12 +19,7 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from nas_surrogate._internal.checks import (
-    check_mapping,
-    check_number,
-    check_whole_number,
-    wrong_field,
-)
+from nas_surrogate._internal.checks import check_whole_number, read_as, wrong_field
 from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.features import Features
 from nas_surrogate.features.isolation import restore_global_generators
@@ -323,7 +318,7 @@ def _parse(document: Mapping[str, Any], settings: TimingSettings) -> dict[str, f
         raise ValueError(
             f"Its timings were made with {'; '.join(differences)}. Delete it to start again."
         )
-    ms = {k: check_number("A timing", v) for k, v in check_mapping("ms", document["ms"]).items()}
+    ms = read_as(Mapping[str, float], "ms", document["ms"])
     if min(ms.values(), default=1.0) <= 0:
         raise wrong_field("A timing", "positive", min(ms.values()))
     return ms

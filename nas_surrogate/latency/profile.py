@@ -14,7 +14,7 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
 
-from nas_surrogate._internal.checks import check_choice, check_record, wrong_field
+from nas_surrogate._internal.checks import check_choice, check_record, read_as, wrong_field
 from nas_surrogate._internal.columns import Floats, Table
 from nas_surrogate.features.record import Features, Kind
 from nas_surrogate.latency.cost_model import (
@@ -271,11 +271,10 @@ class DeviceProfile(Surrogate):
     @classmethod
     def _from_body(cls, card: Card, body: Mapping[str, Any]) -> Self:
         check_record("model", body, required=("settings", "channel_block", "unseen_kinds", "sum"))
-        block, kinds = body["channel_block"], body["unseen_kinds"]
+        block = body["channel_block"]
         if block is not None and (type(block) is not int or block not in CHANNEL_BLOCKS):
             raise wrong_field("channel_block", f"null or one of {CHANNEL_BLOCKS}", block)
-        if not isinstance(kinds, list):
-            raise wrong_field("unseen_kinds", "a list of kinds of operator", kinds)
+        kinds = read_as(list[str], "unseen_kinds", body["unseen_kinds"])
         return cls(
             card,
             CostModel.from_json(body["sum"]),

@@ -247,7 +247,5 @@ def match_probes(timings: TimingsTable, folder: Path) -> tuple[list[Features], T
 
 
 def _parse(document: Mapping[str, Any]) -> tuple[TimingSettings, dict[str, Features]]:
-    probes = check_mapping("probes", document["probes"])
-    return TimingSettings.from_json(document["settings"]), {
-        k: from_record(v) for k, v in probes.items()
-    }
+    probes = {k: from_record(v) for k, v in check_mapping("probes", document["probes"]).items()}
+    return TimingSettings.from_json(document["settings"]), probes

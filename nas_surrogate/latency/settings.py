@@ -14,12 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nas_surrogate._internal.checks import (
-    check_choice,
-    check_count,
-    check_record,
-    check_text,
-)
+from nas_surrogate._internal.checks import check_choice, check_count, check_record, check_text
 from nas_surrogate._internal.imports import import_extra
 from nas_surrogate._internal.legacy import former_names
 

@@ -133,7 +133,6 @@ def examine(
     input_shape: Sequence[int] | None,
     constraints: Sequence[Constraint],
     *,
-    features: Features | None = None,
     timing: Timing = "unsure",
     measured: Callable[[], Sequence[Record]] = tuple,
 ) -> FeasibilityResult:
@@ -143,16 +142,12 @@ def examine(
         subject: A model, or its features. Those alone give a pure prediction, with no warnings.
         input_shape: The shape of one sample, for a model.
         constraints: The limits.
-        features: The model's features, if it has been counted before.
         timing: When to time it, as in ``CheckOptions``.
         measured: Gives the records of the search's timed models. They are not timed again, and
             teach the profile.
     """
     model = None if isinstance(subject, Features) else subject
-    if isinstance(subject, Features):
-        features = subject
-    elif features is None:
-        features = extract_features(subject, input_shape)
+    features = subject if isinstance(subject, Features) else extract_features(subject, input_shape)
     options = CheckOptions(timing, measured)
     return FeasibilityResult(features, check_constraints(constraints, features, model, options))
 

@@ -370,7 +370,7 @@ def test_the_caller_says_when_to_time_and_shares_what_was_timed(remote):
     )
     guess = examine(cnn(64), SHAPE, [first], timing="never")
     assert not guess.is_feasible and not board.widths
-    timed = examine(cnn(64), SHAPE, [first], features=guess.features)
+    timed = examine(cnn(64), SHAPE, [first])
     shared = examine(cnn(64), SHAPE, [second], measured=lambda: [timed.added_to(Record())])
     assert shared == timed and board.widths == [64] and "21 timings" in repr(second.profile)
     assert examine(cnn(16), SHAPE, [first], timing="always").added_to(Record()).timings
