@@ -12,21 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from nas_surrogate.formula.expression import Expression
-from nas_surrogate.refitting.advice import advise
 from nas_surrogate.refitting.baselines import SHIPPED
 from nas_surrogate.refitting.observations import EPOCH, RefitRows
 from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, Problem, from_scale, to_scale
 from nas_surrogate.refitting.result import FORMULA, Findings, FrontPoint
 from nas_surrogate.refitting.scoring import R2, SPEARMAN, SPEARMAN_OF_GOOD
 from nas_surrogate.refitting.searches import MIN_FOLDS, SearchResults, SearchSettings, run_searches
-from nas_surrogate.refitting.splits import MAX_TRAINING_ROWS
+from nas_surrogate.refitting.splits import MAX_ROWS
 from nas_surrogate.refitting.validation import HeldOut, Validation, finished, shrunk
-from nas_surrogate.refitting.verdict import (
-    describe_input_size,
-    judge,
-    ranks_the_good,
-    variance_inflation,
-)
+from nas_surrogate.refitting.verdict import advise, describe_input_size, judge, variance_inflation
 from nas_surrogate.refitting.workers import JobRunner
 from nas_surrogate.surrogates import base
 from nas_surrogate.surrogates.base import DIRECTION, EPOCH_COLUMN, GUESSED, Card, Surrogate
@@ -63,14 +57,12 @@ def analyse(
     index = validation.choice.chosen if validation else len(front) - 1
     chosen = _refined(front[index].expression, problem, searches, settings.seed)
     if validation:
-        mean = float(problem.weights @ problem.y)
-        chosen = shrunk(chosen, validation.choice.factors[index], mean)
+        chosen = shrunk(chosen, validation.choice.factors[index], problem.mean)
     scored = [validation.held_out(s, chosen) for s in searches.schemes] if validation else [None]
     folds = scored[0]
 
-    verdict = judge(
-        folds, is_constant=index == 0, has_dependence=bool(searches.screening.significant)
-    )
+    has_dependence = bool(searches.screening.significant)
+    verdict = judge(folds, is_constant=index == 0, has_dependence=has_dependence)
     if verdict.name == "no better than the mean":
         index, chosen = 0, Expression((_mean(problem),))
     scores = {"n_rows": len(problem), **(_card_scores(folds) if folds else {})}
@@ -98,15 +90,10 @@ def analyse(
     size_notes = describe_input_size(problem, inflation) if inflation else []
     is_own_scale = problem.scale == rows.target_name
     scale_notes = [] if is_own_scale else [f"R² is that of {problem.scale}."]
-    plotted = folds.rows.thin(np.arange(len(folds.rows)), _N_PLOTTED, 0) if folds else np.arange(0)
+    plotted = folds.rows.thin(_N_PLOTTED, 0) if folds else np.arange(0)
     shown = (folds.rows if folds else problem).take(plotted)
-    advice = []
-    if folds and verdict.name in ("useful", "only tells bad from good", "no better than shipped"):
-        advice = advise(
-            problem, folds, chosen, searches.domain, ranks_the_good=ranks_the_good(folds)
-        )
     findings = Findings(
-        advice=advice,
+        advice=advise(problem, folds, verdict.name, chosen, searches.domain),
         instead=verdict.instead,
         label=label,
         formula=points[index].formula,
@@ -138,14 +125,14 @@ def _mean(problem: Problem) -> float:
     """On the fitted scale, but that of the target's own values unless some diverged."""
     if problem.rows.is_latency:
         return float(to_scale(np.array(problem.weights @ problem.rows.target), problem.link))
-    return float(problem.weights @ problem.y)
+    return problem.mean
 
 
 def _refined(
     expression: Expression, problem: Problem, searches: SearchResults, seed: int
 ) -> Expression:
     """The expression with its constants fitted to more rows than the search had time for."""
-    sample = problem.sample(MAX_TRAINING_ROWS, seed)
+    sample = problem.sample(MAX_ROWS, seed)
     tuned, domain = tune(expression, sample), searches.domain
     return expression if domain.has_pole(tuned) or domain.is_wild(tuned, sample.target) else tuned
 
@@ -162,10 +149,8 @@ def _card_scores(folds: HeldOut) -> dict[str, float]:
         of_prior = {base.PRIOR_SPEARMAN: prior[SPEARMAN].value} if prior else {}
         return {**scores, base.SPEARMAN: own[SPEARMAN].value, **of_prior}
     ratios = from_scale(folds.predicted[FORMULA], rows.link) / rows.rows.target
-    return {
-        **scores,
-        "log_error_sd": math.sqrt(np.mean(np.square(np.log(np.maximum(ratios, 0.01))))),
-    }
+    log_errors = np.log(np.maximum(ratios, 0.01))
+    return {**scores, "log_error_sd": math.sqrt(np.mean(np.square(log_errors)))}
 
 
 def _cautions(problem: Problem) -> list[str]:
@@ -241,14 +226,11 @@ class _FormulaBuilder:
         exact = expression.evaluate(table)
         # Where it is positive, small predictions must keep their relative precision too.
         scale = np.minimum(exact.std(), exact) if exact.min() > 0 else exact.std()
+        tolerance, nodes = _ROUNDING_TOLERANCE * scale, expression.nodes
         for digits in _DIGITS:
-            nodes = (
-                float(f"{n:.{digits}g}") if isinstance(n, float) else n for n in expression.nodes
-            )
-            rounded = Expression(tuple(nodes))
-            is_close = (
-                np.abs(rounded.evaluate(table) - exact) <= _ROUNDING_TOLERANCE * scale
-            ).all()
+            short = (float(f"{n:.{digits}g}") if isinstance(n, float) else n for n in nodes)
+            rounded = Expression(tuple(short))
+            is_close = (np.abs(rounded.evaluate(table) - exact) <= tolerance).all()
             if is_close and not self.domain.has_pole(rounded):
                 return rounded
         return expression

@@ -49,10 +49,7 @@ def predict_baselines(
     centre, spread = known.mean(axis=0), known.std(axis=0)
     spread[spread <= 1e-12 * np.abs(centre)] = np.inf
     known, unknown = (known - centre) / spread, (unknown - centre) / spread
-    models = {
-        "Linear": LinearRegression(),
-        "Ridge": RidgeCV(alphas=np.logspace(-2, 4, 13)),
-    }
+    models = {"Linear": LinearRegression(), "Ridge": RidgeCV(alphas=np.logspace(-2, 4, 13))}
     if n_trees:
         models |= {
             "Random forest": RandomForestRegressor(
@@ -154,12 +151,8 @@ def _scores(name: str, problem: Problem) -> Floats:
 
 
 def _latency(train: Problem, test: Problem) -> Iterator[tuple[str, Floats]]:
-    ms, inputs = train.rows.target, train.rows.inputs
-    predicted = {
-        "Linear in all inputs, in ms": _linear(
-            list(inputs.values()), ms, [test.rows.inputs[name] for name in inputs]
-        )
-    }
+    ms, seen, unseen = train.rows.target, train.rows.inputs.values(), test.rows.inputs.values()
+    predicted = {"Linear in all inputs, in ms": _linear([*seen], ms, [*unseen])}
     known, unknown = _work(train), _work(test)
     if known and known.keys() == unknown.keys():
         predicted.update(predict_latency_baselines(known, ms, unknown))
@@ -196,16 +189,8 @@ def _formula(backend: str) -> Expression:
 
 def _published(backend: str, table: Columns) -> Floats:
     """log(1 + ms) by the published formula. Below its domain, at the domain's edge."""
-    rows = {
-        **table,
-        "nn_total_params": np.maximum(table["nn_total_params"], 1.01e6),
-        "nn_flops": np.maximum(table["nn_flops"], 1.01e6),
-    }
-    return np.log1p(_formula(backend).evaluate(rows))
-
-
-def _fit_quality(x: Floats, y: Floats) -> float:
-    return -float(np.mean((_linear([x], y, [x]) - y) ** 2)) if np.isfinite(x).all() else -np.inf
+    raised = {name: np.maximum(table[name], 1.01e6) for name in ("nn_total_params", "nn_flops")}
+    return np.log1p(_formula(backend).evaluate({**table, **raised}))
 
 
 def predict_latency_baselines(
@@ -229,12 +214,12 @@ def predict_latency_baselines(
         "Roofline": test["nn_flops"] / np.minimum(peak, intensity * bandwidth) / 1e6,
     }
     if _PUBLISHED_INPUTS.issubset(train.keys() & test.keys()):
+        logs, errors = np.log1p(ms), {}
         # By default whichever fits best, as small models are outside the CPU one's domain.
-        best = backend or max(
-            _NOMINAL, key=lambda unit: _fit_quality(_published(unit, train), np.log1p(ms))
-        )
-        if np.isfinite(known := _published(best, train)).all():
-            predicted[PUBLISHED] = np.expm1(
-                _linear([known], np.log1p(ms), [_published(best, test)])
-            )
+        for unit in [backend] if backend else _NOMINAL:
+            if np.isfinite(known := _published(unit, train)).all():
+                errors[unit] = np.mean((_linear([known], logs, [known]) - logs) ** 2)
+        if best := min(errors, key=errors.__getitem__, default=""):
+            known, unknown = _published(best, train), _published(best, test)
+            predicted[PUBLISHED] = np.expm1(_linear([known], logs, [unknown]))
     return predicted

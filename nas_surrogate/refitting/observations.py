@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
@@ -17,11 +17,31 @@ from nas_surrogate.surrogates.base import KeptTrial
 EPOCH = "epoch"
 
 Rows = NDArray[np.intp]
+Flags = NDArray[np.bool_]
 Labels = NDArray[np.object_]
 
 
+class Rowwise:
+    """A dataclass whose arrays and tables, also those within its dicts, all have the same rows."""
+
+    def take(self, rows: Rows | Flags) -> Self:
+        """Some of the rows. All else stays that of the whole, so an input may become constant."""
+
+        def taken(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: taken(item) for name, item in value.items()}
+            if isinstance(value, pd.DataFrame):
+                return value.iloc[rows].reset_index(drop=True)
+            return value.take(rows) if isinstance(value, np.ndarray | Rowwise) else value
+
+        if rows.dtype == bool and rows.all():
+            return self
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return type(self)(**taken(vars(self)))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RefitRows:
+class RefitRows(Rowwise):
     """One row per report of a trial, or per trial where there are no curves.
 
     Attributes:
@@ -62,7 +82,7 @@ class RefitRows:
     is_latency: bool = False
     epoch: Floats | None = None
     epoch_name: str = EPOCH
-    is_final: NDArray[np.bool_]
+    is_final: Flags
     run: Rows
     architecture: Rows | None = None
     group: Labels | None = None
@@ -76,16 +96,6 @@ class RefitRows:
 
     def __len__(self) -> int:
         return len(self.target)
-
-    def take(self, rows: Rows) -> Self:
-        """Some of the rows. An input may be constant among them."""
-        changes: dict[str, Any] = {}
-        for name, value in vars(self).items():
-            if isinstance(value, np.ndarray):
-                changes[name] = value[rows]
-            elif name in ("inputs", "context"):
-                changes[name] = {key: column[rows] for key, column in value.items()}
-        return dataclasses.replace(self, **changes)
 
 
 def describe_counts(counts: Mapping[str, int]) -> str:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.metrics import r2_score
 from sklearn.model_selection import GroupKFold, cross_val_predict
@@ -17,7 +15,7 @@ from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.names import FALLING, words_of
-from nas_surrogate.refitting.observations import RefitRows, Rows
+from nas_surrogate.refitting.observations import Flags, RefitRows, Rows, Rowwise
 from nas_surrogate.symbolic.algebra import simplify
 from nas_surrogate.symbolic.fitting import WeightedSample
 
@@ -40,7 +38,7 @@ _TIME_WORDS = {"time", "runtime", "walltime", "duration", "elapsed", "seconds", 
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class Problem(Rowwise):
     """Rows, and what is fitted to them.
 
     Attributes:
@@ -115,19 +113,14 @@ class Problem:
         weights: Floats = self.share / np.bincount(self.group, self.share)[self.group]
         return weights / weights.sum()
 
-    def take(self, rows: Rows) -> Self:
-        """Some of the rows, on the scale of the whole."""
-        return dataclasses.replace(
-            self,
-            rows=self.rows.take(rows),
-            y=self.y[rows],
-            unit=self.unit[rows],
-            share=self.share[rows],
-            group=self.group[rows],
-        )
+    @property
+    def mean(self) -> float:
+        """That of ``y``, by the weights."""
+        return float(self.weights @ self.y)
 
-    def thin(self, rows: Rows, n_rows: int, seed: int) -> Rows:
-        """At most ``n_rows`` of ``rows``: equally many of each group, and its epochs pro rata."""
+    def thin(self, n_rows: int, seed: int, is_in: Flags | None = None) -> Rows:
+        """At most ``n_rows`` of the rows: equally many of each group, and its epochs pro rata."""
+        rows = np.arange(len(self)) if is_in is None else np.flatnonzero(is_in)
         if len(rows) <= n_rows:
             return rows
         rows = np.random.default_rng(seed).permutation(rows)
@@ -142,7 +135,7 @@ class Problem:
 
     def sample(self, n_rows: int, seed: int) -> WeightedSample:
         """At most ``n_rows`` rows for a search."""
-        some = self.take(self.thin(np.arange(len(self)), n_rows, seed))
+        some = self.take(self.thin(n_rows, seed))
         return WeightedSample(some.rows.inputs, some.y, some.weights, len(np.unique(some.rows.run)))
 
     def predict(self, expression: Expression) -> Floats:
@@ -158,14 +151,8 @@ class Problem:
             mean, spread = average if group is None else self.levels[group]
             scaled = Expression((*nodes, spread, Operator.MULTIPLY, mean, Operator.ADD))
             nodes = (simplify(scaled) or scaled).nodes
-        if self.link == "identity":
-            return Expression(nodes), "identity"
-        if (
-            self.link == "log1p"
-            and nodes[-1] is not Operator.LOG
-            and Operator.LOG not in nodes[-3:]
-        ):
-            return Expression(nodes), "log1p"
+        if self.link == "identity" or (self.link == "log1p" and Operator.LOG not in nodes[-3:]):
+            return Expression(nodes), self.link
         undone = Expression((*nodes, Operator.EXP, float(self.link == "log1p"), Operator.SUBTRACT))
         return simplify(undone) or undone, "identity"
 
@@ -229,7 +216,7 @@ def from_scale(values: Floats, link: Link) -> Floats:
         return np.expm1(values) if link == "log1p" else np.exp(values)
 
 
-def group_levels(y: Floats, group: Rows, run: Rows) -> tuple[Floats, Floats, NDArray[np.bool_]]:
+def group_levels(y: Floats, group: Rows, run: Rows) -> tuple[Floats, Floats, Flags]:
     """Each group's mean and standard deviation, and whether it has enough to be learned from."""
     sizes = np.bincount(group)
     means = np.bincount(group, y) / sizes

@@ -20,7 +20,7 @@ from nas_surrogate._internal.page import COLOURS, GREY, Chart, svg, write_page
 from nas_surrogate.formula.export import MINUS, to_mathml
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.refitting.observations import Labels, RefitRows
+from nas_surrogate.refitting.observations import Labels
 from nas_surrogate.refitting.result import (
     FORMULA,
     Comparison,
@@ -35,6 +35,7 @@ from nas_surrogate.surrogates.formula import Formula
 
 if TYPE_CHECKING:
     from nas_surrogate.refitting.screening import Cell, Screening
+    from nas_surrogate.refitting.update import Update
 
 _Place = tuple[str | None, float | None]
 
@@ -71,23 +72,14 @@ def write_report(evidence: Evidence, path: str | os.PathLike[str]) -> None:
     )
 
 
-def write_update_report(
-    path: str | os.PathLike[str],
-    *,
-    name: str,
-    summary: Sequence[str],
-    rows: RefitRows,
-    actual: Floats,
-    before: Floats,
-    after: Floats,
-) -> None:
+def write_update_report(update: Update, path: str | os.PathLike[str]) -> None:
     """Write the report of an update, with the accuracies as predicted before and after it."""
     charts = [
-        _scatter(title, actual, predicted, "accuracy")
-        for title, predicted in (("Before", before), ("After", after))
+        _scatter(title, update.actual, predicted, "accuracy")
+        for title, predicted in (("Before", update.before), ("After", update.after))
     ]
-    template = _TEMPLATES / "update.html"
-    write_page(path, template, f"Update of {name}", summary=summary, rows=rows, charts=charts)
+    template, title = _TEMPLATES / "update.html", f"Update of {update.surrogate.card.name}"
+    write_page(path, template, title, update=update, charts=charts)
 
 
 def rounded(constant: float) -> float:

@@ -36,7 +36,7 @@ class Score(NamedTuple):
     high: float = float("nan")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Comparison:
     """Predictors scored on the same held-out rows.
 

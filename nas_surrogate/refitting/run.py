@@ -19,7 +19,7 @@ from nas_surrogate import catalog
 from nas_surrogate._internal.checks import check_choice, check_count, check_limit, wrong_field
 from nas_surrogate.refitting.observations import RefitRows, describe_counts
 from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, check_enough, group_levels
-from nas_surrogate.refitting.result import Comparison, Evidence
+from nas_surrogate.refitting.result import Evidence
 from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.workers import JobRunner
 from nas_surrogate.surrogates.base import Surrogate
@@ -39,6 +39,7 @@ DCOR_VARIABLE = "NAS_SURROGATE_DCOR"
 DEFAULT_CORE_SECONDS = 170.0
 
 _MIN_NODES, _MAX_NODES = 7, 100
+_POOLED, _NOT_SAVED = "One formula for all devices", "For comparison only: it is not saved."
 _CARRIED = (
     "The saved formula also carries {:,} of your trials, with their parameters and curves, for the "
     "next search to learn from. Mind that before you share it."
@@ -176,7 +177,7 @@ def refit(
     runner = JobRunner(n_jobs=int(n_jobs), use_threads=use_threads, progress=progress)
     # In threads, scikit-learn's own catch_warnings blocks overlap and leave wrong filters behind.
     with warnings.catch_warnings(), closing(searcher), threadpool_limits(1), runner.noting_ctrl_c():
-        result = run_refit(rows, parts, refusals, settings, runner, started)
+        result = _run(rows, parts, refusals, settings, runner, started)
     _warn(result._evidence.warnings)
     return result
 
@@ -197,7 +198,7 @@ def _check_numbers(seed: object, time_budget: object, max_nodes: int, n_jobs: ob
         raise wrong_field("n_jobs", "a number of workers, or -1 for all", n_jobs)
 
 
-def run_refit(
+def _run(
     rows: RefitRows,
     parts: _Parts,
     refusals: Sequence[str],
@@ -229,7 +230,10 @@ def run_refit(
         cautions.append("The refit was interrupted, so this is the best formula found until then.")
     elif runner.was_cut_short:
         cautions.append("The time budget cut the search short, so another run may differ.")
-    pooled = analyses.pop(None, None)
+    pooled = [
+        dataclasses.replace(one, title=_POOLED, method=f"{_NOT_SAVED} {one.method}")
+        for one in (analyses.pop(None).findings.comparisons if None in analyses else ())
+    ]
     for label, analysis in analyses.items():
         cautions += [f"{label}: {text}" if label else text for text in analysis.warnings]
     n_kept = sum(map(len, rows.searches.values()))
@@ -245,7 +249,7 @@ def run_refit(
         },
         warnings=cautions,
         notes=rows.notes,
-        comparisons=_as_pooled(pooled),
+        comparisons=pooled,
         carried=_CARRIED.format(n_kept) if n_kept else "",
         is_interrupted=runner.is_interrupted,
     )
@@ -256,7 +260,7 @@ def run_refit(
 
 def _with_usable_groups(rows: RefitRows) -> RefitRows:
     """Groups that are mostly too small to be datasets or devices can only be units of the folds."""
-    if rows.group is None or not len(rows):
+    if rows.group is None:
         return rows
     codes = np.unique(rows.group.astype(str), return_inverse=True)[1]
     if group_levels(rows.target, codes, rows.run)[2][codes].mean() >= 0.5:
@@ -312,18 +316,6 @@ def _surrogate(analyses: dict[str | None, Analysis], rows: RefitRows) -> Surroga
         return analyses[""].surrogate
     formulas = {label: one.findings.formula for label, one in analyses.items() if label}
     card = next(iter(formulas.values())).card
-    card = dataclasses.replace(
-        card, name=f"refit of {card.target}", ranges={}, scores={}, limits=()
-    )
+    name = f"refit of {card.target}"
+    card = dataclasses.replace(card, name=name, ranges={}, scores={}, limits=())
     return GroupedFormula(rows.group_name, formulas, None, card)
-
-
-def _as_pooled(pooled: Analysis | None) -> list[Comparison]:
-    return [
-        dataclasses.replace(
-            comparison,
-            title="One formula for all devices",
-            method=f"For comparison only: it is not saved. {comparison.method}",
-        )
-        for comparison in (pooled.findings.comparisons if pooled else ())
-    ]

@@ -79,14 +79,12 @@ class Scorer:
             scores["RMSE"] = _score(np.sqrt(self._means(np.square(predicted - problem.y))))
             return {**scores, SPEARMAN: Score(self._rank_correlation(predicted))}
         ms, guess = problem.rows.target, from_scale(predicted, problem.link)
-        return {
-            **scores,
+        errors = np.abs(guess / ms - 1)
+        return scores | {
             "R² in ms": _score(self._r2(ms, guess)),
             "RMSE in ms": _score(np.sqrt(self._means(np.square(guess - ms)))),
-            "MAPE, %": _score(100 * self._means(np.abs(guess / ms - 1))),
-            "Within 10%, %": _score(
-                100 * self._means((np.abs(guess / ms - 1) <= 0.1).astype(float))
-            ),
+            "MAPE, %": _score(100 * self._means(errors)),
+            "Within 10%, %": _score(100 * self._means((errors <= 0.1).astype(float))),
         }
 
     def gain(self, predicted: Floats, other: Floats) -> Score:
@@ -110,28 +108,22 @@ class Scorer:
 
     def _rank_correlation(self, predicted: Floats) -> float:
         """Within each epoch of each group, as a pruner ranks. Groups count equally."""
-        problem = self._problem
-        table = pd.DataFrame(
-            {"group": problem.group, "epoch": _epochs(problem), "a": problem.y, "b": predicted}
-        )
-        ranks = table.groupby(["group", "epoch"]).rank(pct=True)
-        cells = [table["group"], table["epoch"]]
+        table = pd.DataFrame({"a": self._problem.y, "b": predicted})
+        cells = [self._problem.group, _epochs(self._problem)]
+        ranks = table.groupby(cells).rank(pct=True)
         a, b = (ranks[name] - ranks[name].groupby(cells).transform("mean") for name in "ab")
         sums = pd.DataFrame({"n": 1, "ab": a * b, "aa": a * a, "bb": b * b}).groupby(cells).sum()
         sums = sums[sums["n"] >= _MIN_ROWS_TO_RANK]
-        weighted = (sums["n"] * sums["ab"] / np.sqrt(sums["aa"] * sums["bb"] + 1e-18)).groupby(
-            "group"
-        )
-        return float((weighted.sum() / sums["n"].groupby("group").sum()).mean())
+        sums["r"] = sums["n"] * sums["ab"] / np.sqrt(sums["aa"] * sums["bb"] + 1e-18)
+        groups = sums.groupby(level=0).sum()
+        return float((groups["r"] / groups["n"]).mean())
 
 
 def r_squared(problem: Problem, predicted: Floats) -> float:
     """R² on the fitted scale, without an interval."""
-    weights = problem.weights
-    variance = float(weights @ np.square(problem.y - weights @ problem.y))
-    return (
-        1 - float(weights @ np.square(predicted - problem.y)) / variance if variance else math.nan
-    )
+    error = float(problem.weights @ np.square(predicted - problem.y))
+    variance = float(problem.weights @ np.square(problem.y - problem.mean))
+    return 1 - error / variance if variance else math.nan
 
 
 def _epochs(problem: Problem) -> Floats:

@@ -5,10 +5,8 @@ A cell is one group at one epoch, so that no run counts twice.
 
 from __future__ import annotations
 
-import dataclasses
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -58,8 +56,7 @@ class Measure(NamedTuple):
         return self.corrected_p <= FALSE_DISCOVERY_RATE
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cell:
+class Cell(NamedTuple):
     """One input against the target, within one group and epoch where both vary.
 
     Attributes:
@@ -81,8 +78,7 @@ class Cell:
     strict_p: float
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pooled:
+class Pooled(NamedTuple):
     """One input over all its cells. With no cell, the measures are 0.
 
     Attributes:
@@ -92,17 +88,16 @@ class Pooled:
         reason: Why it was kept or not, as a phrase.
     """
 
-    dcor: float
-    mic: float
-    spearman: float
-    i_squared: float
-    corrected_p: float
-    is_kept: bool
-    reason: str
+    dcor: float = 0.0
+    mic: float = 0.0
+    spearman: float = 0.0
+    i_squared: float = float("nan")
+    corrected_p: float = 1.0
+    is_kept: bool = False
+    reason: str = "no cell in which it and the target vary"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Screening:
+class Screening(NamedTuple):
     """The inputs' dependence on the target.
 
     Attributes:
@@ -127,11 +122,7 @@ class Screening:
     @property
     def significant(self) -> tuple[str, ...]:
         """Those with more dependence than chance gives, however weak, in that order."""
-        return tuple(
-            name
-            for name, pooled in self.pooled.items()
-            if pooled.corrected_p <= FALSE_DISCOVERY_RATE
-        )
+        return tuple(n for n, one in self.pooled.items() if one.corrected_p <= FALSE_DISCOVERY_RATE)
 
 
 def screen(
@@ -155,12 +146,10 @@ def screen(
         quick: Whether to subsample much harder, as is needed inside every fold.
         dcor_method: What computes distance correlation. The values are the same.
     """
-    inputs = {name: np.asarray(column, dtype=float) for name, column in inputs.items()}
-    samples, sample_notes = _choose_samples(inputs, np.asarray(target, dtype=float), group, epoch)
+    samples, sample_notes = _choose_samples(inputs, target, group, epoch)
     cells, cell_notes = _measure_cells(inputs, samples, seed, quick, dcor_method)
     pooled, gate_notes = _apply_gates(inputs, cells)
-    notes = (*sample_notes, *cell_notes, *gate_notes)
-    return Screening(pooled=pooled, cells=tuple(cells), notes=notes)
+    return Screening(pooled, tuple(cells), [*sample_notes, *cell_notes, *gate_notes])
 
 
 class CellRows(NamedTuple):
@@ -302,7 +291,7 @@ def _measure_cells(
         for name, column in inputs.items():
             x = column[rows]
             if x.min() < x.max() and y.min() < y.max():
-                places.append((name, sample, len(rows)))
+                places.append((name, sample.group, sample.epoch, len(rows)))
                 n_mic_rows = min(len(x), max_mic_rows)
                 figures.append(_measure(x, y, n_mic_rows, len(sample.rows), seed, method))
 
@@ -320,26 +309,15 @@ def _measure_cells(
     corrected = stats.false_discovery_control(p_values, axis=None).reshape(p_values.shape)
     table = np.stack([values, p_values, corrected], axis=-1).tolist()
     cells = [
-        Cell(
-            input=name,
-            group=sample.group,
-            epoch=sample.epoch,
-            n_rows=n_rows,
-            dcor=Measure(*row[0]),
-            mic=Measure(*row[1]),
-            spearman=Measure(*row[2]),
-            strict_p=float(strict_p),
-        )
-        for (name, sample, n_rows), row, strict_p in zip(places, table, strict, strict=True)
+        Cell._make([*place, *map(Measure._make, measures), strict_p])
+        for place, measures, strict_p in zip(places, table, strict.tolist(), strict=True)
     ]
     return cells, notes
 
 
 def _row_limit(sizes: list[int], work: Callable[[list[int]], float], budget: float) -> int:
-    for limit in _ROW_LIMITS:
-        if work([min(size, limit) for size in sizes]) <= budget:
-            return limit
-    return _ROW_LIMITS[-1]
+    affordable = (n for n in _ROW_LIMITS if work([min(size, n) for size in sizes]) <= budget)
+    return next(affordable, _ROW_LIMITS[-1])
 
 
 def _mic_work(sizes: list[int], n_inputs: int) -> float:
@@ -356,11 +334,9 @@ def _measure(
     information_p = permutation_test(information, n_mic_rows, seed)
     information = from_subsample(information, n_mic_rows, n_all_rows, seed)
     # On ranks, since two outliers that meet by chance would pass any test of the values.
-    of_ranks, dcor = (
-        distance_correlation(x_ranks, y_ranks, method),
-        distance_correlation(x, y, method),
-    )
+    of_ranks = distance_correlation(x_ranks, y_ranks, method)
     strict_p = _simes([of_ranks.chi_square_p, information_p, rho_p])
+    dcor = distance_correlation(x, y, method)
     return [dcor.value, information, rho], [dcor.t_test_p, information_p, rho_p], strict_p
 
 
@@ -370,30 +346,25 @@ def _spearman(x_ranks: Floats, y_ranks: Floats) -> tuple[float, float]:
     return rho, float(special.betainc(len(x_ranks) / 2 - 1, 0.5, 1 - rho**2))
 
 
-class _PooledMeasures(NamedTuple):
-    """The pooled measures, their heterogeneity, and the p-value for any dependence."""
-
-    dcor: float = 0.0
-    mic: float = 0.0
-    spearman: float = 0.0
-    i_squared: float = float("nan")
-    p: float = 1.0
-
-
-def _pool(cells: Sequence[Cell]) -> _PooledMeasures:
-    """Pool the cells of one input."""
-    if not cells:
-        return _PooledMeasures()
-    groups = defaultdict(list)
-    for cell in cells:
-        groups[cell.group].append(cell)
+def _pool(groups: Sequence[Sequence[Cell]], corrected_p: float, across_groups: bool) -> Pooled:
+    """Pool one input's cells, which come by group, and judge its strength."""
     # Epochs repeat the same runs: a group knows only as much as its fullest one.
-    sizes = np.array([max(cell.n_rows for cell in group) for group in groups.values()], float)
-    means = np.array([_mean_over_epochs(group) for group in groups.values()])
+    sizes = np.array([max(cell.n_rows for cell in group) for group in groups], float)
+    means = np.array([_mean_over_epochs(group) for group in groups])
     weights, i_squared = random_effects(means[:, 0], sizes)
     dcor, mic, spearman = np.average(means, axis=0, weights=weights).tolist()
-    p_values = [_simes([cell.strict_p for cell in group]) for group in groups.values()]
-    return _PooledMeasures(dcor, mic, spearman, i_squared, _fisher(p_values))
+    if corrected_p > FALSE_DISCOVERY_RATE:
+        verdict = False, "no more dependence than chance gives"
+    elif across_groups:
+        verdict = _strong_across_groups(dcor, mic, chain(*groups))
+    else:
+        verdict = _strong_at_some_epoch(groups[0])
+    return Pooled(dcor, mic, spearman, i_squared, corrected_p, *verdict)
+
+
+def _mean_over_epochs(cells: Sequence[Cell]) -> Floats:
+    values = [(cell.dcor.value, cell.mic.value, cell.spearman.value) for cell in cells]
+    return np.average(values, axis=0, weights=[cell.n_rows for cell in cells])
 
 
 def random_effects(dcors: Floats, sizes: Floats) -> tuple[Floats, float]:
@@ -415,51 +386,25 @@ def _simes(p_values: Sequence[float]) -> float:
     return min(p * len(p_values) / rank for rank, p in enumerate(sorted(p_values), start=1))
 
 
-def _fisher(p_values: Sequence[float]) -> float:
-    """The same for independent tests, whose weak evidence adds up."""
+def _any_dependence(groups: Sequence[Sequence[Cell]]) -> float:
+    """The p-value over one input's cells, by Fisher: the groups' weak evidence adds up."""
+    p_values = [_simes([cell.strict_p for cell in group]) for group in groups]
     return float(special.chdtrc(2 * len(p_values), -2 * np.log(np.maximum(p_values, 1e-300)).sum()))
 
 
-def _mean_over_epochs(cells: Sequence[Cell]) -> Floats:
-    values = [(cell.dcor.value, cell.mic.value, cell.spearman.value) for cell in cells]
-    return np.average(values, axis=0, weights=[cell.n_rows for cell in cells])
-
-
-def _apply_gates(
-    names: Iterable[str], cells: Sequence[Cell]
-) -> tuple[dict[str, Pooled], list[str]]:
+def _apply_gates(names: Iterable[str], cells: list[Cell]) -> tuple[dict[str, Pooled], list[str]]:
     """Each input's verdict, the strongest first, and a note if a gate was skipped."""
-    by_input: dict[str, list[Cell]] = {name: [] for name in names}
+    by_input: dict[str, dict[str | None, list[Cell]]] = {name: {} for name in names}
     for cell in cells:
-        by_input[cell.input].append(cell)
-    estimates = {name: _pool(own) for name, own in by_input.items()}
-    tested = [name for name, own in by_input.items() if own]
-    p_values = stats.false_discovery_control([estimates[name].p for name in tested])
-    corrected = dict(zip(tested, p_values.tolist(), strict=True))
+        by_input[cell.input].setdefault(cell.group, []).append(cell)
+    tested = {name: list(groups.values()) for name, groups in by_input.items() if groups}
+    p_values = stats.false_discovery_control([*map(_any_dependence, tested.values())])
     across_groups = len({cell.group for cell in cells}) > 1
-
-    pooled = {}
+    pooled = dict.fromkeys(by_input, Pooled())
+    for (name, groups), p in zip(tested.items(), p_values.tolist(), strict=True):
+        pooled[name] = _pool(groups, p, across_groups)
     # Rounded, so that multiples of one column keep the user's order on every machine.
-    for name in sorted(estimates, key=lambda name: -round(estimates[name].dcor, 9)):
-        estimate, p = estimates[name], corrected.get(name, 1.0)
-        if not by_input[name]:
-            is_kept, reason = False, "no cell in which it and the target vary"
-        elif p > FALSE_DISCOVERY_RATE:
-            is_kept, reason = False, "no more dependence than chance gives"
-        elif across_groups:
-            is_kept, reason = _strong_across_groups(estimate, by_input[name])
-        else:
-            is_kept, reason = _strong_at_some_epoch(by_input[name])
-        pooled[name] = Pooled(
-            dcor=estimate.dcor,
-            mic=estimate.mic,
-            spearman=estimate.spearman,
-            i_squared=estimate.i_squared,
-            corrected_p=p,
-            is_kept=is_kept,
-            reason=reason,
-        )
-    return _heterogeneity_gate(pooled)
+    return _heterogeneity_gate(dict(sorted(pooled.items(), key=lambda i: -round(i[1].dcor, 9))))
 
 
 def _strong_at_some_epoch(cells: Sequence[Cell]) -> tuple[bool, str]:
@@ -474,11 +419,11 @@ def _strong_at_some_epoch(cells: Sequence[Cell]) -> tuple[bool, str]:
     return False, f"weak: no significant dCor or MIC above {_THRESHOLD:.2f}"
 
 
-def _strong_across_groups(estimate: _PooledMeasures, cells: Sequence[Cell]) -> tuple[bool, str]:
+def _strong_across_groups(dcor: float, mic: float, cells: Iterable[Cell]) -> tuple[bool, str]:
     threshold = _THRESHOLD_ACROSS_GROUPS
-    if estimate.dcor > threshold:
+    if dcor > threshold:
         return True, f"pooled dCor above {threshold}"
-    if estimate.mic > threshold and any(cell.mic.is_significant for cell in cells):
+    if mic > threshold and any(cell.mic.is_significant for cell in cells):
         return True, f"pooled MIC above {threshold}"
     return False, f"weak: no significant pooled dCor or MIC above {threshold}"
 
@@ -490,9 +435,9 @@ def _heterogeneity_gate(pooled: dict[str, Pooled]) -> tuple[dict[str, Pooled], l
     n_alike = sum(i_squared < _MAX_I_SQUARED for i_squared in strong.values())
     if unlike and n_alike < 2:
         return pooled, [
-            f"The heterogeneity gate was skipped, as fewer than two inputs had I² under "
+            "The heterogeneity gate was skipped, as fewer than two inputs had I² under "
             f"{_MAX_I_SQUARED:.0%}: how much the inputs matter differs from group to group."
         ]
     reason = f"differs between groups: I² of {_MAX_I_SQUARED:.0%} or more"
-    refused = {n: dataclasses.replace(pooled[n], is_kept=False, reason=reason) for n in unlike}
+    refused = {n: pooled[n]._replace(is_kept=False, reason=reason) for n in unlike}
     return pooled | refused, []

@@ -25,7 +25,6 @@ from nas_surrogate.refitting.splits import CVSplit, CVSplits
 from nas_surrogate.refitting.workers import JobRunner, SearchJob
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.engine import Deadline, Engine
-from nas_surrogate.symbolic.fitting import WeightedSample
 from nas_surrogate.symbolic.front import ParetoFront, ParetoPoint, terms_of
 from nas_surrogate.symbolic.staged import Stage, StagedSearch, StagePlan
 
@@ -83,19 +82,15 @@ class SearchBudget:
         """The affordable numbers of iterations: the method's own, or a single lesser one."""
         if affordable := [n for n in LENGTHS if self._n_affordable(n) >= (1 if n == 50 else 2)]:
             return affordable
-        spare = self._seconds_to_search - self._cost(0)
+        spare = (1 - _SHARE_OF_BASELINES) * self.seconds - self._cost(0)
         return [max(int(spare / (self._cost(1) - self._cost(0))), _MIN_ITERATIONS)]
 
     def n_restarts(self, n_iterations: int) -> int:
         """How many searches of that length each split gets."""
         return min(max(int(self._n_affordable(n_iterations)), 1), _MAX_RESTARTS)
 
-    @property
-    def _seconds_to_search(self) -> float:
-        return (1 - _SHARE_OF_BASELINES) * self.seconds
-
     def _n_affordable(self, n_iterations: int) -> float:
-        return self._seconds_to_search / self._cost(n_iterations)
+        return (1 - _SHARE_OF_BASELINES) * self.seconds / self._cost(n_iterations)
 
     def _cost(self, n_iterations: int) -> float:
         own = _SECONDS_PER_SEARCH + _SECONDS_PER_ROW_AND_SEARCH * self.n_fitted_rows
@@ -156,7 +151,7 @@ def run_searches(
     problem: Problem, settings: SearchSettings, runner: JobRunner, label: str
 ) -> SearchResults:
     """Find the length of search, then search all rows and every split."""
-    whole, domain = splits.whole(problem, settings.seed), Domain(problem.rows.inputs)
+    whole = CVSplit("all rows", problem.thin(splits.MAX_ROWS, settings.seed), np.arange(0))
     schemes, notes = _affordable_schemes(problem, settings)
     tested = [split for scheme in schemes for split in scheme.splits]
     budget = SearchBudget(
@@ -164,39 +159,36 @@ def run_searches(
         n_rows=len(whole.train),
         seconds_per_iteration=settings.engine.seconds_per_iteration,
     )
-    convergence, early = _converge(problem, settings, budget, domain, runner, label)
+    searcher = _Searcher(settings, budget, Domain(problem.rows.inputs))
+    convergence, early = _converge(problem, searcher, runner, label)
     n_iterations = next((c.n_iterations for c in convergence if c.is_chosen), budget.lengths()[0])
     n_restarts = budget.n_restarts(n_iterations)
 
-    search = partial(_search, settings, budget, domain)
-    compare = partial(_compare, settings, budget, domain)
     trains = {split: problem.take(split.train) for split in [whole, *tested]}
+    compare = {s: partial(searcher.compare, trains[s], problem.take(s.test)) for s in tested}
     jobs: dict[Hashable, SearchJob] = {}
     # Every split gets one search before any gets a second, in case time runs out.
     for restart in range(n_restarts):
         for index, (split, train) in enumerate(trains.items()):
-            is_needed = restart == 0 and index <= MIN_FOLDS
-            jobs[index, restart] = SearchJob(
-                partial(search, train, n_iterations, restart), is_needed
-            )
-            if restart == 0 and split is not whole:
-                jobs[index] = SearchJob(partial(compare, train, problem.take(split.test)))
+            search = partial(searcher.search, train, n_iterations, restart)
+            jobs[index, restart] = SearchJob(search, is_needed=restart == 0 and index <= MIN_FOLDS)
+            if restart == 0 and split in compare:
+                jobs[index] = SearchJob(compare[split])
         if restart == 0 and settings.core_seconds >= _MIN_SECONDS_FOR_FULL_SCREENING:
-            jobs["screening"] = SearchJob(partial(_screen, problem, settings, quick=False))
+            jobs["screening"] = SearchJob(partial(searcher.screen, problem, quick=False))
     done = runner.run(f"Searching{label}", jobs, settings.deadline)
 
     found, baselines = {}, {}
     for index, (split, train) in enumerate(trains.items()):
         if restarts := [done[index, r] for r in range(n_restarts) if (index, r) in done]:
-            sample = train.sample(budget.n_fitted_rows, settings.seed)
-            found[split] = _merge(restarts, sample, domain, settings)
-        if restarts and split is not whole:
-            baselines[split] = done.get(index) or compare(train, problem.take(split.test))
+            found[split] = searcher.merge(restarts, train)
+            if split in compare:
+                baselines[split] = done.get(index) or compare[split]()
     # After an early Ctrl-C the deadline has passed, so this last resort takes only a moment.
-    final = found.pop(whole, early) or search(trains[whole], n_iterations)
+    final = found.pop(whole, early) or searcher.search(trains[whole], n_iterations)
     return SearchResults(
         final=final,
-        domain=domain,
+        domain=searcher.domain,
         screening=done.get("screening", final.screening),
         schemes=schemes,
         found=found,
@@ -240,21 +232,17 @@ def _affordable_schemes(
 
 
 def _converge(
-    problem: Problem,
-    settings: SearchSettings,
-    budget: SearchBudget,
-    domain: Domain,
-    runner: JobRunner,
-    label: str,
+    problem: Problem, searcher: _Searcher, runner: JobRunner, label: str
 ) -> tuple[list[Convergence], SplitResult | None]:
     """Each affordable length on one split that is none of the folds, and what the best found."""
-    if len(lengths := budget.lengths()) == 1:
+    if len(lengths := searcher.budget.lengths()) == 1:
         return [], None
+    settings = searcher.settings
     split = splits.cross_validation(problem, settings.seed + 1).splits[0]
     train, test = problem.take(split.train), problem.take(split.test)
     # A slow machine must keep most of its time for the searches that count.
     settings = dataclasses.replace(settings, deadline=settings.deadline.share(0.3))
-    search = partial(_search, settings, budget, domain, train)
+    search = partial(searcher._replace(settings=settings).search, train)
     jobs: dict[Hashable, SearchJob] = {n: SearchJob(partial(search, n)) for n in lengths}
     done = runner.run(f"Convergence{label}", jobs, settings.deadline)
     tried = []
@@ -278,75 +266,65 @@ def choose_length(tried: Sequence[Convergence]) -> list[Convergence]:
     return [one._replace(is_chosen=one is best) for one in tried]
 
 
-def _screen(problem: Problem, settings: SearchSettings, *, quick: bool) -> Screening:
-    """Screen every input but the epoch, which each search has."""
-    rows = problem.rows
-    return screen(
-        {name: x for name, x in rows.inputs.items() if name != rows.epoch_name},
-        problem.y,
-        group=rows.group,
-        epoch=rows.epoch,
-        seed=settings.seed,
-        quick=quick,
-        dcor_method=settings.dcor_method,
-    )
+class _Searcher(NamedTuple):
+    """The jobs of one analysis."""
 
+    settings: SearchSettings
+    budget: SearchBudget
+    domain: Domain
 
-def _search(
-    settings: SearchSettings,
-    budget: SearchBudget,
-    domain: Domain,
-    train: Problem,
-    n_iterations: int,
-    restart: int = 0,
-) -> SplitResult:
-    """Screen the training rows and search them once."""
-    seed, deadline = settings.seed, settings.deadline
-    if deadline.is_over():
-        train = train.take(train.thin(np.arange(len(train)), _ROWS_IN_HASTE, seed))
-    screening, rows = _screen(train, settings, quick=True), train.rows
-    plan = StagePlan(
-        always=[name for name in rows.inputs if name == rows.epoch_name],
-        # Inputs may matter only together, so some are tried even if none shows alone.
-        ranked=screening.significant or screening.ranked,
-        kept=screening.kept,
-        max_nodes=settings.max_nodes,
-        n_iterations=n_iterations,
-        n_rounds=budget.n_rounds,
-        is_cost=train.is_time and not train.levels,
-    )
-    sample = train.sample(budget.n_fitted_rows, seed)
-    search = StagedSearch(sample, domain, plan, settings.engine, deadline, (seed, restart))
-    search.run()
-    front = search.front
-    return SplitResult(
-        front.points(), search.stages, screening, front.n_refused, search.n_from_engine
-    )
+    def screen(self, problem: Problem, *, quick: bool) -> Screening:
+        """Screen every input but the epoch, which each search has."""
+        rows = problem.rows
+        return screen(
+            {name: x for name, x in rows.inputs.items() if name != rows.epoch_name},
+            problem.y,
+            group=rows.group,
+            epoch=rows.epoch,
+            seed=self.settings.seed,
+            quick=quick,
+            dcor_method=self.settings.dcor_method,
+        )
 
+    def search(self, train: Problem, n_iterations: int, restart: int = 0) -> SplitResult:
+        """Screen the training rows and search them once."""
+        settings, budget, domain = self
+        seed, deadline = settings.seed, settings.deadline
+        if deadline.is_over():
+            train = train.take(train.thin(_ROWS_IN_HASTE, seed))
+        screening, rows = self.screen(train, quick=True), train.rows
+        plan = StagePlan(
+            always=[name for name in rows.inputs if name == rows.epoch_name],
+            # Inputs may matter only together, so some are tried even if none shows alone.
+            ranked=screening.significant or screening.ranked,
+            kept=screening.kept,
+            max_nodes=settings.max_nodes,
+            n_iterations=n_iterations,
+            n_rounds=budget.n_rounds,
+            is_cost=train.is_time and not train.levels,
+        )
+        sample = train.sample(budget.n_fitted_rows, seed)
+        search = StagedSearch(sample, domain, plan, settings.engine, deadline, (seed, restart))
+        search.run()
+        points, n_refused = search.front.points(), search.front.n_refused
+        return SplitResult(points, search.stages, screening, n_refused, search.n_from_engine)
 
-def _merge(
-    restarts: Sequence[SplitResult],
-    sample: WeightedSample,
-    domain: Domain,
-    settings: SearchSettings,
-) -> SplitResult:
-    """One front from those of a split's restarts, whose terms may go together."""
-    best = min(restarts, key=lambda found: found.front[-1].cost)
-    if len(restarts) == 1:
-        return best
-    front = ParetoFront(sample, domain, settings.max_nodes)
-    for point in (point for found in restarts for point in found.front):
-        front.offer(point.expression)
-        front.add_terms(terms_of(point.expression))
-    if not settings.deadline.is_over():
-        front.recombine(n_tuned=3)
-        front.squeeze()
-    return best._replace(front=front.points(), n_refused=sum(f.n_refused for f in restarts))
+    def merge(self, restarts: Sequence[SplitResult], train: Problem) -> SplitResult:
+        """One front from those of a split's restarts, whose terms may go together."""
+        best = min(restarts, key=lambda found: found.front[-1].cost)
+        if len(restarts) == 1:
+            return best
+        sample = train.sample(self.budget.n_fitted_rows, self.settings.seed)
+        front = ParetoFront(sample, self.domain, self.settings.max_nodes)
+        for point in (point for found in restarts for point in found.front):
+            front.offer(point.expression)
+            front.add_terms(terms_of(point.expression))
+        if not self.settings.deadline.is_over():
+            front.recombine(n_tuned=3)
+            front.squeeze()
+        return best._replace(front=front.points(), n_refused=sum(f.n_refused for f in restarts))
 
-
-def _compare(
-    settings: SearchSettings, budget: SearchBudget, domain: Domain, train: Problem, test: Problem
-) -> dict[str, Floats]:
-    """The baselines' predictions. After the deadline, only those that take a moment."""
-    n_trees = 0 if settings.deadline.is_over() else budget.n_trees
-    return predict_baselines(train, test, domain, n_trees=n_trees, seed=settings.seed)
+    def compare(self, train: Problem, test: Problem) -> dict[str, Floats]:
+        """The baselines' predictions. After the deadline, only those that take a moment."""
+        n_trees = 0 if self.settings.deadline.is_over() else self.budget.n_trees
+        return predict_baselines(train, test, self.domain, n_trees=n_trees, seed=self.settings.seed)

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.model_selection import GroupKFold
 
-from nas_surrogate.refitting.observations import Labels, Rows
+from nas_surrogate.refitting.observations import Flags, Labels, Rows
 from nas_surrogate.refitting.problem import MIN_ROWS, MIN_RUNS, N_FOLDS, Problem
 
-MAX_TRAINING_ROWS = 30_000
-_MAX_TEST_ROWS = 30_000
+# On either side of a split.
+MAX_ROWS = 30_000
 _MAX_GROUPS = 10
 _MAX_FAMILIES = 5
 _MIN_TEST_ROWS = 10
@@ -38,12 +37,6 @@ class CVSplits:
     method: str
     splits: list[CVSplit]
     is_by_group: bool = False
-
-
-def whole(problem: Problem, seed: int) -> CVSplit:
-    """The split that the final formula is searched on."""
-    everything = np.ones(len(problem), dtype=bool)
-    return CVSplit("all rows", _thin(problem, everything, MAX_TRAINING_ROWS, seed), np.arange(0))
 
 
 def cross_validation(problem: Problem, seed: int) -> CVSplits:
@@ -73,9 +66,8 @@ def holdouts(problem: Problem, seed: int) -> Iterator[CVSplits]:
         last = epochs[max(np.searchsorted(epochs, epochs[-1] / 2, side="right") - 1, 1)]
         train, test = (rows.epoch <= last) & ~is_held, (rows.epoch > last) & is_held
         method = f"A fresh search on epochs up to {last:g}, scored on later epochs of other trials."
-        yield CVSplits(
-            "Leaving the late epochs out", method, _if_enough(problem, train, test, seed)
-        )
+        splits = _if_enough(problem, train, test, seed)
+        yield CVSplits("Leaving the late epochs out", method, splits)
     if rows.family is not None:
         method = f"A fresh search without each of the largest families, up to {_MAX_FAMILIES}."
         splits = _leave_each_out(problem, rows.family, _MAX_FAMILIES, seed)
@@ -121,7 +113,7 @@ def _leave_each_out(problem: Problem, labels: Labels, n_most: int, seed: int) ->
 
 
 def _if_enough(
-    problem: Problem, train: NDArray[np.bool_], test: NDArray[np.bool_], seed: int, name: str = ""
+    problem: Problem, train: Flags, test: Flags, seed: int, name: str = ""
 ) -> list[CVSplit]:
     has_enough = train.sum() >= MIN_ROWS and len(np.unique(problem.rows.run[train])) >= MIN_RUNS
     if has_enough and test.sum() >= _MIN_TEST_ROWS and np.ptp(problem.y[test]):
@@ -129,15 +121,5 @@ def _if_enough(
     return []
 
 
-def _split(
-    problem: Problem, name: str, train: NDArray[np.bool_], test: NDArray[np.bool_], seed: int
-) -> CVSplit:
-    return CVSplit(
-        name,
-        _thin(problem, train, MAX_TRAINING_ROWS, seed),
-        _thin(problem, test, _MAX_TEST_ROWS, seed),
-    )
-
-
-def _thin(problem: Problem, is_in: NDArray[np.bool_], n_rows: int, seed: int) -> Rows:
-    return problem.thin(np.flatnonzero(is_in), n_rows, seed)
+def _split(problem: Problem, name: str, train: Flags, test: Flags, seed: int) -> CVSplit:
+    return CVSplit(name, problem.thin(MAX_ROWS, seed, train), problem.thin(MAX_ROWS, seed, test))

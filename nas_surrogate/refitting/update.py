@@ -63,15 +63,7 @@ class Update:
         """Write one self-contained HTML page."""
         from nas_surrogate.refitting.reports import write_update_report  # It imports matplotlib.
 
-        write_update_report(
-            path,
-            name=self.surrogate.card.name,
-            summary=self.summary,
-            rows=self.observations,
-            actual=self.actual,
-            before=self.before,
-            after=self.after,
-        )
+        write_update_report(self, path)
 
     def __str__(self) -> str:
         return "\n".join(self.summary)
@@ -130,7 +122,7 @@ def update(base: Surrogate, observations: RefitRows) -> Update:
     }
     return Update(
         surrogate=base.corrected(correction, _card(base.card, observations, scores, full_marks)),
-        summary=_summary(base, observations, scores, actual - before, own, aliases),
+        summary=_summary(base, observations, scores, actual - before, own),
         observations=observations,
         actual=actual,
         before=before,
@@ -212,7 +204,6 @@ def _summary(
     scores: Mapping[str, float],
     residuals: Floats,
     own: Sequence[str],
-    aliases: Mapping[str, str],
 ) -> list[str]:
     before, after, shift = scores["mse_before"], scores["mse_after"], 100 * residuals.mean()
     summary = [
@@ -227,7 +218,7 @@ def _summary(
         summary.append(f"It now also reads {', '.join(own)}.")
     if reserved := [name for name in rows.inputs if name in COMPUTED]:
         summary.append(f"It has its own {', '.join(reserved)}. Rename yours for it to be read.")
-    if EPOCH not in rows.context and EPOCH not in aliases:
+    if EPOCH not in rows.context and EPOCH not in rows.aliases:
         summary.append("The trials give no epoch, so they were taken to be of the usual length.")
     if base.is_updated:
         summary.append("The earlier update was replaced: only these trials count.")

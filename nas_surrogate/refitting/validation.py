@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
@@ -20,7 +19,7 @@ from nas_surrogate.refitting.baselines import (
     rescaled,
     trial_order,
 )
-from nas_surrogate.refitting.observations import Rows
+from nas_surrogate.refitting.observations import Flags, Rows
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.result import FORMULA, Comparison, Score
 from nas_surrogate.refitting.scoring import SPEARMAN, SPEARMAN_OF_GOOD, GoodRanks, Scorer, r_squared
@@ -80,10 +79,8 @@ class Validation:
         fresh = {split: self._formula(split, scheme.is_by_group) for split in splits}
         fixed = chosen if scheme.is_by_group else None
         each = [self._predictors(split, formula, fixed) for split, formula in fresh.items()]
-        if (
-            scheme is self._searches.schemes[0]
-            and (order := trial_order(self._problem)) is not None
-        ):
+        order = trial_order(self._problem) if scheme is self._searches.schemes[0] else None
+        if order is not None:
             for split, own in zip(splits, each, strict=True):
                 own[TRIAL_ORDER] = predict_by_order(self._problem, order, split.train, split.test)
         names = [name for name in each[0] if all(name in own for own in each)]
@@ -102,29 +99,23 @@ class Validation:
             # They rank nothing, but differ a little between folds.
             for measure in scores[name].keys() & {SPEARMAN, SPEARMAN_OF_GOOD}:
                 scores[name][measure] = Score(math.nan)
-        comparison = Comparison(
-            title=scheme.title,
-            method=method,
-            scores=scores,
-            parts=parts,
-            formulas={split.name: str(formula) for split, formula in fresh.items()},
-        )
+        formulas = {split.name: str(formula) for split, formula in fresh.items()}
+        comparison = Comparison(scheme.title, method, scores, parts, formulas)
         return HeldOut(rows, predicted, scorer, comparison, _parts(splits), list(fresh.values()))
 
     def _formula(self, split: CVSplit, is_by_group: bool) -> Expression:
         """The split's own formula. The rows that it is scored on have no say in its size."""
-        is_used: NDArray[np.bool_] = ~np.isin(self._rows, split.test)
+        is_used: Flags = ~np.isin(self._rows, split.test)
         if is_by_group:
             is_used = self._tested.group != self._problem.group[split.test[0]]
         front = self._searches.found[split].front
         if not is_used.any():
             return front[0].expression
         *_, factors, index = self._choose(is_used)
-        train = self._problem.take(split.train)
-        mean = float(train.weights @ train.y)
+        mean = self._problem.take(split.train).mean
         return shrunk(within(front, self._limits[index]).expression, factors[index], mean)
 
-    def _choose(self, is_used: NDArray[np.bool_]) -> SizeChoice:
+    def _choose(self, is_used: Flags) -> SizeChoice:
         front = self._searches.final.front
         choice = choose_size(front, self._by_size, self._tested, is_used)
         if self._agreement is None or choice.chosen == 0:
@@ -139,8 +130,7 @@ class Validation:
         predicted = {FORMULA: test.predict(fresh)}
         if fixed is not None:
             predicted[FIXED] = rescaled(train.predict(fixed), train, test.predict(fixed))
-        mean = {MEAN: np.full(len(test), train.weights @ train.y)}
-        return {**predicted, **self._searches.baselines[split], **mean}
+        return predicted | self._searches.baselines[split] | {MEAN: np.full(len(test), train.mean)}
 
     def _predict_by_size(self, split: CVSplit) -> Floats:
         test, front = self._problem.take(split.test), self._searches.found[split].front
@@ -187,7 +177,7 @@ def within(front: Sequence[ParetoPoint], limit: int) -> ParetoPoint:
 
 
 def choose_size(
-    front: Sequence[ParetoPoint], predicted: Floats, tested: Problem, is_used: NDArray[np.bool_]
+    front: Sequence[ParetoPoint], predicted: Floats, tested: Problem, is_used: Flags
 ) -> SizeChoice:
     """The smallest size within one standard error of the best.
 

@@ -1,12 +1,16 @@
-"""Says plainly whether a formula is of any use, and what could confound it."""
+"""Says plainly whether a formula is of any use, what could confound it, and what to change."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from nas_surrogate.formula.expression import Expression
+from nas_surrogate.names import listing
 from nas_surrogate.refitting.baselines import (
     MEAN,
     MEAN_BY_EPOCH,
@@ -14,12 +18,15 @@ from nas_surrogate.refitting.baselines import (
     TRIAL_ORDER,
     natural_scales,
 )
+from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.result import FORMULA, Score, VerdictName
 from nas_surrogate.refitting.scoring import R2, SPEARMAN_OF_GOOD
 from nas_surrogate.refitting.splits import input_size_column
 from nas_surrogate.refitting.validation import HeldOut
+from nas_surrogate.reporting.ranges import BEST_SHARE, SearchedRange
 from nas_surrogate.symbolic.domain import Domain
+from nas_surrogate.symbolic.shapes import spans_decades
 
 _ERRORS_IN_INTERVAL = 3.92
 # In a large log, a rank correlation that is of no use can still be beyond chance.
@@ -36,6 +43,8 @@ _CALIBRATE = (
 
 _HIGH_INFLATION = 5.0
 _MAX_INFLATION = 1e6
+_MIN_BEST_TRIALS = 6
+_MAX_LISTED = 8
 
 
 class FormulaVerdict(NamedTuple):
@@ -58,9 +67,7 @@ def judge(held_out: HeldOut | None, *, is_constant: bool, has_dependence: bool) 
         return FormulaVerdict("not validated", [text], [text], "Refit again, and let it end.")
     r2 = {name: scores[R2] for name, scores in held_out.comparison.scores.items()}
     name, fault = _worst_fault(held_out, r2, is_constant, has_dependence)
-    best = max(
-        r2.keys() - {FORMULA}, key=lambda rival: (np.nan_to_num(r2[rival].value, nan=-9), rival)
-    )
+    _, best = max((np.nan_to_num(r2[one].value, nan=-9), one) for one in r2.keys() - {FORMULA})
     summary = [
         f"The cross-validated R² is {_text(r2[FORMULA])}.",
         f"The best baseline is {_in_words(best)}, with an R² of {_text(r2[best])}.",
@@ -92,10 +99,8 @@ def _worst_fault(
     value, low, high = gain(FORMULA, MEAN)
     is_likely = has_dependence and value > (high - low) / _ERRORS_IN_INTERVAL
     if is_constant or not (low > 0 or is_likely):
-        return (
-            "no better than the mean",
-            "No formula beats the mean, so the surrogate is that constant.",
-        )
+        text = "No formula beats the mean, so the surrogate is that constant."
+        return "no better than the mean", text
     plainest = MEAN_BY_EPOCH if MEAN_BY_EPOCH in r2 else MEAN
     if is_matched_by(TRIAL_ORDER) and gain(TRIAL_ORDER, plainest).low > 0:
         return "no better than trial order", (
@@ -112,10 +117,8 @@ def _worst_fault(
     if is_matched_by(rival := max(shipped, key=lambda name: r2[name].value, default="")):
         return "no better than shipped", no_better_than(rival)
     if low <= 0:
-        return (
-            "uncertain",
-            "The formula probably beats the mean, but the log is too small to be sure.",
-        )
+        text = "The formula probably beats the mean, but the log is too small to be sure."
+        return "uncertain", text
     if SPEARMAN_OF_GOOD in held_out.comparison.scores[FORMULA] and not ranks_the_good(held_out):
         return "only tells bad from good", (
             "The formula only tells bad trials from good ones. It is not shown to rank the good "
@@ -160,3 +163,71 @@ def describe_input_size(problem: Problem, inflation: dict[str, float]) -> list[s
         f"Input size is {'' if is_high else 'not '}confounded with architecture: {name} has a "
         f"variance inflation of {inflation[name]:.3g}, where {_HIGH_INFLATION:g} is high."
     ]
+
+
+# Advice for the next search: which inputs mattered, and which ranges to narrow or widen
+
+
+def advise(
+    problem: Problem, folds: HeldOut | None, verdict: str, formula: Expression, domain: Domain
+) -> list[str]:
+    """A sentence for each thing that both the trials and a validated formula bear out."""
+    if not folds or verdict not in ("useful", "only tells bad from good", "no better than shipped"):
+        return []
+    names = [name for name in problem.rows.inputs if name != problem.rows.epoch_name]
+    losses = _permutation_importance(folds, [name for name in names if name in formula.inputs])
+    if not losses:
+        return []
+    ranked = ", ".join(f"{name} ({loss:.2g})" for name, loss in losses.items())
+    advice = [f"What mattered, by the held-out R² that is lost when it is shuffled: {ranked}."]
+    if idle := [name for name in names if name not in losses]:
+        advice.append(f"No effect was shown for {listing(idle, _MAX_LISTED)}.")
+    best, others = _best_trials(problem)
+    if problem.is_time or problem.rows.is_direction_guessed or len(best) < _MIN_BEST_TRIALS:
+        return advice
+    at_best = problem.rows.take(best).inputs
+
+    def merit(name: str, at: float) -> float:
+        return problem.sign * float(np.mean(formula.evaluate({**at_best, name: at})))
+
+    # A conditional input's gaps hold a stand-in, which no trial tried.
+    for name in (name for name in losses if name not in problem.rows.fills):
+        values = np.unique(column := problem.rows.inputs[name])
+        searched = SearchedRange(
+            name=name,
+            low=values[0],
+            high=values[-1],
+            is_log=spans_decades(name, domain),
+            best=column[best],
+            others=column[others],
+            merit=partial(merit, name),
+            judge="the formula",
+        )
+        inner = np.quantile(values, np.linspace(0.02, 0.98, 25)) if ranks_the_good(folds) else None
+        advice += [change.sentence for change in searched.changes(inner)]
+    return advice
+
+
+def _permutation_importance(folds: HeldOut, names: list[str]) -> dict[str, float]:
+    """The R² that shuffling costs, for each input where its interval is above zero, most first."""
+    inputs, order = folds.rows.rows.inputs, np.random.default_rng(0).permutation(len(folds.rows))
+    losses = {}
+    for name in names:
+        shuffled = {**inputs, name: inputs[name][order]}
+        predicted = np.empty(len(order))
+        for part, formula in enumerate(folds.formulas):
+            is_in = folds.part == part
+            predicted[is_in] = formula.evaluate({n: shuffled[n][is_in] for n in formula.inputs})
+        if (loss := folds.scorer.gain(folds.predicted[FORMULA], predicted)).low > 0:
+            losses[name] = loss.value
+    return dict(sorted(losses.items(), key=lambda item: -item[1]))
+
+
+def _best_trials(problem: Problem) -> tuple[Rows, Rows]:
+    """Each trial's best row: those of the best fifth of each group, and those of the others."""
+    merit = pd.Series(problem.sign * problem.y)
+    rows = merit.groupby([problem.group, problem.rows.run]).idxmax().to_numpy()
+    # All that tie for a place among the best are among them.
+    places = merit[rows].groupby(problem.group[rows]).rank(method="max", pct=True)
+    is_best = places.to_numpy() > 1 - BEST_SHARE
+    return rows[is_best], rows[~is_best]

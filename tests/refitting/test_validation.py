@@ -56,7 +56,7 @@ def test_groups_are_standardised_weigh_alike_and_are_thinned_alike():
         own = problem.group == group
         assert problem.y[own].mean() == pytest.approx(0, abs=1e-12)
         assert (problem.y[own].std(), problem.weights[own].sum()) == pytest.approx((1, 0.5))
-    rows = problem.thin(np.arange(len(problem)), 80, 0)
+    rows = problem.thin(80, 0)
     assert np.bincount(problem.group[rows]).tolist() == [40, 40]
 
 

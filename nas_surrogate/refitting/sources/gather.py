@@ -60,7 +60,7 @@ def gather(
     features: str | Sequence[str] | None = None,
     group: str | Sequence[str] | None = None,
     family: str | None = None,
-    direction: str | None = None,
+    direction: Direction | None = None,
     study: str | Sequence[str] | None = None,
 ) -> RefitRows:
     """Read trial logs and tables, without changing them.
@@ -104,8 +104,8 @@ def gather(
     for log in logs:
         with naming_errors(log.origin, is_needed=len(logs) > 1):
             parts.append(trial_table(log, choice, diagnostics))
-    chosen_direction = choose_direction(parts, direction, diagnostics)
-    parts = [_without_penalties(data, chosen_direction, diagnostics) for data in parts]
+    direction = choose_direction(parts, direction, diagnostics)
+    parts = [_without_penalties(data, direction, diagnostics) for data in parts]
     data = _with_usable_target(pool(parts, choice, diagnostics), diagnostics)
     data = _with_epochs(data, diagnostics)
 
@@ -131,15 +131,11 @@ def gather(
             data, has_epochs = _final_rows(data, epoch_name, diagnostics), False
     names = [name for name in names if not (has_epochs and name == epoch_name)]
     _refuse_if_empty(data, diagnostics)
-    names = usable_columns(
-        data.columns, names, is_given=features is not None, diagnostics=diagnostics
-    )
+    names = usable_columns(data.columns, names, diagnostics, is_given=features is not None)
     units = [*groups, *([SOURCE] if len(parts) > 1 else [])]
     measured = [*find_feature_columns(data.columns).values(), *filter(count_of, names)]
     measured = [name for name in names if name in measured]
-    data = data.take(
-        complete_rows(data.columns, measured, number_rows(data.columns[units]), diagnostics)
-    )
+    data = data.take(complete_rows(data.columns, measured, units, diagnostics))
 
     inputs = encode(data.columns, names, diagnostics)
     if features is None:
@@ -155,14 +151,15 @@ def gather(
         if epoch_name != EPOCH and np.array_equal(inputs.get(epoch_name, ()), data.epoch):
             aliases[EPOCH] = epoch_name
     run = _runs(data, names)
+    are_searches = not data.target.is_latency and set(groups) <= {SOURCE}
     return RefitRows(
         inputs=inputs,
         context=context,
         aliases=aliases,
         target=data.values,
         target_name=data.target.name,
-        direction=chosen_direction or "maximize",
-        is_direction_guessed=chosen_direction is None,
+        direction=direction or "maximize",
+        is_direction_guessed=direction is None,
         fills=diagnostics.fills,
         is_latency=data.target.is_latency,
         epoch=data.epoch if has_epochs else None,
@@ -174,9 +171,7 @@ def gather(
         group_name=", ".join(groups) or None,
         family=None if family is None else _labels(data.columns[[family]]),
         sources=[log.origin for log in logs],
-        searches={}
-        if data.target.is_latency or set(groups) - {SOURCE}
-        else _searches(logs, parts, inputs, chosen_direction or "maximize"),
+        searches=_searches(logs, parts, inputs, direction or "maximize") if are_searches else {},
         counts=dict(diagnostics.counts),
         notes=diagnostics.all_notes(),
         warnings=list(dict.fromkeys(diagnostics.warnings)),
@@ -275,10 +270,7 @@ def _final_rows(data: TrialTable, epoch_name: str, diagnostics: RowDiagnostics) 
 def _runs(data: TrialTable, names: Sequence[str]) -> Rows:
     """Trials, with the repeats of one candidate joined."""
     others = [name for name in data.settings if name not in names]
-    columns = [
-        *names,
-        *usable_columns(data.columns, others, is_given=False, diagnostics=RowDiagnostics()),
-    ]
+    columns = [*names, *usable_columns(data.columns, others, RowDiagnostics(), is_given=False)]
     columns += [data.model_column] if data.model_column else []
     candidates = data.columns[list(dict.fromkeys(columns))]
     return link(data.trial, number_rows(candidates)) if columns else link(data.trial)

@@ -8,23 +8,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS, is_adaptive
 from nas_surrogate.logs.curve_table import MAX_LEVELS
-from nas_surrogate.names import (
-    SHAPE_NAMES,
-    count_of,
-    find_name,
-    name_for,
-    words_in_order,
-)
-from nas_surrogate.refitting.observations import EPOCH, Rows
+from nas_surrogate.names import SHAPE_NAMES, count_of, find_name, name_for, words_in_order
+from nas_surrogate.refitting.observations import EPOCH, Flags
 from nas_surrogate.refitting.sources.trial_table import RowDiagnostics, TrialTable
 from nas_surrogate.surrogates.base import middle_of
 from nas_surrogate.tables.cells import is_number
-from nas_surrogate.tables.columns import as_numbers, stray_word
+from nas_surrogate.tables.columns import as_numbers, number_rows, stray_word
 
 # The share of rows that one column's gaps may cost, and that all columns' together may.
 _MAX_DROPPED, _MAX_DROPPED_IN_ALL = 0.1, 0.2
@@ -33,7 +26,7 @@ _PRECISIONS = {"fp32": 1.0, "float32": 1.0, "int8": 0.0, "uint8": 0.0}
 
 
 def usable_columns(
-    table: pd.DataFrame, names: Sequence[str], *, is_given: bool, diagnostics: RowDiagnostics
+    table: pd.DataFrame, names: Sequence[str], diagnostics: RowDiagnostics, *, is_given: bool
 ) -> list[str]:
     """Those of ``names`` that are numbers, flags or categories with few levels.
 
@@ -71,14 +64,14 @@ def usable_columns(
 
 
 def complete_rows(
-    table: pd.DataFrame, names: Sequence[str], parts: Rows, diagnostics: RowDiagnostics
-) -> NDArray[np.bool_]:
+    table: pd.DataFrame, names: Sequence[str], units: list[str], diagnostics: RowDiagnostics
+) -> Flags:
     """The rows that lack none of the model's features that few rows lack.
 
     Every model has such a count, so a gap is a fault. A gap in a parameter is a conditional one.
-    A dataset, device or source among ``parts`` is not lost for lacking a column altogether.
+    A dataset, device or source among ``units`` is not lost for lacking a column altogether.
     """
-    gaps = {}
+    gaps, parts = {}, number_rows(table[units])
     for name in names:
         numbers = as_numbers(table[name])
         is_missing = table[name].isna().to_numpy() if numbers is None else np.isnan(numbers)
@@ -100,10 +93,8 @@ def encode(
     inputs: dict[str, Floats] = {}
     constant = []
     for name in names:
-        numbers = as_numbers(table[name])
-        columns = (
-            _indicators(table[name]) if numbers is None else _filled(name, numbers, diagnostics)
-        )
+        numbers = as_numbers(cells := table[name])
+        columns = _indicators(cells) if numbers is None else _filled(name, numbers, diagnostics)
         inputs |= columns
         if not columns:
             constant.append(name)
@@ -193,9 +184,7 @@ def context_of(data: TrialTable) -> tuple[dict[str, Floats], dict[str, str]]:
         aliases[feature] = next(same, feature)
     # A parameter called "width" or "depth" is not what LEMUR means by it.
     context = {**{n: x for n, x in own.items() if n not in (*SHAPE_NAMES, "depth")}, **known}
-    return context, {
-        meaning: name for meaning, name in aliases.items() if name not in (*INPUTS, meaning)
-    }
+    return context, {role: name for role, name in aliases.items() if name not in (*INPUTS, role)}
 
 
 def _counts(columns: Mapping[str, Floats]) -> dict[str, Floats]:

@@ -30,7 +30,7 @@ SOURCE = "source"
 
 
 def choose_direction(
-    parts: Sequence[TrialTable], given: str | None, diagnostics: RowDiagnostics
+    parts: Sequence[TrialTable], given: Direction | None, diagnostics: RowDiagnostics
 ) -> Direction | None:
     """The given direction, or else the one that the sources record or the name tells, if any."""
     implied: dict[Direction, TrialTable] = {}
@@ -38,13 +38,11 @@ def choose_direction(
         by_name = "minimize" if data.target.is_latency else direction_of(data.target.name)
         if direction := data.direction or by_name:
             implied.setdefault(direction, data)
-    sides = " but ".join(
-        f"{s.name} {direction}s {s.target.name}" for direction, s in implied.items()
-    )
+    sides = " but ".join(f"{s.name} {way}s {s.target.name}" for way, s in implied.items())
     if given is not None:
         if any(s.direction not in (None, given) for s in parts) or len(implied) > 1:
             diagnostics.warnings.append(f"The direction is {given}, as given, although {sides}.")
-        return "maximize" if given == "maximize" else "minimize"
+        return given
     if len(implied) > 1:
         raise ValueError(
             f"The sources have different directions: {sides}. Refit them apart, or name a "
@@ -68,8 +66,8 @@ def pool(
     parts: Sequence[TrialTable], choice: ColumnChoice, diagnostics: RowDiagnostics
 ) -> TrialTable:
     """The rows of all sources, with a column ``source``, and each trial once."""
+    targets = listing([f"{data.target.name} in {data.name}" for data in parts])
     if len({data.target.is_latency for data in parts}) > 1:
-        targets = listing([f"{data.target.name} in {data.name}" for data in parts])
         raise ValueError(
             f"A latency cannot be pooled with another quantity, but the targets are {targets}. "
             "Name one with target= (--target)."
@@ -78,11 +76,9 @@ def pool(
         return _with_source(parts[0]) if SOURCE in choice.group else parts[0]
     parts = [_spelled_like(data, parts[0]) for data in parts]
     if len({data.target.name for data in parts}) > 1:
-        targets = listing([f"{data.target.name} in {data.name}" for data in parts])
         diagnostics.notes.append(f"These are taken as one quantity: {targets}.")
     _compare_levels(parts, bool(choice.group), diagnostics)
-    if any(SOURCE not in data.columns for data in parts):
-        parts = [_with_source(data) for data in parts]
+    parts = [_with_source(data) for data in parts]
 
     def joined(part: str) -> Any:
         return np.concatenate([getattr(data, part) for data in parts])
@@ -119,11 +115,8 @@ def _with_source(data: TrialTable) -> TrialTable:
 def _spelled_like(data: TrialTable, first: TrialTable) -> TrialTable:
     """So that ``LR`` in one file and ``lr`` in the next are one column."""
     spare = [name for name in map(str, first.columns) if name not in data.columns]
-    names = {
-        n: c
-        for n in map(str, data.columns)
-        if n not in first.columns and (c := find_name(spare, n))
-    }
+    unmatched = (name for name in map(str, data.columns) if name not in first.columns)
+    names = {name: twin for name in unmatched if (twin := find_name(spare, name))}
     return dataclasses.replace(
         data,
         columns=data.columns.rename(columns=names),
@@ -137,11 +130,8 @@ def _compare_levels(
     parts: Sequence[TrialTable], is_grouped: bool, diagnostics: RowDiagnostics
 ) -> None:
     # Final values, since one source may have curves and the next only their ends.
-    finals = [
-        (data, values)
-        for data in parts
-        if len(values := data.values[data.is_final & np.isfinite(data.values)])
-    ]
+    finals = [(data, data.values[data.is_final & np.isfinite(data.values)]) for data in parts]
+    finals = [(data, values) for data, values in finals if len(values)]
     if len(finals) < 2:
         return
     (low, lows), *_, (high, highs) = sorted(finals, key=lambda f: float(np.median(np.abs(f[1]))))

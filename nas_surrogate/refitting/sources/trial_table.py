@@ -7,12 +7,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -34,12 +33,10 @@ from nas_surrogate.names import (
     named_column,
     words_in_order,
 )
-from nas_surrogate.refitting.observations import Rows
+from nas_surrogate.refitting.observations import Flags, Rows, Rowwise
 from nas_surrogate.tables.columns import list_text, numeric_column
 
 _OTHER_UNITS = {"cycles", "ticks", "clocks", "minutes", "mins", "hours", "frames", "fps"}
-# A row's epoch, its value and whether it is final.
-_Row = tuple[float, float, bool]
 
 
 class Target(NamedTuple):
@@ -57,7 +54,10 @@ class Target(NamedTuple):
 
 @dataclass
 class RowDiagnostics(Diagnostics):
-    """With the counts of trials and of dropped rows, and the values that fill gaps."""
+    """With the counts of trials and of dropped rows, and the values that fill gaps.
+
+    The trials that lose something are in ``dropped``, and also among ``counts``, by state.
+    """
 
     counts: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
@@ -68,14 +68,10 @@ class RowDiagnostics(Diagnostics):
         if number:
             self.counts[what] += int(number)
 
-    def drop_trials(self, what: str, number: int | np.integer) -> None:
-        """Add to the trials that lose something. They are also among ``counts``, by state."""
-        if number:
-            self.dropped[what] += int(number)
-
     def drop_without_value(self, state: str, number: int | np.integer) -> None:
         """Note trials that did not complete, and left nothing that can be used."""
-        self.drop_trials(f"the {state} trials, for having no value at a known epoch", number)
+        if number:
+            self.dropped[f"the {state} trials, for having no value at a known epoch"] += int(number)
 
     def all_notes(self) -> list[str]:
         """The notes, each once, after those on dropped trials."""
@@ -84,7 +80,7 @@ class RowDiagnostics(Diagnostics):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TrialTable:
+class TrialTable(Rowwise):
     """A row per report, or per trial where there are no curves.
 
     Attributes:
@@ -109,20 +105,8 @@ class TrialTable:
     epoch: Floats
     epoch_column: str | None = None
     model_column: str | None = None
-    is_final: NDArray[np.bool_]
+    is_final: Flags
     trial: Rows
-
-    def take(self, rows: Rows | NDArray[np.bool_]) -> TrialTable:
-        """Some of the rows."""
-        if rows.dtype == bool and rows.all():
-            return self
-        changes: dict[str, Any] = {}
-        for name, value in vars(self).items():
-            if isinstance(value, np.ndarray):
-                changes[name] = value[rows]
-            elif isinstance(value, pd.DataFrame):
-                changes[name] = value.iloc[rows].reset_index(drop=True)
-        return replace(self, **changes)
 
 
 def trial_table(log: TrialLog, choice: ColumnChoice, diagnostics: RowDiagnostics) -> TrialTable:
@@ -261,11 +245,17 @@ def _from_trials(log: TrialLog, choice: ColumnChoice, diagnostics: RowDiagnostic
 
     rows = []
     for trial, value in zip(trials, values.tolist(), strict=True):
-        diagnostics.count(f"{_heading(trial)} trials", 1)
-        if is_timing and trial.state in ("complete", "pruned"):
-            rows.append([(math.nan, value, True)])
+        heading = trial.state if trial.is_feasible else "infeasible"  # Each is counted once.
+        diagnostics.count(f"{heading} trials", 1)
+        reports = [trial.curve[step] for step in sorted(trial.curve)] if has_curves else []
+        own = [(float(epoch), report, False) for epoch, report in enumerate(reports, 1)]
+        if heading == "complete" or (is_timing and trial.state in ("complete", "pruned")):
+            own[-1:] = [(len(own) or math.nan, value, True)]
+        elif trial.state == "complete":
+            diagnostics.dropped["the infeasible trials' final values, which may be made up"] += 1
         else:
-            rows.append(_rows(trial, value, has_curves, diagnostics))
+            diagnostics.drop_without_value(heading, not own)
+        rows.append(own)
     owners = np.repeat(np.arange(len(trials)), [len(own) for own in rows])
     epoch, values, is_final = np.array([row for own in rows for row in own]).reshape(-1, 3).T
 
@@ -296,10 +286,8 @@ def _table(records: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
         cells = [list_text(record.get(name)) for record in records]
         # Among words, None is a choice like any other.
         if any(isinstance(cell, str) for cell in cells):
-            cells = [
-                str(c) if name in r and c is None else c
-                for c, r in zip(cells, records, strict=True)
-            ]
+            pairs = zip(cells, records, strict=True)
+            cells = ["None" if cell is None and name in record else cell for cell, record in pairs]
         columns[name] = pd.Series(cells, dtype=object).infer_objects()
     return pd.DataFrame(columns, index=range(len(records)))
 
@@ -315,45 +303,19 @@ def _target(
     places |= {f"{group}_{name}": name for name in objectives for group in ("value", "values")}
     if len(objectives) == 1:
         places["value"] = objectives[0]
-    if given is None and not has_results and any(trial.attrs for trial in complete):
-        # NNI's metrics may be dicts without "default".
-        column = _likeliest(list(dict.fromkeys(key for trial in complete for key in trial.attrs)))
-        diagnostics.notes.append(f"The target is {column}, going by its name.")
-    elif given is None and len(objectives) == 1:
-        column = objectives[0]
-    elif given is None:
-        column = _likeliest(objectives or list(table.columns))
-        diagnostics.notes.append(f"The target is {column}, out of {listing(objectives)}.")
-    elif given not in table and (place := find_name(places, given)):
-        column = places[place]
-    else:
-        column = named_column(table, "target", given)
-    return _describe_target(column)
-
-
-def _likeliest(names: Sequence[str]) -> str:
-    if (name := find_value(names)) is None:
+    if given is not None:
+        place = None if given in table else find_name(places, given)
+        return _describe_target(places[place] if place else named_column(table, "target", given))
+    names, why = objectives or list(table.columns), f"out of {listing(objectives)}"
+    # NNI's metrics may be dicts without "default".
+    if not has_results and (keys := [key for trial in complete for key in trial.attrs]):
+        names, why = list(dict.fromkeys(keys)), "going by its name"
+    elif len(objectives) == 1:
+        return _describe_target(objectives[0])
+    if (column := find_value(names)) is None:
         raise unclear_value(names, "target")
-    return name
-
-
-def _heading(trial: LoggedTrial) -> str:
-    """The one count that a trial belongs to."""
-    return trial.state if trial.is_feasible else "infeasible"
-
-
-def _rows(
-    trial: LoggedTrial, value: float, has_curves: bool, diagnostics: RowDiagnostics
-) -> list[_Row]:
-    reports = [trial.curve[step] for step in sorted(trial.curve)] if has_curves else []
-    rows = [(float(epoch), report, False) for epoch, report in enumerate(reports, 1)]
-    if trial.state != "complete":
-        diagnostics.drop_without_value(_heading(trial), not rows)
-        return rows
-    if not trial.is_feasible:
-        diagnostics.drop_trials("the infeasible trials' final values, which may be made up", 1)
-        return rows
-    return [*rows[:-1], (len(rows) or math.nan, value, True)]
+    diagnostics.notes.append(f"The target is {column}, {why}.")
+    return _describe_target(column)
 
 
 def _curves_show(
