@@ -14,28 +14,17 @@ from nas_surrogate.surrogates.trees import TreeEnsemble
 
 # The "kind" field of a stored file, and the class that reads it.
 KINDS: dict[str, type[Surrogate]] = {
-    Formula.kind: Formula,
-    GroupedFormula.kind: GroupedFormula,
-    TreeEnsemble.kind: TreeEnsemble,
-    DatasetSurrogate.kind: DatasetSurrogate,
-    DeviceProfile.kind: DeviceProfile,
+    one.kind: one
+    for one in (Formula, GroupedFormula, TreeEnsemble, DatasetSurrogate, DeviceProfile)
 }
 
+_FITTED = ["lemur-prior", "lemur-formula", "lemur-formula-60"]
+_PUBLISHED = ["universal", "celeba-gender", "cifar-10", "cifar-10-compute", "cifar-10-simple"]
+_PUBLISHED += ["cifar-100", "imagenette", "mnist", "places365", "svhn"]
 # Each built-in name, and its file within the package.
 BUILT_IN: dict[str, str] = {
-    "lemur-prior": "surrogates/fitted/lemur-prior.json",
-    "lemur-formula": "surrogates/fitted/lemur-formula.json",
-    "lemur-formula-60": "surrogates/fitted/lemur-formula-60.json",
-    "universal": "surrogates/published/universal.json",
-    "celeba-gender": "surrogates/published/celeba-gender.json",
-    "cifar-10": "surrogates/published/cifar-10.json",
-    "cifar-10-compute": "surrogates/published/cifar-10-compute.json",
-    "cifar-10-simple": "surrogates/published/cifar-10-simple.json",
-    "cifar-100": "surrogates/published/cifar-100.json",
-    "imagenette": "surrogates/published/imagenette.json",
-    "mnist": "surrogates/published/mnist.json",
-    "places365": "surrogates/published/places365.json",
-    "svhn": "surrogates/published/svhn.json",
+    **{name: f"surrogates/fitted/{name}.json" for name in _FITTED},
+    **{name: f"surrogates/published/{name}.json" for name in _PUBLISHED},
     **PROFILES,
 }
 

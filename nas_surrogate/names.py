@@ -305,20 +305,8 @@ _OUTCOME_WORDS = {
 _ENDING_NAMES = ["outcome", "success", "is_success", "succeeded", "crashed", "is_crashed"]
 _MEASURE_WORDS = {
     *(*RISING, *FALLING, *HELD_OUT, *LATENCY_WORDS, "test", "value", "values", "metric"),
-    *(
-        "metrics",
-        "p50",
-        "p90",
-        "p95",
-        "p99",
-        "ms",
-        "sec",
-        "secs",
-        "minutes",
-        "hours",
-        "fps",
-        "throughput",
-    ),
+    *("metrics", "p50", "p90", "p95", "p99", "ms", "sec", "secs", "minutes", "hours", "fps"),
+    "throughput",
     *("energy", "stdev", "stddev", "stderr", "reported", "predicted", "forecast", "intermediate"),
 }
 # They make a setting of a name that would be an outcome, as in loss_scale, lora_rank or val_split.

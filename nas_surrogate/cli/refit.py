@@ -79,11 +79,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     output |= {
         "formulas": [_describe(findings) for findings in evidence.findings],
         "comparisons": [_scores(comparison) for comparison in evidence.comparisons],
-        **{
-            name: getattr(evidence, name)
-            for name in ("sources", "counts", "notes", "settings", "carried")
-        },
     }
+    for name in ("sources", "counts", "notes", "settings", "carried"):
+        output[name] = getattr(evidence, name)
     if is_partial:
         print(printable(f"{render(output)} {args.out} was left as it was."), file=sys.stderr)
         raise KeyboardInterrupt

@@ -138,9 +138,8 @@ def input_columns(
     # A table that groups its parameters has said which they are.
     if grouped:
         known = {*grouped, *find_feature_columns(table).values()}
-        diagnostics.left_out(
-            "as neither parameters nor features", [n for n in names if n not in known]
-        )
+        others = [name for name in names if name not in known]
+        diagnostics.left_out("as neither parameters nor features", others)
         return [name for name in names if name in known]
     sample = sample_rows(len(table))
     results = pd.DataFrame({"value": values[sample]})

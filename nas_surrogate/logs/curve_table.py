@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -107,19 +107,16 @@ class CurveTable:
         seconds = None if column is None else as_seconds(self.long.rows[column])
         if column is None or seconds is None:
             return np.full(len(rows), np.nan), ""
-        trials = pd.Series(self.trial[rows])
-        times = pd.Series(seconds[rows])
+        trials, times = self.trial[rows], pd.Series(seconds[rows])
         times = times.where(times.between(0, math.inf, inclusive="left"))
-        changes = times.groupby(trials).diff()
+        changes = (groups := times.groupby(trials)).diff()
         n_rises, n_falls = int((changes > 0).sum()), int((changes < 0).sum())
         # Times per step fall about as often as they rise. A clock falls only when a run is resumed.
         if words_of(column) & {"epoch", "step", "iter"} or n_falls > n_rises / 10:
-            times, how = times.groupby(trials).cumsum(), "the time of each step"
+            times, how = groups.cumsum(), "the time of each step"
         elif n_rises == 0:
-            times = (
-                times * (times.groupby(trials).cumcount() + 1) / trials.map(trials.value_counts())
-            )
-            how = SPREAD
+            places, lengths = groups.cumcount() + 1, groups.transform("size")
+            times, how = times * places / lengths, SPREAD
         else:
             times = times + times.shift().where(changes < 0, 0.0).groupby(trials).cumsum()
             how = "the time since the run's start"
@@ -180,7 +177,7 @@ def read_curve_table(
             chosen.left_out("for changing within a run", changing)
             settings = [column for column in settings if column not in changing]
             steady = [column for column in named or settings if column not in changing]
-            long = replace(long, rows=with_steady_settings(long.rows, steady, trial, diagnostics))
+            long = long._replace(rows=with_steady_settings(long.rows, steady, trial, diagnostics))
             table = long.rows.drop(columns=long.value)
 
     # From here on, trials are numbered in the order in which they ran.
@@ -189,12 +186,7 @@ def read_curve_table(
     ends = pd.Series(values[by_step]).groupby(trial[by_step]).agg(["last", "max", "min"])
     ends = ends if has_curves else ends[["last"]]
     order = order_in_time(firsts.reset_index(drop=True), ends)
-    trial, firsts, ends = (
-        np.argsort(order.rows)[trial],
-        firsts.take(order.rows),
-        ends.take(order.rows),
-    )
-    sample = sample_rows(len(ends))
+    trial, sample = np.argsort(order.rows)[trial], order.rows[sample_rows(len(ends))]
     firsts, ends = firsts.take(sample), ends.take(sample)
     if has_curves:
         copies = [name for name in settings if is_copy(firsts[name], ends)]
@@ -354,12 +346,9 @@ def _trial_states(
                 f"The column {cells.name} has {unknown}, which are not known states, so every "
                 "trial counts as complete. Write complete, pruned, failed or running there."
             )
-        else:
-            states = np.array([state or "failed" for state in known], "U8")[codes]
-            if unknown:
-                diagnostics.warnings.append(
-                    f"Trials whose {cells.name} is {unknown} count as failed."
-                )
+        elif unknown:
+            diagnostics.warnings.append(f"Trials whose {cells.name} is {unknown} count as failed.")
+        states = np.array([s or "failed" for s in known], "U8")[codes] if any(known) else None
     for name, (state, shown_by) in _FLAGS.items():
         if (flags := _flags(last(name, f"is_{name}"))) is not None:
             before = np.full(len(flags), "complete") if states is None else states

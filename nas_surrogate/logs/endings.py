@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from nas_surrogate._internal.checks import is_number
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
-from nas_surrogate.names import Direction, listing, name_for
+from nas_surrogate.names import Direction, State, listing, name_for
 
 _SIGNS = {"maximize": 1, "minimize": -1, None: 0}
 # How many times the usual result a round number must be, if it recurs and if it does not.
@@ -77,9 +77,8 @@ def _without(penalties: Sequence[float], name: str, trial: LoggedTrial) -> Logge
     if trial.results.get(name) not in penalties:
         return replace(trial, curve=curve)
     # One that broke a limit has a cause of its own.
-    return replace(
-        trial, curve=curve, results={}, state="failed" if trial.is_feasible else "pruned"
-    )
+    state: State = "failed" if trial.is_feasible else "pruned"
+    return replace(trial, curve=curve, results={}, state=state)
 
 
 def with_stops(log: TrialLog) -> TrialLog:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -59,8 +59,7 @@ class ColumnChoice:
     needs_curves: bool = False
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class LongTable:
+class LongTable(NamedTuple):
     """A row per report, or per run where there are no curves.
 
     Attributes:
@@ -112,15 +111,7 @@ def to_long(table: pd.DataFrame, choice: ColumnChoice, diagnostics: Diagnostics)
             f"No column has a usual name for the epoch, and {value} holds single values instead "
             f"of curves. Name it with --step, out of: {listing(list(table))}."
         )
-    return LongTable(
-        rows=lists_as_text(table),
-        value=value,
-        run=run,
-        step=step,
-        seconds=seconds,
-        declared=declared,
-        owners=owners,
-    )
+    return LongTable(lists_as_text(table), value, run, step, seconds, declared, owners)
 
 
 def _find_value(table: pd.DataFrame, step: str | None, choice: ColumnChoice) -> str:

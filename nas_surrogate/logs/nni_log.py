@@ -135,6 +135,8 @@ def _logged(
     last = reports[max(reports)] if final is None and reports else final
     result = value_of(last) if state == "complete" else None
     further = last if isinstance(last, Mapping) else {}
+    # An export names the wrong parameters for trials that started out of order.
+    parameters = metadata.parameters if metadata and metadata.parameters else parameters
     trial = LoggedTrial(
         name=name,
         number=number,
@@ -145,10 +147,7 @@ def _logged(
         results={} if result is None else {DEFAULT: result},
         attrs=flatten({k: v for k, v in further.items() if k not in (DEFAULT, METADATA_KEY)}),
     )
-    # An export names the wrong parameters for trials that started out of order.
-    return _with_params(
-        trial, metadata.parameters if metadata and metadata.parameters else parameters
-    )
+    return _with_params(trial, parameters)
 
 
 def _with_params(trial: LoggedTrial, parameters: Mapping[str, Any]) -> LoggedTrial:
@@ -245,9 +244,8 @@ def read_trials(path: Path, *, ends_at_result: bool = False) -> tuple[list[Logge
     states: dict[str, State] = {}
     started_ms: dict[str, float] = {}
     seconds: dict[str, float | None] = {}
-    for ms, name, event in _select(
-        path, "timestamp, trialJobId, event from TrialJobEvent order by rowid"
-    ):
+    query = "timestamp, trialJobId, event from TrialJobEvent order by rowid"
+    for ms, name, event in _select(path, query):
         if event in ("WAITING", "RUNNING"):
             states[name], seconds[name], started_ms[name] = "running", None, ms
         elif event in _STATE_AFTER and states.get(name, "running") == "running":
@@ -256,9 +254,8 @@ def read_trials(path: Path, *, ends_at_result: bool = False) -> tuple[list[Logge
     reports: dict[str, dict[int, Any]] = defaultdict(dict)
     reported_ms: dict[tuple[str, int], float] = {}
     finals: dict[str, Any] = {}
-    for ms, name, kind, sequence, data in _select(
-        path, "timestamp, trialJobId, type, sequence, data from MetricData order by rowid"
-    ):
+    query = "timestamp, trialJobId, type, sequence, data from MetricData order by rowid"
+    for ms, name, kind, sequence, data in _select(path, query):
         if kind == "FINAL" and finals.get(name) is None:
             finals[name] = decode(data)
         elif kind == "PERIODICAL":
@@ -296,14 +293,12 @@ def _forms(path: Path) -> dict[str, tuple[_Form, _Form]]:
     """
     submitted: dict[str, _Form] = {}
     # Imported results, and requests that are no trial yet, have no name.
-    for name, data in _select(
-        path, "trialJobId, data from TrialJobEvent where trialJobId != '' order by rowid"
-    ):
+    query = "trialJobId, data from TrialJobEvent where trialJobId != '' order by rowid"
+    for name, data in _select(path, query):
         if not submitted.get(name):
             submitted[name] = form if isinstance(form := decode(data), Mapping) else {}
     # The latest metric counts, since a resume may rerun a trial with other parameters.
-    rows = _select(path, "trialJobId, parameterId, max(rowid) from MetricData group by trialJobId")
-    reported = {name: _as_id(text) for name, text, _ in rows}
+    _, reported = reporters(path, after=0)
     wanted = [reported.get(name) for name in submitted]
     forms = list(submitted.values())
     for index, id_ in enumerate(wanted):
@@ -355,17 +350,15 @@ def _read_export(path: Path) -> TrialLog:
     for row in (row for row in rows if _ID_COLUMN in row):
         name = str(row.pop(_ID_COLUMN))
         reports = _reports(row.pop(_CURVE_COLUMN, []), f"{path}, trial {name}")
-        final = _json_final(row) if is_json else _csv_final(row, reports)
-        if is_json:
-            row = _under(_JSON_PARAMETER, row)
-        elif isinstance(final, Mapping) and not reports and metadata_of(final) is None:
+        cells, final = _split_json(row) if is_json else _split_csv(row, reports)
+        if not is_json and isinstance(final, Mapping) and not (reports or metadata_of(final)):
             notes[
                 "A CSV export mixes a metric's further keys with the parameters, and they were "
                 "read as parameters. Export JSON, or add --intermediate, to keep them apart."
             ] = None
         if isinstance(final, str):
             raise ValueError(f"{path}: the result of trial {name} is {final!r:.60}, not a number.")
-        parameters = _under(_NAS_SAMPLE, row) if "__instance_type__" in row else row
+        parameters = _under(_NAS_SAMPLE, cells) if "__instance_type__" in cells else cells
         steps = dict(enumerate(_without_final(reports, final), 1))
         number = trials[name].number if name in trials else len(trials)
         trials[name] = _logged(name, number, "complete", parameters, steps, final)
@@ -409,12 +402,13 @@ def _reports(cell: Any, where: str) -> list[Any]:
     return [decode(report) for report in reports]
 
 
-def _json_final(row: Mapping[str, Any]) -> Any:
-    return decode(row["value"]) if "value" in row else _under("value.", row) or None
+def _split_json(row: _Form) -> tuple[_Form, Any]:
+    final = decode(row["value"]) if "value" in row else _under("value.", row) or None
+    return _under(_JSON_PARAMETER, row), final
 
 
-def _csv_final(row: dict[str, Any], reports: list[Any]) -> Any:
-    """Take the final metric out of a row, in which a dict's keys stand among the parameters."""
+def _split_csv(row: _Form, reports: list[Any]) -> tuple[_Form, Any]:
+    """A row's parameters and its final metric, whose keys stand among them if it is a dict."""
     cells = {name: _literal(cell) for name, cell in row.items()}
     if "reward" in cells and DEFAULT not in cells:
         final = cells.pop("reward")
@@ -426,9 +420,7 @@ def _csv_final(row: dict[str, Any], reports: list[Any]) -> Any:
             keys.update(cells.keys() - metadata.parameters.keys())
         folded = set(map(_folded, keys))
         final = {name: cells.pop(name) for name in list(cells) if _folded(name) in folded}
-    row.clear()
-    row.update(flatten(cells))
-    return final
+    return flatten(cells), final
 
 
 def _literal(cell: Any) -> Any:

@@ -120,18 +120,18 @@ def _read(
         )
     refuse_mistyped_url(text := os.fspath(source))
     path = Path(text).expanduser()
-    if not is_url(text) and is_keras_tuners(path):
-        raise ValueError(f"{text} {KERAS_TUNER}")
-    is_nnis = not is_url(text) and is_nni_log(path)
-    if not is_nnis and path.is_dir():
+    if not is_url(text):
+        if is_keras_tuners(path):
+            raise ValueError(f"{text} {KERAS_TUNER}")
+        if is_nni_log(path):
+            return [replace(read_nni_log(path), origin=text)]
+    if path.is_dir():
         if (runs := lightning_runs(path)) is None:
             raise ValueError(
                 f"{text} holds no NNI experiment, and no runs of Lightning's CSVLogger "
                 "(version_N/metrics.csv). Give such a folder, a study or a table of trials."
             )
         return [_read_table(runs, path.resolve().name, text, choice, has_others)]
-    if is_nnis:
-        return [replace(read_nni_log(path), origin=text)]
     if is_storage(text):
         with open_storage(text) as storage:
             return _read_storage(storage, without_password(text), studies, has_others)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-import optuna
+from optuna.exceptions import StorageInternalError
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 from sqlalchemy.engine import URL, make_url
@@ -92,12 +92,7 @@ def open_storage(source: str) -> Iterator[BaseStorage]:
             finally:
                 storage.remove_session()
                 storage.engine.dispose()
-    except (
-        SQLAlchemyError,
-        sqlite3.Error,
-        RuntimeError,
-        optuna.exceptions.StorageInternalError,
-    ) as error:
+    except (SQLAlchemyError, sqlite3.Error, RuntimeError, StorageInternalError) as error:
         cause = getattr(error.__cause__ or error, "orig", None) or error.__cause__ or error
         shown = without_password(source)
         raise ValueError(f"Cannot read an Optuna study from {shown}: {cause}") from error

@@ -123,12 +123,10 @@ class _TableTrials(Sequence[LoggedTrial]):
         is_whole = not (table.steps % 1 > 0).any()
         steps = np.where(np.isnan(table.epoch), np.nan, table.steps if is_whole else table.epoch)
         owners, (times, how) = table.trial[rows].tolist(), table.running_seconds(rows)
-        values, times = table.values[rows].tolist(), times.tolist()
+        steps, values, times = steps[rows].tolist(), table.values[rows].tolist(), times.tolist()
         curves: list[dict[int, float]] = [{} for _ in range(len(self))]
         elapsed: list[dict[int, float]] = [{} for _ in range(len(self))]
-        for owner, step, value, time in zip(
-            owners, steps[rows].tolist(), values, times, strict=True
-        ):
+        for owner, step, value, time in zip(owners, steps, values, times, strict=True):
             if not math.isnan(step):
                 curves[owner][int(step)] = value
                 if time >= 0 and SPREAD not in how:

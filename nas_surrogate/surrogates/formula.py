@@ -117,12 +117,8 @@ class Formula(Surrogate):
     @classmethod
     def _from_body(cls, card: Card, body: Mapping[str, Any]) -> Self:
         check_record("model", body, required=("expression",), optional=("link", "defaults"))
-        return cls(
-            body["expression"],
-            card,
-            link=body.get("link", "identity"),
-            defaults=body.get("defaults", {}),
-        )
+        check_mapping("defaults", body.get("defaults", {}))
+        return cls(card=card, **body)
 
 
 _SEPARATOR = ", "

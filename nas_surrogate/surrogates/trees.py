@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -116,17 +117,15 @@ class TreeEnsemble(Surrogate):
     @classmethod
     def _from_body(cls, card: Card, body: Mapping[str, Any]) -> Self:
         check_record("model", body, required=("terms", "base", "roots", "nodes"))
-        return cls(body["terms"], body["base"], body["roots"], body["nodes"], card)
+        return cls(card=card, **body)
 
 
 def _numbers(name: str, values: object, length: int | None) -> Floats:
     if isinstance(values, list) and values and all(type(v) in (int, float) for v in values):
-        try:
+        with suppress(OverflowError):
             array = np.array(values, dtype=np.float64)
-        except OverflowError:
-            raise wrong_field(name, "a list of finite numbers", values) from None
-        if np.isfinite(array).all() and length in (None, len(array)):
-            return array
+            if np.isfinite(array).all() and length in (None, len(array)):
+                return array
     raise wrong_field(name, f"a list of {length or 'one or more'} finite numbers", values)
 
 
