@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     is_partial = evidence is not None and evidence.is_interrupted
     out, report = (_partial(p) if p and is_partial else p for p in (args.out, args.report))
     output: dict[str, Any] = {
-        "files": _save(result.surrogate, Path(out)),
+        "files": _save(result.surrogate, Path(out), args.sources),
         "report": report,
         "warnings": list(dict.fromkeys(str(warning.message) for warning in caught)),
     }
@@ -116,16 +116,19 @@ def _partial(output: str) -> str:
     return str(next(name for name in names if not os.path.lexists(name)))
 
 
-def _save(surrogate: Surrogate, path: Path) -> list[str]:
+def _save(surrogate: Surrogate, path: Path, sources: list[str]) -> list[str]:
     """A latency limit takes one device's formula, so each of those also gets a file."""
     from nas_surrogate.surrogates.formula import GroupedFormula
 
     files: dict[Path, Surrogate] = {path: surrogate}
     if isinstance(surrogate, GroupedFormula) and surrogate.fallback is None:
+        read = {Path(source).expanduser().resolve() for source in sources}
         for number, (label, formula) in enumerate(surrogate.formulas.items()):
             words = re.findall(r"\w+", label.lower()[:80])
             own = path.with_stem("-".join([path.stem, *words]))
-            files[own.with_stem(f"{own.stem}-{number}") if own in files else own] = formula
+            while own in files or own.expanduser().resolve() in read:
+                own = own.with_stem(f"{own.stem}-{number}")
+            files[own] = formula
     for target, each in files.items():
         each.save(target)
     return list(map(str, files))

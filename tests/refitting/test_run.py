@@ -177,6 +177,16 @@ def test_each_device_gets_a_formula_that_a_limit_takes(tmp_path, capsys):
         gate(optuna.create_study().ask(), ns.Features(params=1, macs=5 * 10**7), constraints=limit)
 
 
+def test_a_devices_file_does_not_replace_the_timings_that_it_came_from(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    macs = np.round(np.geomspace(1e5, 1e8, 30))
+    table = pd.DataFrame({"device": "phone", "true_macs": macs, "latency_ms": 2 + macs / 1e6})
+    table.to_json("ms-phone.json", orient="records")
+    assert main(["refit", "ms-phone.json", "--group", "device", "-o", "ms.json", "--n-jobs=1"]) == 0
+    assert len(pd.read_json("ms-phone.json")) == 30
+    assert ns.load("ms-phone-0.json").inputs == ("true_macs",)
+
+
 def objective(trial):
     x = trial.suggest_float("x", 0, 1)
     is_good = trial.suggest_categorical("block", ["plain", "residual"]) == "residual"
