@@ -31,7 +31,7 @@ from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.engine import Deadline, Engine, EngineTask, OperonEngine
 from nas_surrogate.symbolic.front import ParetoFront
 from nas_surrogate.symbolic.pysr import PySREngine
-from nas_surrogate.symbolic.staged import StagedSearch, StagePlan
+from nas_surrogate.symbolic.staged import StagedSearch
 
 _N_SEARCHES = 6
 # No ready-made term has this shape.
@@ -83,8 +83,19 @@ def alone(engine: Engine, train: Problem, domain: Domain, seed: int) -> Expressi
 
 def staged(engine: Engine, train: Problem, domain: Domain, seed: int) -> Expression:
     names = list(train.rows.inputs)
-    plan = StagePlan(always=[], ranked=names, kept=names, max_nodes=30, n_iterations=0, n_rounds=4)
-    search = StagedSearch(train.sample(2000, seed), domain, plan, engine, Deadline(), [seed])
+    search = StagedSearch(
+        sample=train.sample(2000, seed),
+        domain=domain,
+        engine=engine,
+        deadline=Deadline(),
+        seed=[seed],
+        always=[],
+        ranked=names,
+        kept=names,
+        max_nodes=30,
+        n_iterations=0,
+        n_rounds=4,
+    )
     search.run()
     return search.front.points()[-1].expression
 

@@ -26,7 +26,7 @@ from nas_surrogate.refitting.workers import JobRunner, SearchJob
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.engine import Deadline, Engine
 from nas_surrogate.symbolic.front import ParetoFront, ParetoPoint, terms_of
-from nas_surrogate.symbolic.staged import Stage, StagedSearch, StagePlan
+from nas_surrogate.symbolic.staged import Stage, StagedSearch
 
 LENGTHS = (50, 100, 200, 500)
 
@@ -288,12 +288,17 @@ class _Searcher(NamedTuple):
 
     def search(self, train: Problem, n_iterations: int, restart: int = 0) -> SplitResult:
         """Screen the training rows and search them once."""
-        settings, budget, domain = self
+        settings, budget = self.settings, self.budget
         seed, deadline = settings.seed, settings.deadline
         if deadline.is_over():
             train = train.take(train.thin(_ROWS_IN_HASTE, seed))
         screening, rows = self.screen(train, quick=True), train.rows
-        plan = StagePlan(
+        search = StagedSearch(
+            sample=train.sample(budget.n_fitted_rows, seed),
+            domain=self.domain,
+            engine=settings.engine,
+            deadline=deadline,
+            seed=(seed, restart),
             always=[name for name in rows.inputs if name == rows.epoch_name],
             # Inputs may matter only together, so some are tried even if none shows alone.
             ranked=screening.significant or screening.ranked,
@@ -303,8 +308,6 @@ class _Searcher(NamedTuple):
             n_rounds=budget.n_rounds,
             is_cost=train.is_time and not train.levels,
         )
-        sample = train.sample(budget.n_fitted_rows, seed)
-        search = StagedSearch(sample, domain, plan, settings.engine, deadline, (seed, restart))
         search.run()
         points, n_refused = search.front.points(), search.front.n_refused
         return SplitResult(points, search.stages, screening, n_refused, search.n_from_engine)

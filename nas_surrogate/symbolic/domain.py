@@ -11,7 +11,6 @@ import bisect
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import TypeAlias
 
 import numpy as np
@@ -19,7 +18,7 @@ import numpy as np
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression, Node
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.symbolic.algebra import Nodes, Sum
+from nas_surrogate.symbolic.algebra import Nodes, Sum, spans
 
 _N_PROBES = 1000
 # A prediction may leave the target's range by this many times its width.
@@ -33,7 +32,6 @@ Levels: TypeAlias = Mapping[str, Sequence[float]]
 
 # The effort for one doubtful operator, in nodes evaluated: a few milliseconds.
 _MAX_STEPS = 4_000
-_NO_LEVELS: Levels = MappingProxyType({})
 
 
 ZERO_DIVISOR = "a divisor reaches zero"
@@ -101,7 +99,7 @@ class Domain:
 
 
 def find_pole(
-    expression: Expression, ranges: Mapping[str, Interval], *, levels: Levels = _NO_LEVELS
+    expression: Expression, ranges: Mapping[str, Interval], *, levels: Levels | None = None
 ) -> str | None:
     """Say why a formula may have no finite value somewhere, or None if it surely has one.
 
@@ -118,38 +116,27 @@ def find_pole(
         True
     """
     try:
-        _enclose(expression, ranges, levels)
+        enclose(expression, ranges, levels or {})
     except UndefinedError as error:
         return str(error)
     return None
 
 
-def bounds(expression: Expression, ranges: Mapping[str, Interval]) -> Interval:
-    """An interval that holds all its values within the ranges; infinite if it may have a pole."""
-    try:
-        return _enclose(expression, ranges, _NO_LEVELS)
-    except UndefinedError:
-        return -math.inf, math.inf
-
-
-def _enclose(expression: Expression, ranges: Mapping[str, Interval], levels: Levels) -> Interval:
+def enclose(expression: Expression, ranges: Mapping[str, Interval], levels: Levels) -> Interval:
+    """An interval that holds all its values within the ranges, or else ``UndefinedError``."""
     levels = {
         name: sorted(map(float, levels[name])) for name in expression.inputs if name in levels
     }
     box = {name: _checked_range(name, ranges, levels) for name in expression.inputs}
     stack: list[Interval] = []
-    starts: list[int] = []  # Where the operand of each entry of the stack begins in the nodes.
-    for position, node in enumerate(expression.nodes):
+    for node, span in zip(expression.nodes, spans(expression.nodes), strict=True):
         if not isinstance(node, Operator):
             stack.append(box[node] if isinstance(node, str) else (node, node))
-            starts.append(position)
             continue
-        if node.arity == 2:
-            starts.pop()
         try:
             value = apply(node, stack[-node.arity :])
         except UndefinedError:
-            value = _Subdivision(expression.nodes[starts[-1] : position + 1], box, levels).enclose()
+            value = _Subdivision(expression.nodes[span], box, levels).enclose()
         stack[-node.arity :] = [value]
     return stack[0]
 
@@ -231,13 +218,11 @@ class _Subdivision:
         self._n_steps += len(self._nodes)
         stack: list[Interval] = []
         for node in self._nodes:
-            if isinstance(node, str):
-                stack.append(box[node])
-            elif isinstance(node, float):
-                stack.append((node, node))
-            else:
+            if isinstance(node, Operator):
                 operands = stack[-node.arity :]
                 stack[-node.arity :] = [apply(node, operands)]
+            else:
+                stack.append(box[node] if isinstance(node, str) else (node, node))
         return stack[0], operands[-1]
 
 

@@ -140,17 +140,14 @@ class ParetoFront:
         sample, limit = self._sample, self._max_nodes
         sums = list(self._library.best_sums(limit + _SPARE_NODES))
         for expression in (one for one in sums if len(one.nodes) > limit):
-            while len(expression.nodes) > limit and sample.error(expression) < self._least_cost:
+            to_beat = min(point.cost for point in self._best.values())
+            while len(expression.nodes) > limit and sample.error(expression) < to_beat:
                 tuned = [tune(one, sample, n_steps=3) for one in _with_a_constant_less(expression)]
                 if not tuned:
                     break
                 expression = min(tuned, key=sample.error)
             if len(expression.nodes) <= limit:
                 self.offer_tuned(expression)
-
-    @property
-    def _least_cost(self) -> float:
-        return min(point.cost for point in self._best.values())
 
     def _guesses_shape(self, nodes: Nodes) -> bool:
         """Two of an input's values, such as epochs 1 and 5, fit any curve, so it takes the log."""
@@ -266,7 +263,9 @@ class TermLibrary:
         weights, n_rows = self._sample.weights, len(self._sample)
         with np.errstate(all="ignore"):
             # Without a pole no step can fail, and checking each would double the time.
-            values: Any = expression.fold(np.float64, self._columns.get, _compute)
+            values: Any = expression.fold(
+                np.float64, self._columns.get, lambda op, x: op.compute(*x)
+            )
             mean = float(weights @ values[:n_rows])
             scale = math.sqrt(weights @ np.square(values[:n_rows] - mean))
             standard = (values - mean) / scale
@@ -289,10 +288,6 @@ class TermLibrary:
         own = {term: weight / term.scale for term, weight in zip(terms, weights, strict=True)}
         offset = self._sample.mean - sum(weight * term.mean for term, weight in own.items())
         return Expression(Sum({term.nodes: weight for term, weight in own.items()}, offset).nodes())
-
-
-def _compute(op: Operator, operands: list[Any]) -> Any:
-    return op.compute(*operands)
 
 
 def _explained(products: Floats, with_target: Floats, chosen: list[int]) -> Floats:

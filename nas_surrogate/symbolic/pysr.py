@@ -144,14 +144,25 @@ def _locate(name: str) -> str:
 
 @functools.cache
 def _version(python: str) -> str:
-    """Cached, since a cluster unpickles a copy of the engine for every task."""
+    """Julia is not started. Cached, since a cluster unpickles an engine for every task."""
     try:
-        version = installed_version(python)
+        result = subprocess.run(
+            [python, _GUARD],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=_environment(python),
+            errors="replace",
+        )
     except OSError as error:
         raise ImportError(f"PySR cannot run under {python}: {error}\n{_WAY_OUT}") from error
-    if version is None:
-        raise ImportError(f"PySR is not installed for {python}. {_WAY_OUT}")
-    return version
+    with contextlib.suppress(IndexError, ValueError):
+        version = json.loads(result.stdout.splitlines()[-1])
+        if result.returncode == 0 and isinstance(version, str):
+            return version
+        if result.returncode == 0 and version is None:
+            raise ImportError(f"PySR is not installed for {python}. {_WAY_OUT}")
+    problem = f"it did not run a Python script. {result.stderr[-_TAIL_CHARACTERS:]}".strip()
+    raise ImportError(f"PySR cannot run under {python}: {problem}\n{_WAY_OUT}")
 
 
 def _request(task: EngineTask) -> dict[str, Any]:
@@ -181,23 +192,6 @@ def read_front(table: str, names: Sequence[str]) -> list[Expression]:
     return front
 
 
-def installed_version(python: str) -> str | None:
-    """The version of PySR that an interpreter has, if any. Julia is not started."""
-    result = subprocess.run(
-        [python, _GUARD],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        env=_environment(python),
-        text=True,
-        errors="replace",
-    )
-    with contextlib.suppress(IndexError, ValueError):
-        version = json.loads(result.stdout.splitlines()[-1])
-        if result.returncode == 0 and isinstance(version, str | None):
-            return version
-    raise OSError(f"it did not run a Python script. {result.stderr[-_TAIL_CHARACTERS:]}".strip())
-
-
 def _environment(python: str) -> dict[str, str]:
     # Our packages must not shadow those of another interpreter.
     ours = () if python == sys.executable else ("PYTHONPATH", "PYTHONHOME")
@@ -205,7 +199,11 @@ def _environment(python: str) -> dict[str, str]:
 
 
 class JuliaWorker:
-    """One Julia, its guard, and the temporary folder through which they are spoken to."""
+    """One Julia, its guard, and the temporary folder through which they are spoken to.
+
+    Attributes:
+        stop: Ends the processes and removes the folder. It is ``alive`` until it is called.
+    """
 
     def __init__(self, python: str) -> None:
         self._python = python
@@ -222,7 +220,7 @@ class JuliaWorker:
                 env=_environment(python),
                 start_new_session=True,
             )
-        self._end = weakref.finalize(self, _end, self._guard, self._root)
+        self.stop = weakref.finalize(self, _end, self._guard, self._root)
         _LIVING.add(self)
 
     def run(self, request: dict[str, Any], should_return: Callable[[], bool]) -> str:
@@ -248,18 +246,9 @@ class JuliaWorker:
         shutil.rmtree(folder, ignore_errors=True)
         return table
 
-    @property
-    def is_stopped(self) -> bool:
-        """Whether `stop` was called."""
-        return not self._end.alive
-
-    def stop(self) -> None:
-        """End the processes and remove the folder."""
-        self._end()
-
     def disown(self) -> None:
         """In a forked child, let go of what belongs to the parent."""
-        self._end.detach()
+        self.stop.detach()
         if self._guard.stdin:
             self._guard.stdin.close()
 
@@ -313,7 +302,7 @@ class JuliaPool:
             except BaseException:
                 worker.stop()
                 raise
-            if not worker.is_stopped:
+            if worker.stop.alive:
                 self._keep(worker)
         finally:
             self._slots.release()

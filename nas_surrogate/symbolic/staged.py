@@ -36,18 +36,35 @@ _N_BY_CHANCE = 1.0
 _TWIN_CORRELATION = 0.95
 
 
-@dataclass(frozen=True, kw_only=True)
-class StagePlan:
-    """What one staged search may use and spend.
+class Stage(NamedTuple):
+    """One stage's inputs, and the R² on the training rows after it."""
 
-    Attributes:
+    inputs: Sequence[str]
+    r2: float
+
+
+@dataclass(kw_only=True, eq=False)
+class StagedSearch:
+    """One run of the stages.
+
+    Args:
         always: Inputs that every stage has, such as the epoch.
         ranked: The inputs that the target depends on, strongest first.
         kept: Those that passed every gate of the screening.
         n_rounds: How many searches for single terms follow the stages.
         is_cost: Whether the target is the logarithm of a time.
+
+    Attributes:
+        front: The best formulas so far.
+        stages: Those that have run.
+        n_from_engine: How many formulas the engine has returned.
     """
 
+    sample: WeightedSample
+    domain: Domain
+    engine: Engine
+    deadline: Deadline
+    seed: Sequence[int]
     always: Sequence[str]
     ranked: Sequence[str]
     kept: Sequence[str]
@@ -56,89 +73,61 @@ class StagePlan:
     n_rounds: int
     is_cost: bool = False
 
-
-class Stage(NamedTuple):
-    """One stage's inputs, and the R² on the training rows after it."""
-
-    inputs: Sequence[str]
-    r2: float
-
-
-class StagedSearch:
-    """One run of the stages.
-
-    Attributes:
-        front: The best formulas so far.
-        stages: Those that have run.
-        n_from_engine: How many formulas the engine has returned.
-    """
-
-    def __init__(
-        self,
-        sample: WeightedSample,
-        domain: Domain,
-        plan: StagePlan,
-        engine: Engine,
-        deadline: Deadline,
-        seed: Sequence[int],
-    ) -> None:
-        self.front = ParetoFront(sample, domain, plan.max_nodes)
+    def __post_init__(self) -> None:
+        self.front = ParetoFront(self.sample, self.domain, self.max_nodes)
         self.stages: list[Stage] = []
         self.n_from_engine = 0
-        self._sample, self._domain, self._plan = sample, domain, plan
-        self._engine, self._deadline = engine, deadline
-        self._rng = np.random.default_rng(seed)
+        self._rng = np.random.default_rng(self.seed)
         self._names: list[str] = []
         self._n_turns: Counter[str] = Counter()
 
     def run(self) -> None:
         """Go through the stages, or as many as the deadline allows."""
-        plan = self._plan
-        order = without_twins(list(dict.fromkeys([*plan.kept, *plan.ranked])), self._sample)
+        order = without_twins(list(dict.fromkeys([*self.kept, *self.ranked])), self.sample)
         for size in _STAGE_SIZES:
-            self._stage([*plan.always, *order[:size]])
+            self._stage([*self.always, *order[:size]])
         if len(self.stages) > 1 and self.stages[-1].r2 - self.stages[-2].r2 >= _MIN_GAIN:
-            self._stage([*plan.always, *plan.kept])
+            self._stage([*self.always, *self.kept])
         if not self._names:
             return
-        for number in range(plan.n_rounds):
-            if not self._deadline.is_over():
+        for number in range(self.n_rounds):
+            if not self.deadline.is_over():
                 self._search_for_term(number)
-        if not self._deadline.is_over():
+        if not self.deadline.is_over():
             self.front.squeeze()
-        self._record(self._names)
+        self._record()
 
     def _stage(self, names: list[str]) -> None:
         # The first stage makes a formula from plain terms, however little time there is.
-        if set(names) <= set(self._names) or (self.stages and self._deadline.is_over()):
+        if set(names) <= set(self._names) or (self.stages and self.deadline.is_over()):
             return
         self._admit(names)
-        self._ask_engine(names, self._sample.target, self._plan.max_nodes)
-        self._record(self._names)
+        self._ask_engine(names, self.sample.target, self.max_nodes)
+        self._record()
 
     def _search_for_term(self, number: int) -> None:
         """Search for what the best formula misses, and by turns for a better one of its terms."""
         best = self.front.points()[-1].expression
-        missed = self._sample.target - self._sample.predict(best)
-        others = [name for name in self._sample.columns if name not in best.inputs]
-        promising = without_twins(related(others, missed, self._sample), self._sample)
+        missed = self.sample.target - self.sample.predict(best)
+        others = [name for name in self.sample.columns if name not in best.inputs]
+        promising = without_twins(related(others, missed, self.sample), self.sample)
         # Inputs that never earn a term must not keep the others waiting.
         new = sorted(promising, key=self._n_turns.__getitem__)[:_N_NEW_INPUTS]
         self._n_turns.update(new)
         self._admit(new)
-        self.front.add_terms(shapes.bent(best, self._sample))
-        parts = as_sum(best)
-        if number % 2 and parts and parts.weights:
-            term = list(parts.weights)[self._rng.integers(len(parts.weights))]
-            own = Expression(Sum({term: parts.weights[term]}).nodes())
-            missed = missed + self._sample.predict(own)
+        self.front.add_terms(shapes.bent(best, self.sample))
+        terms = (as_sum(best) or Sum({})).weights
+        if number % 2 and terms:
+            term = list(terms)[self._rng.integers(len(terms))]
+            own = Expression(Sum({term: terms[term]}).nodes())
+            missed = missed + self.sample.predict(own)
         names = list(dict.fromkeys([*best.inputs, *new])) or self._names
-        for term in parts.weights if parts else ():
-            self.front.add_terms(shapes.variations(term, names, self._sample, self._domain))
+        for term in terms:
+            self.front.add_terms(shapes.variations(term, names, self.sample, self.domain))
         # Given the terms as inputs, the engine can build on them without finding them again.
-        built = [Expression(term) for term in parts.weights if len(term) > 2] if parts else []
-        self._ask_engine(names, missed, min(_NODES_PER_TERM, self._plan.max_nodes), built)
-        if (number % 2 or number == self._plan.n_rounds - 1) and not self._deadline.is_over():
+        built = [Expression(term) for term in terms if len(term) > 2]
+        self._ask_engine(names, missed, min(_NODES_PER_TERM, self.max_nodes), built)
+        if (number % 2 or number == self.n_rounds - 1) and not self.deadline.is_over():
             self.front.trim(n_tried=3)
 
     def _admit(self, names: Sequence[str]) -> None:
@@ -148,30 +137,30 @@ class StagedSearch:
         # Only the first few are paired: the new ones, then those that have proved themselves.
         in_use = self.front.points()[-1].expression.inputs
         order = list(dict.fromkeys([*names[:_MAX_NEW_PAIRED], *in_use, *self._names]))
-        self.front.add_terms(shapes.plain_terms(order, self._sample, self._domain))
-        if self._plan.is_cost:
-            for expression in shapes.cost_sums(self._names, self._sample, self._domain):
+        self.front.add_terms(shapes.plain_terms(order, self.sample, self.domain))
+        if self.is_cost:
+            for expression in shapes.cost_sums(self._names, self.sample, self.domain):
                 self.front.offer_tuned(expression)
 
     def _ask_engine(
         self, names: Sequence[str], target: Floats, max_nodes: int, built: Sequence[Expression] = ()
     ) -> None:
-        aim = dataclasses.replace(self._sample, target=target)
+        aim = dataclasses.replace(self.sample, target=target)
         rows = aim.draw(_ENGINE_ROWS, self._rng)
-        offered = shapes.engine_inputs(names, rows, self._domain)
+        offered = shapes.engine_inputs(names, rows, self.domain)
         offered += [shapes.of_unit_size(term, rows) for term in built]
         inputs = {f"x{index}": expression for index, expression in enumerate(offered)}
         task = EngineTask(
             columns={name: rows.predict(expression) for name, expression in inputs.items()},
             target=(rows.target - rows.mean) / (math.sqrt(rows.variance) or 1.0),
             max_nodes=max_nodes,
-            n_iterations=self._plan.n_iterations,
+            n_iterations=self.n_iterations,
             seed=int(self._rng.integers(2**31)),
-            deadline=self._deadline.at,
+            deadline=self.deadline.at,
         )
-        found = self._engine.search(task) if rows.variance and not self._deadline.is_over() else []
+        found = self.engine.search(task) if rows.variance and not self.deadline.is_over() else []
         self.n_from_engine += len(found)
-        named = (self._domain.straighten(substitute(one, inputs)) for one in found)
+        named = (self.domain.straighten(substitute(one, inputs)) for one in found)
         usable = list(filter(None, map(simplify, named)))
         # The engine saw a scaled target and few rows, so its best are fitted again.
         for expression in sorted(usable, key=lambda one: len(one.nodes))[-_N_REFITTED:]:
@@ -183,9 +172,9 @@ class StagedSearch:
             self.front.add_terms(terms_of(expression))
         self.front.recombine(n_tuned=4)
 
-    def _record(self, names: Sequence[str]) -> None:
+    def _record(self) -> None:
         error = self.front.points()[-1].error
-        self.stages.append(Stage(tuple(names), 1 - error / (self._sample.variance or 1.0)))
+        self.stages.append(Stage(tuple(self._names), 1 - error / (self.sample.variance or 1.0)))
 
 
 def related(names: Sequence[str], values: Floats, sample: WeightedSample) -> list[str]:

@@ -7,7 +7,7 @@ import pytest
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.symbolic.domain import Domain, bounds, find_pole
+from nas_surrogate.symbolic.domain import Domain, UndefinedError, enclose, find_pole
 
 RANGES = {"x": (-1, 2), "y": (0, 1), "wide": (1e-4, 1e6), "flag": (0, 1), "k": (1, 7)}
 LEVELS = {"flag": [0, 1], "k": [7, 1, 3, 5]}
@@ -68,6 +68,13 @@ def test_a_safe_formula_passes(text):
 def test_a_proved_pole_reads_differently_from_a_doubt():
     assert find_pole(parse("1/(x*x - 2)"), RANGES) == "a divisor reaches zero"
     assert find_pole(parse("1/(x - x + 1e-9)"), RANGES).startswith("it cannot be ruled out")
+
+
+def bounds(expression, ranges):
+    try:
+        return enclose(expression, ranges, {})
+    except UndefinedError:
+        return -math.inf, math.inf
 
 
 def test_bounds():

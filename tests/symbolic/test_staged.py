@@ -9,7 +9,7 @@ from nas_surrogate.symbolic.engine import Deadline, EngineTask, OperonEngine
 from nas_surrogate.symbolic.fitting import WeightedSample, tune
 from nas_surrogate.symbolic.front import ParetoFront, TermLibrary
 from nas_surrogate.symbolic.shapes import of_unit_size
-from nas_surrogate.symbolic.staged import StagedSearch, StagePlan
+from nas_surrogate.symbolic.staged import StagedSearch
 
 
 def sample_of(text, names="abc", *, n_rows=300, noise=0.0):
@@ -20,7 +20,12 @@ def sample_of(text, names="abc", *, n_rows=300, noise=0.0):
 
 
 def run(sample, ranked, *, n_rounds=0, deadline=None, is_cost=False):
-    plan = StagePlan(
+    search = StagedSearch(
+        sample=sample,
+        domain=Domain(sample.columns),
+        engine=OperonEngine(),
+        deadline=deadline or Deadline(),
+        seed=[0],
         always=[],
         ranked=ranked,
         kept=ranked,
@@ -28,9 +33,6 @@ def run(sample, ranked, *, n_rounds=0, deadline=None, is_cost=False):
         n_iterations=5,
         n_rounds=n_rounds,
         is_cost=is_cost,
-    )
-    search = StagedSearch(
-        sample, Domain(sample.columns), plan, OperonEngine(), deadline or Deadline(), [0]
     )
     search.run()
     return search
