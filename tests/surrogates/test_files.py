@@ -39,11 +39,11 @@ def edited(field, value):
     return json.dumps(document)
 
 
-def test_version_1_loads_from_anywhere_and_is_what_we_write(tmp_path):
+def test_version_1_loads_from_anywhere_and_is_written_as_version_2(tmp_path):
     formula = load(shutil.copy(FIXTURE, tmp_path / "moved é.txt"))
     assert formula.predict(ROWS) == pytest.approx([20 - 1, 40 - 1])
     formula.save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_text() == TEXT
+    assert (tmp_path / "again.json").read_text() == TEXT.replace('"version": 1', '"version": 2')
 
 
 def test_text_and_exports_undo_the_link():
