@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate._internal.page import COLOURS, GREY, Chart, svg, write_page
+from nas_surrogate._internal.page import COLOURS, GREY, Chart, write_page
 from nas_surrogate.formula.export import MINUS, to_mathml
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
@@ -204,7 +204,7 @@ def _front_chart(front: Sequence[FrontPoint]) -> Chart | None:
         )
     if (errors > _WORST_SHOWN).any():
         caption += f" Errors above {_WORST_SHOWN} are drawn at that height."
-    return Chart("Size against error", svg(draw), legend, caption)
+    return Chart("Size against error", draw, legend, caption)
 
 
 def _convergence_chart(steps: Sequence[Convergence]) -> Chart:
@@ -215,7 +215,7 @@ def _convergence_chart(steps: Sequence[Convergence]) -> Chart:
         _draw_scores(axes, lengths, scores.clip(-1, 1), [step.is_chosen for step in steps])
 
     caption = "A gap between the lines that grows with the search's length is overfitting."
-    return Chart("Convergence", svg(draw), _LEGEND, caption)
+    return Chart("Convergence", draw, _LEGEND, caption)
 
 
 def _draw_scores(axes: Axes, counts: Floats, scores: Floats, is_chosen: list[bool]) -> None:
@@ -261,4 +261,4 @@ def _scatter(
         caption += f" Rings on the edge are predictions beyond it ({np.sum(~is_near):,})."
     if len(known) < len(actual):
         caption += f" Rows with no finite prediction: {len(actual) - len(known):,}."
-    return Chart(title, svg(draw), {**colours, "perfect prediction": "dashes"}, caption)
+    return Chart(title, draw, {**colours, "perfect prediction": "dashes"}, caption)

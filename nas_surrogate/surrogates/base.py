@@ -21,6 +21,7 @@ from nas_surrogate._internal.checks import (
     check_record,
     check_text,
     check_whole_number,
+    read_as,
     wrong_field,
 )
 from nas_surrogate._internal.columns import Floats, Table, read_columns
@@ -143,8 +144,10 @@ class Surrogate(ABC):
     def _restore(cls, document: Mapping[str, Any]) -> Self:
         model = check_mapping("model", document["model"])
         surrogate = cls._from_body(read_card(document["card"]), model)
-        if searches := check_mapping("searches", document.get("searches", {})):
-            surrogate._searches = {name: _read_trials(one) for name, one in searches.items()}
+        searches = read_as(Mapping[str, list[KeptTrial]], "searches", document.get("searches", {}))
+        if not all(searches.values()):
+            raise wrong_field("Each of searches", "a list of trials", [])
+        surrogate._searches = searches
         return surrogate
 
     def _document(self) -> dict[str, Any]:
@@ -175,30 +178,6 @@ def _from_document(document: Mapping[str, Any], kinds: Mapping[str, type[Surroga
             "If a later release wrote it, upgrade nas-surrogate."
         )
     return kinds[kind]._restore(document)
-
-
-def _read_trials(value: object) -> list[KeptTrial]:
-    if not isinstance(value, list) or not value:
-        raise wrong_field("Each of searches", "a list of trials", value)
-
-    def number(value: object) -> float | None:
-        return None if value is None else check_number("A trial's value", value)
-
-    trials = []
-    for one in value:
-        one = check_record("Each trial", one, required=tuple(KeptTrial.__annotations__))
-        if not isinstance(one["curve"], list):
-            raise wrong_field("A trial's curve", "a list of numbers", one["curve"])
-        features = check_mapping("A trial's features", one["features"]).items()
-        trials.append(
-            KeptTrial(
-                params=check_mapping("A trial's params", one["params"]),
-                features={name: check_number(f"The feature {name}", x) for name, x in features},
-                curve=[*map(number, one["curve"])],
-                result=number(one["result"]),
-            )
-        )
-    return trials
 
 
 def read_card(value: object) -> Card:

@@ -174,5 +174,5 @@ def test_a_file_of_format_version_2_keeps_its_searches(tmp_path):
     assert json.loads((tmp_path / "again.json").read_text()) == document
     document["searches"]["old"][0]["curve"] = [0.1, "high"]
     (tmp_path / "bad.json").write_text(json.dumps(document))
-    with pytest.raises(ValueError, match=r"bad\.json.*A trial's value"):
+    with pytest.raises(ValueError, match=r"bad\.json.*curve must be a finite number"):
         load(tmp_path / "bad.json")
