@@ -66,7 +66,7 @@ class Chart(NamedTuple):
     @property
     def svg(self) -> Markup:
         """For a page."""
-        return self.draw if isinstance(self.draw, Markup) else svg(self.draw)
+        return svg(self.draw)
 
     def plot(self, axes: Axes | None) -> Axes:
         """Draw on these axes, or on a new figure."""
