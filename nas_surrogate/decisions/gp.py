@@ -21,12 +21,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import lapack
-from scipy.special import log_ndtr, ndtr, softmax
+from scipy.special import log_ndtr, softmax
 
 from nas_surrogate._internal.columns import Floats
 
 Indices = NDArray[np.intp]
 
+_LAST = [-1]
 _LEVEL_VARIANCE = 1.0
 _MAX_LOG_SHIFT = 3.0
 _N_ITERATIONS = 12
@@ -42,12 +43,14 @@ class Points(NamedTuple):
         terms: The prior's terms, each times the standard deviation of its weight.
         mean: The prior's score at the end of a run, and at its very start.
         advice: The same two columns for each source.
+        cost: The log of a run's cost by the prior: the part that is sure, and the part in doubt.
     """
 
     inputs: Floats
     terms: Floats
     mean: Floats
     advice: Floats
+    cost: Floats
 
     def take(self, rows: Any) -> Points:
         """Some of the rows."""
@@ -62,7 +65,8 @@ class Kernel:
         scales: For each input, its length scale.
         is_category: For each input, whether its values are merely equal or not.
         smoothness: The exponent of the correlation over age, from 1 (rough) to 2 (smooth).
-        doubt: The standard deviation of the logs of those hyperparameters that a study adapts.
+        doubt: The standard deviation of the logs of the scales and variances that a study adapts.
+            That of the memories is a third of it, since only the few long runs tell of them.
         shares: For each source, the chance that it is the right one. They sum to at most 1.
     """
 
@@ -101,16 +105,12 @@ class Kernel:
         """The covariance of different trials' scores at one age, without the offset."""
         return self._trends(a, b) + self.shared_variance * self.matern(a.inputs, b.inputs)
 
-    def variance(self, points: Points) -> Floats:
-        """The variance of each one's score before anything is known."""
+    def with_itself(self, points: Points) -> Floats:
+        """The diagonal of :meth:`between`."""
         numbers = points.inputs[:, ~self.is_category] - 0.5
         linear = 8 * np.square(numbers).sum(axis=1) + self.is_category.sum()
-        constant = self.shared_variance + self.own_variance + self.noise_variance
-        return np.asarray(
-            self.linear_variance * linear / max(len(self.scales), 1)
-            + np.square(points.terms).sum(axis=1)
-            + (constant + _LEVEL_VARIANCE + self.offset_variance)
-        )
+        trends = self.linear_variance * linear / max(len(self.scales), 1)
+        return np.asarray(trends + np.square(points.terms).sum(axis=1) + self.shared_variance)
 
     def over_age(self, gaps: Floats) -> tuple[Floats, Floats, Floats]:
         """Across gaps in age: the shared parts' correlation, and the own and offset covariances."""
@@ -132,8 +132,29 @@ class Observations(NamedTuple):
     scores: Floats
 
 
+class Belief(NamedTuple):
+    """Some runs' scores at some rungs, the last of which is the end: a row and a matrix each."""
+
+    mean: Floats
+    covariance: Floats
+
+    @property
+    def final(self) -> tuple[Floats, Floats]:
+        """The mean and the standard deviation at the end."""
+        return self.mean[:, -1], np.sqrt(np.maximum(self.covariance[:, -1, -1], 1e-9))
+
+    def given(self, columns: Indices, scores: Floats) -> Belief:
+        """The belief in one run, once it has made these scores."""
+        if not len(columns):
+            return self
+        [mean], [covariance] = self
+        gain = np.linalg.solve(covariance[columns][:, columns], covariance[columns]).T
+        mean = mean + gain @ (scores - mean[columns])
+        return Belief(mean[None], (covariance - gain @ covariance[columns])[None])
+
+
 class GaussianProcess:
-    """The posterior of final scores.
+    """The posterior of scores.
 
     Args:
         kernel: The hyperparameters.
@@ -149,9 +170,9 @@ class GaussianProcess:
         self.kernel, self.points, self._ages, self._seen = kernel, points, ages, seen
         trials, rungs = seen.trials, seen.rungs
         self._between = kernel.between(points, points)[:, trials]
-        over_age = np.array(kernel.over_age(np.abs(ages[:, None] - ages)))[:, :, rungs]
-        self._to_start, self._to_end = over_age[:, 0], over_age[:, -1]
-        shared, own, offset = over_age[:, rungs]
+        self._over_age = np.array(kernel.over_age(np.abs(ages[:, None] - ages)))
+        self._to_seen = self._over_age[:, :, rungs]
+        shared, own, offset = self._to_seen[:, rungs]
         covariance = self._between[trials] * shared + own * (trials[:, None] == trials) + offset
         covariance.flat[:: len(trials) + 1] += kernel.noise_variance
         self._whitener = _whitener(covariance)
@@ -168,29 +189,34 @@ class GaussianProcess:
             self._residuals -= expected[:, 1:] @ self.source_weights
         self._weights = self._whitener.T @ (self._whitener @ self._residuals)
 
+    def belief(self, points: Points, rungs: Any = _LAST) -> Belief:
+        """The scores of new trials."""
+        between = self.kernel.between(points, self.points)[:, self._seen.trials]
+        return self._belief(points, between, rungs, None)
+
+    def own_belief(self, rows: Indices, rungs: Any = _LAST) -> Belief:
+        """The same for some of its own trials."""
+        is_own = rows[:, None] == self._seen.trials
+        return self._belief(self.points.take(rows), self._between[rows], rungs, is_own)
+
     def predict(self, points: Points) -> tuple[Floats, Floats]:
         """The mean and the standard deviation of the final scores of new trials."""
-        between = self.kernel.between(points, self.points)[:, self._seen.trials]
-        return self._posterior(points, between, 0.0)
+        return self.belief(points).final
+
+    def predict_own(self, rows: Indices) -> tuple[Floats, Floats]:
+        """The same for some of its own trials."""
+        return self.own_belief(rows).final
 
     def expect(self, points: Points) -> Floats:
         """The mean scores of new trials at the last rung and at the first, as two columns."""
         between = self.kernel.between(points, self.points)[:, self._seen.trials]
-        final, start = points.mean.T
-        prior = np.column_stack([final, final + (start - final) * earliness(self._ages[:1])])
-        shared, _, offset = np.stack([self._to_end, self._to_start], axis=-1)
-        return np.asarray(
-            prior + between @ (shared * self._weights[:, None]) + self._weights @ offset
-        )
-
-    def predict_own(self, rows: Indices, *, afresh: bool = False) -> tuple[Floats, Floats]:
-        """The same for some of its own trials or, if ``afresh``, for new runs of them."""
-        is_own = 0.0 if afresh else rows[:, None] == self._seen.trials
-        return self._posterior(self.points.take(rows), self._between[rows], is_own)
+        shared, _, offset = self._to_seen[:, [-1, 0]]
+        prior = _at_ages(points.mean, self._ages[[-1, 0]])[:, :, 0]
+        return np.asarray(prior + between @ (shared * self._weights).T + offset @ self._weights)
 
     def term_errors(self) -> Floats:
         """How far each term's weight is from the prior's, in its standard deviations."""
-        return self.points.terms[self._seen.trials].T @ (self._to_end[0] * self._weights)
+        return self.points.terms[self._seen.trials].T @ (self._to_seen[0, -1] * self._weights)
 
     def believing(self, rows: Indices) -> Self:
         """The process if these trials ended as expected, to send the next proposal elsewhere."""
@@ -214,9 +240,10 @@ class GaussianProcess:
         lags = gaps**kernel.smoothness
         names = ("shared_variance", "own_variance", "shared_memory", "own_memory")
         centre = np.log([*kernel.scales, *(getattr(kernel, name) for name in names)])
+        doubt = kernel.doubt * np.append(np.ones(len(centre) - 2), [1 / 3, 1 / 3])
 
         def loss(shift: Floats) -> tuple[float, Floats]:
-            values = np.exp(centre + kernel.doubt * shift)
+            values = np.exp(centre + doubt * shift)
             precisions, (shared_variance, own_variance) = values[:-4] ** -2.0, values[-4:-2]
             shared_rate, own_rate = values[-2:] ** -kernel.smoothness
             root = np.sqrt(5 * precisions @ squares).reshape(gaps.shape)
@@ -237,7 +264,7 @@ class GaussianProcess:
             ]
             misfit = self._residuals @ weights + shift @ shift
             value = misfit / 2 - np.log(whitener.diagonal()).sum()
-            return value, kernel.doubt * np.array(gradient) + shift
+            return value, doubt * np.array(gradient) + shift
 
         shift = minimize(
             loss,
@@ -247,21 +274,34 @@ class GaussianProcess:
             bounds=[(-_MAX_LOG_SHIFT, _MAX_LOG_SHIFT)] * len(centre),
             options={"maxiter": _N_ITERATIONS, "ftol": 1e-3},
         ).x
-        values = np.exp(centre + kernel.doubt * shift)
+        values = np.exp(centre + doubt * shift)
         adapted: dict[str, Any] = dict(zip(names, values[-4:].tolist(), strict=True))
         return dataclasses.replace(kernel, scales=values[:-4], **adapted)
 
-    def _posterior(self, points: Points, between: Floats, is_own: Any) -> tuple[Floats, Floats]:
-        shared, own, offset = self._to_end
-        covariance = between * shared + is_own * own + offset
-        whitened = covariance @ self._whitener.T
-        mean = points.mean[:, 0] + covariance @ self._weights
-        variance = self.kernel.variance(points) - np.square(whitened).sum(axis=1)
+    def _belief(self, points: Points, between: Floats, rungs: Any, is_own: Any) -> Belief:
+        shared, own, offset = self._to_seen[:, rungs]
+        with_seen = between[:, None] * shared + offset
+        if is_own is not None:
+            with_seen += is_own[:, None] * own
+        flat = with_seen.reshape(len(between) * len(shared), len(self._weights))
+        whitened = (flat @ self._whitener.T).reshape(with_seen.shape)
+        expected = _at_ages(np.hstack([points.mean, points.advice]), self._ages[rungs])
+        mean = expected[:, :, 0] + with_seen @ self._weights
+        shared, own, offset = self._over_age[:, rungs][:, :, rungs]
+        constant = own + offset + self.kernel.noise_variance * np.eye(len(own))
+        covariance = self.kernel.with_itself(points)[:, None, None] * shared + constant
+        covariance -= whitened @ whitened.transpose(0, 2, 1)
         if self.kernel.shares:
-            mean += points.advice[:, ::2] @ self.source_weights
-            unexplained = points.advice[:, ::2] - whitened @ self._advice
-            variance += (unexplained @ self._source_covariance * unexplained).sum(axis=1)
-        return mean, np.sqrt(np.maximum(variance, 1e-9))
+            mean += expected[:, :, 1:] @ self.source_weights
+            unexplained = expected[:, :, 1:] - whitened @ self._advice
+            covariance += unexplained @ self._source_covariance @ unexplained.transpose(0, 2, 1)
+        return Belief(mean, covariance)
+
+
+def _at_ages(scores: Floats, ages: Floats) -> Floats:
+    """From pairs of columns, for the end and the start, to an array by row, age and pair."""
+    final, start = scores[:, None, ::2], scores[:, None, 1::2]
+    return np.asarray(final + (start - final) * earliness(ages)[:, None])
 
 
 def _weigh(advice: Floats, residuals: Floats, shares: Floats) -> tuple[Floats, Floats]:
@@ -288,14 +328,16 @@ def earliness(ages: Floats) -> Floats:
     return 1 - np.exp(-ages / 2)
 
 
-def expected_improvement(mean: Floats, deviation: Floats, best: float) -> Floats:
-    """How far above ``best`` a normal score is expected to end, counting less as no change."""
-    lead = (mean - best) / deviation
-    gain = deviation * (lead * ndtr(lead) + np.exp(-lead * lead / 2) / np.sqrt(2 * np.pi))
-    return np.maximum(gain, 1e-300)
+def expected_improvement(mean: Floats, deviation: Floats, best: Any) -> Floats:
+    """How far above ``best`` a score is expected to end, counting less as no change.
+
+    Its error is logistic, since real curves surprise more often than normal tails allow.
+    """
+    scale = deviation / 2
+    return np.asarray(scale * np.logaddexp(0, (mean - best) / scale) + 1e-300)
 
 
-def chance_above(mean: Floats, deviation: Floats, goal: float) -> Floats:
+def chance_above(mean: Floats, deviation: Floats, goal: Any) -> Floats:
     """The chance to tell people. Real curves surprise more often than normal tails allow.
 
     It is Student's t with two degrees of freedom, scaled to how often stopped trials would win.

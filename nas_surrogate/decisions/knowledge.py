@@ -19,7 +19,7 @@ import numpy as np
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.decisions.space import Dimension, Space
-from nas_surrogate.names import ADAPTIVE_OPTIMIZER, effect_of
+from nas_surrogate.names import ADAPTIVE_OPTIMIZER, effect_of, name_for
 
 FILE = Path(__file__).with_name("default-prior.json")
 TERMS = (
@@ -27,7 +27,9 @@ TERMS = (
     *("weight_decay", "l1", "epsilon", "warmup", "annealing", "epochs"),
 )
 
-_FORMAT = FileFormat("nas-surrogate-prior", "a prior", ("weights", "rate", "kernel", "provenance"))
+_FORMAT = FileFormat(
+    "nas-surrogate-prior", "a prior", ("weights", "rate", "cost", "kernel", "provenance")
+)
 _USUAL_MOMENTUM = 0.9
 
 
@@ -39,11 +41,13 @@ class Knowledge:
         weights: For each term: its weight at the end of a run, its weight at the start, and the
             standard deviation of the first among search spaces.
         rate: Where the best learning rate lies, and how fast scores fall on either side.
+        cost: For some terms, their weight in the log of the time that an epoch takes.
         kernel: The usual hyperparameters of the Gaussian process.
     """
 
     weights: Mapping[str, list[float]]
     rate: Mapping[str, float]
+    cost: Mapping[str, float]
     kernel: Mapping[str, float]
     provenance: str = ""
 
@@ -97,14 +101,19 @@ class Hyperparameters:
         for column, name in enumerate(names):
             self._columns.setdefault(effect_of(name), []).append(column)
         self._columns |= {key: [names.index(v)] for key, v in columns.items() if v in names}
-        self.lr_columns = self._numeric("lr")
+        rates = {names[column]: column for column in self._numeric("lr")}
+        self.lr_columns = [rates.pop(name_for("lr", rates) or min(rates)) for _ in list(rates)]
         self.size_columns = self._numeric("width") + self._numeric("depth")
-        self._rate_shift = self._shift_for_range(draws) if self.lr_columns else 0.0
+        self._rate_shifts = [self._shift_for_range(one, draws) for one in self.lr_columns]
 
-    def terms(self, rows: Floats, features: Mapping[str, Floats]) -> Floats:
-        """A column for each of ``TERMS``, with NaN where a row does not tell."""
+    def terms(self, rows: Floats, features: Mapping[str, Floats]) -> tuple[Floats, Floats]:
+        """A column for each of ``TERMS``, with NaN where a row does not tell.
+
+        With it comes by how many powers of ten each rate is above the best one to expect.
+        """
         with np.errstate(all="ignore"):
-            excess = self.rate_excess(rows)
+            momentum, is_adaptive = self._momentum(rows), self.is_adaptive(rows)
+            excess = self._shifted_rates(rows) - self._best_rate(momentum, is_adaptive)
             width = np.where(excess < 0, self._rate["width_below"], self._rate["width_above"])
             depth = np.log1p(self.number("depth", rows))
             size = 1.5 * self.number("width", rows, np.log)
@@ -122,8 +131,8 @@ class Hyperparameters:
                 "norm": norm,
                 "dropout": np.square(self.number("dropout", rows).clip(0, 1)),
                 "batch": self.number("batch", rows, np.log),
-                "momentum": self._momentum(rows),
-                "adaptive": self.is_adaptive(rows),
+                "momentum": momentum,
+                "adaptive": is_adaptive,
                 "weight_decay": np.log1p(self.number("weight_decay", rows) / 3e-3),
                 "l1": np.log1p(self.number("l1", rows) / 1e-4),
                 "epsilon": np.log1p(self.number("epsilon", rows) / 1e-3),
@@ -132,7 +141,7 @@ class Hyperparameters:
                 "epochs": self.number("epochs", rows, np.log),
             }
         matrix = np.array([terms[name] for name in TERMS]).T
-        return np.where(np.isfinite(matrix), matrix, np.nan)
+        return np.where(np.isfinite(matrix), matrix, np.nan), excess
 
     def number(self, role: str, rows: Floats, transform: Any = np.asarray) -> Floats:
         """For each row, the mean of the parameters with this role, or its fixed value, or NaN."""
@@ -157,32 +166,41 @@ class Hyperparameters:
         guess = self._fixed.get("adaptive", guess)
         return np.where(np.isnan(found), guess, found)
 
-    def rate_excess(self, rows: Floats) -> Floats:
-        """By how many powers of ten the learning rate is above the best one to expect."""
-        if not self.lr_columns:
-            return np.full(len(rows), math.nan)
-        rates = np.maximum(rows[:, self.lr_columns[0]], 1e-12)
-        return np.log10(rates) - self._best_rate(rows) - self._rate_shift
+    def _shifted_rates(self, rows: Floats) -> Floats:
+        """The log of the learning rate, less how far its range lies from the usual one.
 
-    def _best_rate(self, rows: Floats) -> Floats:
+        Of several, as ``adam_lr`` and ``sgd_lr``, it is the plainest one that each row has.
+        """
+        rates = np.full(len(rows), math.nan)
+        for column, shift in zip(self.lr_columns, self._rate_shifts, strict=True):
+            own = np.log10(np.maximum(rows[:, column], 1e-12)) - shift
+            rates = np.where(np.isnan(rates), own, rates)
+        return rates
+
+    def _best_rate(self, momentum: Floats, is_adaptive: Floats) -> Floats:
         """The log of the learning rate that usually suits each row's optimiser."""
         # Among a choice of optimisers, SGD is mostly left at torch's default of no momentum.
         usual = 0.0 if "optimizer" in self._columns else -math.log10(1 - _USUAL_MOMENTUM)
-        momentum = np.nan_to_num(self._momentum(rows), nan=usual)
+        momentum = np.where(np.isnan(momentum), usual, momentum)
         for_sgd = self._rate["sgd"] - self._rate["per_momentum"] * momentum
-        share = np.nan_to_num(self.is_adaptive(rows), nan=0.5)
+        share = np.where(np.isnan(is_adaptive), 0.5, is_adaptive)
         return share * self._rate["adaptive"] + (1 - share) * for_sgd
 
-    def _shift_for_range(self, rows: Floats) -> float:
-        """People search around what has worked for them, so the range is evidence too."""
-        dimension = self._dimensions[self.lr_columns[0]]
+    def _shift_for_range(self, column: int, rows: Floats) -> float:
+        """People search around what has worked for them, so the range is evidence too.
+
+        One that leaves out the usual rate, and lies around that of fine-tuning, is for that.
+        """
+        dimension, rate = self._dimensions[column], self._rate
         high = math.log10(max(dimension.high, 1e-12))
         low = math.log10(dimension.low) if dimension.low > 0 else high - 3
-        by_range = low + self._rate["place"] * (high - low)
-        by_optimizer = float(self._best_rate(rows).mean())
-        trust = self._rate["trust"] / (2 if np.isnan(self.is_adaptive(rows)).all() else 1)
-        centre = trust * by_optimizer + (1 - trust) * by_range
-        return min(max(centre, low + 0.2 * (high - low)), high) - by_optimizer
+        usual = float(self._best_rate(self._momentum(rows), self.is_adaptive(rows)).mean())
+        guesses = np.array([low + rate["place"] * (high - low), usual, rate["fine_tuning"]])
+        is_usual = math.exp(-((max(low - usual, usual + 0.3 - high, 0) / 0.5) ** 2))
+        is_around = math.exp(-(((2 * guesses[2] - low - high) / (high - low + 1e-9) / 0.5) ** 2))
+        trust = rate["trust"] / (4 if np.isnan(self.is_adaptive(rows)).all() else 1)
+        weights = [1, trust * is_usual, 4 * (1 - is_usual) * is_around]
+        return float(np.average(guesses, weights=weights)) - usual
 
     def _momentum(self, rows: Floats) -> Floats:
         """The log of the number of steps that it averages over."""

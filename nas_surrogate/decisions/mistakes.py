@@ -7,8 +7,10 @@ import statistics
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from nas_surrogate.decisions.options import Options
+from nas_surrogate.decisions.model import SearchModel
+from nas_surrogate.decisions.sources import EarlierSearch
 from nas_surrogate.logs.trial import LoggedTrial
+from nas_surrogate.names import listing
 
 _MIN_FALLEN = 3
 _N_TRAINED_FOR_ONE = 20
@@ -21,8 +23,15 @@ _MIN_STEADINESS = 0.6
 _MIN_TRIALS_FOR_NAMES = 5
 
 
-def likely_mistakes(trained: Sequence[LoggedTrial], options: Options, sign: int) -> Iterator[str]:
-    """A message for each. ``sign`` is 1 if the search maximises, and -1 if it minimises."""
+def likely_mistakes(trained: Sequence[LoggedTrial], model: SearchModel) -> Iterator[str]:
+    """A message for each."""
+    options, sign = model.options, model.signs[0]
+    for earlier in model.sources:
+        if isinstance(earlier, EarlierSearch) and not earlier.names_in(model.space):
+            yield (
+                f"This search ignores {earlier.name}, which has none of its parameters "
+                f"({listing([*model.space.dimensions])}). Give them the same names."
+            )
     if _get_worse(trained, sign):
         goal, trend = ("maximises", "fall") if sign > 0 else ("minimises", "rise")
         yield (

@@ -27,11 +27,6 @@ _NO_PRIOR = "none"
 # In a pickle, the columns may have keys that nothing reads, and are sifted apart.
 _DROPPED = ("seed", "finish_by", "columns")
 _FIRST_OPTIONS = ("max_steps", "max_reject_rate", "columns")
-_MIN_DEADLINE = 5
-# The cap forces the gate to accept about this many trials before one of them must finish.
-_N_ACCEPTED_BY_DEADLINE = 1.5
-# Beside what was learned from the user's own trials, the default prior keeps this much belief.
-_SHARE_BESIDE_OWN = 0.3
 
 _warn_once = functools.cache(logging.getLogger("nas_surrogate").warning)
 
@@ -50,6 +45,8 @@ class Options:
     dry_run: bool = False
     align: Alignment = "auto"
     history: Sequence[TrialLog] = ()
+    # In fast mode, our sampler's first full run is a second look after at most so many trials.
+    n_first_looks: int = 4
     knowledge: Knowledge = field(default_factory=shipped)
 
     def __post_init__(self) -> None:
@@ -146,20 +143,12 @@ class Options:
         return [self.surrogate] if isinstance(self.surrogate, Surrogate) else []
 
     @property
-    def deadline(self) -> int:
-        """The number of trials among which one is sure to finish."""
-        usual = round(_N_ACCEPTED_BY_DEADLINE / (1 - self.max_reject_rate))
-        return max(_MIN_DEADLINE, usual)
-
-    @property
     def default_share(self) -> float | None:
         """The belief in the default prior's terms, or None if they are left out."""
         if self.surrogate == _NO_PRIOR:
             return None
         # A refitted formula, which has this score, joins the default. Any other replaces it.
-        if any(R2 not in one.card.scores and not one._searches for one in self.surrogates):
-            return 0.0
-        return _SHARE_BESIDE_OWN if self.surrogates or self.history else 1.0
+        return float(all(R2 in one.card.scores or bool(one._searches) for one in self.surrogates))
 
     def _inputs(self) -> list[str]:
         """The keys that ``columns`` may have."""

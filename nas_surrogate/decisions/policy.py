@@ -1,56 +1,45 @@
-"""Whether to train a candidate, and whether to go on with a trial: what the adapters call.
+"""Whether to train a candidate, and whether to go on with a trial: what a search asks.
 
-Both follow from one comparison. A trial is worth its expected improvement on the best result. It
-is stopped, or rejected, if that is too small beside what a new candidate would promise.
+Both follow from one comparison. A trial is rejected, or stopped, if it is worth too little beside
+what a new candidate would be.
 """
 
 from __future__ import annotations
 
 import logging
 import math
-from collections import deque
+import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nas_surrogate._internal.columns import Floats
-from nas_surrogate.decisions.gp import chance_above, expected_improvement
+from nas_surrogate.decisions.front import figure_of, figures_of
+from nas_surrogate.decisions.gp import expected_improvement
 from nas_surrogate.decisions.mistakes import likely_mistakes
-from nas_surrogate.decisions.model import Posterior, SearchModel
+from nas_surrogate.decisions.model import SearchModel
 from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.prior import feature_table
 from nas_surrogate.decisions.sources import sources_of
+from nas_surrogate.decisions.worth import Outlook
 from nas_surrogate.logs.record import Forecast
 from nas_surrogate.logs.trial import LoggedTrial
+from nas_surrogate.names import LATENCY
 
 # How candidates are chosen: "blind" ignores results, "adaptive" reads a rejection as a poor result,
 # "exhaustive" must visit every point, and "ours" has already consulted this model.
 Sampling: TypeAlias = Literal["blind", "adaptive", "exhaustive", "ours"]
 
-# The expected improvement, in scores, that a whole run must promise where new candidates promise
-# the usual amount. The price follows the square root of what they do promise.
-_PRICE = {"safe": 0.035, "fast": 0.048}
-# Our sampler's candidates promise more, which would price out the close runners-up. Blind draws
-# promise less, but the gate sifts them at no cost.
-_PRICE_UNDER = {("safe", "ours"): 0.02, ("fast", "blind"): 0.15}
-_USUAL_PROMISE = 0.04
-# Brief looks never show that slow starters end well. So in fast mode the price halves once this
-# many full runs' worth of training has found nothing better, and falls on to a share of itself.
-_PATIENCE, _LEAST_PRICE_SHARE = 2, 0.25
-# The chance that a trial is still running falls as this power of its length.
-_ATTRITION = 0.4
+# How many times the worth of a recent candidate a trial needs at the end of its run, in safe and
+# in fast mode. Ours promise most, unless they have just joined a front, and the gate sifts blind
+# draws at no cost. Earlier, when reports often mislead, that is times a power of the share done.
+_PRICES = {"ours": (2.5, 2.5), "front": (6, 6), "adaptive": (3.75, 6), "blind": (3.75, 12)}
+_STRICTNESS = 0.4
 # The share of recent candidates' promise that a candidate needs to pass the gate.
-_GATE_SHARE = {"safe": 0.1, "fast": 1.3}
-# In fast mode, the trials before the first full run get this share of one.
-_OPENING_SHARE = 0.04
-_LEAST_WEIGHT = 0.1
-_N_RECENT = 16
+_GATE_SHARE = {"safe": 0.15, "fast": 1.3}
+_MAX_CHANCE_OF_FRONT, _MIN_TRAINED_FOR_FRONT = 0.02, 10
 _MAX_CHOICES_TO_TRY = 16
 _N_CHECKED_FOR_MISTAKES = 40
-_MIN_FINISHED_FOR_FRONT = 10
-_MAX_CHANCE_OF_FRONT = 0.01
-_N_SAMPLES = 256
 
 _logger = logging.getLogger("nas_surrogate")
 
@@ -79,195 +68,178 @@ class PruningPolicy:
             options, signs, sources_of(options, signs[0], for_gate=sampling == "blind")
         )
         self._options, self._sampling = options, sampling
-        self._recent: deque[LoggedTrial] = deque(maxlen=_N_RECENT)
-        self._n_trials = self._n_gated = self._n_rejected = 0
-        self._n_early_ended = 0
-        self._last_trained = -1
-        self._n_reports_in_vain = 0.0
-        # For each running trial: its number of reports, and the search's size when that was new.
-        self._last_heard: dict[int, tuple[int, int]] = {}
+        is_front = sampling == "ours" and len(signs) > 1
+        self._price = _PRICES.get("front" if is_front else sampling, _PRICES["adaptive"])[
+            options.mode == "fast"
+        ]
+        self._n_gated = self._n_rejected = self._n_checked = 0
         self._kept_at: dict[int, int] = {}
+        self._first_heard: dict[int, tuple[float, float]] = {}
         self._tried: set[str] = set()
-        self._n_checked = 0
         self._mentioned: set[str] = set()
 
     def update(self, trial: LoggedTrial) -> None:
         """Add a trial, or replace its running self. An ended trial is given only once."""
-        number = trial.number
-        self._n_trials = max(self._n_trials, number + 1)
-        for one, change in ((self.model.running.get(number), -1), (trial, 1)):
+        for one, change in ((self.model.running.get(trial.number), -1), (trial, 1)):
             if one is not None and one.is_feasible and one.record.gate is not None:
                 self._n_gated += change
                 self._n_rejected += change * (one.record.gate == "rejected")
         self.model.update(trial)
         if trial.state == "running":
-            if self._last_heard.get(number, (-1,))[0] != len(trial.curve):
-                self._last_heard[number] = len(trial.curve), self._n_trials
             return
-        self._last_heard.pop(number, None)
-        self._kept_at.pop(number, None)
-        self._n_early_ended += number < self._options.deadline
+        self._kept_at.pop(trial.number, None)
+        self._first_heard.pop(trial.number, None)
         if trial.curve or trial.results:
             self._tried |= _choices(trial)
-        if trial.curve:
-            self._last_trained = max(self._last_trained, number)
-            self._n_reports_in_vain += self.model.timeline.progress(trial)
-        if self.model.best is trial:
-            self._n_reports_in_vain = 0.0
-        if trial.is_feasible and trial.state != "failed":
-            self._recent.append(trial)
 
     def gate(self, trial: LoggedTrial) -> Verdict:
         """Decide whether a feasible candidate, which :meth:`update` has been given, is to train."""
-        self._mention_mistakes()
-        model, options = self.model, self._options
-        if len(model.signs) > 1:
-            return self._gate_by_front(trial)
-        posterior = model.posterior([*self._recent, trial])
-        mean, deviation = self._expect(posterior, trial)
-        forecast = posterior.forecast(mean[0], deviation[0], model.signs[0])
+        self.mention_mistakes()
+        forecast = self.forecast(trial)
         if reason := self._reason_to_train(trial):
             return Verdict("passed", reason, forecast)
-        if not self._recent:
-            return Verdict("passed", "there is no other candidate to compare it with yet", forecast)
-        means, deviations, unseen = self._recent_at_gate(posterior, trial)
-        deviation, deviations = np.hypot(deviation, unseen), np.hypot(deviations, unseen)
-        best = posterior.best_score if model.best else float(means.max())
-        promise = expected_improvement(mean, deviation, best)[0]
-        share = promise / expected_improvement(means, deviations, best).mean()
-        needed = _GATE_SHARE[options.mode]
+        outlook = self._outlook(trial)
+        chance, in_words = self._chance(outlook, trial)
+        if len(self.model.signs) > 1:
+            is_beaten = chance < _MAX_CHANCE_OF_FRONT
+            return Verdict("rejected" if is_beaten else "passed", in_words, forecast)
+        share = self._promise_beside_recent(outlook, trial)
+        needed = _GATE_SHARE[self._options.mode]
         shown = math.floor(100 * min(share, 99)) / 100  # Rounding up could hide a shortfall.
         reason = (
-            f"its expected gain is {shown:.0%} of recent candidates', where {needed:.0%} is "
-            f"needed ({self._evidence(posterior)})"
+            f"it has {in_words}, and its expected gain is "
+            f"{shown:.0%} of recent candidates', where {needed:.0%} is needed "
+            f"({self._evidence(outlook)})"
         )
-        if model.best is not None:
-            reason = f"it has {self._chance(posterior, mean, deviation, best)}, and {reason}"
         return Verdict("rejected" if share < needed else "passed", reason, forecast)
 
     def stop(self, trial: LoggedTrial) -> Verdict:
         """Decide whether a running trial, which :meth:`update` has been given, is to go on."""
-        self._mention_mistakes()
-        model, kept = self.model, Verdict("kept")
-        if not trial.curve or not trial.is_feasible or self._is_protected(trial):
-            return kept
-        curve = model.at_rungs(trial)
-        step = max(trial.curve)
-        leader = model.at_rungs(model.best) if model.best else None
-        reached = np.flatnonzero(~np.isnan(curve))
-        if not math.isfinite(trial.curve[step]):
-            if leader is not None and leader[reached[-1]] == -math.inf < leader[-1]:
-                return kept
-            return Verdict("stopped", f"{self._moment(trial)} its value is not a finite number")
-        if not len(reached) or self._kept_at.get(trial.number) == (rung := int(reached[-1])):
-            return kept
-        verdict = kept
-        # The model expects smooth effects, and would take a lone peak for luck.
-        if leader is None or curve[rung] < np.fmin(leader[rung], leader[-1]):
-            verdict = self._stop_by_promise(trial, rung)
+        self.mention_mistakes()
+        timeline = self.model.timeline
+        if not trial.curve or trial.record.gate == "forced" or timeline.is_at_end(trial):
+            return Verdict("kept")
+        if reason := self._too_late(trial):
+            return Verdict("stopped", f"{timeline.moment(trial)} {reason}")
+        if not trial.is_feasible or max(trial.curve) < self._options.n_warmup_steps:
+            return Verdict("kept")
+        if reason := self._has_failed(trial):
+            return Verdict("stopped", f"{timeline.moment(trial)} {reason}")
+        reached = np.flatnonzero(self.model.at_rungs(trial) > -math.inf)
+        if not len(reached) or self._kept_at.get(trial.number) == reached[-1]:
+            return Verdict("kept")
+        verdict = self._stop_by_worth(trial, int(reached[-1]))
         if verdict.outcome == "kept":
-            self._kept_at[trial.number] = rung
+            self._kept_at[trial.number] = reached[-1]
         return verdict
 
     def forecast(self, trial: LoggedTrial) -> Forecast | None:
         """The trial's final value, once the search has shown enough to set a scale."""
-        if len(self.model.signs) > 1 or self.model.best is None:
+        if self.model.best is None or self.model.quality:
             return None
-        posterior = self.model.posterior([trial])
-        mean, deviation = self._expect(posterior, trial)
-        return posterior.forecast(mean[0], deviation[0], self.model.signs[0])
+        outlook = self._outlook(trial)
+        [mean], [deviation] = outlook.belief_in(trial).final
+        return outlook.posterior.forecast(mean, deviation, self.model.signs[0])
 
-    def _recent_at_gate(
-        self, posterior: Posterior, trial: LoggedTrial
-    ) -> tuple[Floats, Floats, float]:
-        """Recent candidates' means and deviations now, less the parameters that follow the gate.
+    def _outlook(self, trial: LoggedTrial) -> Outlook:
+        model, n_ended = self.model, len(self.model.ended)
+        running = [one for one in model.alive(trial.number) if one.curve and not trial.is_enqueued]
+        # In a long search, one more trial changes too little to fit the model again.
+        return Outlook.of(model, running, 2 ** max(n_ended.bit_length() - 7, 0))
 
-        The third value is the deviation that those parameters may add: that of all scores.
-        """
-        model, recent = self.model, self._recent
-        shared = [set(one.params) for one in model.ended[-_N_RECENT:]] or [set()]
-        if not (later := set.intersection(*shared) - trial.params.keys()):
-            return *posterior.process.predict_own(posterior.rows_of(recent), afresh=True), 0.0
-        rows = model.space.encode({k: t.params[k] for k in t.params.keys() - later} for t in recent)
-        features = feature_table([one.features for one in recent])
-        return *posterior.process.predict(model.points(rows, features)), 1.0
+    def _promise_beside_recent(self, outlook: Outlook, trial: LoggedTrial) -> float:
+        """Its expected improvement over that of the recent candidates, as the gate saw them."""
+        model, trials = self.model, [trial, *outlook.recent]
+        points, figures = model.points_of(trials), figures_of(trials)
+        # Parameters that follow the gate may yet change a score by as much as all scores differ.
+        if later := set.intersection(*({*one.params} for one in outlook.recent)) - {*trial.params}:
+            rest = ({k: one.params[k] for k in one.params.keys() - later} for one in trials)
+            points = model.points(model.space.encode(rest), figures)
+        mean, deviation = outlook.posterior.process.predict(points)
+        deviation = np.hypot(deviation, bool(later))
+        gains = expected_improvement(mean, deviation, outlook.posterior.best_score)
+        return float(gains[0] / gains[1:].mean())
 
-    def _is_protected(self, trial: LoggedTrial) -> bool:
+    def _seconds_needed(self, trial: LoggedTrial) -> float:
+        """For the rest of its run at its own pace, or 0 if that is not known yet."""
+        model, now, done = self.model, time.time(), self.model.timeline.share_done(trial)
+        since, done_then = self._first_heard.setdefault(trial.number, (now, done))
+        # A first report's time includes the start, which only finished trials can tell apart.
+        if done <= done_then and model.best is not None and trial.started is not None:
+            since, done_then = trial.started + self._outlook(trial).costs.start_up, 0.0
+        is_known = done > done_then and model.timeline.n_steps is not None
+        return (now - since) / (done - done_then) * (1 - done) if is_known else 0.0
+
+    def _too_late(self, trial: LoggedTrial) -> str:
+        """Why it cannot end within the time budget."""
+        if self.model.deadline is None:
+            return ""
+        if (left := self.model.deadline - time.time()) <= 0:
+            return "the time budget is used up"
+        needed = self._seconds_needed(trial)
+        n_left = max(self.model.timeline.length_of(trial) - len(trial.curve), 1)
+        if needed * (1 - 0.5 / n_left) <= left:
+            return ""
+        return f"it needs about {needed:.3g} s more, and {left:.3g} s of the time budget are left"
+
+    def _has_time_to_return(self, trial: LoggedTrial) -> bool:
+        """Whether it could be stopped, and still run again from its start."""
+        deadline, now = self.model.deadline, time.time()
+        whole = (now - (trial.started or now)) / self.model.timeline.share_done(trial)
+        return deadline is None or deadline - now > 2 * whole
+
+    def _has_failed(self, trial: LoggedTrial) -> str:
+        """Why its own curve shows it to be lost, with no need of other trials."""
         model, timeline = self.model, self.model.timeline
-        return (
-            timeline.n_steps is None
-            or timeline.is_at_end(trial)
-            or max(trial.curve) < self._options.n_warmup_steps
-            or trial.record.gate == "forced"
-            or (model.best is None and (trial.is_enqueued or self._must_finish(trial)))
-            or (model.best is not None and not timeline.has_seen_a_run_out)
-        )
+        values = model.signs[0] * np.array([trial.curve[step] for step in sorted(trial.curve)])
+        if len(values) > 1 and not np.isfinite(values[-2:]).any():
+            leader = model.at_rungs(model.best) if model.best else np.zeros(len(timeline.rungs))
+            rung = np.flatnonzero(~np.isnan(model.at_rungs(trial)))[-1:]
+            is_usual = (leader[rung] == -math.inf).any() and leader[-1] > -math.inf
+            return "" if is_usual else "its value is not a finite number"
+        # Each run that is given up makes the next wait longer, in case all lie flat at first.
+        length = timeline.length_of(trial) if timeline.n_steps else 60
+        n_needed = max(length / 3, 10) * (len(model.ended) + 1)
+        if model.best or trial.is_enqueued or len(values) < n_needed:
+            return ""
+        n = len(values) // 4
+        noise = np.nanmedian(np.abs(np.diff(values[-2 * n :])))
+        if not np.nanmedian(values[-n:]) <= np.nanmin(values[:2]) + 2 * noise:
+            return ""
+        return f"it had {trial.curve[max(trial.curve)]:.4g}, which is no better than at its start"
 
-    def _must_finish(self, trial: LoggedTrial) -> bool:
-        """Whether it is the last of the trials among which one was promised to finish."""
-        deadline = self._options.deadline
-        return trial.number < deadline and self._n_early_ended == deadline - 1
-
-    def _stop_by_promise(self, trial: LoggedTrial, rung: int) -> Verdict:
-        model, options = self.model, self._options
-        rungs = model.timeline.rungs
-        done = rungs[rung] / rungs[-1]
-        rivals = [] if trial.is_enqueued else self._alive(trial)
-        is_opening = model.best is None and self._is_opening(trial)
-        if model.best is None and not rivals and not is_opening:
-            return Verdict("kept")
-        posterior = model.posterior([*self._recent, trial])
-        process = posterior.process
-        mean, deviation = self._expect(posterior, trial)
-        rivals += model.ended if is_opening else []
-        expected = process.predict_own(posterior.rows_of(rivals))[0]
-        best = float(expected.max(initial=posterior.best_score))
-        if is_opening:
-            is_pick = mean[0] >= best and len(rivals) >= options.deadline // 2
-            if done < _OPENING_SHARE or is_pick:
-                return Verdict("kept")
-            reason = "no trial has finished yet, and the first full run is saved for a better one"
-            return Verdict("stopped", f"{self._standing(trial)}; {reason}")
-
-        fresh = posterior.rows_of([*self._recent, *rivals, trial])
-        usual = expected_improvement(*process.predict_own(fresh, afresh=True), best).mean()
-        promise = expected_improvement(mean, deviation, best)[0]
-        price = self._price() * math.sqrt(usual / _USUAL_PROMISE)
-        # What going on is expected to cost, as a share of what starting a new trial is.
-        cost = (1 - done ** (1 - _ATTRITION)) * (rungs[rung] / rungs[0]) ** _ATTRITION
-        if mean[0] >= best or promise >= price * cost:
-            return Verdict("kept")
-        reason = f"{self._standing(trial)}. It has {self._chance(posterior, mean, deviation, best)}"
+    def _stop_by_worth(self, trial: LoggedTrial, rung: int) -> Verdict:
+        model, timeline, kept = self.model, self.model.timeline, Verdict("kept")
+        done, first = timeline.share_done(trial), model.first_look(trial)
+        if timeline.n_steps is None or (first and len(trial.curve) <= len(first.curve)):
+            return kept
+        if trial.is_enqueued if model.best is None else not timeline.has_seen_a_run_out:
+            return kept
+        value, outlook = model.at_rungs(trial)[rung], self._outlook(trial)
+        found = outlook.front.rival(model.points_of([trial]), figures_of([trial]))
+        if found is None:
+            is_a_look = self._sampling == "ours" and outlook.waits_to_finish and not first
+            if not (is_a_look and done >= 0.04 and self._has_time_to_return(trial)):
+                return kept
+        elif (
+            # The model expects smooth effects, and would take a lone peak for luck.
+            value >= np.fmin(*model.at_rungs(found[0])[[rung, -1]])
+            or outlook.belief_in(trial).mean[0, -1] >= found[1]
+            or outlook.of_going_on(trial, done) >= self._price * done**_STRICTNESS * outlook.usual()
+        ):
+            return kept
+        reason = f"{timeline.moment(trial)} it had {model.signs[0] * value:.4g}"
+        if found is None:
+            return Verdict(
+                "stopped", f"{reason}, and may run again once a few more have had a look"
+            )
+        if math.isfinite(pace := model.at_rungs(found[0])[rung]):
+            reason += f", where {self._name(found[0])} had {model.signs[0] * pace:.4g}"
+        if len(model.signs) == 1:
+            reason += f". It has {self._chance(outlook, trial)[1]}"
         if any(source.is_chosen for source in model.sources):
-            reason += f" ({self._evidence(posterior)})"
-        return Verdict("stopped", reason, posterior.forecast(mean[0], deviation[0], model.signs[0]))
-
-    def _price(self) -> float:
-        mode = self._options.mode
-        price = _PRICE_UNDER.get((mode, self._sampling), _PRICE[mode])
-        if mode == "safe" or self._sampling == "blind":
-            return price
-        n_runs = self._n_reports_in_vain / self.model.timeline.rungs[-1]
-        return price * max(1 / (1 + (n_runs / _PATIENCE) ** 2), _LEAST_PRICE_SHARE)
-
-    def _is_opening(self, trial: LoggedTrial) -> bool:
-        """Whether a few trials are still to be sampled briefly, before the first full run."""
-        # Under limits, the next feasible trial may never come.
-        may_be_last = bool(trial.record.violations) and self._sampling != "ours"
-        is_early = trial.number < self._options.deadline
-        # The first candidate is then the likeliest winner, and too good for a yardstick.
-        is_guided = any(one.leaders and one.share > 0.5 for one in self.model.prior.believed)
-        return self._options.mode == "fast" and is_early and not may_be_last and not is_guided
-
-    def _alive(self, trial: LoggedTrial) -> list[LoggedTrial]:
-        """The other running trials, less those that were silent for the whole of a later trial."""
-        return [
-            other
-            for number, other in self.model.running.items()
-            if number != trial.number
-            and other.curve
-            and self._last_heard[number][1] > self._last_trained
-        ]
+            reason += f" ({self._evidence(outlook)})"
+        return Verdict("stopped", reason, self.forecast(trial))
 
     def _reason_to_train(self, trial: LoggedTrial) -> str:
         """Why a candidate must not be rejected, however little it promises."""
@@ -280,8 +252,10 @@ class PruningPolicy:
             return "the sampler tries every candidate"
         if self._sampling == "adaptive" and len(model.signs) == 1:
             return "a rejection would mislead the sampler, so its first reports will decide"
-        if model.best is None and not (self._is_opening(trial) and not self._must_finish(trial)):
+        if model.best is None:
             return "no trial has finished yet"
+        if len(model.signs) > 1 and len(model.ended) < _MIN_TRAINED_FOR_FRONT:
+            return f"fewer than {_MIN_TRAINED_FOR_FRONT} trials have trained"
         if self._n_rejected + 1 > options.max_reject_rate * (self._n_gated + 1) + 1e-9:
             return f"one more rejection would pass max_reject_rate={options.max_reject_rate:g}"
         if untried := _choices(trial) - self._tried:
@@ -289,52 +263,40 @@ class PruningPolicy:
         [row] = model.space.encode([trial.params])
         return model.prior.unreliable_reason(row, feature_table([trial.features]))
 
-    def _gate_by_front(self, trial: LoggedTrial) -> Verdict:
-        """With several objectives, reject only what is all but sure to be dominated."""
+    def _name(self, rival: LoggedTrial) -> str:
         model = self.model
-        if reason := self._reason_to_train(trial):
-            return Verdict("passed", reason)
-        if len(model.ended) < _MIN_FINISHED_FOR_FRONT:
-            return Verdict("passed", f"fewer than {_MIN_FINISHED_FOR_FRONT} trials have finished")
-        noise = np.random.default_rng(0).standard_normal((len(model.signs), _N_SAMPLES, 1))
-        is_beaten = np.True_
-        for objective, draws in enumerate(noise):
-            posterior = model.posterior([trial], objective)
-            mean, deviation = self._expect(posterior, trial)
-            is_beaten = is_beaten & (posterior.final_scores >= mean + deviation * draws)
-        chance = 1 - float(np.any(is_beaten, axis=1).mean())
-        reason = f"{_in_words(chance)} that no finished trial beats it on every objective"
-        return Verdict("rejected" if chance < _MAX_CHANCE_OF_FRONT else "passed", reason)
+        if rival is model.best and len(model.signs) == 1:
+            return "the best trial"
+        if len(model.signs) == 1 or model.best is None:
+            return f"trial {rival.number}, which is running,"
+        figures = model.keep(
+            "figures",
+            len(model.ended),
+            lambda: {figure_of(model, k) for k in range(1, len(model.signs))},
+        )
+        if figures == {LATENCY}:
+            return f"trial {rival.number}, which is quicker,"
+        if None not in figures and max(model.signs[1:]) < 0:
+            return f"trial {rival.number}, which is smaller,"
+        others = "objective" + "s" * (len(model.signs) > 2)
+        return f"trial {rival.number}, which should be no worse on the other {others},"
 
-    @staticmethod
-    def _expect(posterior: Posterior, trial: LoggedTrial) -> tuple[Floats, Floats]:
-        return posterior.process.predict_own(posterior.rows_of([trial]))
+    def _chance(self, outlook: Outlook, trial: LoggedTrial) -> tuple[float, str]:
+        """That no other trial beats it, and the same in words."""
+        model, known = self.model, (self.model.points_of([trial]), figures_of([trial]))
+        chance = float(outlook.front.chances(*known, *outlook.belief_in(trial).final)[0])
+        goal = "of beating the best of the running trials"
+        if len(model.signs) > 1:
+            goal = "that no finished trial beats it on every objective"
+        elif (found := outlook.front.rival(*known)) and found[0] is model.best:
+            side = "above" if model.signs[0] > 0 else "below"
+            goal = f"of ending {side} {model.signs[0] * model.result_of(found[0]):.4g}"
+        return chance, f"{_in_words(chance)} {goal}"
 
-    def _standing(self, trial: LoggedTrial) -> str:
-        model, timeline = self.model, self.model.timeline
-        words = f"{self._moment(trial)} it had {trial.curve[max(trial.curve)]:.4g}"
-        pace = timeline.value_beside(model.best, trial) if model.best else None
-        return words if pace is None else f"{words}, where the best trial had {pace:.4g}"
-
-    def _moment(self, trial: LoggedTrial) -> str:
-        timeline, step = self.model.timeline, max(trial.curve)
-        n_reports, length = round(timeline.progress(trial)), timeline.rungs[-1]
-        if step in (n_reports - 1, n_reports):
-            return f"at epoch {n_reports} of {length}"
-        return f"at report {n_reports} of {length} (step {step})"
-
-    def _chance(self, posterior: Posterior, mean: Floats, deviation: Floats, best: float) -> str:
-        model = self.model
-        chance = _in_words(float(chance_above(mean, deviation, best)[0]))
-        if model.best is None or best != posterior.best_score:
-            return f"{chance} of beating the best of the running trials"
-        side = "above" if model.signs[0] > 0 else "below"
-        return f"{chance} of ending {side} {model.signs[0] * model.result_of(model.best):.4g}"
-
-    def _evidence(self, posterior: Posterior) -> str:
-        weights = self.model.prior.weights(posterior.process)
+    def _evidence(self, outlook: Outlook) -> str:
+        weights = self.model.prior.weights(outlook.posterior.process)
         parts = [
-            f"{name} at weight {weight:.2f}" if weight > _LEAST_WEIGHT else f"{name} overruled"
+            f"{name} at weight {weight:.2f}" if weight > 0.1 else f"{name} overruled"
             for name, weight in weights.items()
         ]
         n_trials = len(self.model.ended)
@@ -342,11 +304,12 @@ class PruningPolicy:
             [*parts, f"{n_trials} trained trial{'s' * (n_trials != 1)}"]
         )
 
-    def _mention_mistakes(self) -> None:
+    def mention_mistakes(self) -> None:
+        """Log, once each, any signs that the search was set up wrongly."""
         trained = self.model.ended[:_N_CHECKED_FOR_MISTAKES]
         if len(trained) > self._n_checked:
             self._n_checked = len(trained)
-            for message in likely_mistakes(trained, self._options, self.model.signs[0]):
+            for message in likely_mistakes(trained, self.model):
                 if message not in self._mentioned:
                     self._mentioned.add(message)
                     _logger.warning(message)

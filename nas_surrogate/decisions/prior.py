@@ -14,22 +14,19 @@ from nas_surrogate._internal.columns import Floats
 from nas_surrogate.decisions.gp import GaussianProcess, Kernel, Points
 from nas_surrogate.decisions.knowledge import TERMS, Hyperparameters, Knowledge
 from nas_surrogate.decisions.space import Space
+from nas_surrogate.names import effect_of
 
 FeatureColumns: TypeAlias = Mapping[str, Floats]
 
 DEFAULT_NAME = "the default prior"
 
 _N_REFERENCE = 96
-_MAX_STANDARD_SCORE = 3.0
+# Beyond so many standard deviations, a term or a source says no more.
+_MAX_STANDARD_SCORE = 2.5
 _MIN_SIZE_SPREAD = 0.25
 _SIZE = TERMS.index("size")
 # In scores: what one standard deviation of a fully believed source is worth.
 _SOURCE_WEIGHT = 0.7
-# The chance that none of the user's sources applies, and the default prior is the one to believe.
-_DEFAULT_CHANCE = 0.15
-# An earlier search whose scores correlate less than this with the default prior's has to earn its
-# weight. It is more often of the wrong direction, or of another problem, than a discovery.
-_CONTRARY = -0.3
 
 
 def feature_table(records: Sequence[Mapping[str, float]]) -> dict[str, Floats]:
@@ -43,16 +40,18 @@ class Source(ABC):
 
     Attributes:
         name: What reasons call it.
-        share: The belief that a search starts with, that it is the right one among the sources.
+        share: The chance that a search starts with, that it is the right one among the sources.
         is_chosen: False if it is there by default. It then protects no candidate that it cannot
             score, since the rest of the default prior still can.
-        leaders: Parameters that it recommends, best first.
     """
 
     name: str
     share: float
     is_chosen: bool = True
-    leaders: Sequence[Mapping[str, Any]] = ()
+
+    def leaders(self, space: Space) -> Sequence[Mapping[str, Any]]:
+        """The parameters that it recommends, best first."""
+        return ()
 
     @abstractmethod
     def scores(self, prior: Prior, rows: Floats, features: FeatureColumns) -> Floats:
@@ -75,9 +74,6 @@ class Prior:
         space: The search space.
         models: The features of some of its models, which set the terms' scales.
         n_steps: The length of a full run.
-
-    Attributes:
-        believed: The sources, less any earlier search that runs against the default prior.
     """
 
     def __init__(
@@ -97,10 +93,11 @@ class Prior:
         features = {k: np.resize(v, _N_REFERENCE) for k, v in feature_table(models).items()}
         self._feature_names = list(features)
 
-        terms = self.hyperparameters.terms(rows, features)
+        terms, _ = self.hyperparameters.terms(rows, features)
         self._centre, spread = _moments(terms)
         if models:  # A few models understate how much sizes vary.
             spread[_SIZE] = math.hypot(spread[_SIZE], 1 / math.sqrt(len(models)))
+        self._reach = _MAX_STANDARD_SCORE * spread
         weights = np.array([knowledge.weights[name] for name in TERMS], dtype=float)
         # People vary a model's size over the range that matters, however narrow that is.
         weights[_SIZE] /= max(spread[_SIZE], _MIN_SIZE_SPREAD)
@@ -108,43 +105,55 @@ class Prior:
         self._weights = weights / math.sqrt(np.square(spread * weights[:, 0]).sum() + 0.5)
         self._is_used = (spread > 1e-9) & (share is not None)
         self._size_range = 4 * spread[_SIZE] if spread[_SIZE] > 1e-9 else math.inf
+        self._cost = np.array([[name == "epochs", knowledge.cost.get(name, 0)] for name in TERMS])
+        # People choose a range around what has worked, so its ends are less likely to be best.
+        is_epochs = np.array([effect_of(name) == "epochs" for name in space.dimensions], bool)
+        is_inner = ~space.is_category & ~is_epochs
+        is_inner[self.hyperparameters.lr_columns] = False
+        self._edges = is_inner * self._usual["edge"] * (share or 0) / math.sqrt(is_inner.sum() or 1)
+
         scores = [source.scores(self, rows, features) for source in sources]
         self._moments = [_moments(one) for one in scores]
-        usual = np.nan_to_num(terms - self._centre) @ self._weights[:, 0]
-        self.believed = [
-            source
-            for source, own in zip(sources, scores, strict=True)
-            if not (share and source.leaders and _correlation(own[:, 0], usual) < _CONTRARY)
+        # A source adds only what the default prior does not say, so a wrong one leaves that whole.
+        usual = (share or 0.0) * np.nan_to_num(terms - self._centre) @ self._weights[:, 0]
+        self._overlaps = [
+            min(usual @ self._advice(one, moments)[:, 0] / (usual @ usual + 1e-9), 1)
+            for one, moments in zip(scores, self._moments, strict=True)
         ]
-        self._rest = 1 - share if share else 0.0
-        self.kernel = dataclasses.replace(self._usual_kernel(), shares=self._shares())
+        shares = (
+            source.share * self._advice(one, moments).any()
+            for source, one, moments in zip(sources, scores, self._moments, strict=True)
+        )
+        self.kernel = dataclasses.replace(self._usual_kernel(), shares=tuple(shares))
 
     def points(self, rows: Floats, features: FeatureColumns) -> Points:
         """The points for some rows, given whatever is known of their models' features."""
         unknown = np.full(len(rows), math.nan)
         features = {name: features.get(name, unknown) for name in self._feature_names}
-        raw = self.hyperparameters.terms(rows, features)
-        terms = np.nan_to_num(raw - self._centre, copy=False)
+        raw, excess = self.hyperparameters.terms(rows, features)
+        centred = np.where(np.isnan(raw), 0, raw - self._centre)
+        terms = centred.clip(-self._reach, self._reach)
         inputs = self.space.positions(rows)
+        edges = np.where(np.isnan(rows), 0, 12 * np.square(inputs - 0.5) - 1) @ self._edges
         for column in self.hyperparameters.lr_columns[:1]:
-            inputs[:, column] = 0.5 + self.hyperparameters.rate_excess(rows) / 4
-        size = 0.5 + terms[:, _SIZE] / self._size_range
-        used = terms[:, self._is_used]
-        weights = self._weights[self._is_used]
+            inputs[:, column] = 0.5 + np.where(np.isnan(excess), 0, excess) / 4
+        used, weights = terms[:, self._is_used], self._weights[self._is_used]
         own = used @ weights[:, :2]
-        advice = []
-        for source, (centre, spread) in zip(self._sources, self._moments, strict=True):
-            scores = (source.scores(self, rows, features) - centre) / np.maximum(spread, 1e-9)
-            scores = np.nan_to_num(scores).clip(-_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE)
-            advice.append(_SOURCE_WEIGHT * scores * (spread > 1e-9 * np.abs(centre)))
-        if self._rest:
-            advice.append(self._rest * own)
-        terms = self._usual["term_doubt"] * used * weights[:, 2]
+        mean = (self._share or 0.0) * own
+        advice = [
+            self._advice(source.scores(self, rows, features), moments) - overlap * mean
+            for source, moments, overlap in zip(
+                self._sources, self._moments, self._overlaps, strict=True
+            )
+        ]
+        doubts = self._usual["prior_doubt"] * own[:, :1], used * weights[:, 2]
         return Points(
-            np.nan_to_num(np.column_stack([inputs, size]), nan=0.5),
-            np.column_stack([self._usual["prior_doubt"] * own[:, 0], terms]),
-            (self._share or 0.0) * own,
+            np.column_stack([inputs, 0.5 + terms[:, _SIZE] / self._size_range]),
+            # What a source has settled is in less doubt.
+            np.hstack(doubts) * (1 - max(self.kernel.shares, default=0) / 2),
+            mean - edges[:, None],
             np.hstack([own[:, :0], *advice]),
+            centred @ self._cost,
         )
 
     def weights(self, process: GaussianProcess) -> dict[str, float]:
@@ -158,8 +167,7 @@ class Prior:
         }
         if self._share and self._is_used.any():
             error = self._usual["prior_doubt"] * process.term_errors()[0]
-            regained = self._rest * process.source_weights[-1] if self._rest else 0
-            weights[DEFAULT_NAME] = self._share + error + regained
+            weights[DEFAULT_NAME] = self._share + error
         return weights
 
     def unreliable_reason(self, row: Floats, features: FeatureColumns) -> str:
@@ -173,32 +181,24 @@ class Prior:
                 return source.unreliable_reason(self, row[None], features)
         return ""
 
-    def _shares(self) -> tuple[float, ...]:
-        """A source that scores all candidates alike leaves its share to the others."""
-        given = np.array(
-            [one.share * (1 if one in self.believed else _DEFAULT_CHANCE) for one in self._sources]
-        )
-        shares = given * [spread[0] > 1e-9 * abs(centre[0]) for centre, spread in self._moments]
-        if shares.any():
-            shares *= min(given.sum(), 1 - _DEFAULT_CHANCE) / shares.sum()
-        return (*shares.tolist(), *[1 - shares.sum()] * bool(self._rest))
+    @staticmethod
+    def _advice(scores: Floats, moments: tuple[Floats, Floats]) -> Floats:
+        """A source's scores on the search's scale. One that scores all alike gives none."""
+        centre, spread = moments
+        standard = np.nan_to_num((scores - centre) / np.maximum(spread, 1e-9))
+        standard = standard.clip(-_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE)
+        return np.asarray(_SOURCE_WEIGHT * standard * (spread > 1e-9 * np.abs(centre)))
 
     def _usual_kernel(self) -> Kernel:
         usual: dict[str, Any] = dict(self._usual)
         dimensions = self.space.dimensions.values()
-        breadth = max(len(dimensions), 1) ** usual.pop("scale_growth")
+        breadth = math.sqrt(len(dimensions) or 1)
         # Among very many categories, few trials share one, so it can explain little.
         scales = [math.sqrt(max(len(one.categories or ()) / 5, 1)) for one in dimensions]
-        scales = usual.pop("scale") * breadth * np.array([*scales, usual.pop("size_scale")])
+        scales = usual.pop("scale") * breadth * np.array([*scales, 1])
         scales[self.hyperparameters.lr_columns[:1]] = usual.pop("lr_scale")
-        del usual["prior_doubt"], usual["term_doubt"]
+        del usual["prior_doubt"], usual["edge"]
         return Kernel(scales=scales, is_category=np.append(self.space.is_category, False), **usual)
-
-
-def _correlation(a: Floats, b: Floats) -> float:
-    """Pearson's, or 0 if either is constant."""
-    a, b = a - a.mean(), b - b.mean()
-    return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-9))
 
 
 def _moments(values: Floats) -> tuple[Floats, Floats]:

@@ -1,10 +1,9 @@
-"""Chooses the next candidate: the one of greatest expected improvement that fits the limits."""
+"""Chooses the next candidate: the one that is worth most and fits the limits, new or stopped."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,29 +11,20 @@ import numpy as np
 from optuna.distributions import BaseDistribution
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.decisions.gp import GaussianProcess, Points, expected_improvement
+from nas_surrogate.decisions.front import figures_in
 from nas_surrogate.decisions.model import SearchModel
 from nas_surrogate.decisions.prior import feature_table
 from nas_surrogate.decisions.sizes import SizeRegression
 from nas_surrogate.decisions.space import key_of, without_inactive
+from nas_surrogate.decisions.worth import Outlook
 from nas_surrogate.logs.record import Record
 from nas_surrogate.logs.trial import LoggedTrial
 
-# Candidates: uniform draws, which give way to neighbours of the leading trials as a search goes on.
-_N_DRAWS, _N_DRAWS_PER_TRIAL, _N_TRIALS_AT_FULL_DRAWS = 100, 8, 30
-_N_LEADERS, _N_NEIGHBOURS, _REACH = 4, 80, 0.2
-# The first trials repeat leaders of earlier searches, which beats trusting their models further.
-_N_RECOMMENDED = 3
+# Candidates: so many uniform draws, and as many neighbours of the leading trials.
+_N_CANDIDATES, _N_LEADERS, _REACH = 100, 5, 0.25
 # Building is the slow part. It takes a few builds if the models fit, and rounds of them if not.
-_N_FIRST_BUILDS, _MAX_BUILDS, _MAX_MISFITS_PER_ROUND, _MAX_ROUNDS = 8, 3, 8, 8
+_MAX_BUILDS, _N_BUILDS_PER_ROUND, _MAX_ROUNDS = 3, 8, 8
 _N_TRIALS_PER_SHAPE = 16
-# Each proposal scales the model's doubt by a random factor, so that some explore more than others.
-_OPTIMISM, _LOG_OPTIMISM_SPREAD = 1.15, 0.5
-# Half of the later ones look closer. A smooth fit alone follows a trend to the edge of a range, and
-# never learns that the peak lies just inside.
-_ZOOM, _N_TRIALS_TO_ZOOM = 4.0, 8
-_N_SAMPLES = 32
-_WORST_SCORE = -2.5
 
 
 class Proposal(NamedTuple):
@@ -75,16 +65,31 @@ class Proposer:
         # The latest trials with each set of names, which show what the conditional ones depend on.
         self._shapes: dict[frozenset[str], list[Mapping[str, Any]]] = {}
         self._name_sets: set[frozenset[str]] = set()
-        self._n_runs: Counter[object] = Counter()
+        self._tried: set[object] = set()
         self._has_drawn_models = False
+        # The worst result of a trial that reported and, until there is one, those that did not.
+        self._worst = math.inf
+        self._unreported: deque[LoggedTrial] = deque(maxlen=_N_TRIALS_PER_SHAPE)
 
     def learn(self, trial: LoggedTrial) -> None:
         """Take in an ended trial."""
-        # A trial that was stopped may deserve a second run. One that finished or failed does not.
-        may_run_again = trial.state == "pruned" and trial.is_feasible
-        self._n_runs[key_of(trial.params)] += 1 if may_run_again else 2
-        is_fault = trial.state == "failed" or not (trial.is_feasible or trial.record.is_infeasible)
-        self._sizes.learn(trial.params, trial.record, is_fault=is_fault)
+        self._tried.add(key_of(trial.params))
+        result = self._model.result_of(trial) if trial.results else -math.inf
+        if trial.curve and trial.results:
+            self._worst = min(self._worst, result)
+            while self._unreported:
+                self.learn(self._unreported.pop())
+        elif trial.results and self._worst == math.inf:
+            self._unreported.append(trial)
+        # An objective's guard, as against running out of memory, ends a trial untrained and poor.
+        is_guarded = not trial.curve and (not trial.results or result < self._worst < math.inf)
+        is_explained = trial.record.gate == "rejected" or trial.record.is_infeasible
+        is_fault = trial.state == "failed" or not (
+            is_explained or (trial.miss or 0) > 0 or (trial.is_feasible and not is_guarded)
+        )
+        self._sizes.learn(trial.params, trial.record, miss=trial.miss, is_fault=is_fault)
+        if is_fault and trial.state != "failed":
+            return
         if trial.params and (trial.curve or trial.results or trial.record.is_infeasible):
             self._name_sets.add(frozenset(trial.params))
         if trial.curve or trial.results:
@@ -108,16 +113,22 @@ class Proposer:
         """
         model, space = self._model, self._model.space
         space.learn(dict.fromkeys(distributions), distributions)
-        if self._build is not None and self._n_runs and not self._has_drawn_models:
+        # Optuna's first trial shows the space one parameter at a time.
+        is_whole = self._tried or (len(distributions) > 1 and not fixed)
+        if self._build is not None and is_whole and not self._has_drawn_models:
             self._has_drawn_models = True
-            for params in map(space.decode, self._active(space.draw(_N_FIRST_BUILDS, rng))):
+            for params in map(space.decode, self._active(space.draw(_N_BUILDS_PER_ROUND, rng))):
                 if (built := self._build(params)) is not None and built.features:
                     self._sizes.learn(params, built)
                     model.models.append(built.features)
 
-        acquisition = _Acquisition(model, number, rng)
+        outlook = Outlook.of(model, [one for one in model.alive(number) if one.params])
+        ranges = {name: one.distribution for name, one in space.dimensions.items()}
         taken = {key_of(t.params) for t in model.running.values() if t.number != number}
-        [settled], rows = space.encode([fixed]), self._candidates(acquisition, rng)
+        [settled] = space.encode([fixed])
+        if (again := self._second_look(outlook, settled, taken, rng)) is not None:
+            return Proposal({**again, **fixed}, ranges)
+        acquisition, rows = _Acquisition(model, outlook), self._candidates(outlook, rng)
         best = _Choice(False, -math.inf, rows[0])
         for n_rounds in range(1, _MAX_ROUNDS + 1):
             rows = np.where(np.isnan(settled), rows, settled)
@@ -127,8 +138,26 @@ class Proposer:
                 break
             near = space.mutate(np.tile(best.row, (64, 1)), np.full(64, 1.5 * _REACH), rng)
             rows = np.vstack([near, space.draw(64 * n_rounds, rng)])
-        ranges = {name: one.distribution for name, one in space.dimensions.items()}
         return Proposal({**space.decode(best.row), **fixed}, ranges)
+
+    def _second_look(
+        self, outlook: Outlook, settled: Floats, taken: set[object], rng: np.random.Generator
+    ) -> dict[str, Any] | None:
+        """The parameters of a stopped trial, if one is now worth more than a new candidate."""
+        model, space = self._model, self._model.space
+        stopped = [one for one in outlook.posterior.trials if model.may_run_again(one)]
+        if not stopped or outlook.waits_to_finish:
+            return None
+        # A search needs a result, so until it has one any look that can end in time will do.
+        price = outlook.usual() * (1 if model.best or outlook.running else 1e-3)
+        worth = outlook.of_second_looks(stopped)
+        for index in np.argsort(-worth)[: (worth > price).sum()]:
+            [row] = space.encode([params := stopped[index].params])
+            [allowed] = space.allowed(row[None], rng)
+            is_other = np.abs(row - [allowed, settled]) > 1e-9 * np.abs(row)
+            if not is_other.any() and key_of(params) not in taken:
+                return space.decode(np.where(np.isnan(row), allowed, row))
+        return None
 
     def _look_through(
         self,
@@ -149,7 +178,7 @@ class Proposer:
             is_settled = best.fits and (
                 worth[index] <= best.merit or n_fits + n_misfits >= _MAX_BUILDS
             )
-            if is_settled or n_misfits >= _MAX_MISFITS_PER_ROUND:
+            if is_settled or n_misfits >= _N_BUILDS_PER_ROUND:
                 break
             params, whole = ({**space.decode(one[index]), **fixed} for one in (active, rows))
             if (key := key_of(params)) in taken or self._is_spent(whole):
@@ -165,7 +194,7 @@ class Proposer:
                 self._sizes.learn(params, built)
                 merit = -max(built.violations.values(), default=0.0)
                 if not built.is_infeasible:
-                    merit = acquisition(active[[index]], feature_table([built.features]))[0]
+                    merit = acquisition(active[[index]], feature_table([figures_in(built)]))[0]
                 choice = _Choice(not built.is_infeasible, merit, rows[index])
             n_fits, n_misfits = n_fits + choice.fits, n_misfits + (not choice.fits)
             best = max(best, choice, key=lambda one: one[:2])
@@ -174,7 +203,7 @@ class Proposer:
     def _is_spent(self, params: Mapping[str, Any]) -> bool:
         """Whether a trial with these answers would repeat one, whichever of them it asks for."""
         subsets = (names for names in self._name_sets if names <= params.keys())
-        return any(self._n_runs[key_of({k: params[k] for k in names})] >= 2 for names in subsets)
+        return any(key_of({k: params[k] for k in names}) in self._tried for names in subsets)
 
     def _active(self, rows: Floats) -> Floats:
         space = self._model.space
@@ -183,95 +212,48 @@ class Proposer:
         seen = space.encode(params for alike in self._shapes.values() for params in alike)
         return without_inactive(rows, seen, space.is_category.tolist())
 
-    def _candidates(self, acquisition: _Acquisition, rng: np.random.Generator) -> Floats:
+    def _candidates(self, outlook: Outlook, rng: np.random.Generator) -> Floats:
         """Uniform draws, and neighbours of the leading trials of this and earlier searches."""
-        model, space = self._model, self._model.space
-        n_trials = len(model.ended) + 1
-        # The first trial shows its parameters one by one, too few to judge a source by.
-        sources = model.prior.believed if model.ended else model.sources
-        recommended = [params for source in sources for params in source.leaders]
-        if recommended and n_trials <= _N_RECOMMENDED:
-            return space.allowed(space.encode(recommended), rng)
-        # At first the choice is among few, since the prior's very best is always the same corner.
-        n_late = _N_DRAWS * min(1, _N_TRIALS_AT_FULL_DRAWS / n_trials) ** 2
-        draws = space.draw(min(_N_DRAWS_PER_TRIAL * n_trials, max(int(n_late), 4)), rng)
-        leaders = acquisition.leaders(_N_LEADERS) if n_trials >= _N_LEADERS else []
-        leaders += recommended
+        model, space, posterior = self._model, self._model.space, outlook.posterior
+        weights = posterior.process.source_weights
+        believed = (one for one, weight in zip(model.sources, weights, strict=True) if weight > 0.4)
+        leaders = [params for source in believed for params in source.leaders(space)]
+        # The first trials repeat those, which beats trusting their models further.
+        if leaders and len(model.ended) + len(outlook.running) < 3:
+            return space.allowed(space.encode(leaders), rng)
+        draws = space.draw(_N_CANDIDATES, rng)
+        if len(model.ended) >= 3:
+            expected = posterior.process.predict_own(np.arange(len(posterior.trials)))[0]
+            ranked = (posterior.trials[row] for row in np.argsort(-expected))
+            leaders += [one.params for one in ranked if one.curve or one.results][:_N_LEADERS]
+            leaders += outlook.front.leaders()
         if not leaders:
             return draws
         parents = space.encode(leaders)
-        chosen = parents[rng.integers(len(parents), size=_N_NEIGHBOURS)]
-        reach = _REACH * np.exp(rng.uniform(-1, 0.5, _N_NEIGHBOURS))
+        chosen = parents[rng.integers(len(parents), size=_N_CANDIDATES)]
+        reach = _REACH * np.exp(rng.uniform(-1, 0.5, _N_CANDIDATES))
         return np.vstack([draws, space.allowed(parents, rng), space.mutate(chosen, reach, rng)])
 
 
 class _Acquisition:
-    """Expected improvement at the end of a run, as if the running trials ended as expected.
+    """The worth of new candidates, as if the running trials ended as expected."""
 
-    With several objectives it is that of a Chebyshev scalarisation with random weights.
-    """
-
-    def __init__(self, model: SearchModel, number: int, rng: np.random.Generator) -> None:
-        self._model = model
-        n_objectives = len(model.signs)
-        zoom = _ZOOM if rng.random() < 0.5 and len(model.ended) >= _N_TRIALS_TO_ZOOM else 1.0
-        self._posteriors = [model.posterior((), k, zoom) for k in range(n_objectives)]
-        first = self._posteriors[0]
-        running = first.rows_of(
-            t for t in model.running.values() if t.number != number and t.params
+    def __init__(self, model: SearchModel, outlook: Outlook) -> None:
+        self._model, self._outlook = model, outlook
+        posterior, process = outlook.posterior, outlook.posterior.process
+        self._process, self._if_all_finished = (
+            process.believing(rows) if len(rows) else process
+            for rows in (
+                posterior.rows_of(outlook.running),
+                np.flatnonzero(np.isnan(posterior.values[:, -1])),
+            )
         )
-        self._processes = [
-            one.process.believing(running) if len(running) else one.process
-            for one in self._posteriors
-        ]
-        self._optimism = _OPTIMISM * np.exp(_LOG_OPTIMISM_SPREAD * rng.standard_normal())
-        self._weights = rng.dirichlet(np.ones(n_objectives)).clip(0.02)
-        self._noise = rng.standard_normal((n_objectives, _N_SAMPLES, 1))
-        rows = np.arange(len(first.trials))
-        expected = np.array([one.process.predict_own(rows)[0] for one in self._posteriors])
-        self._standing = self._scalarised(expected)
-        counts = ~np.isnan(first.values[:, -1])
-        counts[running] = True
-        if not counts.any():
-            counts[:] = ~np.isnan(first.values).all(axis=1)
-        self._best = float(self._standing[counts].max(initial=0.0))
 
-    def __call__(self, rows: Floats, features: Mapping[str, Floats]) -> Floats:
-        points = [self._model.points(rows, features, k) for k in range(len(self._processes))]
-        beliefs = [one.predict(own) for one, own in zip(self._processes, points, strict=True)]
-        if len(beliefs) == 1:
-            [(mean, deviation)] = beliefs
-            gain = expected_improvement(mean, self._optimism * deviation, self._best)
-            return gain * self._novelty(points[0])
-        means, deviations = np.array(beliefs).transpose(1, 0, 2)[:, :, None]
-        leads = self._scalarised(means + deviations * self._noise) - self._best
-        return np.asarray(np.logaddexp(0, 20 * leads).mean(axis=0) / 20)
-
-    def leaders(self, count: int) -> list[Mapping[str, Any]]:
-        """The parameters of the trained trials that are expected to end best."""
-        trials = self._posteriors[0].trials
-        ranked = (trials[row] for row in np.argsort(-self._standing))
-        return [trial.params for trial in ranked if trial.curve or trial.results][:count]
-
-    @functools.cached_property
-    def _as_if_all_finished(self) -> GaussianProcess:
-        values, process = self._posteriors[0].values, self._posteriors[0].process
-        unfinished = np.flatnonzero(np.isnan(values[:, -1]) & ~np.isnan(values).all(axis=1))
-        return process.believing(unfinished) if len(unfinished) else self._processes[0]
-
-    def _novelty(self, points: Points) -> Floats:
-        """The factor of augmented expected improvement, from 0 to 1.
-
-        Where only a run's own luck is in doubt, another run teaches nothing, and beside a stopped
-        trial it would be stopped too. Without this, a search repeats its leaders.
-        """
-        process = self._as_if_all_finished
-        luck = math.sqrt(process.kernel.own_variance + process.kernel.noise_variance)
-        return np.square(1 - luck / np.maximum(process.predict(points)[1], luck + 1e-6))
-
-    def _scalarised(self, scores: Floats) -> Floats:
-        if len(scores) == 1:
-            return np.asarray(scores[0])
-        weights = self._weights.reshape(-1, *[1] * (scores.ndim - 1))
-        ratios = (scores - _WORST_SCORE) * (weights.min() / weights)
-        return np.asarray(ratios.min(axis=0) + 0.05 * ratios.mean(axis=0))
+    def __call__(self, rows: Floats, figures: Mapping[str, Floats]) -> Floats:
+        points = self._model.points(rows, figures, self._model.quality)
+        # Augmented expected improvement. Where only a run's own luck is in doubt, another run
+        # teaches nothing, and beside a stopped trial it would be stopped too.
+        kernel, deviation = self._process.kernel, self._if_all_finished.predict(points)[1]
+        luck = math.sqrt(kernel.own_variance + kernel.noise_variance)
+        novelty = 1 - luck / np.maximum(deviation, luck + 1e-6)
+        return np.asarray(novelty * self._outlook.of_new(points, figures, self._process))

@@ -7,6 +7,7 @@ trials that go far would be scored only against each other.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ _RESOLUTION = 0.2
 
 
 class Scores(NamedTuple):
-    """Both have a row per trial and a column per rung.
+    """Both have a row per trial, then some that only set the scale, and a column per rung.
 
     Attributes:
         values: The values given, and imputed ones for the rungs that were not reached.
@@ -29,45 +30,70 @@ class Scores(NamedTuple):
     values: Floats
     scores: Floats
 
+    def of(self, rung: int, value: float) -> float:
+        """The score that one more trial would have, with this value at a rung."""
+        is_known = ~np.isnan(self.values[:, rung])
+        if not is_known.any():
+            return 0.0
+        values, scores = np.sort([self.values[is_known, rung], self.scores[is_known, rung]])
+        inside = min(max(value, values[0]), values[-1])
+        score = float(np.interp(inside, values, scores))
+        if inside == value:
+            return score
+        # Few trials say little of the spread, but how far their curves climb gives a scale.
+        climb = (np.nanmax(self.values) - np.nanmin(self.values)) / len(values)
+        spread = values[-1] - values[len(values) // 2] + climb / 2 + 1e-12
+        return score + 2 * math.tanh((value - inside) / spread / 2)
+
 
 def standard_scores(values: Floats) -> Scores:
     """Score a table in which greater is better, NaN is not reached, and -inf has diverged.
 
     A score is the mean of two: the normal score of the value's rank, which no outlier can upset,
-    and the log of its gap to the best value, which tells a near miss from a wide one.
+    and the log of its gap to the best value, which tells a near miss from a wide one. A trial has
+    none before its first report.
     """
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
     filled = _impute(np.maximum(values, low - 0.1 * (high - low) - 1e-9))
-    n_trials = len(filled)
+    leader = np.lexsort(np.where(np.isnan(values), -math.inf, values).T)[-1]
+    filled = np.vstack([filled, _laggards(filled[leader])])
+    is_known = ~np.isnan(filled)
+    counts, columns = is_known.sum(axis=0).clip(1), np.arange(filled.shape[1])
     ordered = np.sort(filled, axis=0)
     ranks = np.empty_like(filled)
     for column, (own, all_) in enumerate(zip(filled.T, ordered.T, strict=True)):
         ranks[:, column] = all_.searchsorted(own) + all_.searchsorted(own, "right")
-    by_rank = ndtri((ranks / 2 + 0.125) / (n_trials + 0.25))
+    by_rank = ndtri(np.where(is_known, (ranks / 2 + 0.125) / (counts + 0.25), 0.5))
 
-    gaps = ordered[-1] - np.maximum(filled, ordered[n_trials // 10])
-    usual = ordered[-1] - ordered[(n_trials - 1) // 2]
-    by_gap = -np.log(gaps + _RESOLUTION * np.maximum(usual, 1e-3 * gaps.max(axis=0)) + 1e-300)
-    by_gap -= by_gap.sum(axis=0) / n_trials
+    best, middle, poor = ordered[[counts - 1, (counts - 1) // 2, counts // 10], columns]
+    usual = np.maximum(best - middle, 1e-3 * (best - poor))
+    by_gap = -np.log(best - np.maximum(filled, poor) + _RESOLUTION * usual + 1e-300)
+    by_gap = np.where(is_known, by_gap - np.where(is_known, by_gap, 0).sum(axis=0) / counts, 0)
     by_gap *= np.sqrt(np.square(by_rank).sum(axis=0) / (np.square(by_gap).sum(axis=0) + 1e-12))
-    return Scores(filled, (by_rank + by_gap) / 2)
+    return Scores(filled, np.where(is_known, (by_rank + by_gap) / 2, math.nan))
+
+
+def _laggards(leader: Floats) -> Floats:
+    """Two runs that are some rungs behind the leader. They give a scale where trials are few."""
+    delays, first = np.array([[2], [4]]), np.isnan(leader).argmin()
+    earlier = np.maximum(np.arange(len(leader)) - delays, first)
+    rows = leader - np.abs(leader[np.minimum(earlier + delays, len(leader) - 1)] - leader[earlier])
+    return np.asarray(rows[(rows < leader).any(axis=1)])
 
 
 def _impute(values: Floats) -> Floats:
     """A stopped trial keeps its place among those that went on, and gains as its neighbours."""
     filled = values.T.copy()
     is_known = ~np.isnan(filled)
-    first = filled[0][is_known[0]]
-    if len(first) < len(values):
-        filled[0][~is_known[0]] = np.median(first) if len(first) else 0.0
     # For each rung after the first: the sorted values before and at it, of those that reached it.
     went_on = is_known[:-1] & is_known[1:]
     n_went_on = went_on.sum(axis=1).tolist()
     pairs = np.empty((2, len(went_on), len(values) + 1))
     pairs[:, :, 1:] = np.sort(np.where(went_on, [filled[:-1], filled[1:]], np.nan))
     # Runs at the bottom have learned nothing, and will gain nothing.
-    bottom = np.sort(filled[0])[len(values) // 10]
+    firsts = values[np.arange(len(values)), is_known.argmax(axis=0)]
+    bottom = np.sort(firsts)[len(values) // 10]
     pairs[:, :, 0] = np.fmin(bottom, np.nextafter(pairs[0, :, 1], -np.inf) - 1e-300)
     starts, gains, is_unknown = pairs[0], pairs[1] - pairs[0], ~is_known
     for rung, n in enumerate(n_went_on):

@@ -166,6 +166,7 @@ class Search:
         with self._lock:
             with self._notices.surviving():
                 proposer = self._proposer_with(builder)
+                self.policy.mention_mistakes()
                 self.proposals[number] = proposer.propose(rng, number, fixed, distributions)
                 return self.proposals[number]
             known = {k: d for one in self.trials.values() for k, d in one.distributions.items()}

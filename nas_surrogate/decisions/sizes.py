@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import comb, expit, ndtr
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.decisions.front import figures_in
 from nas_surrogate.decisions.model import SearchModel
 from nas_surrogate.decisions.prior import feature_table
-from nas_surrogate.decisions.space import key_of
+from nas_surrogate.decisions.regression import Regression
+from nas_surrogate.decisions.space import Space, key_of
 from nas_surrogate.logs.record import Record
 
 _N_REMEMBERED = 96
-# What is regressed beside the features: the log of the share used of the tightest limit, and
-# whether the candidate failed or broke a constraint of the user's own.
-_EXCESS, _FAULT = "excess", "fault"
+# What is regressed beside the figures: the log of the share used of the tightest limit, the miss of
+# the user's own constraints, and whether the candidate failed or ended untrained.
+_EXCESS, _MISS, _FAULT = "excess", "miss", "fault"
 # Trials also fail by chance, so for faults the noise that predicts best is taken.
 _NOISES, _FAULT_NOISES = (0.01,), (0.03, 0.3, 3.0, 30.0)
 # Where more than this share of the trials fail, the chance of a proposal falls steeply.
 _TOLERATED_FAULTS, _FAULT_MARGIN = 0.3, 0.04
 _MIN_ERROR = 0.02
-_MAX_LOG_COUNT = 60
+_MAX_LOG_COUNT, _TINY = 60, 1e-3
 
 
 class SizeRegression:
@@ -42,9 +43,18 @@ class SizeRegression:
         self._seen: OrderedDict[object, tuple[Mapping[str, Any], dict[str, float]]] = OrderedDict()
         self._rows: tuple[int, dict[object, Floats]] = (-1, {})
 
-    def learn(self, params: Mapping[str, Any], record: Record, *, is_fault: bool = False) -> None:
-        """Take in a candidate's features and violations, as far as they are known."""
-        outcomes = {name: math.log1p(max(value, 0)) for name, value in record.features.items()}
+    def learn(
+        self,
+        params: Mapping[str, Any],
+        record: Record,
+        *,
+        miss: float | None = None,
+        is_fault: bool = False,
+    ) -> None:
+        """Take in a candidate's figures and violations, as far as they are known."""
+        outcomes = {name: math.log(max(v, 0) + _TINY) for name, v in figures_in(record).items()}
+        if miss is not None and math.isfinite(miss):
+            outcomes[_MISS] = math.asinh(miss)
         if record.violations:
             outcomes[_EXCESS] = math.log(max(1 + max(record.violations.values()), 1e-6))
         self._seen[key_of(params)] = params, {**outcomes, _FAULT: float(is_fault)}
@@ -59,26 +69,27 @@ class SizeRegression:
         predicted, errors = self._regress(table, rows) if table else ({}, {})
         faults = predicted.pop(_FAULT, np.zeros(len(rows)))
         chance = np.maximum(ndtr((_TOLERATED_FAULTS - faults) / _FAULT_MARGIN), 1e-100)
-        if _EXCESS in predicted:
-            chance *= np.maximum(ndtr(-predicted.pop(_EXCESS) / errors[_EXCESS]), 1e-100)
-        elif self._is_limited:  # No model could be built yet, and a small one is likeliest to fit.
+        # A model is built before it is proposed, but a miss costs a trial, so those get room.
+        for name, caution in ((_EXCESS, 0), (_MISS, 1)):
+            if name in predicted:
+                room = -predicted.pop(name) / errors[name] - caution
+                chance *= expit((2 + 2 * caution) * room) + 1e-100
+        if _FAULT in table:
+            seen = np.vstack(self._seen_rows())
+            chance *= _chance_within_bounds(seen, table[_FAULT] > 0, rows, self._model.space)
+        if self._is_limited and _EXCESS not in table:
+            # No model could be built yet, and a small one is likeliest to fit.
             columns = self._model.prior.hyperparameters.size_columns
             chance *= np.exp(-10 * self._model.space.positions(rows)[:, columns].sum(axis=1))
-        return {k: np.expm1(v.clip(0, _MAX_LOG_COUNT)) for k, v in predicted.items()}, chance
+        return {k: np.exp(v.clip(max=_MAX_LOG_COUNT)) for k, v in predicted.items()}, chance
 
     def _regress(
         self, table: Mapping[str, Floats], rows: Floats
     ) -> tuple[dict[str, Floats], dict[str, float]]:
         """Each column's predictions, and its error when a model is left out."""
-        space, n_seen = self._model.space, len(self._seen)
-        scales = np.full(len(space.dimensions), math.sqrt(len(space.dimensions)) / 2)
-        usual = self._model.prior.kernel
-        kernel = dataclasses.replace(usual, scales=scales, is_category=space.is_category)
-        inputs = space.positions(np.vstack([*self._seen_rows(), rows]))
-        covariance = kernel.linear(inputs, inputs[:n_seen]) + 0.3 * kernel.matern(
-            inputs, inputs[:n_seen]
-        )
-        # Columns that are known for the same models share one inverse.
+        space, kernel = self._model.space, self._model.prior.kernel
+        seen, asked = np.split(space.positions(np.vstack([*self._seen_rows(), rows])), [-len(rows)])
+        # Columns that are known for the same models share one fit.
         groups: dict[tuple[bytes, bool], list[str]] = {}
         for name, values in table.items():
             groups.setdefault((np.isnan(values).tobytes(), name == _FAULT), []).append(name)
@@ -90,27 +101,39 @@ class SizeRegression:
             # Far from every failure none is expected, even if all trials so far have failed.
             centre = 0 if is_fault else targets.mean(axis=0)
             fits = (
-                _ridge(covariance[np.ix_(known, known)], targets - centre, noise)
+                Regression(kernel, space.is_category, seen[known], targets - centre, noise)
                 for noise in (_FAULT_NOISES if is_fault else _NOISES)
             )
-            weights, left_out = min(fits, key=lambda fit: fit[1].sum())
-            predicted |= zip(names, (centre + covariance[n_seen:, known] @ weights).T, strict=True)
-            errors |= zip(names, (left_out + _MIN_ERROR).tolist(), strict=True)
+            fit = min(fits, key=lambda one: one.errors.sum())
+            predicted |= zip(names, (centre + fit.predict(asked)).T, strict=True)
+            errors |= zip(names, (fit.errors + _MIN_ERROR).tolist(), strict=True)
         return predicted, errors
 
     def _seen_rows(self) -> list[Floats]:
         space = self._model.space
         before = self._rows[1] if self._rows[0] == space.version else {}
         rows = {
-            key: before[key] if key in before else space.encode([params])
-            for key, (params, _) in self._seen.items()
+            key: before[key]
+            if key in before
+            else (space.completed(params) if outcomes[_FAULT] else space.encode([params])[0])
+            for key, (params, outcomes) in self._seen.items()
         }
         self._rows = space.version, rows
         return list(rows.values())
 
 
-def _ridge(covariance: Floats, targets: Floats, noise: float) -> tuple[Floats, Floats]:
-    """Each column's weights, and its root mean square error when a row is left out."""
-    precision = np.linalg.inv(covariance + noise * np.eye(len(covariance)))
-    weights = precision @ targets
-    return weights, np.sqrt(np.square(weights / precision.diagonal()[:, None]).mean(axis=0))
+def _chance_within_bounds(seen: Floats, is_fault: Any, rows: Floats, space: Space) -> Floats:
+    """A smooth fit misses a sharp bound, such as a width beyond which the memory runs out.
+
+    Each parameter, each way, may have one past the last value at which a candidate was sound. It is
+    believed by how seldom chance would put so many faults there.
+    """
+    places, asked = (space.positions(one)[:, ~space.is_category] for one in (seen, rows))
+    places, asked = np.hstack([places, -places]), np.hstack([asked, -asked])
+    last_sound = places[~is_fault].max(axis=0, initial=-math.inf)
+    is_past = places[is_fault] > last_sound
+    n_past, first_fault = is_past.sum(axis=0), np.where(is_past, places[is_fault], 2).min(axis=0)
+    odds = comb(len(places), n_past) / comb(is_fault.sum(), n_past) * (n_past > 1) * ~is_fault.all()
+    with np.errstate(invalid="ignore"):
+        past = np.nan_to_num((asked - last_sound) / (first_fault - last_sound)).clip(0, 1)
+    return np.asarray((1 - past @ odds / (odds.sum() + len(odds) + 1)) ** 8)

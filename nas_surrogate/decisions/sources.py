@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,32 +16,36 @@ from nas_surrogate.decisions.history import history_in
 from nas_surrogate.decisions.model import SearchModel
 from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.prior import FeatureColumns, Prior, Source
+from nas_surrogate.decisions.space import Space
 from nas_surrogate.logs.trial import TrialLog
+from nas_surrogate.names import words_in_order
 from nas_surrogate.surrogates.base import DIRECTION, EPOCH_COLUMN, GUESSED, Surrogate, middle_of
 
 _LONG_RUN_EPOCHS = 50
-_LEMUR_SHARE = 0.8
+# The greatest chance that one of the sources is right.
+_MOST_BELIEF = 0.85
+# The odds on a formula beside those on the trials that it was fitted to, which say more.
 _FORMULA_BESIDE_TRIALS = 0.15
 
 
 def sources_of(options: Options, sign: int, *, for_gate: bool = False) -> list[Source]:
-    """What the options name, with equal shares. ``sign`` is 1 if the search maximises, else -1."""
+    """What the options name. ``sign`` is 1 if the search maximises, else -1."""
     if for_gate and options.surrogate is None and not options.history:
         # It knows which whole architectures train well, which pays where random ones are rejected.
-        return [
-            SurrogateSource(catalog.built_in("lemur-prior"), _LEMUR_SHARE, sign, is_chosen=False)
-        ]
+        lemur = catalog.built_in("lemur-prior")
+        return [SurrogateSource(lemur, _MOST_BELIEF, sign, is_chosen=False)]
     logs = [*options.history, *(log for one in options.surrogates for log in history_in(one))]
-    # A formula says less than the trials that it was fitted to.
-    parts = [_FORMULA_BESIDE_TRIALS if one._searches else 1 for one in options.surrogates]
-    share = 1 / max(sum(parts) + len(logs), 1)
-    return [
+    sources = [
         *(
-            SurrogateSource(s, n * share, sign)
-            for s, n in zip(options.surrogates, parts, strict=True)
+            SurrogateSource(one, _FORMULA_BESIDE_TRIALS if one._searches else 1, sign)
+            for one in options.surrogates
         ),
-        *(EarlierSearch(log, share, options, sign) for log in logs),
+        *(EarlierSearch(log, options, sign) for log in logs),
     ]
+    total = sum(one.share for one in sources)
+    for one in sources:
+        one.share *= _MOST_BELIEF / max(total, 1)
+    return sources
 
 
 def model_of(log: TrialLog, sign: int, options: Options) -> SearchModel:
@@ -143,28 +149,55 @@ class SurrogateSource(Source):
 class EarlierSearch(Source):
     """The scores that the same kind of model expects after another search.
 
-    Parameters are matched by name. Only ranks carry over, so the metric and the length may differ.
+    Parameters are matched by name, whatever its case and punctuation. Only ranks carry over, so the
+    metric and the length may differ.
     """
 
-    def __init__(self, log: TrialLog, share: float, options: Options, sign: int) -> None:
-        self.name, self.share = f"the earlier search {log.name!r}", share
+    def __init__(self, log: TrialLog, options: Options, sign: int) -> None:
+        self.name = f"the earlier search {log.name!r}"
         own = Options(columns=options.columns, knowledge=options.knowledge)
         self._model = model_of(log, sign, own)
         posterior = self._model.posterior()
         self._process = posterior.process
         expected = self._process.predict_own(posterior.rows_of(posterior.trials))[0]
-        self.leaders = [posterior.trials[row].params for row in np.argsort(-expected)[:5]]
+        self._leaders = [posterior.trials[row].params for row in np.argsort(-expected)[:8]]
+        # One that runs against the default prior is more often of the wrong direction, or of
+        # another problem, than a discovery. It has to earn its weight.
+        points, scores = self._process.points, np.nan_to_num(posterior.scores[:, -1])
+        usual = points.terms[:, 0] - points.terms[:, 0].mean()
+        agreement = usual @ scores / (np.linalg.norm(usual) * np.linalg.norm(scores) + 1e-9)
+        self.share = math.exp(6 * min(agreement, 0.5))
+
+    def names_in(self, space: Space) -> dict[str, str]:
+        """For each parameter of a space that the earlier search had too, its name there."""
+        own = self._model.space.dimensions
+
+        def match() -> dict[str, str]:
+            by_words = {"".join(words_in_order(name)): name for name in own}
+            found = {n: n if n in own else by_words.get("".join(words_in_order(n))) for n in names}
+            return {name: other for name, other in found.items() if other is not None}
+
+        return self._model.keep("names", names := tuple(space.dimensions), match)
+
+    def leaders(self, space: Space) -> Sequence[Mapping[str, Any]]:
+        """Its best trials, by the names of this space."""
+        names = self.names_in(space).items()
+        leaders = [{n: one[own] for n, own in names if own in one} for one in self._leaders]
+        return leaders if names else ()
 
     def scores(self, prior: Prior, rows: Floats, features: FeatureColumns) -> Floats:
         """What the earlier search expects of these rows. Other parameters are as in its best."""
-        own = self._model.space
-        mapped = np.tile(own.encode(self.leaders[:1] or [{}]), (len(rows), 1))
+        own, names = self._model.space, self.names_in(prior.space)
+        if not names:
+            return np.full((len(rows), 2), math.nan)
+        mapped = np.tile(own.encode(self._leaders[:1] or [{}]), (len(rows), 1))
         for (name, dimension), values in zip(prior.space.dimensions.items(), rows.T, strict=True):
-            if name not in own.dimensions:
+            if name not in names:
                 continue
-            if dimension.categories is not None or own.dimensions[name].categories is not None:
+            other = own.dimensions[names[name]]
+            if dimension.categories is not None or other.categories is not None:
                 known = np.unique(values[~np.isnan(values)])
-                codes = [own.dimensions[name].encode(dimension.decode(one)) for one in known]
+                codes = [other.encode(dimension.decode(one)) for one in known]
                 values = np.array([*codes, math.nan])[known.searchsorted(values)]
-            mapped[:, list(own.dimensions).index(name)] = values
+            mapped[:, list(own.dimensions).index(names[name])] = values
         return self._process.expect(self._model.points(mapped, features))

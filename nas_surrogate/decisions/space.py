@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,6 @@ from optuna.distributions import (
 from nas_surrogate._internal.checks import is_number
 from nas_surrogate._internal.columns import Floats
 
-_MAX_PARENT_VALUES = 32
 _JUMP_CHANCE = 0.15
 
 
@@ -33,8 +33,10 @@ class Dimension:
 
     def __init__(self, value: Any, distribution: BaseDistribution | None) -> None:
         self.distribution = distribution
+        self._learned: BaseDistribution | None = None
         self.categories: list[Any] | None = None
-        self._levels: Floats | None = None
+        self._levels = np.empty(0)
+        self._allowed: tuple[object, Floats] = None, self._levels
         self.low, self.high, self.is_log = math.inf, -math.inf, False
         if isinstance(distribution, CategoricalDistribution):
             # The order of numbers such as batch sizes is worth more than their identity.
@@ -42,39 +44,46 @@ class Dimension:
                 self._levels = np.unique(np.array(distribution.choices, dtype=float))
                 self.low, self.high = self._levels[[0, -1]]
             else:
-                self.categories = list(distribution.choices)
+                self.categories = [_as_stored(choice) for choice in distribution.choices]
         elif distribution is None and not is_number(value):
             self.categories = []
 
     def learn(self, value: Any, distribution: BaseDistribution | None) -> bool:
         """Make room for a value and its range. Returns whether that changed anything."""
-        self.distribution = distribution or self.distribution
+        if distribution is not None and distribution is self._learned:
+            return False
+        self._learned, self.distribution = distribution, distribution or self.distribution
         if self.categories is not None:
-            if is_new := distribution is None and value not in self.categories:
-                self.categories.append(value)
-            return is_new
-        before = self.low, self.high
-        if isinstance(distribution, FloatDistribution | IntDistribution):
+            given = getattr(distribution, "choices", [value] * (distribution is None))
+            new = [one for one in map(_as_stored, given) if one not in self.categories]
+            self.categories += new
+            return bool(new)
+        before = self.low, self.high, len(self._levels)
+        if isinstance(distribution, CategoricalDistribution) and len(self._levels):
+            self._levels = np.union1d(self._levels, [*filter(is_number, distribution.choices)])
+            self.low, self.high = self._levels[[0, -1]]
+        elif isinstance(distribution, FloatDistribution | IntDistribution):
             self.low = min(self.low, distribution.low)
             self.high = max(self.high, distribution.high)
             self.is_log = distribution.log and self.low > 0
         elif self.distribution is None and is_number(value):
             self.low, self.high = min(self.low, value), max(self.high, value)
             self.is_log = 0 < 20 * self.low < self.high
-        return before != (self.low, self.high)
+        return before != (self.low, self.high, len(self._levels))
 
     def encode(self, value: Any) -> float:
         """The number for a value, or NaN for one that this parameter cannot have."""
         if self.categories is None:
             return float(value) if type(value) in (int, float) or is_number(value) else math.nan
+        value = _as_stored(value)
         return self.categories.index(value) if value in self.categories else math.nan
 
     def decode(self, number: float) -> Any:
         """The inverse of :meth:`encode`."""
-        if self.categories is not None:
-            return self.categories[int(number)]
-        if isinstance(self.distribution, CategoricalDistribution):
-            return next(choice for choice in self.distribution.choices if choice == number)
+        if self.categories is not None or len(self._levels):
+            value = number if self.categories is None else self.categories[int(number)]
+            choices = getattr(self.distribution, "choices", ())
+            return next((one for one in choices if _as_stored(one) == value), value)
         return int(number) if isinstance(self.distribution, IntDistribution) else float(number)
 
     def position(self, numbers: Floats) -> Floats:
@@ -83,7 +92,7 @@ class Dimension:
             return np.where(np.isnan(numbers), -1.0, numbers)
         if not self.low < self.high:
             return np.full(len(numbers), 0.5)
-        if self._levels is not None:
+        if len(self._levels):
             places = np.interp(numbers, self._levels, np.linspace(0, 1, len(self._levels)))
         elif self.is_log:
             places = np.log(numbers.clip(self.low) / self.low) / math.log(self.high / self.low)
@@ -98,11 +107,9 @@ class Dimension:
             margin = (distribution.step or 0) / 2
             ends = distribution.low - margin, distribution.high + margin
             return self.nearest(_between(*ends, places, is_log=distribution.log))
-        if self.categories is None and self._levels is None:
+        if not len(options := self._options()):
             return _between(self.low, self.high, places, is_log=self.is_log)
-        options = self._levels if self.categories is None else np.arange(len(self.categories))
-        assert options is not None
-        return options[(places * len(options)).astype(int).clip(0, len(options) - 1)].astype(float)
+        return options[(places * len(options)).astype(int).clip(0, len(options) - 1)]
 
     def nearest(self, numbers: Floats) -> Floats:
         """The nearest numbers that the latest distribution allows."""
@@ -112,10 +119,23 @@ class Dimension:
             if step:
                 numbers = low + step * np.round((numbers - low) / step)
             return numbers.clip(low, distribution.high)
-        if self._levels is None:
+        if not len(options := self._options()):
             return numbers
-        nearest = self._levels[np.abs(numbers[:, None] - self._levels).argmin(axis=1)]
+        nearest = options[np.abs(numbers[:, None] - options).argmin(axis=1)]
         return np.where(np.isnan(numbers), math.nan, nearest)
+
+    def _options(self) -> Floats:
+        """The numbers of the choices that are allowed now, in order."""
+        choices = getattr(self.distribution, "choices", self.categories or ())
+        if self._allowed[0] is not choices or self.distribution is None:
+            numbers = np.unique([self.encode(choice) for choice in choices]).astype(float)
+            self._allowed = choices, numbers[~np.isnan(numbers)]
+        return self._allowed[1]
+
+
+def _as_stored(value: Any) -> Any:
+    """A storage gives a tuple back as a list."""
+    return [_as_stored(one) for one in value] if isinstance(value, tuple | list) else value
 
 
 def _between(low: float, high: float, places: Floats, *, is_log: bool) -> Floats:
@@ -154,6 +174,11 @@ class Space:
         ]
         return np.array(rows, dtype=float).reshape(len(rows), len(dimensions))
 
+    def completed(self, params: Mapping[str, Any]) -> Floats:
+        """The row of a trial that ended before it asked for all, as it would have at any value."""
+        [row], seed = self.encode([params]), zlib.crc32(repr(key_of(params)).encode())
+        return np.where(np.isnan(row), self.draw(1, np.random.default_rng(seed))[0], row)
+
     def decode(self, row: Floats) -> dict[str, Any]:
         """The parameters of a row."""
         pairs = zip(self.dimensions.items(), row.tolist(), strict=True)
@@ -181,9 +206,11 @@ class Space:
         steps = reach[:, None] * rng.standard_normal(rows.shape)
         is_free = self.is_category | (rng.random(rows.shape) < _JUMP_CHANCE)
         places = np.where(is_free, rng.random(rows.shape), self.positions(rows) + steps)
+        # A step past an end comes back in, or the ends would get far more than their share.
+        places = np.abs(1 - np.abs(1 - places)).clip(0, 1)
         n_moves = rng.uniform(1, max(n_columns / 2, 2), (len(rows), 1))
         moves = (rng.random(rows.shape) < n_moves / n_columns) & ~np.isnan(rows)
-        return np.where(moves, self._by_column(places.clip(0, 1), "at"), self.allowed(rows, rng))
+        return np.where(moves, self._by_column(places, "at"), self.allowed(rows, rng))
 
     @property
     def is_category(self) -> np.ndarray[Any, np.dtype[np.bool_]]:
@@ -199,7 +226,7 @@ class Space:
 
 def key_of(params: Mapping[str, Any]) -> object:
     """Equal for equal parameters."""
-    return tuple(sorted((name, repr(value)) for name, value in params.items()))
+    return tuple(sorted((name, repr(_as_stored(value))) for name, value in params.items()))
 
 
 def without_inactive(rows: Floats, seen: Floats, is_category: Sequence[bool]) -> Floats:
@@ -214,17 +241,18 @@ def without_inactive(rows: Floats, seen: Floats, is_category: Sequence[bool]) ->
         for parent in np.flatnonzero(is_present[is_present[:, column]].all(axis=0)):
             values, has_it = seen[is_present[:, parent]][:, [parent, column]].T
             with_it, without = set(values[~np.isnan(has_it)]), set(values[np.isnan(has_it)])
-            n_values = len(with_it) + len(without)
-            if (
-                not without
-                or with_it & without
-                or n_values > min(len(values) - 1, _MAX_PARENT_VALUES)
-            ):
+            if not without or with_it & without:
                 continue
-            if best is None or n_values < best[0]:
-                best = n_values, np.isin(rows[:, parent], list(without))
-                if not is_category[int(parent)] and max(without) < min(with_it):
-                    best = n_values, rows[:, parent] <= max(without)
+            # Values that recur tell it by themselves, and others by a threshold between them.
+            n_values, is_absent = len(with_it) + len(without), np.isin(rows[:, parent], [*without])
+            is_shown = n_values < len(values)
+            if not is_category[int(parent)]:
+                low, high = max(without) < min(with_it), min(without) > max(with_it)
+                side = rows[:, parent] <= max(without) if low else rows[:, parent] >= min(without)
+                is_absent = side if low or high else is_absent
+                is_shown |= (low or high) and math.comb(n_values, len(without)) > 10 * len(seen[0])
+            if is_shown and (best is None or n_values < best[0]):
+                best = n_values, is_absent
         if best is not None:
             result[best[1], column] = math.nan
     return result

@@ -81,6 +81,10 @@ class SurrogateAssessor(Assessor, KeepsState):
             dry_run=dry_run,
             history=self._state.locate_history(history),
         )
+        with self._state.notices.surviving("read the experiment's length"):
+            # Its last trial, at the latest, has to finish.
+            n_looks = int(min(options.n_first_looks, self._state.length - 1))
+            options = dataclasses.replace(options, n_first_looks=n_looks)
         self._state.decide_by(optimize_mode, options)
         if search_space is not None:
             self._state.set_space(check_mapping("search_space", search_space))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from optuna import Study
@@ -103,6 +106,9 @@ class SurrogatePruner(OurPruner):
             if is_live and decided.decision != told.decision:
                 set_user_attr(study, trial, DECISION_KEY, decided.decision)
                 _trial_logger.info("Trial %d %s", trial.number, decided.decision)
+            if is_stopped and time.time() >= (search.core.deadline or math.inf):
+                with suppress(RuntimeError):  # Outside optimize, the caller ends the search.
+                    study.stop()
             return is_stopped
         return False
 

@@ -13,7 +13,8 @@ import numpy as np
 from scipy.stats import kruskal
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.decisions.gp import GaussianProcess, Observations, chance_above
+from nas_surrogate.decisions.front import Front, figures_of
+from nas_surrogate.decisions.gp import GaussianProcess, Observations
 from nas_surrogate.decisions.model import SearchModel
 from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.space import Dimension
@@ -28,7 +29,6 @@ MIN_TRIALS_FOR_EFFECTS = 10
 # The cost of a fit is cubic in its trials, so many are judged in heats.
 _N_IN_HEAT, _N_THROUGH_HEAT = 96, 8
 _N_OF_FRONT = 48
-_N_DRAWS = 400
 _N_FOR_EFFECTS = 200
 _N_FOLDS = 10
 _N_SHUFFLES = 4
@@ -98,22 +98,14 @@ def prospects(
 def _judge(
     model: SearchModel, trials: Sequence[LoggedTrial], front: Sequence[LoggedTrial]
 ) -> list[Prospect]:
-    fits = [model.posterior([*front, *trials], objective) for objective in range(len(model.signs))]
-    expected = [fit.process.predict_own(fit.rows_of(trials)) for fit in fits]
-    mean, deviation = expected[0]
-    if not front:
-        chances = np.full(len(trials), math.nan)
-    elif len(fits) == 1:
-        chances = chance_above(mean, deviation, fits[0].best_score)
-    else:
-        noise = np.random.default_rng(0).standard_normal((len(fits), _N_DRAWS, 1))
-        is_beaten = np.True_
-        for fit, (means, deviations), draws in zip(fits, expected, noise, strict=True):
-            rivals = fit.scores[fit.rows_of(front), -1]
-            is_beaten = is_beaten & (rivals[:, None, None] >= means + deviations * draws)
-        chances = 1 - np.any(is_beaten, axis=0).mean(axis=0)
+    fit = model.posterior([*front, *trials], model.quality)
+    mean, deviation = fit.process.predict_own(fit.rows_of(trials))
+    chances = np.full(len(trials), math.nan)
+    if front:
+        known = model.points_of(trials), figures_of(trials)
+        chances = Front(model, fit).chances(*known, mean, deviation)
     found = [
-        Prospect(trial, float(chance), float(m), fits[0].forecast(m, d, model.signs[0]))
+        Prospect(trial, float(chance), float(m), fit.forecast(m, d, model.signs[model.quality]))
         for trial, chance, m, d in zip(trials, chances, mean, deviation, strict=True)
     ]
     return sorted(found, key=lambda one: (-one.chance if front else 0, -one.expected))

@@ -2,7 +2,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from scipy.stats import norm
+from scipy.stats import logistic
 
 from nas_surrogate.decisions.gp import (
     GaussianProcess,
@@ -25,7 +25,8 @@ KERNEL = Kernel(
 def points(n, seed=0):
     rng = np.random.default_rng(seed)
     inputs = np.column_stack([rng.random((n, 2)), rng.integers(3, size=n)])
-    return Points(inputs, 0.3 * rng.standard_normal((n, 2)), np.zeros((n, 2)), np.empty((n, 0)))
+    terms, zeros = 0.3 * rng.standard_normal((n, 2)), np.zeros((n, 2))
+    return Points(inputs, terms, zeros, np.empty((n, 0)), zeros)
 
 
 def fitted(given, scores, rungs=2, kernel=KERNEL):
@@ -45,6 +46,14 @@ def test_it_is_the_textbook_conditional_of_its_covariance():
     assert deviation[0] ** 2 == pytest.approx(joint[5, 5] - weights @ joint[5, :5])
 
 
+def test_a_belief_given_a_score_is_the_process_that_has_seen_it():
+    given, scores = points(4), [0.3, -1, 0.5]
+    belief = fitted(given, scores).belief(given.take([3]), slice(None))
+    found = belief.given(np.array([1]), np.array([2.0])).final
+    whole = fitted(given, [*scores, 2.0], np.array([2, 2, 2, 1])).predict_own(np.array([3]))
+    assert np.ravel(found) == pytest.approx(np.ravel(whole))
+
+
 def test_without_evidence_it_gives_the_priors_final_mean():
     given = points(3)._replace(mean=np.array([[1.0, 9], [0, 9], [-2, 9]]))
     assert fitted(given, []).predict(given)[0].tolist() == [1, 0, -2]
@@ -53,7 +62,7 @@ def test_without_evidence_it_gives_the_priors_final_mean():
 def test_a_trials_own_curve_says_more_the_longer_it_is():
     row = np.array([0])
     deviations = [fitted(points(1), [1.0], rung).predict_own(row)[1][0] for rung in range(3)]
-    afresh = fitted(points(1), [1.0]).predict_own(row, afresh=True)[1][0]
+    afresh = fitted(points(1), [1.0]).predict(points(1))[1][0]
     assert deviations == sorted(deviations, reverse=True)
     assert deviations[-1] < afresh / 2
 
@@ -98,7 +107,7 @@ def test_a_kernel_without_doubt_does_not_move():
 
 
 def test_expected_improvement_is_the_mean_gain():
-    draws = norm.ppf((np.arange(100_000) + 0.5) / 100_000, 0.2, 0.7)
+    draws = logistic.ppf((np.arange(100_000) + 0.5) / 100_000, 0.2, 0.7 / 2)
     found = expected_improvement(np.array([0.2]), np.array([0.7]), 1.0)
     assert found == pytest.approx([np.maximum(draws - 1, 0).mean()], rel=1e-3)
 

@@ -75,26 +75,11 @@ def test_fast_mode_trains_less_than_safe_mode():
     assert 60 < cost("fast") < 0.9 * cost("safe") < 60 * 20 / 2
 
 
-def test_fast_mode_looks_longer_while_nothing_better_is_found(monkeypatch):
-    def lengths():
-        search, rng = Search(mode="fast", sampling="adaptive", max_steps=20), random.Random(0)
-        search.run(rising(0.9, 20), record=Record(gate="forced"))
-        curves = [rising(rng.uniform(0.5, 0.89), 20, rng.uniform(1, 4)) for _ in range(60)]
-        return [search.run(curve, rng.random()) for curve in curves]
-
-    patient = lengths()
-    monkeypatch.setattr("nas_surrogate.decisions.policy._PATIENCE", math.inf)
-    hasty = lengths()
-    assert patient[0] == hasty[0]
-    assert 1.2 * sum(hasty[30:]) < sum(patient[30:]) < 30 * 20 / 2
-
-
 @pytest.mark.parametrize(
-    ("mode", "deadline", "first"),
-    [("safe", None, 0), ("fast", None, 4), ("fast", 1, 0), ("fast", 9, 8)],
+    ("mode", "sampling", "first"), [("safe", "ours", 0), ("fast", "blind", 0), ("fast", "ours", 4)]
 )
-def test_one_of_the_first_trials_finishes_even_if_each_is_worse(mode, deadline, first):
-    search = Search(mode=mode, finish_by=deadline)
+def test_one_of_the_first_trials_finishes_even_if_each_is_worse(mode, sampling, first):
+    search = Search(mode=mode, sampling=sampling)
     lengths = [search.run(rising(0.9 - n / 10), 0.9 - n / 10) for n in range(9)]
     assert lengths.index(10) == first
 
@@ -114,10 +99,46 @@ def test_it_learns_that_slow_starters_end_best():
     assert search.run(curve(0.02), 0.02) < 7  # As soon as it has lost its early lead.
 
 
-def test_a_report_that_is_not_finite_stops_a_trial():
+def test_one_bad_report_stops_no_leader_but_two_do():
     search = Search().seasoned()
-    assert search.run([0.9, math.nan, 0.9], 0.9) == 2
+    for bad in (math.nan, 0.0):
+        assert search.run([*rising(0.9)[:3], bad, *rising(0.9)[4:]], 0.9) == 10
+    assert search.run([0.9, math.nan, math.nan, 0.9], 0.9) == 3
     assert "not a finite number" in search.verdict.reason
+
+
+@pytest.mark.parametrize(("result", "is_stopped"), [(lambda c: c[-1], True), (max, False)])
+def test_a_collapse_is_stopped_soon_unless_results_follow_the_peak(result, is_stopped):
+    search = Search(max_steps=50)
+    for x in (0.3, 0.8, 0.5, 0.6):
+        curve = [*rising(x, 49, 5), 0.99 * x]
+        trial = dataclasses.replace(search.start(x), curve=dict(enumerate(curve)))
+        results = {"value": result(curve)}
+        search.policy.update(dataclasses.replace(trial, state="complete", results=results))
+    n_reports = search.run([0.5, 0.7, 0.8, 0.9] + [0.1] * 46, 0.7)
+    assert n_reports <= 8 if is_stopped else n_reports == 50
+
+
+@pytest.mark.parametrize("max_steps", [89, None])
+def test_a_first_run_that_never_learns_is_given_up(max_steps):
+    search, rng = Search(max_steps=max_steps), random.Random(0)
+    assert search.run([0.1 + rng.gauss(0, 0.003) for _ in range(89)]) <= 30
+    assert "no better than at its start" in search.verdict.reason
+    assert search.run(rising(0.8, 89, 30), 0.6) == 89
+
+
+@pytest.mark.parametrize("n_flat", [15, 30, 50])
+def test_runs_that_all_lie_flat_at_first_are_not(n_flat):
+    search, finals = Search(max_steps=60), (0.5, 0.6, 0.7, 0.4, 0.9)
+    lengths = [search.run([0.1] * n_flat + rising(x, 60 - n_flat), x) for x in finals]
+    assert lengths.index(60) == n_flat // 20 and lengths[-1] == 60
+
+
+def test_a_run_that_is_far_behind_is_stopped_although_a_worse_one_widens_the_scale():
+    search = Search(-1, max_steps=50)
+    for x, final, start in [(0.9, 70, 290), (0.1, 600, 900)]:
+        search.run([final + (start - final) / k for k in range(1, 51)], x)
+    assert search.run([130 + 300 / k for k in range(1, 51)], 0.5) <= 12
 
 
 @pytest.mark.parametrize(
@@ -171,11 +192,39 @@ def trial_at(steps, state="running", **params):
 def test_closer_steps_mean_more_reports_or_a_larger_batch(align, batch, progress):
     timeline = Timeline(4, align, {})
     timeline.learn(trial_at([10, 20, 30, 40], "complete", batch_size=64))
-    assert timeline.progress(trial_at([5, 10, 15], batch_size=batch)) == progress
+    assert timeline.share_done(trial_at([5, 10, 15], batch_size=batch)) == progress / 4
 
 
 def test_finished_runs_of_one_length_that_end_at_other_steps_are_compared_by_report():
     timeline = Timeline(None, "auto", {})
     for stride in (10, 7):
         timeline.learn(trial_at(range(stride, 5 * stride, stride), "complete"))
-    assert timeline.progress(trial_at([5, 10, 15])) == 3
+    assert timeline.share_done(trial_at([5, 10, 15])) == 3 / 4
+
+
+def test_steps_that_count_seconds_are_compared_by_report():
+    timeline = Timeline(4, "auto", {})
+    timeline.learn(trial_at([11, 21, 32, 43], "complete"))
+    assert timeline.share_done(trial_at([25, 52])) == 2 / 4
+
+
+def test_runs_of_different_lengths_are_compared_at_the_same_share():
+    timeline = Timeline(None, "auto", {})
+    timeline.learn(trial_at(range(10), "complete", epochs=10))
+    assert timeline.share_done(trial_at(range(10), epochs=40)) == pytest.approx(1 / 4)
+    assert timeline.moment(trial_at(range(10), epochs=40)) == "at epoch 10 of 40"
+
+
+def test_a_length_that_follows_the_batch_size_is_learned():
+    timeline = Timeline(None, "auto", {})
+    for epochs, batch in [(1, 64), (3, 16)]:
+        steps = range(0, epochs * 640_000 // batch, 1000)
+        timeline.learn(trial_at(steps, "complete", epochs=epochs, batch_size=batch))
+    assert timeline.length_of(trial_at([0], epochs=2, batch_size=32)) == pytest.approx(40)
+
+
+def test_epochs_that_do_not_set_the_length_are_ignored():
+    timeline = Timeline(None, "auto", {})
+    for epochs in (10, 40):
+        timeline.learn(trial_at(range(5), "complete", epochs=epochs))
+    assert timeline.length_of(trial_at([0], epochs=20)) == 5

@@ -50,7 +50,19 @@ def test_each_optimiser_has_its_own_best_rate():
 
 
 def test_a_range_for_fine_tuning_moves_the_best_rate_into_it():
-    assert 2e-5 < best_rate({"lr": FloatDistribution(1e-6, 1e-4, log=True)}) <= 1e-4
+    for high in (1e-4, 1e-3):
+        assert 1e-5 < best_rate({"lr": FloatDistribution(1e-6, high, log=True)}) < 5e-5
+
+
+def test_the_rate_that_a_trial_has_gets_the_prior_and_a_plain_one_comes_first():
+    def gap(name, ranges, **others):
+        tiny, usual = believed([{name: 1e-6, **others}, {name: 1e-2, **others}], ranges)[:, 0]
+        return usual - tiny
+
+    either = dict.fromkeys(["adam_lr", "sgd_lr"], WIDE_LR["lr"])
+    assert min(gap("adam_lr", either), gap("sgd_lr", either)) > 1
+    both = dict.fromkeys(["backbone_lr", "lr"], WIDE_LR["lr"])
+    assert gap("lr", both, backbone_lr=1e-3) > 1 and gap("backbone_lr", both, lr=1e-3) == 0
 
 
 @pytest.mark.parametrize("name", ["hidden_size", "n_units_l0", "model.numFilters", "d_model"])
@@ -72,7 +84,8 @@ def test_a_long_warm_up_is_expected_to_start_slowly_and_end_level():
 
 def test_unknown_names_get_no_belief_until_they_are_mapped():
     candidates, ranges = [{"alpha": 1e-6}, {"alpha": 1e-2}], {"alpha": WIDE_LR["lr"]}
-    assert not believed(candidates, ranges).any()
+    low, high = WIDE_LR["lr"].low, WIDE_LR["lr"].high
+    assert np.ptp(believed([{"alpha": low}, {"alpha": high}], ranges)) < 1e-9
     tiny, usual = believed(candidates, ranges, columns={"lr": "alpha"})[:, 0]
     assert usual > tiny + 1
 

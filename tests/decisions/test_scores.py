@@ -19,8 +19,19 @@ def test_the_metrics_scale_does_not_matter():
 def test_a_stopped_trial_keeps_its_place_among_those_that_went_on():
     values, scores = standard_scores(CURVES)
     assert values[:2, 1] == pytest.approx([0.1, 0.3 + 0.15 / 2])
-    assert list(np.argsort(scores[:, -1])) == [0, 1, 3, 2, 4]
+    assert list(np.argsort(scores[:5, -1])) == [0, 1, 3, 2, 4]
     assert scores[2, -1] > 0  # The worst of those that finished is still a good trial.
+
+
+def test_a_run_that_reports_late_has_no_score_until_then():
+    scores = standard_scores(np.vstack([CURVES, [NAN, 0.99, NAN]])).scores
+    assert np.isnan(scores[5, 0]) and scores[:, 1].argmax() == 5
+
+
+def test_one_leader_gives_a_scale_by_how_far_its_curve_still_climbs():
+    scale = standard_scores(np.array([[0.2, 0.5, 0.7, 0.8, 0.85, 0.88, 0.89, 0.9]]))
+    early, late = (scale.of(k, scale.values[0, k] - 0.1) - scale.scores[0, k] for k in (1, 6))
+    assert late < 3 * early < 0
 
 
 def test_a_near_miss_scores_above_a_wide_one():
@@ -42,6 +53,6 @@ def test_one_diverged_loss_does_not_squeeze_the_others():
 )
 def test_any_curves_get_finite_scores_in_their_order(values, lengths):
     values = np.where(np.arange(4) < np.array(lengths)[:, None], values, NAN)
-    scores = standard_scores(values).scores
+    scores = standard_scores(values).scores[:6]
     assert np.abs(scores).max() < 4
     assert not ((values[:, None] > values) & (scores[:, None] < scores - 1e-9)).any()

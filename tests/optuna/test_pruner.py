@@ -47,12 +47,11 @@ def test_a_study_of_five_trials_finishes_one(seed):
     assert study.best_trial.state == TrialState.COMPLETE
 
 
-def test_five_ever_worse_trials_finish_one():
+def test_of_five_ever_worse_trials_the_best_finishes():
     study = new_study(mode="fast")
     for final in (0.9, 0.7, 0.5, 0.3, 0.1):
         run_curve(study, rising(final))
-    assert TrialState.COMPLETE in [trial.state for trial in study.trials]
-    assert explain(study)["ahead_of_best"][0]
+    assert [trial.number for trial in study.get_trials(states=[TrialState.COMPLETE])] == [0]
 
 
 def test_no_trial_is_stopped_below_n_warmup_steps():
@@ -117,10 +116,10 @@ def test_a_trial_that_already_beats_the_best_result_is_never_stopped():
 @pytest.mark.parametrize("direction", ["maximize", "minimize"])
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("n_good", [0, 1])
-def test_a_report_that_is_not_finite_stops_the_trial(direction, bad, n_good):
+def test_two_reports_that_are_not_finite_stop_the_trial(direction, bad, n_good):
     leading = 0.9 if direction == "maximize" else -0.9
     trial = run_curve(seasoned(direction), [leading] * n_good + [bad] * (EPOCHS - n_good))
-    assert (trial.state, len(trial.intermediate_values)) == (TrialState.PRUNED, n_good + 1)
+    assert (trial.state, len(trial.intermediate_values)) == (TrialState.PRUNED, n_good + 2)
     assert "not a finite number" in trial.user_attrs["ns_decision"]
 
 

@@ -342,7 +342,8 @@ def test_history_that_runs_against_the_default_prior_is_not_followed(direction, 
     old.optimize(objective, n_trials=20)
     study = new_study(pruner=SurrogatePruner(max_steps=EPOCHS, mode="fast"), history=old)
     study.optimize(objective, n_trials=3)
-    assert (study.trials[0].state.name == "COMPLETE") == is_followed
+    leaders = [trial.params["width"] for trial in old.trials]
+    assert all(trial.params["width"] in leaders for trial in study.trials) == is_followed
     assert study.trials[1].params["width"] > 128
 
 
@@ -385,9 +386,9 @@ def test_history_proposes_nothing_that_the_new_space_forbids():
         assert study.best_params == {"kind": "new", "n": pytest.approx(high, rel=0.1)}
 
 
-def test_with_a_history_fast_mode_finishes_the_first_trial():
+def test_with_a_history_fast_mode_first_finishes_one_of_its_leaders():
     study = new_study(pruner=SurrogatePruner(max_steps=EPOCHS, mode="fast"), history=earlier())
-    study.optimize(bowl, n_trials=1)
+    study.optimize(bowl, n_trials=5)
     assert study.best_value > 0.88
 
 

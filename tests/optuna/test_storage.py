@@ -247,5 +247,5 @@ def test_a_record_from_a_later_release_is_refused_by_name():
 
 def test_a_reason_saved_from_prune_reaches_the_database(sqlite):
     study = new_study(storage=sqlite)
-    study.optimize(lambda trial: follow(trial, [math.nan] if trial.number else rising(0.5)), 2)
-    assert load(sqlite).trials[1].user_attrs["ns_decision"].startswith("stopped: at epoch 1")
+    study.optimize(lambda trial: follow(trial, rising(math.nan if trial.number else 0.5)), 2)
+    assert load(sqlite).trials[1].user_attrs["ns_decision"].startswith("stopped: at epoch 2")

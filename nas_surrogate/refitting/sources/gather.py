@@ -195,7 +195,7 @@ def _searches(
         if target != next(iter(log.objectives), None) or len(part.values) > _MAX_ROWS_OF_A_SEARCH:
             continue
         model = model_of(dataclasses.replace(log, objectives={target: direction}), 1, Options())
-        trials = for_surrogate(model.evidence)
+        trials = for_surrogate(model.evidence())
         for trial in trials:
             trial["params"] = {name: x for name, x in trial["params"].items() if name in used}
         n_values += sum(len(trial["params"]) + _N_OTHER_FIELDS for trial in trials)
