@@ -12,7 +12,7 @@ from nas_surrogate.cli.main import COMMANDS
 
 SNAPSHOT = Path(__file__).with_name("public-api.txt")
 MODULES = ["nas_surrogate", "nas_surrogate.optuna", "nas_surrogate.nni"]
-FUNCTIONS = ["nas_surrogate.replay.from_table:pool_from_table", "nas_surrogate.tables:read_table"]
+FUNCTIONS = ["nas_surrogate.tables:read_table"]
 RETURNED = [
     "nas_surrogate.dataset.description:DatasetDescription",
     "nas_surrogate.surrogates.base:Card",

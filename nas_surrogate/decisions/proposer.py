@@ -12,6 +12,7 @@ from optuna.distributions import BaseDistribution
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.decisions.front import figures_in
+from nas_surrogate.decisions.gp import expected_improvement
 from nas_surrogate.decisions.model import SearchModel
 from nas_surrogate.decisions.prior import feature_table
 from nas_surrogate.decisions.sizes import SizeRegression
@@ -21,7 +22,7 @@ from nas_surrogate.logs.record import Record
 from nas_surrogate.logs.trial import LoggedTrial
 
 # Candidates: so many uniform draws, and as many neighbours of the leading trials.
-_N_CANDIDATES, _N_LEADERS, _REACH = 100, 5, 0.25
+_N_CANDIDATES, _N_LEADERS, _REACH, _N_WEIGHED = 100, 5, 0.25, 12
 # Building is the slow part. It takes a few builds if the models fit, and rounds of them if not.
 _MAX_BUILDS, _N_BUILDS_PER_ROUND, _MAX_ROUNDS = 3, 8, 8
 _N_TRIALS_PER_SHAPE = 16
@@ -172,7 +173,7 @@ class Proposer:
         space, active = self._model.space, self._active(rows)
         features, chance = self._sizes.predict(active)
         is_hard_to_fit = n_rounds > _MAX_ROUNDS // 2
-        worth = chance if is_hard_to_fit else acquisition(active, features) * chance
+        worth = chance if is_hard_to_fit else acquisition(active, features, chance)
         n_fits = n_misfits = 0
         for index in np.argsort(-worth):
             is_settled = best.fits and (
@@ -194,7 +195,8 @@ class Proposer:
                 self._sizes.learn(params, built)
                 merit = -max(built.violations.values(), default=0.0)
                 if not built.is_infeasible:
-                    merit = acquisition(active[[index]], feature_table([figures_in(built)]))[0]
+                    figures = feature_table([figures_in(built)])
+                    [merit] = acquisition(active[[index]], figures, np.ones(1))
                 choice = _Choice(not built.is_infeasible, merit, rows[index])
             n_fits, n_misfits = n_fits + choice.fits, n_misfits + (not choice.fits)
             best = max(best, choice, key=lambda one: one[:2])
@@ -249,11 +251,22 @@ class _Acquisition:
             )
         )
 
-    def __call__(self, rows: Floats, figures: Mapping[str, Floats]) -> Floats:
-        points = self._model.points(rows, figures, self._model.quality)
+    def __call__(self, rows: Floats, figures: Mapping[str, Floats], chance: Floats) -> Floats:
+        """Each one's worth, times its ``chance`` to fit and to run."""
+        outlook, points = self._outlook, self._model.points(rows, figures, self._model.quality)
         # Augmented expected improvement. Where only a run's own luck is in doubt, another run
         # teaches nothing, and beside a stopped trial it would be stopped too.
-        kernel, deviation = self._process.kernel, self._if_all_finished.predict(points)[1]
+        kernel, (mean, deviation) = self._process.kernel, self._if_all_finished.predict(points)
         luck = math.sqrt(kernel.own_variance + kernel.noise_variance)
-        novelty = 1 - luck / np.maximum(deviation, luck + 1e-6)
-        return np.asarray(novelty * self._outlook.of_new(points, figures, self._process))
+        chance = chance * (1 - luck / np.maximum(deviation, luck + 1e-6))
+        # Only those that promise most as whole runs are weighed, or cheap long shots would win.
+        runs, (bar, share) = (
+            outlook.costs.of(points),
+            outlook.front.stakes(points, figures, mean, deviation),
+        )
+        promise = share * expected_improvement(mean, deviation, bar) / runs**0.7
+        promise *= chance * outlook.costs.chance_in_time(runs)
+        best, worth = np.argsort(-promise)[:_N_WEIGHED], 1e-100 * promise
+        of_best = {name: column[best] for name, column in figures.items()}
+        worth[best] = chance[best] * outlook.of_new(points.take(best), of_best, self._process)
+        return np.asarray(worth)
