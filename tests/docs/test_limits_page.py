@@ -24,6 +24,6 @@ def test_the_limits_page(tmp_path):
 @pytest.mark.parametrize("reference", MODELS.values(), ids=MODELS)
 def test_its_figures_are_today_s(reference):
     features = ns.extract_features(reference.build(), reference.input_shape)
-    page = (ROOT / "docs/limits.md").read_text()
+    page = (ROOT / "docs/measurements.md").read_text(encoding="utf-8")
     assert f"| {ram_bytes(features, 'int8'):,} | {reference.arena_bytes:,} |" in page
     assert f"| {file_bytes(features, 'int8'):,} | {reference.file_bytes:,} |" in page

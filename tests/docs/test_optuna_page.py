@@ -34,10 +34,14 @@ def test_the_optuna_page(tmp_path):
         tmp_path,
         names={"build_model": build_model, "train_one_epoch": lambda model, lr: lr},
         before={"nas-surrogate replay": record_runs, "last_month.db": store_study},
-        shorten={"nas-surrogate replay": "nas-surrogate replay --seeds 2"},
+        shorten={
+            "nas-surrogate replay": "nas-surrogate replay --seeds 2",
+            "timeout=8 * 3600": "n_trials=6",
+        },
     )
     assert "within the limit of 50,000" in output
     assert names["study"].best_params["units"] * (64 + 1) <= 50_000
+    assert names["timed"].best_params["units"] * (64 + 1) <= 50_000
     assert all("ns_curve" in trial.user_attrs for trial in names["front"].best_trials)
     assert names["objective_for_nsga"](optuna.trial.FixedTrial({"units": 1000})) == 0
     assert Path(tmp_path, "replay.png").read_bytes().startswith(b"\x89PNG")

@@ -58,6 +58,7 @@ def test_the_stated_limits_are_the_real_ones():
 
 def test_pages_whose_commands_can_only_be_checked(tmp_path):
     run_page("docs/benchmarks.md", tmp_path)
+    run_page("docs/measurements.md", tmp_path)
     run_page("CONTRIBUTING.md", tmp_path)
 
 
