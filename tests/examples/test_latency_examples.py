@@ -19,6 +19,7 @@ def test_the_pareto_front_rises_with_latency_and_is_drawn(tmp_path):
     output = run("latency_pareto.py", *words, cwd=tmp_path)
     accuracies = [float(line.split()[0]) for line in output.splitlines()[1:-1]]
     assert accuracies and accuracies == sorted(accuracies)
+    assert figure("Pruned", output) > 0
     assert "<svg" in (tmp_path / "latency-pareto.html").read_text(encoding="utf-8")
 
 

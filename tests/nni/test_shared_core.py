@@ -5,13 +5,15 @@ import time
 
 import nni
 import pytest
+from nni.assessor import AssessResult
 from torch import nn
 
 import nas_surrogate as ns
 from nas_surrogate.logs.nni_store import read_store
 from nas_surrogate.nni import GatedTuner, SurrogateAssessor, SurrogateTuner, explain
+from tests.nni_databases import Database
 from tests.nni_searches import SPACE, Listed, follow, reported, run_trials, sized
-from tests.studies import messages, rising
+from tests.studies import EPOCHS, messages, rising
 
 
 @pytest.fixture
@@ -35,6 +37,33 @@ def test_the_time_budget_runs_from_the_first_proposal_and_times_are_stored(exper
     assert [(one.started, one.seconds) for one in trials] == [(1010, 30), (1040, None)]
     clock[0] = 1070.0
     assert tuner.generate_multiple_parameters([2]) == []
+
+
+@pytest.mark.parametrize(("budget", "n_reports"), [(170, 1), (210, EPOCHS)])
+def test_a_run_that_leads_is_stopped_if_it_cannot_end_in_time(budget, n_reports, clock):
+    assessor = SurrogateAssessor(max_steps=EPOCHS, time_budget=budget)
+    for job, curve in (("first", rising(0.5)), ("better", rising(0.9))):
+        for n in range(1, EPOCHS + 1):
+            clock[0] += 10
+            if (verdict := assessor.assess_trial(job, curve[:n])) is AssessResult.Bad:
+                break
+        assessor.trial_end(job, verdict is AssessResult.Good)
+    table = explain(assessor)
+    assert table["steps"][0] == EPOCHS and table["steps"][1] == n_reports
+    assert ("s of the time budget are left" in table["reason"][1]) == (n_reports < EPOCHS)
+
+
+@pytest.mark.parametrize("n_trials", [1, 2, 3, 4])
+def test_a_short_fast_experiment_takes_looks_and_finishes_its_last_trial(n_trials, experiment):
+    database = Database(experiment, maxTrialNumber=n_trials)
+    tuner, assessor = SurrogateTuner(seed=0), SurrogateAssessor(max_steps=EPOCHS, mode="fast")
+    tuner.update_search_space(SPACE)
+    for number in range(n_trials):
+        parameters = tuner.generate_parameters(number)
+        curve = rising(parameters["x"])
+        database.trial(str(number), number, parameters, curve[:1], end=None)
+        tuner.trial_end(number, follow(assessor, str(number), curve) == EPOCHS)
+    assert list(explain(assessor)["state"]) == ["PRUNED"] * (n_trials - 1) + ["COMPLETE"]
 
 
 def test_an_assessor_alone_counts_a_trial_from_when_a_place_was_free(clock):
