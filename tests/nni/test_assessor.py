@@ -102,10 +102,11 @@ def test_bad_data_is_logged_once_and_keeps_the_trial(bad, caplog):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_report_that_is_not_finite_counts_as_the_worst(value, experiment):
+def test_two_reports_that_are_not_finite_stop_a_trial_and_one_does_not(value, experiment):
     assessor = seasoned()
-    assert follow(assessor, "diverged", [0.9, value, value]) == 2
+    assert follow(assessor, "diverged", [0.9] + [value] * (EPOCHS - 1)) == 3
     assert "not a finite number" in explain(experiment)["reason"][1]
+    assert follow(assessor, "recovered", [0.9, value] + [0.95] * (EPOCHS - 2)) == EPOCHS
 
 
 @pytest.mark.filterwarnings("error")

@@ -39,6 +39,7 @@ def objective(trial):
 )
 def test_trials_are_stopped_and_the_sampler_goes_on(sampler, caplog):
     study = new_study(sampler=sampler)
+    study.enqueue_trial({"size": 1, "waste": 0})  # So that a wasteful model has a smaller rival.
     study.optimize(objective, callbacks=[MaxTrainedTrials(25)])
     trials = [trial for trial in read_logs(study)[0].trials if trial.curve]
     stopped = [trial for trial in trials if trial.state == "pruned"]
