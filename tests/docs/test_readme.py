@@ -14,4 +14,4 @@ def test_the_readme(tmp_path):
         shorten={"nas-surrogate demo": "nas-surrogate demo --trials 5 --epochs 1"},
     )
     assert names["study"].best_params["x"] > 0.9
-    assert "were saved" in (tmp_path / "search.html").read_text(encoding="utf-8")
+    assert "Cutting trials short saved" in (tmp_path / "search.html").read_text(encoding="utf-8")
