@@ -149,13 +149,13 @@ def test_a_nas_experiment_trains_under_nnis_manager(tmp_path):
 @pytest.fixture
 def _steady_clock(monkeypatch):
     """ONNX Runtime runs each model, but the time that this takes follows from the model's size."""
-    load = measure._load
+    load = measure.export_and_load
 
-    def load_and_run(subject, settings):
-        load(subject, settings)()
+    def load_and_run(subject, *arguments, **options):
+        load(subject, *arguments, **options)()
         return lambda: 0.01 + sum(p.numel() for p in subject.model.parameters()) / 1e6
 
-    monkeypatch.setattr(measure, "_load", load_and_run)
+    monkeypatch.setattr(measure, "export_and_load", load_and_run)
     monkeypatch.setattr(timing, "_time_round", lambda run, _: timing.Round(run(), 0.01, 0.01, 9, 1))
     monkeypatch.setattr(timing.pace, "sample", lambda: 1.0)
     monkeypatch.setattr(timing.pace, "_history", [])

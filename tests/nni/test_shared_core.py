@@ -87,20 +87,15 @@ def test_options_that_share_a_name_are_all_proposed_and_told_apart():
     assert sorted(labels) == sorted(["conv", "conv (2)", "conv (3)"] * 2)
 
 
-def test_a_tuner_with_limits_tries_small_models_while_none_can_be_built():
-    def first_width(limits, seed):
-        built = []
-        tuner = SurrogateTuner(
-            "maximize", lambda p: built.append(p["width"]) or sized(p), None, limits, seed=seed
-        )
+@pytest.mark.parametrize("seed", range(4))
+def test_the_first_proposal_fits_a_tight_limit_and_is_not_shrunk_by_a_loose_one(seed):
+    def first_width(limits):
+        tuner = SurrogateTuner("maximize", sized, None, limits, seed=seed)
         tuner.update_search_space(SPACE)
-        tuner.generate_parameters(0)
-        return built[0]
+        return tuner.generate_parameters(0)["width"]
 
-    limited, free = (
-        sum(first_width(limits, seed) for seed in range(4)) for limits in ({"max_params": 1e6}, ())
-    )
-    assert limited < free / 2
+    assert first_width({"max_params": 100}) <= 10 < first_width(())
+    assert first_width({"max_params": 1e6}) == first_width(())
 
 
 def shape(parameters):

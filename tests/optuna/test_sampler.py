@@ -235,6 +235,18 @@ def test_it_proposes_only_models_that_fit_and_goes_up_to_the_limit(is_gated):
     assert list(explain(study)["params"]) == list(map(n_params, all_params(study)))
 
 
+def test_with_limits_it_tries_small_models_while_none_can_be_built():
+    def first_width(limits, seed):
+        study = new_study(lambda p: Features(params=p["width"], macs=1), seed=seed, **limits)
+        return study.ask().suggest_int("width", 1, 100)
+
+    limited, free = (
+        sum(first_width(limits, seed) for seed in range(4))
+        for limits in ({"constraints": SizeConstraint(max_params=1_000_000)}, {})
+    )
+    assert limited < free / 2
+
+
 def test_under_a_limit_it_trains_more_different_models_than_tpe_and_ends_better():
     limit = SizeConstraint(max_params=1500)
 
