@@ -18,7 +18,7 @@ RETURNED = [
     "nas_surrogate.surrogates.base:Card",
     "nas_surrogate.latency.timing:Measurement",
     "nas_surrogate.optuna._gate:Decision",
-    "nas_surrogate.refitting.result:Refit",
+    "nas_surrogate.refitting.run:Refit",
     "nas_surrogate.refitting.update:Update",
 ]
 # What only our own modules use.

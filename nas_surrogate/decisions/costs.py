@@ -26,17 +26,16 @@ class Costs:
     """Predicts the cost of runs, in seconds if any of ``trials`` was timed.
 
     Attributes:
-        start_up: The seconds that every trial takes before it trains.
         overhead: What any trial costs, however soon it is stopped.
     """
 
     def __init__(self, model: SearchModel, trials: Sequence[LoggedTrial]) -> None:
         self._model = model
         self._regression: Regression | None = None
-        self._level = self.start_up = 0.0
+        self._level = self._start_up = 0.0
         if model.options.mode == "fast":  # Safe mode never reads the clock, so a seed repeats it.
             self._fit(model, [one for one in trials if one.seconds and one.state != "running"])
-        self.overhead = self.start_up + _TRIAL_PRICE[model.options.mode] * math.exp(self._level)
+        self.overhead = self._start_up + _TRIAL_PRICE[model.options.mode] * math.exp(self._level)
 
     def of(self, points: Points) -> Floats:
         """The cost of each one's whole run, without the overhead."""
@@ -49,7 +48,7 @@ class Costs:
         """That new runs of these costs would end by the deadline."""
         if self._model.deadline is None or self._regression is None:
             return np.ones(len(costs))
-        left = max(self._model.deadline - time.time() - self.start_up, 0.01 * costs.min())
+        left = max(self._model.deadline - time.time() - self._start_up, 0.01 * costs.min())
         return np.asarray(np.maximum(ndtr(np.log(left / costs) / self._error), 1e-100))
 
     def _fit(self, model: SearchModel, timed: Sequence[LoggedTrial]) -> None:
@@ -67,7 +66,7 @@ class Costs:
         # The start-up that best explains the whole times, where a longer one has to do better.
         errors = np.square(fit.misses * (1 - start_ups / seconds)).sum(axis=0) + 0.1
         self._column = int(np.argmin(errors * (1 + _START_UP_SHARES / 2)))
-        self._level, self.start_up = levels[self._column], start_ups[self._column]
+        self._level, self._start_up = levels[self._column], start_ups[self._column]
         self._error = math.hypot(fit.errors[self._column], 0.5 / len(timed))
 
 

@@ -127,9 +127,9 @@ class Front:
     def rival(self, points: Points, figures: FeatureColumns) -> tuple[LoggedTrial, float] | None:
         """The best trial that should be no worse on the other objectives, and its score."""
         place, error = self._place(points, figures)
-        scores = np.where(
-            (self._places <= place - error + 1e-5).all(axis=1), self._scores, -math.inf
-        )
+        # Its like counts too, once enough trials have finished for a forecast to tell.
+        place = place + error * (0.25 if len(self._trials) > 2 else -1)
+        scores = np.where((self._places <= place + 1e-5).all(axis=1), self._scores, -math.inf)
         if not np.isfinite(scores).any():
             return None
         return self._trials[int(scores.argmax())], float(scores.max())

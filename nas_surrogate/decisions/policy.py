@@ -74,7 +74,7 @@ class PruningPolicy:
         ]
         self._n_gated = self._n_rejected = self._n_checked = 0
         self._kept_at: dict[int, int] = {}
-        self._first_heard: dict[int, tuple[float, float]] = {}
+        self._first_heard: dict[int, tuple[float, int]] = {}
         self._tried: set[str] = set()
         self._mentioned: set[str] = set()
 
@@ -117,8 +117,12 @@ class PruningPolicy:
         """Decide whether a running trial, which :meth:`update` has been given, is to go on."""
         self.mention_mistakes()
         timeline = self.model.timeline
-        if not trial.curve or trial.record.gate == "forced" or timeline.is_at_end(trial):
+        if not trial.curve or trial.record.gate == "forced":
             return Verdict("kept")
+        if (is_at_end := timeline.is_at_end(trial)) and not timeline.has_overrun(trial):
+            return Verdict("kept")
+        if self._options.mode == "fast":
+            self._first_heard.setdefault(trial.number, (time.time(), len(trial.curve)))
         if reason := self._too_late(trial):
             return Verdict("stopped", f"{timeline.moment(trial)} {reason}")
         if not trial.is_feasible or max(trial.curve) < self._options.n_warmup_steps:
@@ -126,7 +130,7 @@ class PruningPolicy:
         if reason := self._has_failed(trial):
             return Verdict("stopped", f"{timeline.moment(trial)} {reason}")
         reached = np.flatnonzero(self.model.at_rungs(trial) > -math.inf)
-        if not len(reached) or self._kept_at.get(trial.number) == reached[-1]:
+        if is_at_end or not len(reached) or self._kept_at.get(trial.number) == reached[-1]:
             return Verdict("kept")
         verdict = self._stop_by_worth(trial, int(reached[-1]))
         if verdict.outcome == "kept":
@@ -161,32 +165,41 @@ class PruningPolicy:
         return float(gains[0] / gains[1:].mean())
 
     def _seconds_needed(self, trial: LoggedTrial) -> float:
-        """For the rest of its run at its own pace, or 0 if that is not known yet."""
-        model, now, done = self.model, time.time(), self.model.timeline.share_done(trial)
-        since, done_then = self._first_heard.setdefault(trial.number, (now, done))
-        # A first report's time includes the start, which only finished trials can tell apart.
-        if done <= done_then and model.best is not None and trial.started is not None:
-            since, done_then = trial.started + self._outlook(trial).costs.start_up, 0.0
-        is_known = done > done_then and model.timeline.n_steps is not None
-        return (now - since) / (done - done_then) * (1 - done) if is_known else 0.0
+        """For the rest of its run, at its pace since its first report, or 0 if that is unknown."""
+        timeline, now = self.model.timeline, time.time()
+        since, n_reports = self._first_heard[trial.number]
+        if len(trial.curve) <= n_reports or timeline.n_steps is None:
+            return 0.0
+        n_left = len(trial.curve) * (1 / timeline.share_done(trial) - 1)
+        return (now - since) / (len(trial.curve) - n_reports) * n_left
 
     def _too_late(self, trial: LoggedTrial) -> str:
         """Why it cannot end within the time budget."""
-        if self.model.deadline is None:
+        model, length_of = self.model, self.model.timeline.length_of
+        if model.deadline is None:
             return ""
-        if (left := self.model.deadline - time.time()) <= 0:
+        if (left := model.deadline - time.time()) <= 0:
             return "the time budget is used up"
         needed = self._seconds_needed(trial)
-        n_left = max(self.model.timeline.length_of(trial) - len(trial.curve), 1)
-        if needed * (1 - 0.5 / n_left) <= left:
+        if needed * (1 - 0.5 / max(length_of(trial) - len(trial.curve), 1)) <= left:
             return ""
+        # Until a run has finished, its length is a guess: it may well stop itself much sooner.
+        is_overdue = len(model.ended) >= 10 or left < 2 / 3 * (self._options.time_budget or 0)
+        if model.best is None and model.ended and is_overdue:
+            usual = np.median([length_of(one) for one in model.ended])
+            if length_of(trial) <= usual:
+                return ""
         return f"it needs about {needed:.3g} s more, and {left:.3g} s of the time budget are left"
 
-    def _has_time_to_return(self, trial: LoggedTrial) -> bool:
-        """Whether it could be stopped, and still run again from its start."""
-        deadline, now = self.model.deadline, time.time()
-        whole = (now - (trial.started or now)) / self.model.timeline.share_done(trial)
-        return deadline is None or deadline - now > 2 * whole
+    def _is_worth_a_return(self, trial: LoggedTrial) -> bool:
+        """Whether stopping it for now saves more than starting it again costs, and leaves time."""
+        model, now = self.model, time.time()
+        spent = now - (trial.started or now)
+        if model.deadline and model.deadline - now < 2 * spent / model.timeline.share_done(trial):
+            return False
+        # Without a budget, runs of under a minute may be a first try of only a few trials.
+        least = spent if model.deadline else max(spent, 60)
+        return bool(model.ended) or self._seconds_needed(trial) > least
 
     def _has_failed(self, trial: LoggedTrial) -> str:
         """Why its own curve shows it to be lost, with no need of other trials."""
@@ -202,9 +215,8 @@ class PruningPolicy:
         n_needed = max(length / 3, 10) * (len(model.ended) + 1)
         if model.best or trial.is_enqueued or len(values) < n_needed:
             return ""
-        n = len(values) // 4
-        noise = np.nanmedian(np.abs(np.diff(values[-2 * n :])))
-        if not np.nanmedian(values[-n:]) <= np.nanmin(values[:2]) + 2 * noise:
+        values = values[np.isfinite(values)]
+        if np.sort(values)[-2] > values[:2].min() + 4 * np.median(np.abs(np.diff(values))):
             return ""
         return f"it had {trial.curve[max(trial.curve)]:.4g}, which is no better than at its start"
 
@@ -219,7 +231,7 @@ class PruningPolicy:
         found = outlook.front.rival(model.points_of([trial]), figures_of([trial]))
         if found is None:
             is_a_look = self._sampling == "ours" and outlook.waits_to_finish and not first
-            if not (is_a_look and done >= 0.04 and self._has_time_to_return(trial)):
+            if not (is_a_look and done >= 0.04 and self._is_worth_a_return(trial)):
                 return kept
         elif (
             # The model expects smooth effects, and would take a lone peak for luck.
@@ -228,15 +240,15 @@ class PruningPolicy:
             or outlook.of_going_on(trial, done) >= self._price * done**_STRICTNESS * outlook.usual()
         ):
             return kept
-        reason = f"{timeline.moment(trial)} it had {model.signs[0] * value:.4g}"
+        had = "had" if model.signs[0] * value == trial.curve[max(trial.curve)] else "had reached"
+        reason = f"{timeline.moment(trial)} it {had} {model.signs[0] * value:.4g}"
         if found is None:
-            return Verdict(
-                "stopped", f"{reason}, and may run again once a few more have had a look"
-            )
+            return Verdict("stopped", f"{reason}, and may run again after a look at a few more")
         if math.isfinite(pace := model.at_rungs(found[0])[rung]):
             reason += f", where {self._name(found[0])} had {model.signs[0] * pace:.4g}"
         if len(model.signs) == 1:
-            reason += f". It has {self._chance(outlook, trial)[1]}"
+            chance, in_words = self._chance(outlook, trial)
+            reason += f". It has {in_words}" + ", but a new trial promises more" * (chance > 0.2)
         if any(source.is_chosen for source in model.sources):
             reason += f" ({self._evidence(outlook)})"
         return Verdict("stopped", reason, self.forecast(trial))

@@ -96,6 +96,7 @@ def _impute(values: Floats) -> Floats:
     bottom = np.sort(firsts)[len(values) // 10]
     pairs[:, :, 0] = np.fmin(bottom, np.nextafter(pairs[0, :, 1], -np.inf) - 1e-300)
     starts, gains, is_unknown = pairs[0], pairs[1] - pairs[0], ~is_known
+    gains[:, 0] = np.fmin(gains[:, 1], 0)  # Where the others lose, so do they.
     for rung, n in enumerate(n_went_on):
         guesses = filled[rung] + np.interp(
             filled[rung], starts[rung, : n + 1], gains[rung, : n + 1]

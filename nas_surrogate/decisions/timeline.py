@@ -127,6 +127,11 @@ class Timeline:
             or (count == self._longest and count in self._finished_lengths and not any(self._law))
         )
 
+    def has_overrun(self, trial: LoggedTrial) -> bool:
+        """Whether it has gone on well past the length that was expected of it."""
+        expected = (self._factor or 0) * self._scale(trial, self._law) or self.rungs[-1]
+        return self._count(trial) > expected + 1
+
     def length_of(self, trial: LoggedTrial) -> float:
         """The number of reports that this trial's whole run would have."""
         if not any(self._law) or self._factor is None:

@@ -75,13 +75,12 @@ def test_fast_mode_trains_less_than_safe_mode():
     assert 60 < cost("fast") < 0.9 * cost("safe") < 60 * 20 / 2
 
 
-@pytest.mark.parametrize(
-    ("mode", "sampling", "first"), [("safe", "ours", 0), ("fast", "blind", 0), ("fast", "ours", 4)]
-)
-def test_one_of_the_first_trials_finishes_even_if_each_is_worse(mode, sampling, first):
+@pytest.mark.parametrize("mode", ["safe", "fast"])
+@pytest.mark.parametrize("sampling", ["blind", "ours"])
+def test_the_first_trial_finishes_if_each_later_one_is_worse(mode, sampling):
     search = Search(mode=mode, sampling=sampling)
     lengths = [search.run(rising(0.9 - n / 10), 0.9 - n / 10) for n in range(9)]
-    assert lengths.index(10) == first
+    assert lengths[0] == 10 and max(lengths[1:]) < 10
 
 
 def test_no_trial_is_stopped_during_the_warm_up():

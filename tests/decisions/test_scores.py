@@ -34,6 +34,11 @@ def test_one_leader_gives_a_scale_by_how_far_its_curve_still_climbs():
     assert late < 3 * early < 0
 
 
+def test_stopped_trials_keep_their_order_where_curves_fall():
+    scores = standard_scores(np.array([[0.1, NAN], [0.2, NAN], [0.3, NAN], [0.9, 0.05]])).scores
+    assert list(np.argsort(scores[:4, -1])) == [0, 1, 2, 3]
+
+
 def test_a_near_miss_scores_above_a_wide_one():
     near, wide = (standard_scores(np.array([[0.1], [0.2], [0.3], [x], [0.9]])) for x in (0.89, 0.4))
     assert near.scores[3, 0] > wide.scores[3, 0] + 0.2

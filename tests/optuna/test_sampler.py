@@ -398,9 +398,9 @@ def test_history_proposes_nothing_that_the_new_space_forbids():
         assert study.best_params == {"kind": "new", "n": pytest.approx(high, rel=0.1)}
 
 
-def test_with_a_history_fast_mode_first_finishes_one_of_its_leaders():
+def test_with_a_history_fast_mode_finishes_the_first_trial():
     study = new_study(pruner=SurrogatePruner(max_steps=EPOCHS, mode="fast"), history=earlier())
-    study.optimize(bowl, n_trials=5)
+    study.optimize(bowl, n_trials=1)
     assert study.best_value > 0.88
 
 

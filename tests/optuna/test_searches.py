@@ -102,14 +102,6 @@ def test_deep_models_that_lie_flat_at_first_are_found_as_well_as_by_the_defaults
     assert found > mean_best(plain, objective) - 0.002
 
 
-def test_fast_mode_looks_at_a_few_trials_and_then_runs_the_best_again():
-    for seed in range(3):
-        study = searched(ours(seed, mode="fast"), lambda t: follow(t, rising(quality(t))), 5)
-        *looks, last = study.trials
-        assert [len(trial.intermediate_values) for trial in study.trials] == [1, 1, 1, 1, 10]
-        assert last.params == max(looks, key=lambda trial: trial.intermediate_values[0]).params
-
-
 class Clock:
     """Runs a search in which training takes the time that the objective says."""
 
@@ -137,6 +129,36 @@ class Clock:
         return self
 
 
+def test_fast_mode_looks_at_a_few_long_runs_and_then_runs_the_best_again():
+    for seed in range(3):
+        *looks, last = Clock(ours(seed, mode="fast"), lambda trial: 60).run(n_trials=5).study.trials
+        assert [len(trial.intermediate_values) for trial in [*looks, last]] == [2, 1, 1, 1, 10]
+        assert last.params == max(looks, key=lambda trial: trial.intermediate_values[0]).params
+
+
+@pytest.mark.parametrize(("epoch_seconds", "start_up"), [(1, 0), (10, 300)])
+def test_it_finishes_the_first_run_if_that_is_quick_or_mostly_its_start(epoch_seconds, start_up):
+    clock = Clock(ours(mode="fast"), lambda trial: epoch_seconds, start_up=start_up)
+    assert finished(clock.run(n_trials=1).study)
+
+
+def test_a_budget_has_a_result_if_runs_end_long_before_max_steps():
+    clock = Clock(ours(max_steps=200, time_budget=150), lambda trial: 1, lambda trial: 15)
+    assert finished(clock.run(timeout=150).study) and clock.seconds <= 151
+
+
+def test_a_run_that_outlasts_the_finished_ones_is_still_held_to_the_budget():
+    study = ours(max_steps=None, time_budget=60)
+    clock = Clock(study, lambda trial: 1, lambda trial: 200 if trial.number else 10)
+    assert finished(clock.run(timeout=60).study) and clock.seconds <= 61
+
+
+def test_a_first_run_that_overfits_has_learned():
+    curve = [0.5, 0.7, 0.8, 0.75, 0.6] + [0.4] * 55
+    study = searched(ours(max_steps=60), lambda trial: max(follow(trial, curve), *curve), 1)
+    assert study.best_value == 0.8
+
+
 @pytest.mark.parametrize("seconds", [100, 130, 250, 1000])
 @pytest.mark.parametrize("has_budget", [False, True])
 def test_a_timeout_that_allows_one_run_has_a_result_and_a_budget_is_kept(seconds, has_budget):
@@ -161,8 +183,9 @@ def test_a_budget_finds_the_runs_that_fit_and_ends_the_study(sampler):
 
 
 def test_a_long_start_is_not_taken_for_a_slow_run():
-    clock = Clock(ours(time_budget=120), lambda trial: 1, start_up=100).run(timeout=120)
+    clock = Clock(ours(time_budget=100), lambda trial: 1, start_up=30).run(timeout=100)
     assert finished(clock.study)
+    assert not explain(clock.study)["reason"].str.contains("it needs about").any()
 
 
 def test_fast_mode_learns_what_is_dear_and_safe_mode_never_reads_the_clock():
@@ -254,16 +277,20 @@ def hypervolume(study):
 
 
 @pytest.mark.parametrize("is_measured", [False, True])
-def test_with_two_objectives_the_front_is_as_good_as_tpes_for_half_the_training(is_measured):
-    def outcome(seed, is_ours):
-        study = ours(seed, max_steps=20, directions=["maximize", "minimize"])
-        if not is_ours:
-            study.sampler, study.pruner = plain(seed).sampler, optuna.pruners.NopPruner()
-        searched(study, lambda trial: front_objective(trial, is_measured=is_measured), 40)
-        return hypervolume(study), explain(study)["steps"].sum()
+def test_with_two_objectives_the_pruner_halves_the_training_and_the_sampler_gains(is_measured):
+    def outcome(**parts):
+        found = []
+        for seed in range(3):
+            study = ours(seed, max_steps=20, directions=["maximize", "minimize"])
+            study.sampler = study.sampler if parts.get("sampler") else plain(seed).sampler
+            study.pruner = study.pruner if parts.get("pruner") else optuna.pruners.NopPruner()
+            searched(study, lambda trial: front_objective(trial, is_measured=is_measured), 40)
+            found.append((hypervolume(study), explain(study)["steps"].sum()))
+        return np.mean(found, axis=0)
 
-    found, default = (np.mean([outcome(s, one) for s in range(3)], axis=0) for one in (True, False))
-    assert found[0] > default[0] - 0.01 and found[1] < 0.55 * default[1]
+    default, pruned, both = outcome(), outcome(pruner=True), outcome(pruner=True, sampler=True)
+    assert pruned[0] > default[0] - 0.01 and pruned[1] < 0.55 * default[1]
+    assert both[0] > default[0] and both[1] < default[1]
 
 
 def test_a_small_model_is_stopped_only_for_trailing_one_that_is_no_bigger():
@@ -274,6 +301,12 @@ def test_a_small_model_is_stopped_only_for_trailing_one_that_is_no_bigger():
     assert list(table["state"]) == ["COMPLETE"] * 4 + ["PRUNED"]
     assert table["reason"][4].startswith(f"at epoch {table['steps'][4]} of 20 it had 0.")
     assert "where trial 1, which is smaller, had 0." in table["reason"][4]
+
+
+def test_a_second_objective_that_never_varies_protects_no_trial():
+    study = ours(directions=["maximize", "minimize"])
+    searched(study, lambda trial: (follow(prunable(trial), rising(quality(trial))), 0), 20)
+    assert len(finished(study)) < 14
 
 
 @pytest.mark.parametrize("options", [{"mode": "fast"}, {"time_budget": 600}, {"dry_run": True}])
