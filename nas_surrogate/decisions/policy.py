@@ -68,10 +68,8 @@ class PruningPolicy:
             options, signs, sources_of(options, signs[0], for_gate=sampling == "blind")
         )
         self._options, self._sampling = options, sampling
-        is_front = sampling == "ours" and len(signs) > 1
-        self._price = _PRICES.get("front" if is_front else sampling, _PRICES["adaptive"])[
-            options.mode == "fast"
-        ]
+        kind = "front" if sampling == "ours" and len(signs) > 1 else sampling
+        self._price = _PRICES.get(kind, _PRICES["adaptive"])[options.mode == "fast"]
         self._n_gated = self._n_rejected = self._n_checked = 0
         self._kept_at: dict[int, int] = {}
         self._first_heard: dict[int, tuple[float, int]] = {}

@@ -282,7 +282,8 @@ def test_with_two_objectives_the_pruner_halves_the_training_and_the_sampler_gain
         found = []
         for seed in range(3):
             study = ours(seed, max_steps=20, directions=["maximize", "minimize"])
-            study.sampler = study.sampler if parts.get("sampler") else plain(seed).sampler
+            if not parts.get("sampler"):
+                study.sampler = optuna.samplers.RandomSampler(seed)
             study.pruner = study.pruner if parts.get("pruner") else optuna.pruners.NopPruner()
             searched(study, lambda trial: front_objective(trial, is_measured=is_measured), 40)
             found.append((hypervolume(study), explain(study)["steps"].sum()))
