@@ -29,17 +29,17 @@ class SurrogateAssessor(Assessor, KeepsState):
         optimize_mode: ``"maximize"`` or ``"minimize"``.
         surrogate: The prior: a built-in name, a path, what ``nas_surrogate.load`` returns, or
             ``"none"``. The default knows what model size and the usual hyperparameters do.
-        max_steps: The number of intermediate results of a full trial. If it is omitted, nothing
-            is stopped until a trial has finished and shown it.
+        max_steps: The number of intermediate results of the longest run. Without it, or a parameter
+            such as ``epochs``, trials are not compared until one has finished.
         max_reject_rate: The highest share of feasible proposals that the tuner may reject.
-        time_budget: The seconds that the search has, from its first trial. It then plans to end on
-            time, in fast mode, and our tuners send out nothing later.
+        time_budget: Seconds for the search, from its first trial. It sets fast mode, and stops runs
+            that cannot end in time. Our tuners send out nothing later.
         columns: Tells the surrogate where its inputs are, if your names are unusual or a value is
             fixed: ``{"lr": "step_size", "batch": 128}``.
         search_space: The parameters' ranges, for use outside an experiment, which supplies them.
         mode: ``"safe"`` is for a fixed number of trials, and keeps those that might still win.
-            ``"fast"`` is for a fixed number of hours, and moves on sooner.
-        n_warmup_steps: No trial is stopped before it has made this many reports.
+            ``"fast"`` is the best for the time spent. It reads the clock, so no seed repeats it.
+        n_warmup_steps: Only ``time_budget`` stops a trial before it has made this many reports.
         dry_run: Decide and record, but neither stop nor reject. Limits are still enforced.
         history: Earlier searches to learn from, as for ``SurrogatePruner``.
 

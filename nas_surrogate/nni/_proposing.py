@@ -34,11 +34,12 @@ _N_DRAWS = 2000
 
 
 class SurrogateTuner(CheckingTuner):
-    """Proposes the candidates that are expected to improve most on the best result.
+    """Proposes the candidates that promise the most improvement for what they cost to train.
 
     It is Optuna's ``SurrogateSampler`` for NNI: it starts from a prior, and learns from stopped
     and running trials too. Beside a :class:`SurrogateAssessor` the two share one model, with that
     assessor's ``surrogate`` and ``columns``. It also works with any other assessor, or none.
+    A trial that was stopped may be proposed once more, if it now seems the best bet.
 
     Args:
         optimize_mode: ``"maximize"`` or ``"minimize"``.
@@ -50,7 +51,7 @@ class SurrogateTuner(CheckingTuner):
         constraints: Limits such as ``SizeConstraint``, or mappings of their arguments. No model
             that breaks one is sent out. If none fits, it gives up and names the nearest miss.
         history: Earlier searches to learn from, as for the assessor.
-        seed: Makes a search repeatable, as long as its trials report in the same order.
+        seed: Makes a search repeatable in safe mode, as long as trials report in the same order.
         assessor: The assessor to work with, for use outside an experiment, where they cannot meet.
 
     Example:

@@ -32,22 +32,22 @@ class SurrogatePruner(OurPruner):
     Args:
         surrogate: The prior: a built-in name, a path, what ``nas_surrogate.load`` returns, or
             ``"none"``. The default knows what model size and the usual hyperparameters do.
-        max_steps: The number of reports that a full trial makes. If it is omitted, nothing is
-            stopped until a trial has finished and shown it.
+        max_steps: The number of reports of the longest run. Without it, or a parameter such as
+            ``epochs``, trials are not compared until one has finished and shown its length.
         max_reject_rate: The highest share of feasible trials that the gate may reject. Rejected
             trials use up ``n_trials``, so pair a high value with :class:`MaxTrainedTrials`.
-        time_budget: The seconds that ``optimize`` is given as its ``timeout``, from the first trial
-            that the pruner sees. The search then plans to end on time, in fast mode.
+        time_budget: Seconds for the search, from the first trial that the pruner sees. It sets fast
+            mode, and stops runs that cannot end in time. A stop past it ends ``optimize``.
         columns: Says which parameter is which, if your names are unusual or a value is fixed:
             ``{"lr": "step_size", "batch": 128, "optimizer": "adamw"}``.
         mode: ``"safe"`` is for a fixed number of trials, and keeps those that might still win.
-            ``"fast"`` is for a fixed number of epochs or hours, and moves on sooner.
-        n_warmup_steps: No trial is stopped at a step below this, as in Optuna's pruners.
+            ``"fast"`` is the best for the time spent. It reads the clock, so no seed repeats it.
+        n_warmup_steps: Only ``time_budget`` stops a trial at a step below this.
         dry_run: Decide and record, but neither stop nor reject. Limits are still enforced.
         history: Earlier searches to learn from: a study, a storage, an NNI experiment, a table or
             a list of them. Each is weighed by how well it predicts this one.
         align: Compare curves at the same ``"step"``, or after the same number of ``"report"``s.
-            By default it is by step, unless the steps seem to count batches of different sizes.
+            By default it is by step, unless steps seem to count seconds or batches of unequal size.
 
     Example:
         >>> import optuna

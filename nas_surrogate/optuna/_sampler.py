@@ -28,11 +28,12 @@ if TYPE_CHECKING:
 
 
 class SurrogateSampler(OurSampler):
-    """Proposes the candidates that are expected to improve most on the best result.
+    """Proposes the candidates that promise the most improvement for what they cost to train.
 
     It uses the model of learning curves that :class:`SurrogatePruner` does, so it starts from a
     prior and learns from pruned and running trials too. Beside that pruner the two share one
     model, with the pruner's ``surrogate`` and ``columns``. It also works with any other, or none.
+    A trial that our pruner stopped may be proposed once more, if it now seems the best bet.
 
     Args:
         build_model: Takes a dict of parameters, and returns the model or its ``Features``. With it
@@ -43,7 +44,7 @@ class SurrogateSampler(OurSampler):
         constraints: Limits such as ``SizeConstraint``. With them :func:`gate` measures close calls,
             and catches a first trial, drawn before the space is known.
         history: Earlier searches to learn from, as for the pruner.
-        seed: Makes a search repeatable. Workers may share one.
+        seed: Makes a search repeatable in safe mode. Workers may share one.
 
     Example:
         >>> import optuna

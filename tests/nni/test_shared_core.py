@@ -63,7 +63,10 @@ def test_a_short_fast_experiment_takes_looks_and_finishes_its_last_trial(n_trial
         curve = rising(parameters["x"])
         database.trial(str(number), number, parameters, curve[:1], end=None)
         tuner.trial_end(number, follow(assessor, str(number), curve) == EPOCHS)
-    assert list(explain(assessor)["state"]) == ["PRUNED"] * (n_trials - 1) + ["COMPLETE"]
+    table = explain(assessor)
+    assert list(table["state"]) == ["PRUNED"] * (n_trials - 1) + ["COMPLETE"]
+    *looks, last = table["parameters"]
+    assert (last in looks) == (n_trials > 1)
 
 
 def test_an_assessor_alone_counts_a_trial_from_when_a_place_was_free(clock):
