@@ -69,8 +69,9 @@ def test_a_resumed_trial_keeps_only_its_second_curve(tmp_path):
 
 def test_a_trial_that_we_stopped_is_pruned_however_it_exited(experiment):
     database, assessor = Database(experiment), SurrogateAssessor(max_steps=EPOCHS, mode="fast")
+    follow(assessor, "leader", rising(0.9))
     for number, end in enumerate(["SUCCEEDED", "FAILED"]):
-        metrics = reported(rising(0.5 - number / 10), {"x": number}, SMALL)
+        metrics = reported(rising(0.2 - number / 10), {"x": number}, SMALL)
         metrics = metrics[: follow(assessor, end, metrics)]
         database.trial(end, number, {"x": number}, metrics, metrics[-1], end)
     log = read_nni_log(experiment)

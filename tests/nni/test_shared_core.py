@@ -2,10 +2,10 @@
 
 import math
 import time
+from types import SimpleNamespace
 
 import nni
 import pytest
-from nni.assessor import AssessResult
 from torch import nn
 
 import nas_surrogate as ns
@@ -39,30 +39,35 @@ def test_the_time_budget_runs_from_the_first_proposal_and_times_are_stored(exper
     assert tuner.generate_multiple_parameters([2]) == []
 
 
-@pytest.mark.parametrize(("budget", "n_reports"), [(170, 1), (210, EPOCHS)])
+def ticking(assessor, clock, seconds):
+    """The assessor, where so many seconds pass before each report."""
+
+    def assess_trial(*arguments):
+        clock[0] += seconds
+        return assessor.assess_trial(*arguments)
+
+    return SimpleNamespace(assess_trial=assess_trial, trial_end=assessor.trial_end)
+
+
+@pytest.mark.parametrize(("budget", "n_reports"), [(170, 2), (210, EPOCHS)])
 def test_a_run_that_leads_is_stopped_if_it_cannot_end_in_time(budget, n_reports, clock):
     assessor = SurrogateAssessor(max_steps=EPOCHS, time_budget=budget)
-    for job, curve in (("first", rising(0.5)), ("better", rising(0.9))):
-        for n in range(1, EPOCHS + 1):
-            clock[0] += 10
-            if (verdict := assessor.assess_trial(job, curve[:n])) is AssessResult.Bad:
-                break
-        assessor.trial_end(job, verdict is AssessResult.Good)
-    table = explain(assessor)
-    assert table["steps"][0] == EPOCHS and table["steps"][1] == n_reports
-    assert ("s of the time budget are left" in table["reason"][1]) == (n_reports < EPOCHS)
+    assert follow(ticking(assessor, clock, 10), "first", rising(0.5)) == EPOCHS
+    assert follow(ticking(assessor, clock, 10), "better", rising(0.9)) == n_reports
+    reason = explain(assessor)["reason"][1]
+    assert ("needs about 80 s more, and 50 s of the time budget" in reason) == (n_reports < EPOCHS)
 
 
 @pytest.mark.parametrize("n_trials", [1, 2, 3, 4])
-def test_a_short_fast_experiment_takes_looks_and_finishes_its_last_trial(n_trials, experiment):
-    database = Database(experiment, maxTrialNumber=n_trials)
+def test_a_short_fast_experiment_finishes_a_second_look_last(n_trials, experiment, clock):
+    clock[0], database = 1.0, Database(experiment, maxTrialNumber=n_trials)  # Its trials' start.
     tuner, assessor = SurrogateTuner(seed=0), SurrogateAssessor(max_steps=EPOCHS, mode="fast")
     tuner.update_search_space(SPACE)
     for number in range(n_trials):
         parameters = tuner.generate_parameters(number)
         curve = rising(parameters["x"])
         database.trial(str(number), number, parameters, curve[:1], end=None)
-        tuner.trial_end(number, follow(assessor, str(number), curve) == EPOCHS)
+        tuner.trial_end(number, follow(ticking(assessor, clock, 30), str(number), curve) == EPOCHS)
     table = explain(assessor)
     assert list(table["state"]) == ["PRUNED"] * (n_trials - 1) + ["COMPLETE"]
     *looks, last = table["parameters"]
