@@ -49,7 +49,7 @@ START = Knowledge(
         "epochs": [0.9, 0.2, 0.22],
     },
     rate={
-        **{"adaptive": -2.5, "sgd": -0.8, "per_momentum": 0.8, "fine_tuning": -4.75},
+        **{"adaptive": -2.5, "sgd": -0.8, "per_momentum": 0.8, "fine_tuning": -4.85},
         **{"place": 0.68, "trust": 1.2, "width_below": 0.9, "width_above": 0.75},
     },
     cost={"size": 0.25, "depth": 0.3, "batch": -0.35},

@@ -33,7 +33,7 @@ Sampling: TypeAlias = Literal["blind", "adaptive", "exhaustive", "ours"]
 # How many times the worth of a recent candidate a trial needs at the end of its run, in safe and
 # in fast mode. Ours promise most, unless they have just joined a front, and the gate sifts blind
 # draws at no cost. Earlier, when reports often mislead, that is times a power of the share done.
-_PRICES = {"ours": (2.5, 2.5), "front": (6, 6), "adaptive": (3.75, 6), "blind": (3.75, 12)}
+_PRICES = {"ours": (2.9, 2.5), "front": (6, 6), "adaptive": (3.75, 6), "blind": (3.75, 12)}
 _STRICTNESS = 0.4
 # The share of recent candidates' promise that a candidate needs to pass the gate.
 _GATE_SHARE = {"safe": 0.15, "fast": 1.3}

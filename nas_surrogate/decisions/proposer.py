@@ -223,7 +223,8 @@ class Proposer:
         # The first trials repeat those, which beats trusting their models further.
         if leaders and len(model.ended) + len(outlook.running) < 3:
             return space.allowed(space.encode(leaders), rng)
-        draws = space.draw(_N_CANDIDATES, rng)
+        # The first trial is chosen among few, or every search would open at the same point.
+        draws = space.draw(_N_CANDIDATES if model.ended or outlook.running else 4, rng)
         if len(model.ended) >= 3:
             expected = posterior.process.predict_own(np.arange(len(posterior.trials)))[0]
             ranked = (posterior.trials[row] for row in np.argsort(-expected))

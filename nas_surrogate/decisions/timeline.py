@@ -215,7 +215,7 @@ class Timeline:
     def _full_length(self) -> int | None:
         given, lengths = self._max_steps, self._finished_lengths
         if any(self._law):
-            guess = round((self._factor or 0) * self._most_epochs)
+            guess = round((self._factor or 0) * self._most_epochs) * (self._law == _LAWS[0])
             return max(lengths.keys() | {guess}) or None
         if given is None:
             return max(lengths, default=None)
