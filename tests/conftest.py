@@ -11,6 +11,7 @@ import hypothesis
 import numpy as np
 import optuna
 import pytest
+import time_machine
 
 from nas_surrogate.latency import timing
 
@@ -75,6 +76,13 @@ def _seeded():
 def one_thread(monkeypatch):
     """Generators are rewound only in a lone thread, and other tests leave idle ones, as tqdm's."""
     monkeypatch.setattr(threading, "active_count", lambda: 1)
+
+
+@pytest.fixture
+def still_clock():
+    """Fast mode weighs the trials' seconds, which for computed curves are the machine's noise."""
+    with time_machine.travel(1.8e9, tick=False):
+        yield
 
 
 @pytest.fixture(autouse=True)

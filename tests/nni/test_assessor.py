@@ -51,6 +51,7 @@ def curves(seed, count=40):
         ("minimize", False, {"max_steps": EPOCHS, "mode": "fast"}),
     ],
 )
+@pytest.mark.usefixtures("still_clock")
 def test_it_decides_as_the_optuna_pruner_does(mode, knows_parameters, options):
     sampler = Replaying([{"x": x} for x, _ in curves(seed=1)])
     study = optuna.create_study(direction=mode, sampler=sampler, pruner=SurrogatePruner(**options))
@@ -165,6 +166,7 @@ def test_a_stopped_trial_counts_as_finished_only_if_it_reached_the_end():
     assert list(explain(assessor)["state"]) == ["COMPLETE", "PRUNED", "COMPLETE"]
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_one_of_five_trials_finishes_though_another_crashed_before_it_reported():
     assessor = SurrogateAssessor(max_steps=EPOCHS, mode="fast")
     for number in range(5):

@@ -59,6 +59,7 @@ def gated(inner, constraints=LIMIT, space=SPACE, **options):
     return tuner
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_with_the_assessor_it_decides_as_optunas_gate_and_pruner_do():
     draws = random.Random(0)
     proposals = [{"x": draws.random(), "width": draws.randint(1, 100)} for _ in range(120)]
@@ -164,6 +165,7 @@ def wider_is_worse(inner, **options):
 
 
 @pytest.mark.parametrize("mode", ["safe", "fast"])
+@pytest.mark.usefixtures("still_clock")
 def test_an_unpromising_proposal_is_dropped_and_the_inner_tuner_gets_no_result(mode, caplog):
     inner = Listed({"width": width} for width in random.Random(0).sample(range(1, 25), 24))
     table = wider_is_worse(inner, mode=mode)
@@ -174,12 +176,14 @@ def test_an_unpromising_proposal_is_dropped_and_the_inner_tuner_gets_no_result(m
     assert f"{len(rejected)} feasible" in caplog.text and "max_reject_rate=0" in caplog.text
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_a_dry_run_sends_out_what_it_would_reject():
     table = wider_is_worse(Listed({"width": w} for w in range(1, 25)), mode="fast", dry_run=True)
     assert set(table["state"]) == {"COMPLETE"} and "would be rejected" in set(table["decision"])
 
 
 @pytest.mark.parametrize(("n_trials", "rejects"), [(24, False), (10, True)])
+@pytest.mark.usefixtures("still_clock")
 def test_a_grid_loses_points_only_if_there_are_too_few_trials_for_all(
     experiment, n_trials, rejects
 ):

@@ -52,6 +52,7 @@ def n_epochs(study):
 
 
 @both_modes
+@pytest.mark.usefixtures("still_clock")
 def test_a_known_good_first_trial_finishes(mode):
     study = new_study(mode=mode)
     study.enqueue_trial({"q": 0.99})
@@ -78,6 +79,7 @@ def in_turns(pruner, seed):
 
 @both_modes
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.usefixtures("still_clock")
 def test_32_workers_cost_about_what_halving_does(mode, seed):
     ours = in_turns(SurrogatePruner(max_steps=20, mode=mode), seed)
     halving = in_turns(optuna.pruners.SuccessiveHalvingPruner(), seed)
@@ -99,6 +101,7 @@ def test_ten_trials_end_as_well_as_under_median_for_less():
 
 @both_modes
 @pytest.mark.parametrize("has_failed", [False, True])
+@pytest.mark.usefixtures("still_clock")
 def test_dead_workers_set_no_standard(mode, has_failed):
     study = new_study(mode=mode)
     for q in (0.9, 0.95, 0.97):
@@ -238,6 +241,7 @@ def test_cma_es_is_told_to_consider_pruned_trials(caplog):
 
 
 @both_modes
+@pytest.mark.usefixtures("still_clock")
 def test_brute_force_runs_every_cell(mode):
     def objective(trial):
         x = trial.suggest_int("x", 0, 9)

@@ -79,6 +79,7 @@ def test_the_gate_opens_when_nothing_can_be_predicted():
 
 
 @pytest.mark.parametrize("rate", [0, 0.3, 0.7, 0.95])
+@pytest.mark.usefixtures("still_clock")
 def test_the_rejected_share_never_passes_the_cap(rate):
     study = new_study(surrogate=formula("x"), max_reject_rate=rate, mode="fast")
     study.optimize(objective, n_trials=150)
@@ -178,6 +179,7 @@ def test_every_choice_is_trained_before_it_can_be_rejected():
     assert rejected_share(study.trials) > 0.5
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_a_published_formula_has_no_say_on_depthwise_networks():
     def decide(n_depthwise):
         study = new_study(surrogate="universal", mode="fast")

@@ -128,6 +128,7 @@ def test_a_limit_that_cannot_be_settled_shows_as_unverified():
     assert explain(study)["verified"].tolist() == [True, False]
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_max_trained_trials_counts_earlier_runs_and_no_rejections():
     study = new_study(surrogate=formula("x"), max_reject_rate=0.95, mode="fast")
     add_curves(study, [rising(0.3)] * 2)

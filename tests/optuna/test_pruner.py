@@ -41,12 +41,14 @@ def test_stops_a_poor_trial_and_finishes_a_leading_one(direction, sign):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.usefixtures("still_clock")
 def test_a_study_of_five_trials_finishes_one(seed):
     study = new_study(seed=seed, surrogate=formula("x" if seed % 2 else "-x"), mode="fast")
     study.optimize(objective, n_trials=5)
     assert study.best_trial.state == TrialState.COMPLETE
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_of_five_ever_worse_trials_the_best_finishes():
     study = new_study(mode="fast")
     for final in (0.9, 0.7, 0.5, 0.3, 0.1):

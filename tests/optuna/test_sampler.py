@@ -54,6 +54,7 @@ def all_params(study):
     ],
     ids=lambda pruner: type(pruner).__name__,
 )
+@pytest.mark.usefixtures("still_clock")
 def test_it_finds_the_peak_with_any_pruner(pruner):
     def shortfall(kind):
         studies = [
@@ -346,6 +347,7 @@ def test_history_starts_a_search_near_the_peak_and_is_not_changed(kind, tmp_path
 
 
 @pytest.mark.parametrize(("direction", "is_followed"), [("maximize", True), ("minimize", False)])
+@pytest.mark.usefixtures("still_clock")
 def test_history_that_runs_against_the_default_prior_is_not_followed(direction, is_followed):
     def objective(trial):
         return follow(trial, rising(trial.suggest_int("width", 8, 512, log=True) ** 0.1 / 2))
@@ -398,6 +400,7 @@ def test_history_proposes_nothing_that_the_new_space_forbids():
         assert study.best_params == {"kind": "new", "n": pytest.approx(high, rel=0.1)}
 
 
+@pytest.mark.usefixtures("still_clock")
 def test_with_a_history_fast_mode_finishes_the_first_trial():
     study = new_study(pruner=SurrogatePruner(max_steps=EPOCHS, mode="fast"), history=earlier())
     study.optimize(bowl, n_trials=1)
