@@ -79,7 +79,9 @@ def run_search(
             limits = [SizeConstraint(max_params=max_params)] if max_params else []
             ours.gate(trial, model, task.input_shape, constraints=limits)
         elif max_params:
-            trial.set_constraint("size", excess := task.n_params(trial.params) / max_params - 1)
+            excess = task.n_params(trial.params) / max_params - 1
+            if hasattr(trial, "set_constraint"):  # Optuna 4 has none.
+                trial.set_constraint("size", excess)
             if excess > 0:
                 raise optuna.TrialPruned
 
