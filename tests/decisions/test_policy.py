@@ -4,6 +4,7 @@ import dataclasses
 import math
 import random
 
+import optuna
 import pytest
 from optuna.distributions import FloatDistribution
 
@@ -12,7 +13,7 @@ from nas_surrogate.decisions.policy import PruningPolicy
 from nas_surrogate.decisions.timeline import Timeline, rungs_of
 from nas_surrogate.logs.record import Record
 from nas_surrogate.logs.trial import LoggedTrial
-from tests.studies import rising
+from tests.studies import add_curves, rising, run_curve
 
 
 class Search:
@@ -87,15 +88,22 @@ def test_no_trial_is_stopped_during_the_warm_up():
     assert Search(n_warmup_steps=4).seasoned().run(rising(0.1), 0.1) == 5
 
 
-def test_it_learns_that_slow_starters_end_best():
+@pytest.mark.parametrize("seed", range(4))
+def test_it_learns_that_slow_starters_end_best_where_the_median_rule_cannot(seed):
     def curve(x):
         return [0.5 - 0.3 * x + (0.1 + 0.6 * x) * (step / 9) for step in range(10)]
 
-    search = Search()
-    for n in range(14):
-        search.run(curve(n % 7 / 8), n % 7 / 8, record=Record(gate="forced"))
-    assert search.run(curve(0.95), 0.95) == 10
-    assert search.run(curve(0.02), 0.02) < 7  # As soon as it has lost its early lead.
+    def under_median(x):
+        study = optuna.create_study(direction="maximize")
+        add_curves(study, map(curve, earlier))
+        return len(run_curve(study, curve(x)).intermediate_values)
+
+    search, rng = Search(), random.Random(seed)
+    earlier = [rng.uniform(0, 0.75) for _ in range(14)]
+    for x in earlier:
+        search.run(curve(x), x, record=Record(gate="forced"))
+    assert search.run(curve(0.95), 0.95) == 10 > under_median(0.95)
+    assert search.run(curve(0.02), 0.02) <= under_median(0.02) < 10
 
 
 def test_one_bad_report_stops_no_leader_but_two_do():
