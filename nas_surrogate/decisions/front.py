@@ -158,8 +158,8 @@ class Front:
 
 
 def _limits_over(places: Floats) -> Floats:
-    """Limits spread evenly over what the search has seen. A fifth of each objective's are none."""
-    rng, evenly = np.random.default_rng(0), np.linspace(0, 1.25, _N_LIMITS)
+    """Limits spread evenly over what the search has seen and a little below. A fifth are none."""
+    rng, evenly = np.random.default_rng(0), np.linspace(-0.1, 1.25, _N_LIMITS)
     shares = np.transpose([rng.permutation(evenly) for _ in places.T])
     return np.where(
         shares < 1, places.min(axis=0) + shares * np.ptp(places, axis=0) + 1e-3, math.inf

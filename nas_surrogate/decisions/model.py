@@ -141,6 +141,7 @@ class SearchModel:
         running: The feasible trials that have not ended, by number.
         best: The finished trial that is best on the first objective.
         models: The features of the first models seen, which set the scale of sizes.
+        n_trials: How many it has heard of, whatever became of them.
         deadline: The Unix time by which the search is to end, if it has a time budget.
     """
 
@@ -161,7 +162,7 @@ class SearchModel:
         self._superseded: set[int] = set()
         # For each running trial, the search's size when it was last heard from.
         self._last_heard: dict[int, int] = {}
-        self._n_trials, self._last_trained = 0, -1
+        self.n_trials, self._last_trained = 0, -1
         self._fixed: dict[str, Any] = {}
         self._modelled: set[int] = set()
         self._kept: dict[object, tuple[object, object]] = {}
@@ -169,9 +170,9 @@ class SearchModel:
     def update(self, trial: LoggedTrial) -> None:
         """Add a trial, or replace its running self. An ended trial is given only once."""
         before = self.running.pop(trial.number, None)
-        self._n_trials = max(self._n_trials, trial.number + 1)
+        self.n_trials = max(self.n_trials, trial.number + 1)
         if before is None or len(before.curve) != len(trial.curve):
-            self._last_heard[trial.number] = self._n_trials
+            self._last_heard[trial.number] = self.n_trials
         if trial.state != "running":
             self._last_heard.pop(trial.number)
             self._last_trained = max(self._last_trained, trial.number if trial.curve else -1)

@@ -26,6 +26,7 @@ _EXCESS, _MISS, _FAULT = "excess", "miss", "fault"
 _NOISES, _FAULT_NOISES = (0.01,), (0.03, 0.3, 3.0, 30.0)
 # Where more than this share of the trials fail, the chance of a proposal falls steeply.
 _TOLERATED_FAULTS, _FAULT_MARGIN = 0.3, 0.04
+_TRIALS_PER_RETRY = 7
 _MIN_ERROR = 0.02
 _MAX_LOG_COUNT, _TINY = 60, 1e-3
 
@@ -68,6 +69,9 @@ class SizeRegression:
             del table[_FAULT]
         predicted, errors = self._regress(table, rows) if table else ({}, {})
         faults = predicted.pop(_FAULT, np.zeros(len(rows)))
+        # A few failures by chance could close a region for good, so now and then it is tried again.
+        if self._model.n_trials % _TRIALS_PER_RETRY == 0:
+            faults[:] = 0
         chance = np.maximum(ndtr((_TOLERATED_FAULTS - faults) / _FAULT_MARGIN), 1e-100)
         # A model is built before it is proposed, but a miss costs a trial, so those get room.
         for name, caution in ((_EXCESS, 0), (_MISS, 1)):

@@ -311,7 +311,7 @@ def test_a_second_objective_that_never_varies_protects_no_trial():
 
 
 @pytest.mark.parametrize("options", [{"mode": "fast"}, {"time_budget": 600}, {"dry_run": True}])
-def test_three_objectives_work_in_every_mode(options):
+def test_three_objectives_work_in_every_mode(options, still_clock):
     study = ours(max_steps=20, directions=["maximize", "minimize", "minimize"], **options)
     study.sampler = optuna.samplers.RandomSampler(0)
     table = explain(searched(study, lambda trial: front_objective(trial, n_objectives=3), 50))
