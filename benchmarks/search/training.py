@@ -251,4 +251,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # Workers cannot unpickle the cached functions of a script, only those of a module.
+    from benchmarks.search import training
+
+    training.main()
