@@ -20,6 +20,8 @@ from nas_surrogate.logs.trial import LoggedTrial
 _TRIAL_PRICE = {"safe": 0.1, "fast": 0.02}
 # The shares of the quickest trial's time that may have gone on starting it.
 _START_UP_SHARES = np.array([0, 0.5, 0.8, 0.95])
+# Where no trial takes this long, their times are mostly the machine's noise and our own work.
+_LEAST_SECONDS = 0.25
 
 
 class Costs:
@@ -52,7 +54,7 @@ class Costs:
         return np.asarray(np.maximum(ndtr(np.log(left / costs) / self._error), 1e-100))
 
     def _fit(self, model: SearchModel, timed: Sequence[LoggedTrial]) -> None:
-        if not timed:
+        if not any((one.seconds or 0) > _LEAST_SECONDS for one in timed):
             return
         points, kernel = model.points_of(timed), model.prior.kernel
         seconds = np.array([[one.seconds] for one in timed], dtype=float)

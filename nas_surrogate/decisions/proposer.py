@@ -67,7 +67,7 @@ class Proposer:
         self._shapes: dict[frozenset[str], list[Mapping[str, Any]]] = {}
         self._name_sets: set[frozenset[str]] = set()
         self._tried: set[object] = set()
-        self._has_drawn_models = False
+        self._has_drawn_models = self._has_missed = False
         # The worst result of a trial that reported and, until there is one, those that did not.
         self._worst = math.inf
         self._unreported: deque[LoggedTrial] = deque(maxlen=_N_TRIALS_PER_SHAPE)
@@ -75,6 +75,7 @@ class Proposer:
     def learn(self, trial: LoggedTrial) -> None:
         """Take in an ended trial."""
         self._tried.add(key_of(trial.params))
+        self._has_missed |= (trial.miss or 0) > 0
         result = self._model.result_of(trial) if trial.results else -math.inf
         if trial.curve and trial.results:
             self._worst = min(self._worst, result)
@@ -130,6 +131,7 @@ class Proposer:
         if (again := self._second_look(outlook, settled, taken, rng)) is not None:
             return Proposal({**again, **fixed}, ranges)
         acquisition, rows = _Acquisition(model, outlook), self._candidates(outlook, rng)
+        rows = self._within_constraints(rows, rng) if self._has_missed else rows
         best = _Choice(False, -math.inf, rows[0])
         for n_rounds in range(1, _MAX_ROUNDS + 1):
             rows = np.where(np.isnan(settled), rows, settled)
@@ -140,6 +142,17 @@ class Proposer:
             near = space.mutate(np.tile(best.row, (64, 1)), np.full(64, 1.5 * _REACH), rng)
             rows = np.vstack([near, space.draw(64 * n_rounds, rng)])
         return Proposal({**space.decode(best.row), **fixed}, ranges)
+
+    def _within_constraints(self, rows: Floats, rng: np.random.Generator) -> Floats:
+        """Move towards the user's constraints, which no build can check, until some are likely."""
+        for _ in range(_MAX_ROUNDS):
+            chance = self._sizes.predict(self._active(rows))[1]
+            if np.median(chance[best := np.argsort(-chance)[:_N_WEIGHED]]) > 0.5:
+                return np.asarray(rows[chance > 0.5])
+            parents = rows[np.resize(best, _N_CANDIDATES)]
+            moved = self._model.space.mutate(parents, np.full(len(parents), _REACH), rng)
+            rows = np.vstack([rows[best], moved])
+        return rows
 
     def _second_look(
         self, outlook: Outlook, settled: Floats, taken: set[object], rng: np.random.Generator

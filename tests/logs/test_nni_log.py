@@ -67,7 +67,7 @@ def test_a_resumed_trial_keeps_only_its_second_curve(tmp_path):
     assert (trial.state, trial.curve) == ("pruned", {1: 0.4})
 
 
-def test_a_trial_that_we_stopped_is_pruned_however_it_exited(experiment):
+def test_a_trial_that_we_stopped_is_pruned_however_it_exited(experiment, still_clock):
     database, assessor = Database(experiment), SurrogateAssessor(max_steps=EPOCHS, mode="fast")
     follow(assessor, "leader", rising(0.9))
     for number, end in enumerate(["SUCCEEDED", "FAILED"]):
