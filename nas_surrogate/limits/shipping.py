@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import operator
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,7 +39,7 @@ from nas_surrogate.limits.feasibility import FeasibilityResult
 from nas_surrogate.limits.latency import LatencyConstraint
 from nas_surrogate.limits.memory import MemoryConstraint
 
-# More samples hardly move the ranges, and a loader may have no end.
+# More samples hardly move the ranges, and a generator may have no end.
 _MAX_SAMPLES = 512
 # The errors, as shares of torch's largest output, beyond which a file is not the same model.
 _MAX_ERROR = {"fp32": 0.01, "int8": 0.25}
@@ -85,8 +86,9 @@ def export_model(
         input_shape: Shape of one sample. The file takes one, or a latency limit's batch of them.
         path: The file. It is written even if it breaks a limit, and left as it was on an error.
         precision: ``"fp32"``, or ``"int8"``, which needs ``samples``.
-        samples: Real inputs, of which the first 512 are used: a tensor or an array, or an iterable
-            of those or of batches that hold one, such as a ``DataLoader`` of ``(x, y)``.
+        samples: Real inputs: a tensor or an array, or an iterable of those or of batches that hold
+            one, such as a ``DataLoader`` of ``(x, y)``. 512 are taken from all over it, or from
+            the start if it has no length.
         constraints: The limits. Each is applied at ``precision``, whatever its own.
 
     Raises:
@@ -156,7 +158,10 @@ def _batches(samples: Any, inputs: Inputs) -> list[Tensor]:
 
 
 def _rows(samples: Any, shape: tuple[int, ...], is_tokens: bool) -> Iterator[Tensor]:
-    for batch in [samples] if isinstance(samples, Tensor | np.ndarray | dict) else samples:
+    """Each batch gives its share, since data that is sorted by class begins with only one."""
+    batches = [samples] if isinstance(samples, Tensor | np.ndarray | dict) else samples
+    n_batches, n_taken = operator.length_hint(batches), 0
+    for n_seen, batch in enumerate(batches, 1):
         tensors = list(tensors_in(default_convert(batch)))
         x = next((one for one in tensors if shape in (one.shape[1:], one.shape)), None)
         if x is None:
@@ -167,7 +172,10 @@ def _rows(samples: Any, shape: tuple[int, ...], is_tokens: bool) -> Iterator[Ten
                 f"The model takes {'integers' if is_tokens else 'floats'}, but samples holds "
                 f"{x.dtype}. Prepare them as for training."
             )
-        for row in x.detach().reshape(-1, *shape):
+        rows = x.detach().reshape(-1, *shape)
+        n_due = min(len(rows), _MAX_SAMPLES * n_seen // max(n_batches, 1) - n_taken)
+        n_taken += n_due
+        for row in rows[np.linspace(0, len(rows) - 1, n_due).round().astype(int).tolist()]:
             if not row.isfinite().all():
                 raise ValueError("A sample holds NaN or infinity. Leave it out.")
             yield row.to("cpu", torch.long if is_tokens else torch.float32, copy=True)

@@ -96,6 +96,17 @@ def test_samples_in_any_form_give_the_same_file(model, path):
     assert len(files) == 1
 
 
+@pytest.mark.parametrize(
+    "form", [lambda x: x, list, lambda x: DataLoader(TensorDataset(x), batch_size=64)]
+)
+def test_sorted_samples_give_the_ranges_of_them_all(path, form):
+    model, x = nn.Linear(4, 4), torch.randn(1500, 4).clamp(-1, 1)
+    x[1000:] *= 20
+    ns.export_model(model, (4,), path, precision="int8", samples=form(x))
+    error, largest = errors(path, model, x[-50:])
+    assert error < 0.2 * largest
+
+
 class Causal(nn.Module):
     def __init__(self, fill):
         super().__init__()
