@@ -140,6 +140,10 @@ def _count(
         peak_activation_elements=peak,
         **modules.fields(batch_size, weights),
     )
+    if real or features.uncounted:
+        # Another input may take a branch with other weights, and a quantised layer hides its own.
+        every = max(weights.matrix_elements, features.params - weights.other_elements)
+        weights = weights._replace(matrix_elements=every)
     vars(features).update(_weights=weights, _graph=graph)
     return Count(features, dataclasses.replace(inputs, batch_size=batch_size), peak_layer)
 

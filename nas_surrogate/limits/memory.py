@@ -42,8 +42,6 @@ _FILE_BYTES = {
 }
 # A file that is predicted at this many times its limit is not worth an export.
 _HOPELESS_FILE = 2.0
-# The INT8 .tflite file. A record without it has only the ONNX file and the bare activations.
-_TFLITE = "tflite_bytes"
 # No arena has more than this many times the bare activations in its tensors.
 _MAX_RAM_FACTOR = 4
 
@@ -101,7 +99,6 @@ class MemoryConstraint(Constraint):
         key, noun = f"file_bytes@{self.precision}", f"bytes of {self.precision} file"
         size, error = options.figure(key) or Figure(file_bytes(features, self.precision))
         gap, cure = uncounted_gap(features), cure_without_model(options)
-        is_int8 = self.precision == "int8"
         if options.timing == "always" and model is not None and size < _HOPELESS_FILE * limit:
             from nas_surrogate.latency.export import CountedModel, exported_bytes
 
@@ -109,20 +106,24 @@ class MemoryConstraint(Constraint):
             with suppress(ImportError, ValueError):
                 subject = CountedModel.of(model, features.input_shape)
                 size, error = exported_bytes(subject, self.precision), 0.0
-        if options.stored is not None and not options.figure(_TFLITE):
-            most = size + 3 * _most_state_bytes(features, options)
-            if key not in options.stored.figures:
+        if self._lacks_the_runtime(options):
+            if not options.figure(key):
                 error, gap = None, gap or f"only its weights are known; {cure}"
-            elif most > limit and (is_int8 or error != 0):
+            elif size + 3 * _most_state_bytes(features, options) > limit:
                 error, gap = None, gap or f"that is as ONNX, not as .tflite; {cure}"
         if error is None:
             return judge(key, noun, size, limit, gap, self.on_unknown, "predicted")
         noun = f"bytes of exported {self.precision} file"
-        tflite = (options.figure(_TFLITE) or Figure(_file_sizes(features, "int8")[0])).value
-        if is_int8 and tflite > size:
+        stored = options.figure(f"tflite_bytes@{self.precision}")
+        tflite = stored.value if stored else _file_sizes(features, self.precision)[0]
+        if tflite > size:
             noun = f"bytes as .tflite and {size:,.0f} {noun}"
             return judge(key, noun, tflite, limit, source="predicted")
         return replace(judge(key, noun, size, limit, source="measured"), error=error)
+
+    def _lacks_the_runtime(self, options: CheckOptions) -> bool:
+        """Whether it is a record that has only the ONNX file and the bare activations."""
+        return options.stored is not None and not options.figure(f"tflite_bytes@{self.precision}")
 
     def _check_ram(
         self, limit: float, features: Features, options: CheckOptions
@@ -135,7 +136,7 @@ class MemoryConstraint(Constraint):
             factor, extra = self.ram_factor or 1, self.extra_ram_bytes or 0
             size = peak if gap else math.ceil(factor * peak + extra)
             return judge(f"{key}*{factor:g}+{extra:.0f}", noun, size, limit, gap, self.on_unknown)
-        if features._graph is not None or options.figure(_TFLITE):
+        if features._graph is not None or options.figure(f"tflite_bytes@{self.precision}"):
             size = (options.figure(key) or Figure(ram_bytes(features, self.precision))).value
             if not size:
                 gap = "TFLite Micro has no known form of it; give ram_factor for your runtime"
@@ -155,10 +156,6 @@ def file_bytes(features: Features, precision: str) -> int:
 
 def _file_sizes(features: Features, precision: str) -> list[int]:
     weights = features._weights or StoredWeights(features.params, 0, 0)
-    if features.uncounted:
-        # Their weights may have been out of sight, as those of a quantised layer are.
-        unseen = max(features.params - weights.matrix_elements - weights.other_elements, 0)
-        weights = weights._replace(matrix_elements=weights.matrix_elements + unseen)
     parts = collections.Counter(channel=weights.channels * (precision == "int8"))
     for call in features.calls:
         if call.kind != "constant" and "batch_norm" not in call.operator:
@@ -181,7 +178,7 @@ def memory_figures(features: Features) -> dict[str, int]:
         return {}
     figures = {f"file_bytes@{one}": file_bytes(features, one) for one in _ELEMENT_BYTES}
     figures |= {f"ram_bytes@{one}": ram_bytes(features, one) for one in _ELEMENT_BYTES}
-    return {**figures, _TFLITE: _file_sizes(features, "int8")[0]}
+    return figures | {f"tflite_bytes@{p}": _file_sizes(features, p)[0] for p in _ELEMENT_BYTES}
 
 
 def limits_of_key(key: str, limit: float) -> list[Constraint]:

@@ -119,6 +119,25 @@ def test_the_file_is_as_large_as_its_export(name, precision):
     assert 0.98 <= ratio <= 1.1
 
 
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_an_export_does_not_excuse_a_larger_tflite_file(precision):
+    model = nn.Sequential(nn.Linear(4, 2000))
+    exported = exported_bytes(CountedModel.of(model, (4,)), precision)
+    limits = [MemoryConstraint(exported, precision=precision)]
+    found = examine(model, (4,), limits, timing="always")
+    # As when release 0.1 had exported it, and the model was counted again since.
+    record = Record(figures={f"file_bytes@{precision}": Figure(exported, 0)})
+    stored = examine_record(found.added_to(record), limits)
+    for [size] in (found.findings, stored.findings):
+        assert size.broken and size.value == file_bytes(found.features, precision)
+
+
+def test_the_file_holds_the_weights_of_a_branch_that_was_not_taken():
+    experts = nn.Linear(100, 100), nn.Linear(100, 100)
+    model = Apply(lambda x, first, second: first(x) if x.sum() > 0 else second(x), *experts)
+    assert file_bytes(extract_features(model, (100,)), "fp32") > 4 * 2 * 100 * 101
+
+
 def test_int8_weights_have_scales_zero_points_and_32_bit_biases():
     narrow, wide = (extract_features(nn.Linear(10, n), (10,)) for n in (100, 200))
     assert file_bytes(wide, "int8") - file_bytes(narrow, "int8") == 100 * (10 + 4 + 2 * (4 + 8))
@@ -155,6 +174,13 @@ EARLIER = Record(
         "ram_bytes@int8": Figure(55_296),
     },
 )
+
+
+@pytest.mark.parametrize("error", [None, 0])
+def test_an_earlier_fp32_figure_is_of_the_onnx_file_alone(error):
+    figures = {**EARLIER.figures, "file_bytes@fp32": Figure(861_140, error)}
+    log = log_of(replace(EARLIER, figures=figures))
+    assert [standings(log, [MemoryConstraint(n)])[0].meets for n in (870_000, 2e6)] == [False, True]
 
 
 @pytest.mark.parametrize(

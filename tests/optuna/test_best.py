@@ -188,10 +188,16 @@ def test_risk_keeps_its_meaning_and_a_close_call_warns(risk, width, caplog):
 
 
 def test_the_winners_file_is_really_exported():
-    size = exported_bytes(CountedModel.of(cnn(48), SHAPE), "fp32")
-    study, options = search(), {"build_model": build, "input_shape": SHAPE}
+    def named(params):
+        """Long names make its ONNX file larger than any prediction."""
+        model = cnn(params["width"])
+        model.add_module("last" * 999, model.pop(-1))
+        return model
+
+    size = exported_bytes(CountedModel.of(named({"width": 48}), SHAPE), "fp32")
+    study, options = search(), {"build_model": named, "input_shape": SHAPE}
     winner = best_trial(study, ns.MemoryConstraint(size), **options)
-    assert f"{size:,} bytes of exported fp32 file, within" in winner.user_attrs["ns_decision"]
+    assert f"best: {size:,} bytes of exported fp32 file, wi" in winner.user_attrs["ns_decision"]
     assert best_width(study, ns.MemoryConstraint(size)) == 48
     assert best_width(study, ns.MemoryConstraint(size - 1)) == 32
 
