@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import reprlib
 import shutil
 import uuid
@@ -44,30 +45,28 @@ MAX_FILE_BYTES = 16 * 2**20
 MAX_DEPTH = 32
 # An empty list takes 3 bytes in a file, and over 60 in memory.
 MAX_CONTAINERS = 1_000_000
-_TOO_DEEP = f"Its JSON is nested too deeply: the limit is {MAX_DEPTH} levels."
+# Group 1 is a bracket outside any text.
+_BRACKET = re.compile(r'(?:[^][{}"]++|"(?:[^"\\]++|\\.)*+"?)*+(.?)', re.DOTALL)
 
 
 def read_json(path: Path) -> Any:
     """The file's value. Raises ``ValueError`` if it passes a limit or is not strict JSON."""
     refuse_database(path)
     with path.open("rb") as file:
-        data = _check_size(file.read(MAX_FILE_BYTES + 1))
+        data = file.read(MAX_FILE_BYTES + 1)
     try:
-        value = json.loads(data, parse_constant=_refuse_constant, object_pairs_hook=_unique_keys)
+        _check_limits(data)
+        return json.loads(data, parse_constant=_refuse_constant, object_pairs_hook=unique_keys)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(
             f"It is not valid JSON ({error}). If it was cut short, copy or save it again."
         ) from error
-    except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
-    _check_depth(value)
-    return value
 
 
 def write_json(path: Path, value: Any) -> None:
     """Write ``value``, leaving any old file whole if that fails."""
-    _check_depth(value)
-    write_atomically(path, _check_size((_layout(value, indent="") + "\n").encode()))
+    _check_limits(data := (_layout(value, indent="") + "\n").encode())
+    write_atomically(path, data)
 
 
 def _layout(value: Any, indent: str) -> str:
@@ -84,27 +83,28 @@ def _layout(value: Any, indent: str) -> str:
     return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"
 
 
-def _check_size(data: bytes) -> bytes:
+def _check_limits(data: bytes) -> None:
+    """Before parsing, since under a raised recursion limit the parser overflows the stack."""
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"The file is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
-    if data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
-        raise ValueError(f"Its JSON passes the limit of {MAX_CONTAINERS:,} lists and objects.")
-    return data
-
-
-def _check_depth(value: Any, depth: int = 1) -> None:
-    if isinstance(value, dict | list | tuple):
+    depth = n_containers = 0
+    for match in _BRACKET.finditer(data.decode(json.detect_encoding(data))):
+        is_opening = match[1] in ("[", "{")
+        depth, n_containers = depth + (1 if is_opening else -1), n_containers + is_opening
+        if depth < 0:
+            break  # This is the end, or where the parser will complain.
         if depth > MAX_DEPTH:
-            raise ValueError(_TOO_DEEP)
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, depth + 1)
+            raise ValueError(f"Its JSON is nested too deeply: the limit is {MAX_DEPTH} levels.")
+        if n_containers > MAX_CONTAINERS:
+            raise ValueError(f"Its JSON passes the limit of {MAX_CONTAINERS:,} lists and objects.")
 
 
 def _refuse_constant(text: str) -> NoReturn:
     raise ValueError(f"It holds {text}, which JSON does not allow. Use a finite number.")
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object, in which the parser would let a repeated key replace the first."""
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)

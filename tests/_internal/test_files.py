@@ -27,6 +27,7 @@ LOAD_UNDER_A_CAP = """
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 128 * 2**20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+sys.setrecursionlimit(10**8)  # With this, only our own limit saves the stack.
 for path in sys.argv[1:]:
     try:
         load(path)
@@ -51,8 +52,7 @@ def test_files_past_a_limit_are_refused_under_a_memory_cap(tmp_path):
     cases = [
         ("", "limit of 16 MiB"),
         ("[" * 33 + "]" * 33, "limit is 32 levels"),
-        ("[" * 1_000_000, "limit is 32 levels"),
-        ("[" * 5_000_000, "1,000,000 lists and objects"),
+        ("[" * 5_000_000, "limit is 32 levels"),
         ('{"a":' * 1_000_000, "limit is 32 levels"),
         ("[" + "{}," * 5_000_000 + "{}]", "1,000,000 lists and objects"),
         ('"' + "\\\\" * 5_000_000, "not valid JSON"),
