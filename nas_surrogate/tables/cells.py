@@ -1,7 +1,8 @@
-"""Numbers as people write them: decimal commas, thousands separators and percent signs."""
+"""Cells as people write them: decimal commas, thousands separators and percent signs."""
 
 from __future__ import annotations
 
+import io
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 # Only among numbers: in a column of words, "none" is a choice like any other.
@@ -29,8 +31,9 @@ _PLAIN = {
     mark: str.maketrans(f"{mark}\N{MINUS SIGN}", ".-", f"%{_GROUPING}{other}")
     for mark, other in (".,", ",.")
 }
-# These digits are all alike to the patterns, so a long column of numbers has few shapes.
-_SHAPE = str.maketrans("23456789", "1" * 8)
+_ONES = bytes.maketrans(b"23456789", b"1" * 8)
+# Before 3.1 pandas may miss a float's last digit by default, and from then on it warns of this.
+_IS_EXACT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
 
 
 def is_number(text: str) -> bool:
@@ -43,31 +46,83 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
+def shapes(texts: Sequence[str]) -> list[bytes]:
+    """Each text without what says nothing of a cell's type, so that a long table has few shapes.
+
+    All that counts of a row of digits is whether it starts with 0, and its length up to four.
+    """
+    codes = np.frombuffer("\0".join([*texts, ""]).encode().translate(_ONES), np.uint8)
+    is_digit = codes | 1 == ord("1")
+    is_inner = is_digit & np.roll(is_digit | (codes == ord(".")), 1)
+    is_spare = is_digit.copy()
+    for distance in range(1, 5):
+        is_spare &= np.roll(is_digit, distance)
+    return (codes | is_inner)[~is_spare].tobytes().split(b"\0")[:-1]
+
+
 def parse_columns(
-    columns: Mapping[str, list[str]], delimiter: str, locate: Callable[[str, str], str]
+    body: str,
+    examples: Mapping[str, Sequence[str]],
+    delimiter: str,
+    locate: Callable[[str, str], str],
 ) -> pd.DataFrame:
-    """Give each column of text its type.
+    """Read the rows of a table, and give each column its type.
 
     Args:
-        columns: The cells by column.
-        delimiter: What parts the file's cells.
+        body: The rows as delimited text, each with a cell for every named column.
+        examples: By column, a cell of each shape. These settle its type.
+        delimiter: What parts the cells.
         locate: Says for an error where a column has a text.
     """
-    filled = {name: _examples(cells) for name, cells in columns.items()}
-    marks = {name: _possible_marks(texts) for name, texts in filled.items()}
-    shown = {possible for possible in marks.values() if len(possible) == 1}
+    distinct = {n: dict(zip(shapes(c), c, strict=True)).values() for n, c in examples.items()}
+    filled = {
+        n: [t for t in map(clean, c) if t.lower() not in MISSING] for n, c in distinct.items()
+    }
+    possible = {name: _possible_marks(texts) for name, texts in filled.items()}
+    shown = {marks for marks in possible.values() if len(marks) == 1}
+    marks = {
+        name: _decimal_mark(texts, possible[name], shown, delimiter, partial(locate, name))
+        for name, texts in filled.items()
+    }
+    # pandas converts the numbers with one mark and no more than a sign or an exponent.
+    mark = "," if shown == {","} else "."
+    plain = re.compile(f"[0-9eE+{mark}-]+")
+    numeric = {name for name in marks if marks[name] and all(map(plain.fullmatch, filled[name]))}
+    options: dict[str, Any] = {} if _IS_EXACT else {"float_precision": "round_trip"}
+    table = pd.read_csv(
+        io.BytesIO(f"{delimiter.join(map(str, range(len(examples))))}\n{body}".encode()),
+        sep=delimiter,
+        header=0,
+        names=list(examples),
+        usecols=range(len(examples)),
+        index_col=False,
+        skipinitialspace=True,
+        decimal=mark,
+        dtype=dict.fromkeys(marks.keys() - numeric, object),
+        dtype_backend="numpy_nullable",
+        keep_default_na=False,
+        na_values={n: [t for t in distinct[n] if clean(t).lower() in MISSING] for n in numeric},
+        low_memory=False,
+        **options,
+    )
+    return pd.DataFrame({n: _typed(table[n], marks[n], partial(locate, n)) for n in marks})
 
-    parsed = {}
-    for name, cells in columns.items():
-        texts, place = filled[name], partial(locate, name)
-        if mark := _decimal_mark(texts, marks[name], shown, delimiter, place):
-            _check_percent_signs(texts, place)
-            parsed[name] = typed_series(_numbers(cells, texts, mark))
-        elif all(text.lower() in _BOOLEANS for text in texts):
-            parsed[name] = typed_series(_BOOLEANS.get(cell.strip().lower()) for cell in cells)
-        else:
-            parsed[name] = typed_series(clean(cell) or None for cell in cells)
-    return pd.DataFrame(parsed)
+
+def _typed(cells: pd.Series[Any], mark: str | None, locate: Callable[[str], str]) -> pd.Series[Any]:
+    """A column that pandas has converted, or else has left as text, in its final type."""
+    if cells.dtype.kind in "iuf":
+        has_gaps = cells.dtype.kind != "f" and cells.hasnans
+        return cells if has_gaps else cells.astype(cells.dtype.type)
+    codes, levels = pd.factorize(cells.fillna(""))
+    texts = [clean(str(text)) for text in levels]
+    filled = [text for text in texts if text.lower() not in MISSING]
+    values: Iterable[object] = (text or None for text in texts)
+    if mark:
+        _check_percent_signs(filled, locate)
+        values = map({text: _number(text, mark) for text in filled}.get, texts)
+    elif all(text.lower() in _BOOLEANS for text in filled):
+        values = (_BOOLEANS.get(text.lower()) for text in texts)
+    return typed_series(values).take(codes).reset_index(drop=True)
 
 
 def rounds_to(number: float, text: str) -> bool:
@@ -94,18 +149,8 @@ def typed_series(values: Iterable[object]) -> pd.Series[Any]:
     return column.infer_objects()
 
 
-def _examples(cells: Sequence[str]) -> list[str]:
-    """A filled cell of each shape. These settle the column's type."""
-    by_shape = dict(zip(_translated(cells, _SHAPE), cells, strict=True))
-    return [text for text in map(clean, by_shape.values()) if text.lower() not in MISSING]
-
-
 def _possible_marks(texts: Sequence[str]) -> str:
     return "".join(mark for mark, number in _NUMBER.items() if all(map(number.fullmatch, texts)))
-
-
-def _translated(texts: Sequence[str], table: Mapping[int, int | None]) -> list[str]:
-    return "\0".join(texts).translate(table).split("\0") if texts else []
 
 
 def _decimal_mark(
@@ -153,12 +198,9 @@ def _check_percent_signs(texts: Sequence[str], locate: Callable[[str], str]) -> 
         )
 
 
-def _numbers(cells: list[str], examples: list[str], mark: str) -> list[int | float | None]:
-    if any(text.endswith("%") for text in examples):
-        return [float(_decimal(t, mark)) if is_number(t) else None for t in map(clean, cells)]
-    is_whole = all(text.lstrip("+-").isdigit() for text in _translated(examples, _PLAIN[mark]))
-    convert, plain = int if is_whole else float, _translated(cells, _PLAIN[mark])
-    return [None if text.strip().lower() in MISSING else convert(text) for text in plain]
+def _number(text: str, mark: str) -> int | float:
+    is_whole = not re.search(f"[{mark}%ei]", text, re.IGNORECASE)
+    return (int if is_whole else float)(_decimal(text, mark))
 
 
 def _decimal(text: str, mark: str) -> Decimal:

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import csv
-import re
-import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import chain, dropwhile, islice, takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import pandas as pd
 
 from nas_surrogate.names import is_identifier_name
-from nas_surrogate.tables.cells import MISSING, clean, is_number, parse_columns, rounds_to
+from nas_surrogate.tables.cells import MISSING, clean, is_number, parse_columns, rounds_to, shapes
 from nas_surrogate.tables.columns import check_width
 
 # In the order that settles a tie: a comma is the likeliest to be part of a cell.
@@ -30,12 +27,12 @@ _STATISTICS = {
     **{"median": "median", "min": "min", "max": "max", "std": "std", "stdev": "std"},
     "count": "count",
 }
-_LINE = re.compile(r".+\n?|\n")
 _CELL_LIMIT_LOCK = threading.Lock()
 
 
 class _Row(NamedTuple):
     line: int
+    last_line: int
     cells: list[str]
 
     @property
@@ -60,60 +57,69 @@ def parse_delimited(text: str, notes: list[str]) -> pd.DataFrame:
 
     ``notes`` gets a sentence for each kind of row that is left out.
     """
-    samples = {delimiter: _sample(text, delimiter) for delimiter in _DELIMITERS}
+    lines, start = text.split("\n"), text[:1_000_000].split("\n")
+    samples = {delimiter: _sample(start, delimiter) for delimiter in _DELIMITERS}
     delimiter = max(samples, key=lambda delimiter: _fit(samples[delimiter]))
     check_width(max((len(row.cells) for row in samples[delimiter]), default=0))
-    head = list(islice((r for r in _rows(text, delimiter) if not r.is_comment), _N_SAMPLE_ROWS))
+    head = list(islice((r for r in _rows(lines, delimiter) if not r.is_comment), _N_SAMPLE_ROWS))
     if not head:
         return pd.DataFrame()
-    sheet = _find_header(text, delimiter, head)
-    # Most cells repeat, so sharing equal ones keeps the memory near the file's size.
-    cells = list(map(sys.intern, chain.from_iterable(_body(sheet, notes))))
-    width = len(sheet.names)
+    sheet = _find_header(lines, delimiter, head)
+    body, rows = _body(sheet, notes)
 
-    def parse(end: int) -> pd.DataFrame:
-        columns = {name: cells[i:end:width] for i, name in enumerate(sheet.columns)}
-        return parse_columns(columns, delimiter, sheet.locate)
+    def parse(n_rows: int) -> pd.DataFrame:
+        end = rows[n_rows].line - 1 if n_rows < len(rows) else None
+        examples = {n: [r.cells[i] for r in rows[:n_rows]] for i, n in enumerate(sheet.columns)}
+        return parse_columns("\n".join(body[:end]), examples, delimiter, sheet.locate)
 
-    starts = range(width, len(cells), width)[::-1][: len(_STATISTICS)]
-    labelled = list(takewhile(_statistic, (cells[i : i + width] for i in starts)))[::-1]
-    table = parse(len(cells) - len(labelled) * width)
-    n_kept = next((i for i, row in enumerate(labelled) if _is_summary(row, table)), len(labelled))
-    if n_kept:
-        table = parse((len(table) + n_kept) * width)
-    if labels := [_label(row)[1] for row in labelled[n_kept:]]:
+    # The last rows may be totals or averages, which only the rows above them can tell.
+    n_above, end = len(rows), len(body)
+    while n_above > 1 and _statistic(last := rows[n_above - 1]):
+        if any(body[last.last_line : end]):
+            break
+        n_above, end = n_above - 1, last.line - 1
+    table = parse(n_above)
+    n_kept = next((i for i in range(n_above, len(rows)) if _is_summary(rows[i], table)), len(rows))
+    if n_kept > n_above:
+        table = parse(n_kept)
+    if labels := [_label(row)[1] for row in rows[n_kept:]]:
         notes.append(f"Left out as summaries of the rows above: {', '.join(labels)}.")
     is_unused = [n for i, n in enumerate(table) if not sheet.names[i] and table[n].isna().all()]
     return table.drop(columns=is_unused)
 
 
-def _rows(text: str, delimiter: str) -> Iterator[_Row]:
-    """The rows, without those of only blanks and dashes."""
-    line = 1
+def _rows(
+    lines: Sequence[str], delimiter: str, is_wanted: Callable[[int], bool] = lambda _: True
+) -> Iterator[_Row]:
+    """The rows that start at a wanted index of ``lines``, but for those of blanks and dashes."""
+    start = end = 0
 
-    def lines() -> Iterator[str]:
-        yield from (match[0] for match in _LINE.finditer(text))
-        if reader.line_num >= line:
+    def wanted() -> Iterator[str]:
+        nonlocal start, end
+        for end, line in enumerate(lines, 1):
+            if start < end - 1 or is_wanted(start):
+                yield f"{line}\n"
+            else:
+                start = end
+        if start < end:
             raise csv.Error("a quote is never closed")
 
-    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
     try:
-        for cells in reader:
+        for cells in csv.reader(wanted(), delimiter=delimiter, skipinitialspace=True):
             if "".join(cells).replace("-", "").strip():
-                yield _Row(line, cells)
-            line = reader.line_num + 1
+                yield _Row(start + 1, end, cells)
+            start = end
     except csv.Error as error:
-        raise ValueError(f"Line {line} cannot be read: {error}. Check its quotes.") from error
+        raise ValueError(f"Line {start + 1} cannot be read: {error}. Check its quotes.") from error
 
 
 # The delimiter and the header
 
 
-@dataclass(frozen=True)
-class _Sheet:
+class _Sheet(NamedTuple):
     """What the start of a file tells. A column without a name has an empty one."""
 
-    text: str
+    lines: list[str]
     delimiter: str
     headers: list[_Row]
     names: list[str]
@@ -123,22 +129,20 @@ class _Sheet:
     def columns(self) -> list[str]:
         return [name or f"Unnamed: {i}" for i, name in enumerate(self.names)]
 
-    def rows(self) -> Iterator[_Row]:
-        last = self.headers[-1].line
-        return dropwhile(lambda row: row.line <= last, _rows(self.text, self.delimiter))
-
     def locate(self, column: str, cell: str) -> str:
-        i = self.columns.index(column)
-        line = next(row.line for row in self.rows() if cell in map(clean, row.cells[i : i + 1]))
+        i, first = self.columns.index(column), self.headers[-1].last_line
+        rows = _rows(self.lines, self.delimiter, lambda index: index >= first)
+        line = next(row.line for row in rows if cell in map(clean, row.cells[i : i + 1]))
         return f"{cell!r} (line {line}, column {column!r})"
 
 
-def _sample(text: str, delimiter: str) -> list[_Row]:
+def _sample(lines: list[str], delimiter: str) -> list[_Row]:
     rows: list[_Row] = []
     # The wrong delimiter may trip over quotes. The right one raises again on the full read.
     with suppress(ValueError):
-        filled = (row for row in _rows(text[:1_000_000], delimiter) if not row.is_comment)
-        rows.extend(islice(filled, _N_SAMPLE_ROWS))
+        rows.extend(
+            islice((r for r in _rows(lines, delimiter) if not r.is_comment), _N_SAMPLE_ROWS)
+        )
     return rows
 
 
@@ -153,9 +157,9 @@ def _fit(rows: list[_Row]) -> tuple[int, int]:
     return sum(len(row.cells) >= n_names for row in rows[start:]), n_names
 
 
-def _find_header(text: str, delimiter: str, head: list[_Row]) -> _Sheet:
+def _find_header(lines: list[str], delimiter: str, head: list[_Row]) -> _Sheet:
     start = _header_position(head)
-    comments = list(takewhile(lambda row: row.line < head[0].line, _rows(text, delimiter)))
+    comments = list(takewhile(lambda row: row.line < head[0].line, _rows(lines, delimiter)))
     # What looks like a comment is the header if there is no other, as in "# layers,accuracy".
     if _number_in(head[start].cells) and comments and len(comments[-1].cells) == len(head[0].cells):
         head, start = [comments[-1], *head], 0
@@ -180,9 +184,9 @@ def _find_header(text: str, delimiter: str, head: list[_Row]) -> _Sheet:
                 f"is as wide: {title.cells!r:.80}. Start the table with its one row of names."
             )
     repeats = [row.cells for row in headers]
-    body = [r.cells for r in below if r.cells not in repeats and not _statistic(r.cells)]
+    body = [r.cells for r in below if r.cells not in repeats and not _statistic(r)]
     samples = [[cells[i] for cells in body if i < len(cells)] for i in range(len(names))]
-    return _Sheet(text, delimiter, headers, names, samples)
+    return _Sheet(lines, delimiter, headers, names, samples)
 
 
 def _number_in(cells: list[str]) -> str | None:
@@ -219,12 +223,19 @@ def _is_second_level(header: list[str], below: list[str]) -> bool:
 # The rows
 
 
-def _body(sheet: _Sheet, notes: list[str]) -> Iterator[list[str]]:
-    """Each row's cell for each column, without comments and repeats of the header."""
-    n_columns = len(sheet.names)
+def _body(sheet: _Sheet, notes: list[str]) -> tuple[list[str], list[_Row]]:
+    """The lines with all but the table's rows made empty, and the first row of each shape."""
+    lines, n_columns, first = sheet.lines, len(sheet.names), sheet.headers[-1].last_line
     n_named = max(i for i, name in enumerate(sheet.names, 1) if name)
     headers, commented = [row.cells for row in sheet.headers], []
-    for row in sheet.rows():
+    body, rows, shape_of, known = [""] * len(lines), [], shapes(lines), set[bytes]()
+
+    def is_new(index: int) -> bool:
+        if is_known := shape_of[index] in known:
+            body[index] = lines[index]
+        return index >= first and not is_known
+
+    for row in _rows(lines, sheet.delimiter, is_new):
         cells = row.cells
         is_whole = len(cells) >= n_named and not "".join(cells[n_columns:]).strip()
         if row.is_comment and not (is_whole and _is_like_the_others(cells, sheet)):
@@ -232,7 +243,10 @@ def _body(sheet: _Sheet, notes: list[str]) -> Iterator[list[str]]:
         elif cells in headers:  # Logs that were joined or appended to repeat their header.
             continue
         elif is_whole:
-            yield cells[:n_columns] + [""] * (n_columns - len(cells))
+            body[row.line - 1 : row.last_line] = lines[row.line - 1 : row.last_line]
+            rows.append(row._replace(cells=cells + [""] * (n_columns - len(cells))))
+            if row.line == row.last_line:
+                known.add(shape_of[row.line - 1])
         else:
             raise ValueError(
                 f"Line {row.line} has {len(cells)} cells, but the header on line "
@@ -245,6 +259,7 @@ def _body(sheet: _Sheet, notes: list[str]) -> Iterator[list[str]]:
             f"Rows that start with '# ' are left out as comments: {len(commented):,}, the first "
             f"on line {commented[0]}."
         )
+    return body, rows
 
 
 def _is_like_the_others(cells: list[str], sheet: _Sheet) -> bool:
@@ -262,15 +277,15 @@ def _are_numbers(cells: list[str]) -> bool:
     return all(cell.lower() in MISSING or is_number(cell) for cell in map(str.strip, cells))
 
 
-def _label(row: list[str]) -> tuple[int, str]:
-    return next((i, cell.strip()) for i, cell in enumerate(row) if cell.strip())
+def _label(row: _Row) -> tuple[int, str]:
+    return next((i, cell.strip()) for i, cell in enumerate(row.cells) if cell.strip())
 
 
-def _statistic(row: list[str]) -> str | None:
+def _statistic(row: _Row) -> str | None:
     return _STATISTICS.get(_label(row)[1].lower().rstrip(":"))
 
 
-def _is_summary(row: list[str], above: pd.DataFrame) -> bool:
+def _is_summary(row: _Row, above: pd.DataFrame) -> bool:
     """Whether a labelled row holds a spreadsheet's totals or averages."""
     (place, label), statistic = _label(row), _statistic(row)
     labels = above.iloc[:, place]
@@ -281,9 +296,9 @@ def _is_summary(row: list[str], above: pd.DataFrame) -> bool:
     # "max" and "mean" are also the choices of a pooling layer, so the numbers must bear it out.
     matches = [
         rounds_to(float(cells.astype(float).agg(statistic)), text)
-        for text, (_, cells) in zip(map(str.strip, row), above.items(), strict=False)
+        for text, (_, cells) in zip(map(str.strip, row.cells), above.items(), strict=False)
         if is_number(text) and pd.api.types.is_numeric_dtype(cells)
     ]
     # A run may well tie with the highest or the lowest.
-    may_tie = statistic in ("min", "max") and all(map(str.strip, row))
+    may_tie = statistic in ("min", "max") and all(map(str.strip, row.cells))
     return len(above) > 1 and bool(matches) and all(matches) and not may_tie

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from nas_surrogate._internal.files import unique_keys
 from nas_surrogate.tables.cells import MISSING, clean, typed_series
 from nas_surrogate.tables.columns import check_width
 
@@ -54,7 +55,7 @@ def _column(values: list[Any]) -> pd.Series[Any]:
 
 
 def _documents(text: str) -> list[Any]:
-    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
     documents, end = [], 0
     while start := _NOT_SPACE.search(text, end):
         try:
@@ -67,15 +68,6 @@ def _documents(text: str) -> list[Any]:
             ) from error
         documents.append(document)
     return documents
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        keys = [key for key, _ in pairs]
-        repeated = max(keys, key=keys.count)
-        raise ValueError(f"An object has the key {repeated!r} twice: {pairs!r:.80}. Delete one.")
-    return record
 
 
 def _unwrap(document: Any) -> list[Any]:

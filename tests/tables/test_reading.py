@@ -128,6 +128,9 @@ def test_a_header_may_start_as_a_comment_does(read):
         ("7", '"1,024"', [7, 1024]),
         ("0.5", "oom", ["0.5", "oom"]),
         ("0.5", "0.1234567890123456789", [0.5, 0.1234567890123456789]),
+        ("107", "007", ["107", "007"]),
+        ("9007199254740993", "n/a", [2**53 + 1, None]),
+        ("12345", "9" * 30, [12345, 10**30 - 1]),
         ("", "none", [None, None]),
         ("", "relu", [None, "relu"]),
     ],
@@ -147,6 +150,11 @@ def test_a_cell_may_hold_a_long_curve(read, delimiter, n_steps):
     assert len(table["curve"][0]) > limit
     pd.testing.assert_frame_equal(read(table.to_csv(sep=delimiter, index=False)), table)
     assert csv.field_size_limit() == limit
+
+
+def test_a_line_within_a_cell_is_no_row_though_it_looks_like_one(read):
+    table = read('a,b\nx,1\n"y\nx,2\n\n# z\na,b\n",3\nx,4\n"y\n",5\n')
+    assert table.to_dict("list") == {"a": ["x", "y\nx,2\n\n# z\na,b", "x", "y"], "b": [1, 3, 4, 5]}
 
 
 def test_a_short_row_far_down_is_refused(read):
@@ -188,6 +196,7 @@ def test_cells_keep_their_meaning(read, content, cells):
         ("a;b\nx;1.234\n", "could be 1.234 or 1234"),
         ("a;b\nx;0,5\ny;0.5\n", r"line 3.*decimal point.*line 2.*decimal comma"),
         ("a,b\nx,50%\ny,60\n", r"'60' \(line 3.*has none"),
+        ("a,b\nx,50%\nx,0.0\nx,0.5\n", r"'0.5' \(line 4.*has none"),
         ("a,b,c\n1,2,3\n4,5\n", "Line 3 has 2 cells.*'4,5'"),
         ("a,b\n1,0,5\n", "Line 2 has 3 cells"),
         ('a,b\n1,"x\n2,y\n', "Line 2.*quote is never closed"),
@@ -204,7 +213,7 @@ def test_cells_keep_their_meaning(read, content, cells):
         ("a,b\n", "no rows"),
         ('{"a": 1}\n{"a": x}\n', "Line 2 is not valid JSON"),
         ('{"a": 1}\n[2]\n', r"Record 2 is \[2\]"),
-        ('{"a": 1, "a": 2}', "'a' twice"),
+        ('{"a": 1, "a": 2}', "'a' appears more than once"),
         pytest.param("a," * 10_001 + "\n1\n", "10,002 columns, over the limit", id="wide"),
         pytest.param(
             "".join(f'{{"k{i}": 1}}\n' for i in range(8000)), "8,000 different keys", id="sparse"
