@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from nas_surrogate._internal.checks import check_choice
 from nas_surrogate.decisions.history import for_surrogate
 from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.sources import model_of
-from nas_surrogate.logs.columns import find_feature_columns
-from nas_surrogate.logs.endings import describe_penalties, find_penalties
+from nas_surrogate.logs.columns import Diagnostics
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.reading import naming_errors, read_logs
 from nas_surrogate.logs.trial import TrialLog
@@ -24,7 +23,6 @@ from nas_surrogate.names import (
     SHAPE_NAMES,
     TASK_NAMES,
     Direction,
-    count_of,
     find_name,
     listing,
     named_column,
@@ -32,13 +30,18 @@ from nas_surrogate.names import (
 )
 from nas_surrogate.refitting.observations import EPOCH, Labels, RefitRows, Rows
 from nas_surrogate.refitting.sources.inputs import (
-    complete_rows,
     context_of,
+    drop_incomplete_rows,
     encode,
     usable_columns,
     without_duplicates,
 )
-from nas_surrogate.refitting.sources.pooling import SOURCE, choose_direction, pool
+from nas_surrogate.refitting.sources.pooling import (
+    SOURCE,
+    choose_direction,
+    pool,
+    without_penalties,
+)
 from nas_surrogate.refitting.sources.trial_table import (
     RowDiagnostics,
     TrialTable,
@@ -63,20 +66,7 @@ def gather(
     direction: Direction | None = None,
     study: str | Sequence[str] | None = None,
 ) -> RefitRows:
-    """Read trial logs and tables, without changing them.
-
-    Args:
-        source: One or a list of: an Optuna study, storage, database URL, SQLite file or journal
-            file; an NNI experiment's folder, database or export; a file that ``read_table``
-            reads; a DataFrame; a mapping of columns.
-        target: A column, an objective, a user attribute or a metric's key. By default a log's
-            objective, or the column with a usual name.
-        features: The inputs. By default all that is known before training, and the epoch. If the
-            epoch is not among them, only final values are read.
-        group: The column of datasets or devices, or several. ``"source"`` tells sources apart.
-        family: The column of families of architectures. By default ``family``.
-        direction: ``"maximize"`` or ``"minimize"``. By default the log's, or what the name tells.
-        study: The studies to read from a storage that holds several.
+    """Read trial logs and tables, without changing them. ``refit`` describes the arguments.
 
     Raises:
         ValueError: If a name is unknown, the target is unclear or unusable, the sources do not
@@ -87,8 +77,8 @@ def gather(
         >>> list(rows.inputs), rows.target_name, rows.direction
         (['lr'], 'loss', 'minimize')
     """
-    if direction not in (None, "maximize", "minimize"):
-        raise ValueError(f"direction must be 'maximize' or 'minimize', but got {direction!r}.")
+    if direction is not None:
+        check_choice("direction", direction, ("maximize", "minimize"))
     choice = ColumnChoice(
         value=None if target is None else str(target),
         params=None if features is None else _names(features),
@@ -104,53 +94,40 @@ def gather(
     for log in logs:
         with naming_errors(log.origin, is_needed=len(logs) > 1):
             parts.append(trial_table(log, choice, diagnostics))
-    direction = choose_direction(parts, direction, diagnostics)
-    parts = [_without_penalties(data, direction, diagnostics) for data in parts]
-    data = _with_usable_target(pool(parts, choice, diagnostics), diagnostics)
-    data = _with_epochs(data, diagnostics)
-
+    direction = choose_direction(parts, direction)
+    data = pool([without_penalties(part, direction) for part in parts], choice.group)
+    _drop_unusable_targets(data)
+    _fill_epochs(data)
     groups = [named_column(data.columns, "group", name) for name in choice.group]
-    if groups:
-        has_group = data.columns[groups].notna().all(axis=1).to_numpy()
-        diagnostics.count(f"rows dropped for having no {' or '.join(groups)}", (~has_group).sum())
-        data = data.take(has_group)
+    has_no_group = data.columns[groups].isna().any(axis=1).to_numpy()
+    data.drop(has_no_group, f"for having no {' or '.join(groups)}")
     if family is None:
         family = find_name(data.columns, *FAMILY_NAMES)
     else:
         family = named_column(data.columns, "family", family)
 
     epoch_name = data.epoch_column or EPOCH
-    has_epochs = bool(np.isfinite(data.epoch).any())
+    curve = [epoch_name] if np.isfinite(data.epoch).any() else []
     if choice.params is None:
-        names = _default_inputs(data, groups, family, diagnostics)
-        if has_epochs and epoch_name in names:
-            diagnostics.left_out("for having the name of the reports' ordinal", [epoch_name])
+        names = _default_inputs(data, groups, family, curve)
     else:
-        names = _given_inputs(data, choice.params, epoch_name if has_epochs else None)
-        if has_epochs and epoch_name not in names:
-            data, has_epochs = _final_rows(data, epoch_name, diagnostics), False
-    names = [name for name in names if not (has_epochs and name == epoch_name)]
-    _refuse_if_empty(data, diagnostics)
+        names = _given_inputs(data, choice.params, curve)
+    has_epochs = any(name in names for name in curve)
+    _refuse_if_empty(data)
+    names = [name for name in names if name not in curve]
     names = usable_columns(data.columns, names, diagnostics, is_given=features is not None)
-    units = [*groups, *([SOURCE] if len(parts) > 1 else [])]
-    measured = [*find_feature_columns(data.columns).values(), *filter(count_of, names)]
-    measured = [name for name in names if name in measured]
-    data = data.take(complete_rows(data.columns, measured, units, diagnostics))
+    drop_incomplete_rows(data, names, [*groups, SOURCE] if len(parts) > 1 else groups)
 
-    inputs = encode(data.columns, names, diagnostics)
+    inputs, fills = encode(data, names)
     if features is None:
         inputs = without_duplicates(inputs, diagnostics)
     if has_epochs and np.ptp(data.epoch) > 0:
         own = None if data.epoch_column is None else as_numbers(data.columns[data.epoch_column])
         inputs[epoch_name] = data.epoch if own is None else own
-    _warn_of_bias(data, groups, diagnostics)
+    _warn_of_bias(data, groups)
     context, aliases = context_of(data)
-    if np.isfinite(data.epoch).all():
-        context[EPOCH] = data.epoch
-        aliases.pop(EPOCH, None)  # A run's planned length stands in only for unknown epochs.
-        if epoch_name != EPOCH and np.array_equal(inputs.get(epoch_name, ()), data.epoch):
-            aliases[EPOCH] = epoch_name
     run = _runs(data, names)
+    dropped = [f"Dropped {n:,} of the {what}." for what, n in diagnostics.dropped.items()]
     are_searches = not data.target.is_latency and set(groups) <= {SOURCE}
     return RefitRows(
         inputs=inputs,
@@ -160,7 +137,7 @@ def gather(
         target_name=data.target.name,
         direction=direction or "maximize",
         is_direction_guessed=direction is None,
-        fills=diagnostics.fills,
+        fills=fills,
         is_latency=data.target.is_latency,
         epoch=data.epoch if has_epochs else None,
         epoch_name=epoch_name,
@@ -173,16 +150,13 @@ def gather(
         sources=[log.origin for log in logs],
         searches=_searches(logs, parts, inputs, direction or "maximize") if are_searches else {},
         counts=dict(diagnostics.counts),
-        notes=diagnostics.all_notes(),
+        notes=list(dict.fromkeys(dropped + diagnostics.notes)),
         warnings=list(dict.fromkeys(diagnostics.warnings)),
     )
 
 
 def _searches(
-    logs: Sequence[TrialLog],
-    parts: Sequence[TrialTable],
-    inputs: Iterable[str],
-    direction: Direction,
+    logs: Sequence[TrialLog], parts: Sequence[TrialTable], inputs: Iterable[str], way: Direction
 ) -> dict[str, list[KeptTrial]]:
     """The trials that a search would learn from with these logs as history, the last log first.
 
@@ -194,7 +168,7 @@ def _searches(
         target = part.target.column
         if target != next(iter(log.objectives), None) or len(part.values) > _MAX_ROWS_OF_A_SEARCH:
             continue
-        model = model_of(dataclasses.replace(log, objectives={target: direction}), 1, Options())
+        model = model_of(dataclasses.replace(log, objectives={target: way}), 1, Options())
         trials = for_surrogate(model.evidence())
         for trial in trials:
             trial["params"] = {name: x for name, x in trial["params"].items() if name in used}
@@ -210,70 +184,63 @@ def _names(names: Any) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(map(str, names)))
 
 
-def _with_epochs(data: TrialTable, diagnostics: RowDiagnostics) -> TrialTable:
+def _fill_epochs(data: TrialTable) -> None:
     """Beside trials with curves, one that completed without a curve ran as long as they did."""
     is_unknown = np.isnan(data.epoch)
     if is_unknown.all() or not is_unknown.any():
-        return data
-    ends = pd.Series(data.epoch[data.is_final & ~is_unknown]).mode()
-    if not len(ends):
-        diagnostics.count("rows dropped since no complete trial has a curve", (~is_unknown).sum())
-        return data.take(is_unknown)
-    diagnostics.notes.append(
-        f"{is_unknown.sum():,} final values have no curve, and count at epoch {ends.max():g}, "
-        "where most complete trials end."
-    )
-    return dataclasses.replace(data, epoch=np.where(is_unknown, ends.max(), data.epoch))
+        return
+    if len(ends := pd.Series(data.epoch[data.is_final & ~is_unknown]).mode()):
+        data.epoch = np.where(is_unknown, ends.max(), data.epoch)
+        data.diagnostics.notes.append(
+            f"{is_unknown.sum():,} final values have no curve, and count at epoch {ends.max():g}, "
+            "where most complete trials end."
+        )
+    else:
+        data.drop(~is_unknown, "since no complete trial has a curve")
 
 
 def _default_inputs(
-    data: TrialTable, groups: list[str], family: str | None, diagnostics: RowDiagnostics
+    data: TrialTable, groups: list[str], family: str | None, curve: list[str]
 ) -> list[str]:
-    table = data.columns
-    names = [name for name in data.settings if name not in groups]
+    """The settings, and the epoch's name, which ``curve`` holds if epochs are known."""
+    table, model, left_out = data.columns, data.model_column, data.diagnostics.left_out
     # Without features, a choice among a few models is all that tells them apart.
-    model = data.model_column
-    if model is not None and model not in {*names, *groups} and not _model_features(data):
-        names += [model] if as_numbers(table[model]) is None else []
-    if family in names:
-        names.remove(family)
+    is_choice = model and not _model_features(data) and as_numbers(table[model]) is None
+    names = [*data.settings, *([str(model)] if is_choice else [])]
+    names = [name for name in dict.fromkeys(names) if name not in (*groups, family)]
     if groups:
         texts = [name for name in names if as_numbers(table[name]) is None]
         n_levels = table[texts].groupby(number_rows(table[groups])).nunique().max()
         aliases = [name for name in texts if n_levels[name] <= 1 < table[name].nunique()]
-        diagnostics.left_out(f"for following from {' and '.join(groups)}", aliases)
+        left_out(f"for following from {' and '.join(groups)}", aliases)
         names = [name for name in names if name not in aliases]
-    return names
+    left_out("for having the name of the reports' ordinal", [n for n in curve if n in names])
+    return names + curve
 
 
-def _given_inputs(data: TrialTable, given: Sequence[str], epoch_name: str | None) -> list[str]:
-    known = [*data.columns, data.target.column, *([epoch_name] if epoch_name else [])]
-    names = []
-    for name in given:
-        is_epoch = epoch_name is not None and name == EPOCH and name not in known
-        names.append(str(epoch_name) if is_epoch else named_column(known, "features", name))
+def _given_inputs(data: TrialTable, given: Sequence[str], curve: list[str]) -> list[str]:
+    """The columns that the user means. Without the epoch among them, only final rows stay."""
+    known = [*data.columns, data.target.column, *curve]
+    given = [curve[0] if curve and n == EPOCH and n not in known else n for n in given]
+    names = list(dict.fromkeys(named_column(known, "features", name) for name in given))
     if data.target.column in names and data.target.column not in data.columns:
         raise ValueError(f"{data.target.column!r} is the target. Leave it out of features.")
-    return list(dict.fromkeys(names))
-
-
-def _final_rows(data: TrialTable, epoch_name: str, diagnostics: RowDiagnostics) -> TrialTable:
-    if n_earlier := int((~data.is_final).sum()):
-        diagnostics.count("rows dropped for not being final", n_earlier)
-        diagnostics.notes.append(
-            f"Only final values are used, since {epoch_name} is not among the features. Add it to "
+    if curve and curve[0] not in names and not data.is_final.all():
+        data.drop(~data.is_final, "for not being final")
+        data.diagnostics.notes.append(
+            f"Only final values are used, since {curve[0]} is not among the features. Add it to "
             "learn from whole curves and from pruned trials."
         )
-    return data.take(data.is_final)
+    return names
 
 
 def _runs(data: TrialTable, names: Sequence[str]) -> Rows:
     """Trials, with the repeats of one candidate joined."""
     others = [name for name in data.settings if name not in names]
-    columns = [*names, *usable_columns(data.columns, others, RowDiagnostics(), is_given=False)]
+    columns = [*names, *usable_columns(data.columns, others, Diagnostics(), is_given=False)]
     columns += [data.model_column] if data.model_column else []
     candidates = data.columns[list(dict.fromkeys(columns))]
-    return link(data.trial, number_rows(candidates)) if columns else link(data.trial)
+    return link(data.trial, number_rows(candidates) if columns else data.trial)
 
 
 def _model_features(data: TrialTable) -> list[str]:
@@ -303,56 +270,39 @@ def _labels(table: pd.DataFrame) -> Labels:
 # What makes rows unusable, or a formula fitted to them doubtful
 
 
-def _without_penalties(
-    data: TrialTable, direction: Direction | None, diagnostics: RowDiagnostics
-) -> TrialTable:
-    """The trials that returned one count as failed. What is not finite is dropped later."""
-    results = data.values[data.is_final & np.isfinite(data.values)]
-    if not (penalties := find_penalties(results, direction)):
-        return data
-    diagnostics.notes.append(describe_penalties(data.target.name, results, penalties))
-    n_failed = int(np.isin(results, penalties).sum())
-    diagnostics.counts -= Counter({"complete trials": n_failed})
-    diagnostics.count("failed trials", n_failed)
-    return data.take(~np.isin(data.values, penalties))
-
-
-def _with_usable_target(data: TrialTable, diagnostics: RowDiagnostics) -> TrialTable:
-    """The rows whose target is finite, and positive if it is a latency.
+def _drop_unusable_targets(data: TrialTable) -> None:
+    """Keep the rows whose target is finite, and positive if it is a latency.
 
     Raises:
         ValueError: If there are none, or most latencies are not positive.
     """
-    name, values = data.target.name, data.values
-    is_usable = np.isfinite(values)
-    diagnostics.count(f"rows dropped for having no finite {name}", (~is_usable).sum())
-    if data.target.is_latency and (bad := values[is_usable & (values <= 0)]).size:
-        problem = f"{name} is not positive in {bad.size:,} of {len(values):,} rows"
-        if bad.size > is_usable.sum() / 2:
+    name, n_rows = data.target.name, len(data.values)
+    data.drop(~np.isfinite(data.values), f"for having no finite {name}")
+    if data.target.is_latency and (bad := data.values[data.values <= 0]).size:
+        problem = f"{name} is not positive in {bad.size:,} of {n_rows:,} rows"
+        if bad.size > len(data.values) / 2:
             raise ValueError(
                 f"A latency must be a positive time, but {problem}, such as {bad[0]:g}. Correct "
                 "it, or rename the column if it holds something else."
             )
-        diagnostics.count(f"rows dropped for having no positive {name}", bad.size)
-        diagnostics.warnings.append(f"{problem}, which are dropped.")
-        is_usable &= values > 0
-    data = data.take(is_usable)
-    _refuse_if_empty(data, diagnostics)
-    return data
+        data.drop(data.values <= 0, f"for having no positive {name}")
+        data.diagnostics.warnings.append(f"{problem}, which are dropped.")
+    _refuse_if_empty(data)
 
 
-def _refuse_if_empty(data: TrialTable, diagnostics: RowDiagnostics) -> None:
+def _refuse_if_empty(data: TrialTable) -> None:
     """Raise a ``ValueError`` that says where the rows went, if none is left."""
     if not len(data.values):
-        causes = "; ".join(f"{cause}: {number:,}" for cause, number in diagnostics.counts.items())
+        causes = "; ".join(f"{cause}: {n:,}" for cause, n in data.diagnostics.counts.items())
         raise ValueError(
             f"No row of {data.name} is left to learn {data.target.name} from ({causes}). Let "
             "more trials complete, or name other columns."
         )
 
 
-def _warn_of_bias(data: TrialTable, groups: Sequence[str], diagnostics: RowDiagnostics) -> None:
+def _warn_of_bias(data: TrialTable, groups: Sequence[str]) -> None:
     """Warn of trials that did not survive, and of rows that are not comparable."""
+    diagnostics = data.diagnostics
     lost = [f"{n:,} {s}" for s in ("pruned", "failed") if (n := diagnostics.counts[f"{s} trials"])]
     # A pruned trial's timing is as good as any, if it has one.
     has_gaps = bool(diagnostics.dropped) or any("dropped" in key for key in diagnostics.counts)

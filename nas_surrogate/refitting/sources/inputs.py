@@ -1,4 +1,4 @@
-"""From chosen columns to finite numbers that vary, and to those that shipped surrogates read."""
+"""The columns as numbers: those that a formula may read, and those that shipped surrogates do."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS, is_adaptive
+from nas_surrogate.logs.columns import Diagnostics, find_feature_columns
 from nas_surrogate.logs.curve_table import MAX_LEVELS
 from nas_surrogate.names import SHAPE_NAMES, count_of, find_name, name_for, words_in_order
-from nas_surrogate.refitting.observations import EPOCH, Flags
-from nas_surrogate.refitting.sources.trial_table import RowDiagnostics, TrialTable
+from nas_surrogate.refitting.observations import EPOCH
+from nas_surrogate.refitting.sources.trial_table import TrialTable
 from nas_surrogate.surrogates.base import middle_of
 from nas_surrogate.tables.cells import is_number
 from nas_surrogate.tables.columns import as_numbers, number_rows, stray_word
@@ -26,7 +27,7 @@ _PRECISIONS = {"fp32": 1.0, "float32": 1.0, "int8": 0.0, "uint8": 0.0}
 
 
 def usable_columns(
-    table: pd.DataFrame, names: Sequence[str], diagnostics: RowDiagnostics, *, is_given: bool
+    table: pd.DataFrame, names: Sequence[str], diagnostics: Diagnostics, *, is_given: bool
 ) -> list[str]:
     """Those of ``names`` that are numbers, flags or categories with few levels.
 
@@ -63,48 +64,50 @@ def usable_columns(
     return usable
 
 
-def complete_rows(
-    table: pd.DataFrame, names: Sequence[str], units: list[str], diagnostics: RowDiagnostics
-) -> Flags:
-    """The rows that lack none of the model's features that few rows lack.
+def drop_incomplete_rows(data: TrialTable, names: Sequence[str], units: list[str]) -> None:
+    """Drop the rows that lack a model's feature among ``names``, if few do.
 
     Every model has such a count, so a gap is a fault. A gap in a parameter is a conditional one.
     A dataset, device or source among ``units`` is not lost for lacking a column altogether.
     """
+    table, features = data.columns, find_feature_columns(data.columns).values()
     gaps, parts = {}, number_rows(table[units])
-    for name in names:
+    for name in (name for name in names if name in features or count_of(name)):
         numbers = as_numbers(table[name])
         is_missing = table[name].isna().to_numpy() if numbers is None else np.isnan(numbers)
-        if is_missing.any():
-            gaps[name] = is_missing & (np.bincount(parts, ~is_missing) > 0)[parts]
+        gaps[name] = is_missing & (np.bincount(parts, ~is_missing) > 0)[parts]
     is_kept = np.ones(len(table), bool)
     for name in sorted(gaps, key=lambda name: gaps[name].sum()):
         is_few = gaps[name].sum() <= max(1, _MAX_DROPPED * len(table))
         if is_few and (gaps[name] | ~is_kept).mean() <= _MAX_DROPPED_IN_ALL:
-            diagnostics.count(f"rows dropped for having no {name}", (gaps[name] & is_kept).sum())
+            data.drop(gaps[name][is_kept], f"for having no {name}")
             is_kept &= ~gaps[name]
-    return is_kept
 
 
-def encode(
-    table: pd.DataFrame, names: Sequence[str], diagnostics: RowDiagnostics
-) -> dict[str, Floats]:
-    """Each column that varies, with its gaps filled, or an indicator for each of its levels."""
-    inputs: dict[str, Floats] = {}
-    constant = []
+def encode(data: TrialTable, names: Sequence[str]) -> tuple[dict[str, Floats], dict[str, float]]:
+    """Each column that varies, or an indicator for each of its levels, and what fills its gaps."""
+    inputs, fills, constant = {}, {}, []
     for name in names:
-        numbers = as_numbers(cells := table[name])
-        columns = _indicators(cells) if numbers is None else _filled(name, numbers, diagnostics)
-        inputs |= columns
-        if not columns:
+        numbers = as_numbers(data.columns[name])
+        if numbers is None:
+            inputs |= (indicators := _indicators(data.columns[name]))
+            constant += [] if indicators else [name]
+        elif not len(known := numbers[~np.isnan(numbers)]) or not np.ptp(known):
             constant.append(name)
-    diagnostics.left_out("for being constant", constant)
-    return inputs
+        elif n_missing := len(numbers) - len(known):
+            fills[name] = float(middle_of(known.min(), known.max()))
+            inputs[name] = np.nan_to_num(numbers, nan=fills[name])
+            data.diagnostics.notes.append(
+                f"{name} is missing in {n_missing:,} of {len(numbers):,} rows, so it is taken as "
+                f"conditional, and as {fills[name]:.4g}, the middle of its range, in those."
+            )
+        else:
+            inputs[name] = numbers
+    data.diagnostics.left_out("for being constant", constant)
+    return inputs, fills
 
 
-def without_duplicates(
-    inputs: Mapping[str, Floats], diagnostics: RowDiagnostics
-) -> dict[str, Floats]:
+def without_duplicates(inputs: Mapping[str, Floats], diagnostics: Diagnostics) -> dict[str, Floats]:
     """A second copy, such as the width of square images, would only crowd out other inputs."""
     kept: dict[str, Floats] = {}
     copies = []
@@ -116,22 +119,6 @@ def without_duplicates(
             kept[name] = column
     diagnostics.left_out("for being the same as another column", copies)
     return kept
-
-
-def _filled(name: str, numbers: Floats, diagnostics: RowDiagnostics) -> dict[str, Floats]:
-    is_missing = np.isnan(numbers)
-    known = numbers[~is_missing]
-    if not len(known) or (low := known.min()) == (high := known.max()):
-        return {}
-    if not is_missing.any():
-        return {name: numbers}
-    middle = middle_of(low, high)
-    diagnostics.notes.append(
-        f"{name} is missing in {is_missing.sum():,} of {len(numbers):,} rows, so it is taken as "
-        f"conditional, and as {middle:.4g}, the middle of its range, in those."
-    )
-    diagnostics.fills[name] = float(middle)
-    return {name: np.where(is_missing, middle, numbers)}
 
 
 def _indicators(cells: pd.Series[Any]) -> dict[str, Floats]:
@@ -182,6 +169,11 @@ def context_of(data: TrialTable) -> tuple[dict[str, Floats], dict[str, str]]:
     for feature in filter(known.__contains__, FEATURES):
         same = (n for n in data.settings if np.array_equal(own.get(n, ()), known[feature], True))
         aliases[feature] = next(same, feature)
+    if np.isfinite(data.epoch).all():  # Otherwise a run's planned length stands in for it.
+        known[EPOCH] = data.epoch
+        aliases[EPOCH] = data.epoch_column or EPOCH
+        if not np.array_equal(own.get(aliases[EPOCH], ()), data.epoch) or not np.ptp(data.epoch):
+            del aliases[EPOCH]
     # A parameter called "width" or "depth" is not what LEMUR means by it.
     context = {**{n: x for n, x in own.items() if n not in (*SHAPE_NAMES, "depth")}, **known}
     return context, {role: name for role, name in aliases.items() if name not in (*INPUTS, role)}

@@ -1,17 +1,17 @@
-"""Several sources as one."""
+"""The sources as one table: in one direction, on one scale, with each trial once."""
 
 from __future__ import annotations
 
-import dataclasses
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.logs.columns import doubts_on_direction
-from nas_surrogate.logs.layouts import ColumnChoice
+from nas_surrogate.logs.endings import describe_penalties, find_penalties
 from nas_surrogate.logs.typos import without_typos
 from nas_surrogate.names import (
     MODEL_NAMES,
@@ -23,17 +23,16 @@ from nas_surrogate.names import (
     listing,
 )
 from nas_surrogate.refitting.observations import Rows
-from nas_surrogate.refitting.sources.trial_table import RowDiagnostics, TrialTable, link
+from nas_surrogate.refitting.sources.trial_table import TrialTable, link
 from nas_surrogate.tables.columns import number_rows
 
 SOURCE = "source"
 
 
-def choose_direction(
-    parts: Sequence[TrialTable], given: Direction | None, diagnostics: RowDiagnostics
-) -> Direction | None:
+def choose_direction(parts: Sequence[TrialTable], given: Direction | None) -> Direction | None:
     """The given direction, or else the one that the sources record or the name tells, if any."""
     implied: dict[Direction, TrialTable] = {}
+    diagnostics = parts[0].diagnostics
     for data in parts:
         by_name = "minimize" if data.target.is_latency else direction_of(data.target.name)
         if direction := data.direction or by_name:
@@ -62,76 +61,76 @@ def choose_direction(
     return next(iter(implied), None)
 
 
-def pool(
-    parts: Sequence[TrialTable], choice: ColumnChoice, diagnostics: RowDiagnostics
-) -> TrialTable:
+def without_penalties(data: TrialTable, direction: Direction | None) -> TrialTable:
+    """The trials that returned one count as failed. What is not finite is dropped later."""
+    if not (penalties := find_penalties(results := _results(data), direction)):
+        return data
+    data.diagnostics.notes.append(describe_penalties(data.target.name, results, penalties))
+    n_failed = int(np.isin(results, penalties).sum())
+    data.diagnostics.counts -= Counter({"complete trials": n_failed})
+    data.diagnostics.counts["failed trials"] += n_failed
+    return data.take(~np.isin(data.values, penalties))
+
+
+def pool(parts: Sequence[TrialTable], group: Sequence[str]) -> TrialTable:
     """The rows of all sources, with a column ``source``, and each trial once."""
-    targets = listing([f"{data.target.name} in {data.name}" for data in parts])
+    first, targets = parts[0], listing([f"{data.target.name} in {data.name}" for data in parts])
     if len({data.target.is_latency for data in parts}) > 1:
         raise ValueError(
             f"A latency cannot be pooled with another quantity, but the targets are {targets}. "
             "Name one with target= (--target)."
         )
+    for data in parts:
+        _spell_like(data, first)
+        if SOURCE not in data.columns and (len(parts) > 1 or SOURCE in group):
+            data.columns = data.columns.assign(**{SOURCE: data.name})
     if len(parts) == 1:
-        return _with_source(parts[0]) if SOURCE in choice.group else parts[0]
-    parts = [_spelled_like(data, parts[0]) for data in parts]
+        return first
     if len({data.target.name for data in parts}) > 1:
-        diagnostics.notes.append(f"These are taken as one quantity: {targets}.")
-    _compare_levels(parts, bool(choice.group), diagnostics)
-    parts = [_with_source(data) for data in parts]
+        first.diagnostics.notes.append(f"These are taken as one quantity: {targets}.")
+    _compare_levels(parts, is_grouped=bool(group))
 
-    def joined(part: str) -> Any:
-        return np.concatenate([getattr(data, part) for data in parts])
-
-    origin = np.repeat(np.arange(len(parts)), [len(data.values) for data in parts])
-    epoch_columns = {data.epoch_column for data in parts}
     table = pd.concat([data.columns for data in parts], ignore_index=True)
-    table = without_typos(table, diagnostics)
-    pooled = TrialTable(
+    arrays = ("values", "epoch", "is_final", "trial")
+    pooled = replace(
+        first,
         name=listing([data.name for data in parts]),
-        columns=table,
+        columns=without_typos(table, first.diagnostics),
         settings=list(dict.fromkeys(name for data in parts for name in data.settings)),
         features=pd.concat([data.features for data in parts], ignore_index=True),
-        target=next((s.target for s in parts if s.target.name != "value"), parts[0].target),
-        values=joined("values"),
-        epoch=joined("epoch"),
-        epoch_column=epoch_columns.pop() if len(epoch_columns) == 1 else None,
+        target=next((s.target for s in parts if s.target.name != "value"), first.target),
+        epoch_column=first.epoch_column if len({s.epoch_column for s in parts}) == 1 else None,
         model_column=next((s.model_column for s in parts if s.model_column), None),
-        is_final=joined("is_final"),
-        trial=number_rows(pd.DataFrame({"origin": origin, "trial": joined("trial")})),
+        **{name: np.concatenate([vars(data)[name] for data in parts]) for name in arrays},
     )
     shared = [n for n in pooled.settings if all(n in data.columns for data in parts)]
-    shared += [c for n in (*TASK_NAMES, *MODEL_NAMES) if (c := find_name(table, n))]
-    shared += [c for n in choice.group if n != SOURCE and (c := find_name(table, n))]
-    return _without_twins(pooled, origin, list(dict.fromkeys(shared)), diagnostics)
+    places = (*TASK_NAMES, *MODEL_NAMES, *(name for name in group if name != SOURCE))
+    shared += [column for name in places if (column := find_name(table, name))]
+    origin = np.repeat(np.arange(len(parts)), [len(data.values) for data in parts])
+    pooled.trial = number_rows(pd.DataFrame({"origin": origin, "trial": pooled.trial}))
+    if shared and len(origin):
+        _drop_twins(pooled, origin, shared)
+    return pooled
 
 
-def _with_source(data: TrialTable) -> TrialTable:
-    if SOURCE in data.columns:
-        return data
-    return dataclasses.replace(data, columns=data.columns.assign(**{SOURCE: data.name}))
+def _results(data: TrialTable) -> Floats:
+    return data.values[data.is_final & np.isfinite(data.values)]
 
 
-def _spelled_like(data: TrialTable, first: TrialTable) -> TrialTable:
+def _spell_like(data: TrialTable, first: TrialTable) -> None:
     """So that ``LR`` in one file and ``lr`` in the next are one column."""
     spare = [name for name in map(str, first.columns) if name not in data.columns]
     unmatched = (name for name in map(str, data.columns) if name not in first.columns)
     names = {name: twin for name in unmatched if (twin := find_name(spare, name))}
-    return dataclasses.replace(
-        data,
-        columns=data.columns.rename(columns=names),
-        settings=[names.get(name, name) for name in data.settings],
-        epoch_column=names.get(data.epoch_column or "", data.epoch_column),
-        model_column=names.get(data.model_column or "", data.model_column),
-    )
+    data.columns = data.columns.rename(columns=names)
+    data.settings = [names.get(name, name) for name in data.settings]
+    data.epoch_column = names.get(data.epoch_column or "", data.epoch_column)
+    data.model_column = names.get(data.model_column or "", data.model_column)
 
 
-def _compare_levels(
-    parts: Sequence[TrialTable], is_grouped: bool, diagnostics: RowDiagnostics
-) -> None:
+def _compare_levels(parts: Sequence[TrialTable], *, is_grouped: bool) -> None:
     # Final values, since one source may have curves and the next only their ends.
-    finals = [(data, data.values[data.is_final & np.isfinite(data.values)]) for data in parts]
-    finals = [(data, values) for data, values in finals if len(values)]
+    finals = [(data, values) for data in parts if len(values := _results(data))]
     if len(finals) < 2:
         return
     (low, lows), *_, (high, highs) = sorted(finals, key=lambda f: float(np.median(np.abs(f[1]))))
@@ -146,41 +145,35 @@ def _compare_levels(
                 f"The sources are on different scales: {levels}. Convert one of them, or add "
                 'group="source" (--group source) to standardize each by itself.'
             )
-        diagnostics.warnings.append(f"The sources are on different scales: {levels}.")
+        low.diagnostics.warnings.append(f"The sources are on different scales: {levels}.")
     elif not is_grouped:
         within = sum(len(values) * values.var() for _, values in finals)
         everything = np.concatenate([values for _, values in finals])
         if within < 0.75 * len(everything) * everything.var():
-            diagnostics.notes.append(
+            low.diagnostics.notes.append(
                 f"The sources' levels differ a lot: {levels}. If they are different tasks or "
                 'devices, add group="source" (--group source).'
             )
 
 
-def _without_twins(
-    data: TrialTable, origin: Rows, shared: list[str], diagnostics: RowDiagnostics
-) -> TrialTable:
+def _drop_twins(data: TrialTable, origin: Rows, shared: list[str]) -> None:
     """A study and its export hold the same trials, which must not sit in different folds."""
-    if not shared or not len(origin):
-        return data
     keys = pd.DataFrame({"value": _rounded(data.values), "is_final": data.is_final})
     for number, name in enumerate(shared):
         cells = data.columns[name]
         is_numeric = pd.api.types.is_numeric_dtype(cells)
         keys[number] = _rounded(cells.to_numpy(float, na_value=np.nan)) if is_numeric else cells
-    key = number_rows(keys)
+    key, has_no_epoch = number_rows(keys), np.isnan(data.epoch)
     # The source that knows the epoch is the one to keep.
-    rank = pd.Series(origin + np.isnan(data.epoch) * (origin.max() + 1))
-    is_twin = (rank != rank.groupby(key).transform("min")).to_numpy()
-    epoch = pd.Series(data.epoch)
+    rank = pd.Series(origin + has_no_epoch * (origin.max() + 1))
+    is_later = (rank != rank.groupby(key).transform("min")).to_numpy()
     is_shared = pd.Series(origin).groupby(key).transform("nunique").to_numpy() > 1
-    has_elder = pd.DataFrame({"key": key, "epoch": epoch}).duplicated().to_numpy()
-    is_twin = is_twin & is_shared & (has_elder | epoch.isna().to_numpy())
-    trial = link(data.trial, np.where(is_shared, key, len(key) + np.arange(len(key))))
-    diagnostics.count("rows dropped for repeating another source", is_twin.sum())
-    if is_twin.any() and any(key.endswith(" trials") for key in diagnostics.counts):
-        diagnostics.notes.append("A trial that two sources share is in the counts of both.")
-    return dataclasses.replace(data, trial=trial).take(~is_twin)
+    has_elder = pd.DataFrame({"key": key, "epoch": data.epoch}).duplicated().to_numpy()
+    is_twin = is_later & is_shared & (has_elder | has_no_epoch)
+    data.trial = link(data.trial, np.where(is_shared, key, len(key) + np.arange(len(key))))
+    data.drop(is_twin, "for repeating another source")
+    if is_twin.any() and any(key.endswith(" trials") for key in data.diagnostics.counts):
+        data.diagnostics.notes.append("A trial that two sources share is in the counts of both.")
 
 
 def _rounded(numbers: Floats) -> Floats:

@@ -37,6 +37,7 @@ from nas_surrogate.refitting.observations import Flags, Rows, Rowwise
 from nas_surrogate.tables.columns import list_text, numeric_column
 
 _OTHER_UNITS = {"cycles", "ticks", "clocks", "minutes", "mins", "hours", "frames", "fps"}
+_NO_VALUE = "{} trials, for having no value at a known epoch"
 
 
 class Target(NamedTuple):
@@ -54,34 +55,22 @@ class Target(NamedTuple):
 
 @dataclass
 class RowDiagnostics(Diagnostics):
-    """With the counts of trials and of dropped rows, and the values that fill gaps.
+    """With the counts of trials by state, and of dropped rows by cause.
 
-    The trials that lose something are in ``dropped``, and also among ``counts``, by state.
+    The trials that lose their value are in ``dropped``, and also among ``counts``.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
-    fills: dict[str, float] = field(default_factory=dict)
 
-    def count(self, what: str, number: int | np.integer) -> None:
-        """Add to a count. One that stays at zero is not shown."""
-        if number:
-            self.counts[what] += int(number)
-
-    def drop_without_value(self, state: str, number: int | np.integer) -> None:
-        """Note trials that did not complete, and left nothing that can be used."""
-        if number:
-            self.dropped[f"the {state} trials, for having no value at a known epoch"] += int(number)
-
-    def all_notes(self) -> list[str]:
-        """The notes, each once, after those on dropped trials."""
-        dropped = [f"Dropped {number:,} of {what}." for what, number in self.dropped.items()]
-        return list(dict.fromkeys([*dropped, *self.notes]))
+    def count_dropped_rows(self, why: str, is_dropped: Flags) -> None:
+        """A count that stays at zero is not shown."""
+        self.counts += Counter({f"rows dropped {why}": int(is_dropped.sum())})
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class TrialTable(Rowwise):
-    """A row per report, or per trial where there are no curves.
+    """A row per report, or per trial where there are no curves. Each step changes it in place.
 
     Attributes:
         columns: Every column but the target, by the user's names.
@@ -93,6 +82,7 @@ class TrialTable(Rowwise):
         epoch_column: The table's own column of epochs.
         model_column: The table's column that names the architecture.
         trial: A number that the rows of one trial share.
+        diagnostics: What the user is told of those steps. All sources share it.
     """
 
     name: str
@@ -107,6 +97,12 @@ class TrialTable(Rowwise):
     model_column: str | None = None
     is_final: Flags
     trial: Rows
+    diagnostics: RowDiagnostics
+
+    def drop(self, is_dropped: Flags, why: str) -> None:
+        """Lose some rows, and count them under their cause."""
+        self.diagnostics.count_dropped_rows(why, is_dropped)
+        vars(self).update(vars(self.take(~is_dropped)))
 
 
 def trial_table(log: TrialLog, choice: ColumnChoice, diagnostics: RowDiagnostics) -> TrialTable:
@@ -124,16 +120,11 @@ def trial_table(log: TrialLog, choice: ColumnChoice, diagnostics: RowDiagnostics
     return data
 
 
-def link(*numberings: Rows) -> Rows:
-    """A number from 0 for each row, shared by rows that any chain of the numberings joins."""
-    n_rows = len(numberings[0])
-    firsts = []
-    for numbers in numberings:
-        _, first, inverse = np.unique(numbers, return_index=True, return_inverse=True)
-        firsts.append(first[inverse])
-    ends = np.tile(np.arange(n_rows), len(numberings)), np.concatenate(firsts)
-    graph = coo_array((np.ones(len(ends[0]), bool), ends), shape=(n_rows, n_rows))
-    return np.asarray(connected_components(graph, directed=False)[1], np.intp)
+def link(first: Rows, second: Rows) -> Rows:
+    """A number from 0 for each row, shared by rows that any chain of two numberings joins."""
+    a, b = pd.factorize(first)[0], len(first) + pd.factorize(second)[0]
+    graph = coo_array((np.ones(len(a), bool), (a, b)), shape=(2 * len(a),) * 2)
+    return np.asarray(connected_components(graph, directed=False)[1][a], np.intp)
 
 
 def _describe_target(column: str, *, is_duration: bool = False) -> Target:
@@ -168,24 +159,22 @@ def _describe_target(column: str, *, is_duration: bool = False) -> Target:
 def _from_table(curves: CurveTable, name: str, diagnostics: RowDiagnostics) -> TrialTable:
     long, epoch, is_kept = curves.long, curves.epoch, curves.is_report
     target = _describe_target(long.value, is_duration=long.rows[long.value].dtype.kind == "m")
-    diagnostics.count(f"rows dropped for having no finite {target.name}", (~is_kept).sum())
+    diagnostics.count_dropped_rows(f"for having no finite {target.name}", ~is_kept)
     step = long.step if np.isfinite(epoch).any() else None
     is_final = np.ones(len(epoch), bool)
     if step is not None:
-        diagnostics.count(f"rows dropped for having no {step}", (np.isnan(epoch) & is_kept).sum())
+        diagnostics.count_dropped_rows(f"for having no {step}", np.isnan(epoch) & is_kept)
         is_kept = ~np.isnan(epoch)
         is_final = epoch == pd.Series(epoch).groupby(curves.trial).transform("max").to_numpy()
     if curves.states is not None:
-        for state, number in pd.Series(curves.states).value_counts().items():
-            diagnostics.count(f"{state} trials", number)
+        diagnostics.counts.update(f"{state} trials" for state in curves.states)
         states = curves.states[curves.trial]
         finals = ["complete", "pruned"] if target.is_latency else ["complete"]
         is_final = is_final & np.isin(states, finals)
         if not curves.has_curves:
             # The lone value of a trial that failed is more likely a placeholder than a report.
             is_usable = np.isin(states, [*finals, "pruned"] if step else finals)
-            for state, number in pd.Series(states[is_kept & ~is_usable]).value_counts().items():
-                diagnostics.drop_without_value(str(state), number)
+            diagnostics.dropped.update(map(_NO_VALUE.format, states[is_kept & ~is_usable]))
             is_kept = is_kept & is_usable
     elif curves.has_curves and step is not None and np.ptp(last := epoch[is_final]) > 0:
         diagnostics.notes.append(
@@ -208,6 +197,7 @@ def _from_table(curves: CurveTable, name: str, diagnostics: RowDiagnostics) -> T
         model_column=curves.model,
         is_final=is_final,
         trial=curves.trial if curves.ids is None else link(curves.ids, curves.trial),
+        diagnostics=diagnostics,
     ).take(rows)
 
 
@@ -246,15 +236,15 @@ def _from_trials(log: TrialLog, choice: ColumnChoice, diagnostics: RowDiagnostic
     rows = []
     for trial, value in zip(trials, values.tolist(), strict=True):
         heading = trial.state if trial.is_feasible else "infeasible"  # Each is counted once.
-        diagnostics.count(f"{heading} trials", 1)
+        diagnostics.counts[f"{heading} trials"] += 1
         reports = [trial.curve[step] for step in sorted(trial.curve)] if has_curves else []
         own = [(float(epoch), report, False) for epoch, report in enumerate(reports, 1)]
         if heading == "complete" or (is_timing and trial.state in ("complete", "pruned")):
             own[-1:] = [(len(own) or math.nan, value, True)]
         elif trial.state == "complete":
-            diagnostics.dropped["the infeasible trials' final values, which may be made up"] += 1
-        else:
-            diagnostics.drop_without_value(heading, not own)
+            diagnostics.dropped["infeasible trials' final values, which may be made up"] += 1
+        elif not own:
+            diagnostics.dropped[_NO_VALUE.format(heading)] += 1
         rows.append(own)
     owners = np.repeat(np.arange(len(trials)), [len(own) for own in rows])
     epoch, values, is_final = np.array([row for own in rows for row in own]).reshape(-1, 3).T
@@ -277,6 +267,7 @@ def _from_trials(log: TrialLog, choice: ColumnChoice, diagnostics: RowDiagnostic
         epoch=epoch,
         is_final=is_final.astype(bool),
         trial=owners,
+        diagnostics=diagnostics,
     )
 
 

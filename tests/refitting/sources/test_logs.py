@@ -336,7 +336,7 @@ def test_a_choice_of_none_is_no_gap():
         x = trial.suggest_float("x", 0, 1)
         return x + (trial.suggest_categorical("norm", ["batch", None]) is None)
 
-    study = optuna.create_study()
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     for norm in [None] + ["batch"] * 19:
         study.enqueue_trial({"norm": norm})
     study.optimize(choosing, 20)
