@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
@@ -17,7 +16,7 @@ from nas_surrogate._internal.checks import (
     check_whole_number,
     wrong_field,
 )
-from nas_surrogate._internal.files import FileFormat, read_json
+from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.logs.nni_metrics import DEFAULT, flatten, plain
 from nas_surrogate.logs.record import RECORD_KEY, Record
 from nas_surrogate.logs.trial import LoggedTrial
@@ -108,9 +107,11 @@ class StoredProposal:
 
     def to_json(self) -> dict[str, Any]:
         """The fields of its file."""
+        from optuna.distributions import distribution_to_json as to_text  # Slow, for a tuner.
+
         return {
             **vars(self),
-            "distributions": {n: _distribution_to_json(d) for n, d in self.distributions.items()},
+            "distributions": {n: json.loads(to_text(d)) for n, d in self.distributions.items()},
             "record": json.loads(self.record.to_text()),
             "curve": plain(self.curve),
             "result": plain(self.result),
@@ -142,13 +143,10 @@ class StoredProposal:
         )
 
 
-_FIELDS = tuple(one.name for one in fields(StoredProposal))
-_FORMAT = FileFormat("nas-surrogate NNI trial", "an NNI trial", _FIELDS, version=3)
-_FIELDS_2 = tuple(name for name in _FIELDS if name not in _TIMES)
-_EARLIER_FIELDS = {
-    1: tuple("position" if name == "distributions" else name for name in _FIELDS_2),
-    2: _FIELDS_2,
-}
+# Version 1 has "position" in place of "distributions", and only version 3 has the times.
+_VARYING = ("position", "distributions", *_TIMES)
+_FIELDS = tuple(one.name for one in fields(StoredProposal) if one.name not in _VARYING)
+_FORMAT = FileFormat("nas-surrogate NNI trial", "an NNI trial", _FIELDS, 3, optional=_VARYING)
 
 
 def write_trial(store: Path, trial: StoredProposal) -> None:
@@ -162,7 +160,7 @@ def read_store(store: Path) -> tuple[list[StoredProposal], list[str]]:
     trials, problems = [], []
     for path in _files(store):
         try:
-            trials.append(_format_of(path).read(path, StoredProposal.from_json))
+            trials.append(_FORMAT.read(path, StoredProposal.from_json))
         except (OSError, ValueError) as error:
             problems.append(f"One trial's record is left out. {error}")
     return sorted(trials, key=lambda trial: trial.number), problems
@@ -183,18 +181,6 @@ def find_store(folder: Path) -> Path | None:
 
 def _files(store: Path) -> list[Path]:
     return [path for path in store.glob("*.json") if path.stem.isdecimal()]
-
-
-def _format_of(path: Path) -> FileFormat:
-    with suppress(KeyError, TypeError, ValueError):  # Reading it will say what is wrong.
-        return replace(_FORMAT, fields=_EARLIER_FIELDS[read_json(path)["version"]])
-    return _FORMAT
-
-
-def _distribution_to_json(distribution: BaseDistribution) -> Any:
-    from optuna.distributions import distribution_to_json  # A tuner must start quickly.
-
-    return json.loads(distribution_to_json(distribution))
 
 
 def _distribution_from_json(name: str, stored: Any) -> BaseDistribution:

@@ -4,25 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
-from typing import Any
 
 import pandas as pd
 
-from nas_surrogate.logs.optuna_study import users_attrs
-from nas_surrogate.logs.record import (
-    CURVE_KEY,
-    DECISION_KEY,
-    Record,
-    breaks_a_constraint,
-    is_own_key,
-    read_curve,
-    users_miss,
-)
+from nas_surrogate.logs.optuna_study import logged_trial
+from nas_surrogate.logs.record import CURVE_KEY, is_own_key
 from nas_surrogate.logs.times import as_seconds, order_in_time
-from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.names import STEP_NAMES, find_name, state_of
-from nas_surrogate.tables.columns import holds_lists, numeric_column
+from nas_surrogate.tables.columns import filled_cells, holds_lists, numeric_column
 
 _GROUP = re.compile(
     r"(params|user.attrs|system.attrs|intermediate.values|distributions|values?)[_. ](.+)",
@@ -76,55 +66,44 @@ def read_trials_dataframe(table: pd.DataFrame, name: str) -> TrialLog:
     spelled = {key: re.sub(r"\W", "_", key.lower()) for key in attrs}
     attrs = {spelled[key] if is_own_key(spelled[key]) else key: c for key, c in attrs.items()}
     steps = {k: c for k, c in groups.get("intermediate_values", {}).items() if k.isdigit()}
-    for column in (*values.values(), *steps.values()):
-        table = table.assign(**{column: numeric_column(table, column)})
-
-    order = order_in_time(table, table[[*values.values()]])
+    scores, reports = (
+        pd.DataFrame({key: numeric_column(table, c) for key, c in columns.items()}, table.index)
+        for columns in (values, steps)
+    )
+    params, user_attrs, system_attrs = (
+        filled_cells(table[[*columns.values()]].set_axis([*columns], axis=1))
+        for columns in (groups.get("params", {}), attrs, groups.get("system_attrs", {}))
+    )
+    results, curves = filled_cells(scores), filled_cells(reports)
+    names = table[own["number"]] if own["number"] else table.index
+    words = table[own["state"]] if own["state"] else ["complete"] * len(table)
     durations = as_seconds(table[own["duration"]]) if own["duration"] else None
-    records, trials = table.to_dict("records"), []
-    for number, position in enumerate(order.rows.tolist()):
-        row, started = records[position], float(order.started[position])
-        seconds = 0.0 if durations is None else float(durations[position])
-
-        def cells(columns: Mapping[str, str], row: Any = row) -> dict[str, Any]:
-            return {key: row[c] for key, c in columns.items() if pd.isna(row[c]) is not True}
-
-        state = state_of(row[own["state"]]) if own["state"] else "complete"
-        if state is None:
+    order, trials = order_in_time(table, scores), []
+    for number, row in enumerate(order.rows.tolist()):
+        if (state := state_of(words[row])) is None:
             raise ValueError(
-                f"Row {position + 1} has the state {row[own['state']]!r}. Write COMPLETE, PRUNED, "
-                "FAIL, RUNNING or WAITING there."
+                f"Row {row + 1} has the state {words[row]!r}. Write COMPLETE, PRUNED, FAIL, "
+                "RUNNING or WAITING there."
             )
-        user_attrs = cells(attrs)
-        record = Record.from_attrs(user_attrs)
-        system_attrs = cells(groups.get("system_attrs", {}))
-        trials.append(
-            LoggedTrial(
-                name=str(row[own["number"]] if own["number"] else position),
-                number=number,
-                state=state,
-                params=cells(groups.get("params", {})),
-                features=record.features,
-                curve={int(step): value for step, value in cells(steps).items()}
-                or read_curve(user_attrs),
-                # A pruned trial's value is only its last report.
-                results=cells(values) if state == "complete" else {},
-                attrs=users_attrs(user_attrs),
-                started=None if math.isnan(started) else started,
-                seconds=seconds if seconds > 0 else None,
-                is_feasible=not record.is_infeasible and not breaks_a_constraint(system_attrs),
-                miss=users_miss(system_attrs, record),
-                record=record,
-                decision=str(user_attrs.get(DECISION_KEY, "")),
-            )
+        trial = logged_trial(
+            user_attrs[row],
+            system_attrs[row],
+            name=str(names[row]),
+            number=number,
+            state=state,
+            params=params[row],
+            curve={int(step): value for step, value in curves[row].items()},
+            results=results[row],
+            started=None if math.isnan(order.started[row]) else float(order.started[row]),
+            seconds=float(durations[row]) if durations is not None and durations[row] > 0 else None,
         )
-    warnings = [] if own["state"] else [_NO_STATES]
+        trials.append(trial)
     return TrialLog(
         name=name,
         objectives=dict.fromkeys(values),
         trials=trials,
         is_order_known=order.is_known,
-        warnings=warnings,
+        warnings=[] if own["state"] else [_NO_STATES],
     )
 
 

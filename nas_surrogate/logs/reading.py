@@ -18,6 +18,7 @@ from nas_surrogate.logs.columns import Diagnostics, doubts_on_direction
 from nas_surrogate.logs.endings import with_stops
 from nas_surrogate.logs.folders import KERAS_TUNER, is_keras_tuners, lightning_runs
 from nas_surrogate.logs.layouts import ColumnChoice
+from nas_surrogate.logs.nni_export import is_nni_export, read_nni_export
 from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
 from nas_surrogate.logs.optuna_export import (
     is_trials_dataframe,
@@ -162,7 +163,9 @@ def _read_table(
         raise ValueError(f"{origin} {KERAS_TUNER}")
     with naming_errors(origin, is_needed=has_others):
         table = without_typos(table, typos := Diagnostics(notes))
-        if is_trials_dataframe(table, with_curves=choice.needs_curves):
+        if is_nni_export(table):
+            log = read_nni_export(table, name)
+        elif is_trials_dataframe(table, with_curves=choice.needs_curves):
             log = read_trials_dataframe(table, name)
         else:
             log = read_table_log(without_own_attrs(table), name, choice)

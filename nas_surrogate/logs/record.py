@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -36,6 +35,14 @@ _OWN_KEY = re.compile(
     r"|file_bytes|ram_bytes|forecast|(miss|custom)_.+)",
     re.DOTALL,
 )
+
+
+class Forecast(NamedTuple):
+    """The median forecast and the ends of its 90% interval."""
+
+    low: float
+    value: float
+    high: float
 
 
 class Figure(NamedTuple):
@@ -239,40 +246,3 @@ def read_curve(user_attrs: Mapping[str, Any]) -> dict[int, float]:
         return {int(step): float(value) for step, value in reports.items()}
     except (AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"Cannot read a trial's {CURVE_KEY} attribute: {error}.") from error
-
-
-def breaks_a_constraint(system_attrs: Mapping[str, Any]) -> bool:
-    """Whether Optuna holds a trial to be infeasible, by our limits or the user's own."""
-    return any(value > 0 for _, value in _constraints(system_attrs))
-
-
-def users_miss(system_attrs: Mapping[str, Any], record: Record) -> float | None:
-    """The greatest value among the user's own constraints, or None if there are none."""
-    found = list(_constraints(system_attrs))
-    own = [value for name, value in found if not name.startswith("ns_")]
-    if len(own) == len(found):  # Optuna 4 has one list, which may hold our violations too.
-        own = list((Counter(own) - Counter(record.violations.values())).elements())
-    return max(own, default=None)
-
-
-def _constraints(system_attrs: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-    """Each one's name, if any, and value.
-
-    It goes by the attributes, as those are all that Optuna 4 or an export has: a list under one
-    key, which a file holds as text, or a key for each constraint.
-    """
-    for key, value in system_attrs.items():
-        kind, _, name = key.partition(":")
-        if kind.lower() == "constraints" and value is not None:
-            if isinstance(value, str):
-                value = re.findall(r"[^\s,()\[\]]+", value)
-            for one in value if isinstance(value, Iterable) else [value]:
-                yield name, float(one)
-
-
-class Forecast(NamedTuple):
-    """The median forecast and the ends of its 90% interval."""
-
-    low: float
-    value: float
-    high: float

@@ -171,11 +171,10 @@ class DispatcherState(ExperimentState):
             return
         with self.notices.surviving("read the experiment's database"):
             logged, _ = nni_log.read_trials(self._database, ends_at_result=True)
-            parameters = nni_log.read_parameters(self._database)
             waiting, self._interrupted = self._interrupted, []
             known = {name for name, trial in self._by_id.items() if trial not in waiting}
             for job in (job for job in logged if job.name not in known):
-                if (trial := self._match(job.name, parameters[job.name], waiting)) is not None:
+                if (trial := self._match(job.name, job.nested_params or {}, waiting)) is not None:
                     waiting.remove(trial)
                     self.name(trial, job.name)
                     if job.state == "running":

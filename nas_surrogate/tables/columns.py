@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,15 @@ def number_rows(table: pd.DataFrame) -> NDArray[np.intp]:
             numbers, n_possible = pd.factorize(numbers)[0], len(table)
         numbers, n_possible = numbers * base + codes + 1, n_possible * base
     return pd.factorize(numbers)[0]
+
+
+def filled_cells(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """Each row's cells by their columns' names, without the missing ones."""
+    rows: list[dict[str, Any]] = [{} for _ in table.index]
+    for name, cells in table.items():
+        for row, cell in compress(zip(rows, cells.tolist(), strict=True), cells.notna()):
+            row[str(name)] = cell.item() if isinstance(cell, np.generic) else cell
+    return rows
 
 
 def holds_lists(cells: pd.Series[Any]) -> bool:

@@ -6,10 +6,12 @@ import subprocess
 import sys
 
 import optuna
+import pandas as pd
 import pytest
 from optuna.distributions import FloatDistribution, IntDistribution
 
 from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log, started_at
+from nas_surrogate.logs.reading import read_logs
 from nas_surrogate.nni import GatedTuner, SurrogateAssessor
 from tests.nni.conftest import experiment as experiment
 from tests.nni_databases import Database
@@ -110,8 +112,8 @@ def test_a_csv_export_keeps_a_metrics_keys_out_of_the_parameters(tmp_path):
     path = tmp_path / "export.csv"
     header = "loss;Trial Job Id;sizes;default;nas_surrogate"
     path.write_text(f"{header}\n2,0;a;[3, 5];0,5;{metric['nas_surrogate']}\n3,0;;;;\n")
-    [trial] = read_nni_log(path).trials
-    assert is_nni_log(path) and trial.features["nn_total_params"] == 1000
+    [trial] = read_logs(path)[0].trials
+    assert trial.features["nn_total_params"] == 1000
     assert (trial.params, trial.results, trial.attrs) == (
         {"sizes": [3, 5]},
         {"default": 0.5},
@@ -124,7 +126,7 @@ def test_a_long_curve_in_a_csv_export_is_read_without_its_final_result(tmp_path)
     path.write_text(
         f'trialJobId,x,reward,intermediate\na,1,0.5,"{[0.123456789] * 20_000 + [0.5]}"\n'
     )
-    log = read_nni_log(path)
+    [log] = read_logs(path)
     assert list(log.trials[0].curve.values()) == [0.123456789] * 20_000
     assert "only the survivors" in log.notes[0]
 
@@ -133,7 +135,7 @@ def test_an_architecture_searchs_export_gives_the_sample(tmp_path):
     model = {"__instance_type__": "path:Space", "status": "frozen", "sample": {"cell/0": "conv"}}
     path = tmp_path / "export.json"
     path.write_text(json.dumps([{"parameter": model, "value": "0.5", "trialJobId": "a"}]))
-    assert read_nni_log(path).trials[0].params == {"cell/0": "conv"}
+    assert read_logs(path)[0].trials[0].params == {"cell/0": "conv"}
 
 
 def test_other_logs_are_not_taken_for_nnis_and_bad_ones_are_named(tmp_path):
@@ -142,9 +144,20 @@ def test_other_logs_are_not_taken_for_nnis_and_bad_ones_are_named(tmp_path):
     others = [tmp_path, tmp_path / "study.db", tmp_path / "runs.csv", tmp_path / "missing"]
     assert not any(map(is_nni_log, others))
     with pytest.raises(ValueError, match="holds no NNI experiment"):
-        read_nni_log(tmp_path)
+        read_logs(tmp_path)
     path = Database(tmp_path).path
     path.write_bytes(path.read_bytes()[:200])
     assert is_nni_log(path)
     with pytest.raises(ValueError, match="Cannot read an NNI experiment"):
         read_nni_log(path)
+
+
+def test_an_export_is_told_by_its_columns_in_any_form_of_table(tmp_path):
+    table = pd.DataFrame({"x": [1, 2], "reward": [0.5, 0.7], "trialJobId": ["a", "b"]})
+    table = table.assign(intermediate=["[0.1, 0.4, 0.5]", "[0.2, 0.6, 0.7]"])
+    table.to_excel(tmp_path / "export.xlsx", index=False)
+    table.to_csv(tmp_path / "export.csv.gz", index=False)
+    for log in read_logs([table, *tmp_path.iterdir()]):
+        assert (log.trials[1].params, log.trials[1].curve) == ({"x": 2}, {1: 0.2, 2: 0.6})
+    table[["x", "trialJobId"]].assign(loss=[3, 4]).to_csv(tmp_path / "own.csv")
+    assert read_logs(tmp_path / "own.csv")[0].trials[1].results == {"loss": 4}

@@ -12,6 +12,7 @@ import yaml
 import nas_surrogate as ns
 from nas_surrogate.latency import measure, timing
 from nas_surrogate.logs.nni_log import is_nni_log, read_nni_log
+from nas_surrogate.logs.reading import read_logs
 from nas_surrogate.nni import GatedTuner, SurrogateAssessor, SurrogateTuner, explain
 from tests.nni_experiments import ROOT, load_algorithms, run_confined
 
@@ -61,9 +62,9 @@ def test_the_tuner_and_the_assessor_work_together_and_resume(home):
 @pytest.mark.parametrize("name", ["results.json", "curves.json", "results.csv", "curves.csv"])
 def test_an_export_holds_the_databases_complete_trials(home, name):
     database = home / "nni-experiments" / "computed" / "db" / "nni.sqlite"
-    assert is_nni_log(database) and is_nni_log(home / name)
+    assert is_nni_log(database)
     stored = {t.name: t for t in read_nni_log(database).trials if t.state == "complete"}
-    exported = read_nni_log(home / name).trials
+    exported = read_logs(home / name)[0].trials
     assert {trial.name for trial in exported} == stored.keys() != set()
     rerun = next(trial.name for trial in stored.values() if trial.params["width"] == 14)
     for trial in exported:

@@ -10,7 +10,7 @@ import pytest
 from optuna.trial import TrialState
 
 from nas_surrogate import Features, SizeConstraint
-from nas_surrogate.logs.record import breaks_a_constraint
+from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.optuna import (
     MaxTrainedTrials,
     SurrogatePruner,
@@ -192,7 +192,7 @@ def test_the_users_own_constraint_is_read_as_optuna_reads_it(violation):
     extra = {"constraints_func": lambda trial: [-1, violation]} if IS_OPTUNA_4 else {}
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, **extra))
     study.optimize(constrained, n_trials=1)
-    assert breaks_a_constraint(study.trials[0].system_attrs) == (violation > 0)
+    assert read_study(study).trials[0].is_feasible == (violation <= 0)
 
 
 def test_a_forced_trial_trains_but_its_violation_is_recorded():
