@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -21,6 +20,7 @@ from nas_surrogate.logs.columns import (
     spelled,
     without_suspects,
 )
+from nas_surrogate.logs.endings import describe_stops, find_stopped
 from nas_surrogate.logs.layouts import ColumnChoice, LongTable, to_long
 from nas_surrogate.logs.times import as_seconds, order_in_time
 from nas_surrogate.logs.typos import with_steady_settings
@@ -31,6 +31,7 @@ from nas_surrogate.names import (
     STATE_NAMES,
     TASK_NAMES,
     State,
+    direction_of,
     find_name,
     is_latency_name,
     listing,
@@ -59,9 +60,10 @@ _FLAGS: dict[str, tuple[State, bool]] = {
 _ANSWERS = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
 class CurveTable:
     """A plain table's trials as columns, in which half a million reports are quick to work on.
+
+    The table may have a row per trial, per report, or per trial with its curve as a list.
 
     Attributes:
         long: The rows, and the column for each part of a curve.
@@ -77,21 +79,105 @@ class CurveTable:
         model: The column that names the architecture.
         started: Each trial's start in seconds since the Unix epoch, or NaN.
         is_order_known: As for a ``TrialLog``.
+
+    Raises:
+        ValueError: If it is not clear which column has the results, or one that ``choice`` names
+            is missing or unusable.
     """
 
-    long: LongTable
-    values: Floats
-    trial: Rows
-    ids: Rows | None
-    has_curves: bool
-    steps: Floats
-    epoch: Floats
-    is_report: Flags
-    states: NDArray[np.str_] | None
-    settings: Sequence[str]
-    model: str | None
-    started: Floats
-    is_order_known: bool
+    def __init__(self, rows: pd.DataFrame, choice: ColumnChoice, diagnostics: Diagnostics) -> None:
+        self.long = long = to_long(rows, choice, diagnostics)
+        self.values = _numbers(long.rows, long.value, choice.value_option)
+        if choice.needs_curves and long.seconds and as_seconds(long.rows[long.seconds]) is None:
+            _numbers(long.rows, long.seconds, "--seconds")
+        table, step = self._others, long.step
+        self.model = find_name(table, *MODEL_NAMES)
+        # Names start again for each dataset, device or model.
+        places = _found(table, *TASK_NAMES, *DEVICE_NAMES, *choice.group, *MODEL_NAMES, "family")
+        self.ids = None if long.run is None else _ids(table, [long.run, *places])
+        # Where the user names the settings nothing is left out, so remarks on that would mislead.
+        chosen = diagnostics if choice.params is None else Diagnostics()
+        parts = (long.run, long.seconds) if choice.needs_curves else ()
+        roles = [column for column in (step, self.model, *parts) if column is not None]
+        self.settings = input_columns(table, self.values, long.value, roles, long.declared, chosen)
+
+        self.trial = np.arange(len(table)) if long.owners is None else long.owners
+        self.steps = self.epoch = np.full(len(table), np.nan)
+        self.has_curves, self.is_report = False, np.ones(len(table), bool)
+        is_latency = is_latency_name(long.value)  # It has no epoch.
+        if step is not None and (choice.needs_curves or not is_latency):
+            self.steps = _numbers(table, step, "--step" if choice.needs_curves else None)
+            self._join_curves(step, places, choice, diagnostics)
+        self._order_trials(choice.params_option, chosen)
+        self.states = states = _trial_states(self._others, self.trial, self.steps, diagnostics)
+        if step is not None and not self.has_curves and not is_latency:
+            if find_name([step], *EPOCH_NAMES) or (states is not None and "pruned" in states):
+                self.epoch = _ordinals(self.steps, self.trial, step)
+            else:  # A "step" without curves may be that of a schedule.
+                self.settings += input_columns(
+                    table[[step]], self.values, long.value, (), (), chosen
+                )
+        if self.has_curves:
+            self._mark_stops(diagnostics)
+
+    @property
+    def _others(self) -> pd.DataFrame:
+        return self.long.rows.drop(columns=self.long.value)
+
+    def _join_curves(
+        self, step: str, places: Sequence[str], choice: ColumnChoice, diagnostics: Diagnostics
+    ) -> None:
+        """Make one trial of the rows of each curve, if there are curves."""
+        long, table, steps = self.long, self._others, self.steps
+        named = [column for column in _found(table, *choice.params or ()) if column != step]
+        alike = [c for c in named or self.settings if c not in places and _is_setting(table[c])]
+        if (trial := long.owners) is None:
+            trial = _find_curves(long, alike, places, steps, ~np.isnan(self.values), choice)
+        if not (pd.Series(steps).groupby(trial).nunique() > 1).any():
+            return
+        self.has_curves, self.trial = True, trial
+        self.is_report = _are_reports(trial, steps, self.values)
+        self.epoch = _ordinals(np.where(self.is_report, steps, np.nan), trial, step)
+        changing = [] if named else _changing_columns(table[alike], trial)
+        if choice.params is None:
+            diagnostics.left_out("for changing within a run", changing)
+        self.settings = [column for column in self.settings if column not in changing]
+        steady = with_steady_settings(long.rows, named or self.settings, trial, diagnostics)
+        self.long = long._replace(rows=steady)
+
+    def _order_trials(self, option: str, diagnostics: Diagnostics) -> None:
+        """Number the trials as they ran, and leave out the settings that give their results."""
+        trial, settings = self.trial, self.settings
+        by_step = np.lexsort((np.nan_to_num(self.steps, nan=np.inf), trial))
+        firsts = self._others.take(by_step[np.unique(trial[by_step], return_index=True)[1]])
+        ends = pd.Series(self.values[by_step]).groupby(trial[by_step]).agg(["last", "max", "min"])
+        ends = ends if self.has_curves else ends[["last"]]
+        order, self.is_order_known, started = order_in_time(firsts.reset_index(drop=True), ends)
+        self.trial, self.started = np.argsort(order)[trial], started[order]
+        firsts, ends = (part.take(order[sample_rows(len(order))]) for part in (firsts, ends))
+        if self.has_curves:
+            copies = [name for name in settings if is_copy(firsts[name], ends)]
+            diagnostics.left_out("for repeating a run's result", copies)
+            settings = [name for name in settings if name not in copies]
+        if not self.long.declared:
+            settings = without_suspects(
+                firsts[settings], ends, self.long.value, option, diagnostics
+            )
+        self.settings = settings
+
+    def _mark_stops(self, diagnostics: Diagnostics) -> None:
+        """Count the complete trials that a scheduler cut short as pruned."""
+        states = np.full(len(self.started), "complete") if self.states is None else self.states
+        if "pruned" in states:
+            return
+        rows = self.reports[states[self.trial[self.reports]] == "complete"]
+        trials, starts = np.unique(self.trial[rows], return_index=True)
+        params = {str(name): cells.tolist() for name, cells in self.constants.loc[trials].items()}
+        curves = np.split(self.values[rows], starts)[1:]
+        if (is_stopped := find_stopped(curves, params, direction_of(self.long.value))).any():
+            diagnostics.notes.append(describe_stops(is_stopped))
+            states[trials[is_stopped]] = "pruned"
+            self.states = states
 
     @cached_property
     def constants(self) -> pd.DataFrame:
@@ -101,9 +187,16 @@ class CurveTable:
         groups = long.rows[[name for name in long.rows if name not in parts]].groupby(self.trial)
         return groups.first().loc[:, groups.nunique().max() <= 1]
 
-    def running_seconds(self, rows: Rows) -> tuple[Floats, str]:
-        """The time since its trial's start at these rows, which are in order, and a note on it."""
-        column = self.long.seconds
+    @cached_property
+    def reports(self) -> Rows:
+        """The rows that are reports, by trial and then by step."""
+        rows = np.flatnonzero(self.is_report)
+        return rows[np.lexsort((np.nan_to_num(self.steps[rows], nan=-1), self.trial[rows]))]
+
+    @cached_property
+    def clock(self) -> tuple[Floats, str]:
+        """The time since its trial's start at each of ``reports``, and what the column held."""
+        rows, column = self.reports, self.long.seconds
         seconds = None if column is None else as_seconds(self.long.rows[column])
         if column is None or seconds is None:
             return np.full(len(rows), np.nan), ""
@@ -120,12 +213,7 @@ class CurveTable:
         else:
             times = times + times.shift().where(changes < 0, 0.0).groupby(trials).cumsum()
             how = "the time since the run's start"
-        return np.asarray(times, np.float64), f"Took {column} as {how}."
-
-    def ordered_reports(self) -> Rows:
-        """The rows that are reports, by trial and then by step."""
-        rows = np.flatnonzero(self.is_report)
-        return rows[np.lexsort((np.nan_to_num(self.steps[rows], nan=-1), self.trial[rows]))]
+        return np.asarray(times, np.float64), how
 
     def names(self) -> list[str]:
         """Each trial's name, or else its number."""
@@ -133,90 +221,6 @@ class CurveTable:
         if self.long.run is None:
             return list(map(str, range(len(firsts))))
         return list(map(str, self.long.rows[self.long.run].take(firsts)))
-
-
-def read_curve_table(
-    table: pd.DataFrame, choice: ColumnChoice, diagnostics: Diagnostics
-) -> CurveTable:
-    """Read a table with a row per trial, per report, or per trial with its curve as a list.
-
-    Raises:
-        ValueError: If it is not clear which column has the results, or one that ``choice`` names
-            is missing or unusable.
-    """
-    long = to_long(table, choice, diagnostics)
-    values = _numbers(long.rows, long.value, choice.value_option)
-    if choice.needs_curves and long.seconds and as_seconds(long.rows[long.seconds]) is None:
-        _numbers(long.rows, long.seconds, "--seconds")
-    table, step = long.rows.drop(columns=long.value), long.step
-    model = find_name(table, *MODEL_NAMES)
-    # Names start again for each dataset, device or model.
-    places = _found(table, *TASK_NAMES, *DEVICE_NAMES, *choice.group, *MODEL_NAMES, "family")
-    ids = None if long.run is None else _ids(table, [long.run, *places])
-    # Where the user names the settings nothing is left out, so remarks on that would mislead.
-    chosen = diagnostics if choice.params is None else Diagnostics()
-    parts = (step, model, long.run, long.seconds) if choice.needs_curves else (step, model)
-    roles = [column for column in parts if column is not None]
-    settings = input_columns(table, values, long.value, roles, long.declared, chosen)
-
-    trial = np.arange(len(table)) if long.owners is None else long.owners
-    steps = epoch = np.full(len(table), np.nan)
-    has_curves, is_report = False, np.ones(len(table), bool)
-    # A latency has no epoch.
-    if step is not None and (choice.needs_curves or not is_latency_name(long.value)):
-        steps = _numbers(table, step, "--step" if choice.needs_curves else None)
-        named = [column for column in _found(table, *choice.params or ()) if column != step]
-        alike = [c for c in named or settings if c not in places and _is_setting(table[c])]
-        found = long.owners
-        if found is None:
-            found = _find_curves(long, alike, places, steps, ~np.isnan(values), choice)
-        if has_curves := bool((pd.Series(steps).groupby(found).nunique() > 1).any()):
-            trial, is_report = found, _are_reports(found, steps, values)
-            epoch = _ordinals(np.where(is_report, steps, np.nan), trial, step)
-            changing = [] if named else _changing_columns(table[alike], trial)
-            chosen.left_out("for changing within a run", changing)
-            settings = [column for column in settings if column not in changing]
-            steady = [column for column in named or settings if column not in changing]
-            long = long._replace(rows=with_steady_settings(long.rows, steady, trial, diagnostics))
-            table = long.rows.drop(columns=long.value)
-
-    # From here on, trials are numbered in the order in which they ran.
-    by_step = np.lexsort((np.nan_to_num(steps, nan=np.inf), trial))
-    firsts = table.take(by_step[np.unique(trial[by_step], return_index=True)[1]])
-    ends = pd.Series(values[by_step]).groupby(trial[by_step]).agg(["last", "max", "min"])
-    ends = ends if has_curves else ends[["last"]]
-    order = order_in_time(firsts.reset_index(drop=True), ends)
-    trial, sample = np.argsort(order.rows)[trial], order.rows[sample_rows(len(ends))]
-    firsts, ends = firsts.take(sample), ends.take(sample)
-    if has_curves:
-        copies = [name for name in settings if is_copy(firsts[name], ends)]
-        chosen.left_out("for repeating a run's result", copies)
-        settings = [name for name in settings if name not in copies]
-    if not long.declared:
-        option = choice.params_option
-        settings = without_suspects(firsts[settings], ends, long.value, option, chosen)
-    states = _trial_states(table, trial, steps, diagnostics)
-    if step is not None and not has_curves and not is_latency_name(long.value):
-        if find_name([step], *EPOCH_NAMES) or (states is not None and (states == "pruned").any()):
-            epoch = _ordinals(steps, trial, step)
-        else:  # A "step" without curves may be that of a schedule.
-            settings += input_columns(table[[step]], values, long.value, (), (), chosen)
-
-    return CurveTable(
-        long=long,
-        values=values,
-        trial=trial,
-        ids=ids,
-        has_curves=has_curves,
-        steps=steps,
-        epoch=epoch,
-        is_report=is_report,
-        states=states,
-        settings=settings,
-        model=model,
-        started=order.started[order.rows],
-        is_order_known=order.is_known,
-    )
 
 
 def _numbers(table: pd.DataFrame, column: str, option: str | None) -> Floats:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from nas_surrogate._internal.checks import is_number
 from nas_surrogate.logs.columns import Diagnostics, find_feature_columns, is_identifier
-from nas_surrogate.logs.curve_table import SPREAD, CurveTable, read_curve_table
-from nas_surrogate.logs.endings import describe_stops, find_stopped
+from nas_surrogate.logs.curve_table import SPREAD, CurveTable
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.logs.typos import MAX_CHOICES
-from nas_surrogate.names import COUNT_NAMES, direction_of, effect_of, listing, named_column, role_of
-from nas_surrogate.tables.columns import numeric_column, stray_word
+from nas_surrogate.names import COUNT_NAMES, effect_of, listing, named_column, role_of
+from nas_surrogate.tables.columns import as_numbers, filled_cells, stray_word
 
 # Fewer different texts are choices, even if each trial has its own.
 _MIN_LABELS = 8
@@ -35,15 +35,12 @@ def read_table_log(rows: pd.DataFrame, name: str, choice: ColumnChoice) -> Table
     """Read a table in any layout.
 
     Raises:
-        ValueError: As ``read_curve_table``, or if replay is given a parameter that is none.
+        ValueError: As ``CurveTable``, or if replay is given a parameter that is none.
     """
     diagnostics = Diagnostics()
-    table = read_curve_table(rows, choice, diagnostics)
+    table = CurveTable(rows, choice, diagnostics)
     # Refit says for itself what it leaves out.
     params = _parameters(table, choice, diagnostics if choice.needs_curves else Diagnostics())
-    # So that a seeded replay does not depend on the order of the columns.
-    params = sorted(params) if choice.needs_curves else params
-    table = _with_stops(table, diagnostics)
     return TableLog(
         name=name,
         objectives={table.long.value: None},
@@ -85,25 +82,6 @@ def _parameters(table: CurveTable, choice: ColumnChoice, diagnostics: Diagnostic
     return [name for name in names if name not in labels + lengths]
 
 
-def _with_stops(table: CurveTable, diagnostics: Diagnostics) -> CurveTable:
-    states = np.full(len(table.started), "complete") if table.states is None else table.states
-    if not table.has_curves or (states == "pruned").any():
-        return table
-    rows = table.ordered_reports()
-    rows = rows[states[table.trial[rows]] == "complete"]
-    trials, starts = np.unique(table.trial[rows], return_index=True)
-    is_stopped = find_stopped(
-        np.split(table.values[rows], starts)[1:],
-        {str(name): cells.tolist() for name, cells in table.constants.loc[trials].items()},
-        direction_of(table.long.value),
-    )
-    if not is_stopped.any():
-        return table
-    diagnostics.notes.append(describe_stops(is_stopped))
-    is_pruned = np.isin(np.arange(len(states)), trials[is_stopped])
-    return replace(table, states=np.where(is_pruned, "pruned", states))
-
-
 class _TableTrials(Sequence[LoggedTrial]):
     """Built on first use, since refit and replay work on the columns."""
 
@@ -118,66 +96,50 @@ class _TableTrials(Sequence[LoggedTrial]):
 
     @cached_property
     def _trials(self) -> list[LoggedTrial]:
-        table, long = self._table, self._table.long
-        rows = table.ordered_reports()
+        table, rows, constants = self._table, self._table.reports, self._table.constants
         is_whole = not (table.steps % 1 > 0).any()
         steps = np.where(np.isnan(table.epoch), np.nan, table.steps if is_whole else table.epoch)
-        owners, (times, how) = table.trial[rows].tolist(), table.running_seconds(rows)
-        steps, values, times = steps[rows].tolist(), table.values[rows].tolist(), times.tolist()
+        times, how = table.clock
+        owners, steps, values, seconds = (
+            part.tolist() for part in (table.trial[rows], steps[rows], table.values[rows], times)
+        )
         curves: list[dict[int, float]] = [{} for _ in range(len(self))]
         elapsed: list[dict[int, float]] = [{} for _ in range(len(self))]
-        for owner, step, value, time in zip(owners, steps, values, times, strict=True):
+        for owner, step, value, time in zip(owners, steps, values, seconds, strict=True):
             if not math.isnan(step):
                 curves[owner][int(step)] = value
-                if time >= 0 and SPREAD not in how:
+                if time >= 0 and how != SPREAD:
                     elapsed[owner][int(step)] = time
-        ends, seconds = (dict(zip(owners, part, strict=True)) for part in (values, times))
+        ends, totals = (dict(zip(owners, part, strict=True)) for part in (values, seconds))
 
-        constants, names = table.constants, self._params
-        columns = find_feature_columns(constants.drop(columns=names))
-        others = [name for name in map(str, constants) if name not in {*names, *columns.values()}]
-        params, attrs = _plain_records(constants[names]), _plain_records(constants[others])
-        features = _feature_records(constants, columns)
+        columns = find_feature_columns(constants.drop(columns=self._params))
+        counts = pd.DataFrame(
+            {n: as_numbers(constants[c]) for n, c in columns.items()}, constants.index
+        )
+        others = constants.drop(columns=[*self._params, *columns.values()])
+        params, attrs, features = map(filled_cells, (constants[self._params], others, counts))
         states = ["complete"] * len(self) if table.states is None else table.states.tolist()
         trials = []
         for i, name in enumerate(table.names()):
             is_complete = states[i] == "complete" and not math.isnan(ends.get(i, math.nan))
             state: Any = "failed" if states[i] == "complete" and not is_complete else states[i]
-            trials.append(
-                LoggedTrial(
-                    name=name,
-                    number=i,
-                    state=state,
-                    params=params[i],
-                    features=features[i],
-                    curve=curves[i],
-                    elapsed=elapsed[i] if len(elapsed[i]) == len(curves[i]) else {},
-                    results={long.value: ends[i]} if is_complete else {},
-                    attrs=attrs[i],
-                    started=None if np.isnan(table.started[i]) else float(table.started[i]),
-                    seconds=seconds[i] if seconds.get(i, 0) > 0 else None,
-                )
+            trial = LoggedTrial(
+                name=name,
+                number=i,
+                state=state,
+                params=_plain(params[i]),
+                features=features[i] if features[i].keys() >= COUNT_NAMES.keys() else {},
+                curve=curves[i],
+                elapsed=elapsed[i] if len(elapsed[i]) == len(curves[i]) else {},
+                results={table.long.value: ends[i]} if is_complete else {},
+                attrs=_plain(attrs[i]),
+                started=None if np.isnan(table.started[i]) else float(table.started[i]),
+                seconds=totals[i] if totals.get(i, 0) > 0 else None,
             )
+            trials.append(trial)
         return trials
 
 
-def _plain_records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """Each row's filled cells as numbers, flags and text."""
-    rows: list[dict[str, Any]] = [{} for _ in table.index]
-    for name, cells in table.items():
-        for row, cell, is_missing in zip(rows, cells.tolist(), cells.isna(), strict=True):
-            if not is_missing:
-                cell = cell.item() if isinstance(cell, np.generic) else cell
-                # No range of numbers holds an infinity, but a set of choices holds its text.
-                is_number = isinstance(cell, int | float) and math.isfinite(cell)
-                row[str(name)] = cell if is_number else str(cell)
-    return rows
-
-
-def _feature_records(table: pd.DataFrame, columns: Mapping[str, str]) -> list[dict[str, float]]:
-    """Each row's model features from their columns. A row without both counts has none."""
-    if not columns.keys() >= COUNT_NAMES.keys():
-        return [{} for _ in table.index]
-    rows = np.column_stack([numeric_column(table, c) for c in columns.values()]).tolist()
-    known = [{n: x for n, x in zip(columns, row, strict=True) if math.isfinite(x)} for row in rows]
-    return [row if row.keys() >= COUNT_NAMES.keys() else {} for row in known]
+def _plain(cells: Mapping[str, Any]) -> dict[str, Any]:
+    """As numbers, flags and text. No range holds an infinity, but choices can hold its text."""
+    return {n: x if isinstance(x, bool) or is_number(x) else str(x) for n, x in cells.items()}

@@ -24,7 +24,7 @@ MAX_CHOICES = 50
 
 def without_typos(table: pd.DataFrame, diagnostics: Diagnostics) -> pd.DataFrame:
     """With a spreadsheet's errors as empty cells, and each choice in its commonest spelling."""
-    changes = {}
+    table = table.copy(deep=False)
     for name, cells in table.select_dtypes(["object", "string", "category"]).items():
         cells = cells.astype(object) if cells.dtype == "category" else cells
         try:
@@ -34,41 +34,41 @@ def without_typos(table: pd.DataFrame, diagnostics: Diagnostics) -> pd.DataFrame
         if errors := [text for text in texts if _ERROR.fullmatch(text)]:
             rows = np.flatnonzero(cells.isin(errors)) + 1
             problem = f"The column {name} has {errors[0]!r} in row {listing(rows.tolist(), 5)}"
-            changes[name] = cells = _retyped(cells.mask(cells.isin(errors)), problem)
+            table[name] = cells = _retyped(cells.mask(cells.isin(errors)), problem)
             diagnostics.warnings.append(f"{problem}, which counts as empty.")
         has_twins = len(texts) <= MAX_CHOICES and len({*map(_plain, texts)}) < len(texts)
         if has_twins and not is_identifier_name(str(name)):
             usual: dict[str, str] = {}
             for text in cells[cells.isin(texts)].value_counts().index.map(str):
                 if usual.setdefault(plain := _plain(text), text) != text and len(plain) > 2:
-                    changes[name] = cells = cells.mask(cells.isin([text]), usual[plain])
+                    table[name] = cells = cells.mask(cells.isin([text]), usual[plain])
                     diagnostics.notes.append(f"In {name}, {text!r} is read as {usual[plain]!r}.")
-    return _with(table, changes)
+    return table
 
 
 def with_steady_settings(
     table: pd.DataFrame, names: Sequence[str], trial: NDArray[np.intp], diagnostics: Diagnostics
 ) -> pd.DataFrame:
     """Where a setting changes in only a few runs, with each one's commonest value throughout."""
-    changes, groups = {}, table[list(names)].groupby(trial)
+    table, groups = table.copy(deep=False), table[list(names)].groupby(trial)
     for name, n_values in groups.nunique().items():
         cells, odd = table[name], np.flatnonzero(n_values > 1)
         if len(odd) > max(1, len(n_values) / 10) or len(n_values) == 1:
             continue
         if cells.hasnans:
-            changes[name] = cells = cells.where(cells.notna(), groups[str(name)].transform("first"))
+            table[name] = cells = cells.where(cells.notna(), groups[str(name)].transform("first"))
         if len(odd):
             runs = cells[is_odd := np.isin(trial, odd)].groupby(trial[is_odd])
             usual = cells.copy()
             usual[is_odd] = runs.transform(lambda own: own.value_counts().idxmax())
             row = int(np.argmax(is_odd & (usual.astype(str) != cells.astype(str))))
             problem = f"The column {name} has {str(cells[row])!r:.60} in row {row + 1}"
-            changes[name] = _retyped(usual, problem)
+            table[name] = _retyped(usual, problem)
             diagnostics.warnings.append(
                 f"{problem}, but {str(usual[row])!r:.60} in that run's other rows. Such a run "
                 "counts with its commonest value."
             )
-    return _with(table, changes)
+    return table
 
 
 def _plain(text: str) -> str:
@@ -85,7 +85,3 @@ def _retyped(cells: pd.Series[Any], problem: str) -> pd.Series[Any]:
         return typed_series(map(numbers.get, cells.astype(str))).set_axis(cells.index)
     # What a comma means was for the whole file to tell.
     raise ValueError(f"{problem}. Write a number there, or leave the cell empty.")
-
-
-def _with(table: pd.DataFrame, changes: dict[Any, pd.Series[Any]]) -> pd.DataFrame:
-    return table.assign(**changes) if changes else table

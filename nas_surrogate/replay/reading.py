@@ -10,14 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from nas_surrogate.logs.curve_table import CurveTable
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.reading import cautions, read_logs
 from nas_surrogate.logs.table_log import TableLog
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import TASK_NAMES, Direction, find_name, listing, name_for
 from nas_surrogate.replay.pool import Pool, distributions_of
-from nas_surrogate.replay.table_checks import checked
 
 _MIN_RUNS = 10
 
@@ -40,20 +41,20 @@ def read_pool(
         >>> pool.direction, pool.runs[1].params, pool.curves[1]
         ('maximize', {'width': 1}, [0.1, 0.05])
     """
-    choice = replace(columns or ColumnChoice(), value_option="--value", needs_curves=True)
-    choice = replace(choice, params_option="--params")
+    options: dict[str, Any] = {"value_option": "--value", "params_option": "--params"}
+    choice = replace(columns or ColumnChoice(), needs_curves=True, **options)
     [log] = read_logs([source], studies=[] if study is None else [study], columns=choice)
-    is_table = isinstance(log, TableLog)
-    log = checked(log) if isinstance(log, TableLog) else log
+    table = log.table if isinstance(log, TableLog) else None
     flags = ("run", "step", "value", "seconds", "params", "where")
-    if not is_table and (given := [f for f in flags if getattr(choice, f) not in (None, {})]):
+    if not table and (given := [f for f in flags if getattr(choice, f) not in (None, {})]):
         raise ValueError(f"--{given[0]} is for tables of curves, but {log.origin} is a log.")
+    notes = [*(_check_table(table) if table else ()), *log.notes]
     doubts = cautions(replace(log, is_direction_recorded=True) if direction else log)
-    notes = [*log.notes, *(f"Caution: {doubt}" for doubt in doubts)]
+    notes += (f"Caution: {doubt}" for doubt in doubts)
     objectives, runs = _objectives(log, direction, notes), _full_runs(log, notes)
-    if is_table and runs:
-        _refuse_mixed_tasks(log.trials)
-        if not _searches_epochs(runs):
+    if table and runs:
+        _refuse_mixed_tasks(table.constants)
+        if not _searches_epochs(runs, table.constants):
             runs = _cut_to_one_length(runs, notes)
     pool = Pool(
         name=" ".join([log.name, *(f"{column}={text}" for column, text in choice.where.items())]),
@@ -114,19 +115,61 @@ def _full_runs(log: TrialLog, notes: list[str]) -> list[LoggedTrial]:
     return [trial for trial, kind in zip(log.trials, kinds, strict=True) if kind == "full"]
 
 
-def _refuse_mixed_tasks(trials: Sequence[LoggedTrial]) -> None:
-    for column in filter(None, (find_name(_columns(trials), name) for name in TASK_NAMES)):
-        if len(tasks := list(_counts(trials, column))) > 1:
+def _check_table(table: CurveTable) -> list[str]:
+    """Notes on how a plain table was read. Raises ``ValueError`` if it has no sound curves."""
+    long, rows = table.long, table.reports
+    runs, steps = table.trial[rows], table.steps[rows]
+    if np.isnan(table.values[rows]).all():
+        raise ValueError(f"Column {long.value!r} has no values. Name another with --value.")
+    # Curves that are lists are runs of their own, whatever their names.
+    if long.run and long.owners is None and (n_unnamed := long.rows[long.run].isna().sum()):
+        raise ValueError(
+            f"Column {long.run!r} is empty in {n_unnamed} of {len(long.rows)} rows. "
+            "Fill it in every row, or name another column with --run."
+        )
+    if (is_bad := steps != steps.round().clip(0, 2**53)).any():
+        i = is_bad.argmax()
+        raise ValueError(
+            f"Steps must be whole numbers from 0, but run {table.names()[runs[i]]} has "
+            f"{'an empty cell' if math.isnan(steps[i]) else f'{steps[i]:g}'} in {long.step}. "
+            "Correct it, or name another column with --step."
+        )
+    if (is_bad := (np.diff(runs) == 0) & (np.diff(steps) == 0)).any():
+        i = is_bad.argmax()
+        raise ValueError(
+            f"There are several values for run {table.names()[runs[i]]} at {long.step} "
+            f"{steps[i]:.0f}. Delete the repeats, choose some rows with --where column=value, or "
+            "name other columns with --run and --step."
+        )
+    if (n_runs := len(np.unique(runs))) == 1 or not table.has_curves:
+        raise ValueError(
+            f"Replay needs many runs with several values each, but finds {n_runs} with "
+            f"{len(rows)} values in all. Name the columns with --run and --step. If each column "
+            "is a run, give each run rows of its own."
+        )
+    roles = {"run": long.run, "step": long.step, "value": long.value, "seconds": long.seconds}
+    named = ", ".join(f"{column} as {role}" for role, column in roles.items() if column)
+    return [
+        f"Read {named}.",
+        *([f"Took {long.seconds} as {table.clock[1]}."] if long.seconds else []),
+    ]
+
+
+def _refuse_mixed_tasks(constants: pd.DataFrame) -> None:
+    for column in filter(None, (find_name(constants, name) for name in TASK_NAMES)):
+        if len(tasks := list(constants[column].dropna().unique())) > 1:
             raise ValueError(
                 f"Runs on different tasks cannot be compared, and {column} has {listing(tasks)}. "
                 f"Choose one, as in {_where_flag(column, tasks[0])}."
             )
 
 
-def _searches_epochs(runs: Sequence[LoggedTrial]) -> bool:
+def _searches_epochs(runs: Sequence[LoggedTrial], constants: pd.DataFrame) -> bool:
     """A short schedule is not the start of a long one, so planned lengths are never cut."""
-    column = name_for("epochs", _columns(runs))
-    counts = _counts(runs, column or "")
+    column = name_for("epochs", map(str, constants))
+    counts = Counter(
+        constants[column].take([run.number for run in runs]).dropna() if column else ()
+    )
     if column is None or len(counts) < 2 or any(isinstance(length, str) for length in counts):
         return False
     if any(column in run.params for run in runs):
@@ -138,15 +181,6 @@ def _searches_epochs(runs: Sequence[LoggedTrial]) -> bool:
         f"The runs differ in length: {column} has {listing(common, 5)}. If it was searched, name "
         f"it among --params. Or choose one length, as in {_where_flag(column, f'{length:g}')}."
     )
-
-
-def _columns(trials: Sequence[LoggedTrial]) -> list[str]:
-    return list(dict.fromkeys(name for trial in trials for name in (*trial.params, *trial.attrs)))
-
-
-def _counts(trials: Sequence[LoggedTrial], column: str) -> Counter[Any]:
-    cells = (trial.params.get(column, trial.attrs.get(column)) for trial in trials)
-    return Counter(cell for cell in cells if cell is not None)
 
 
 def _where_flag(column: str, value: object) -> str:

@@ -89,7 +89,8 @@ def test_nested_params_with_a_total_time(tmp_path):
     (tmp_path / "runs.jsonl").write_text("\n".join(map(json.dumps, records)))
     runs = pool_of(tmp_path / "runs.jsonl", direction="maximize").runs
     assert (
-        json.dumps([run.params for run in runs[:2]]) == '[{"width": 0}, {"units": 8, "width": 1}]'
+        json.dumps([run.params for run in runs[:2]], sort_keys=True)
+        == '[{"width": 0}, {"units": 8, "width": 1}]'
     )
     assert runs[0].seconds == 6
 
