@@ -9,12 +9,11 @@ import time
 import timeit
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nas_surrogate._internal.imports import import_and_call, importable
 from nas_surrogate.cli.option_types import positive_count, positive_number
-from nas_surrogate.cli.output import format_table
+from nas_surrogate.cli.output import check_outputs, format_table
 
 if TYPE_CHECKING:
     from nas_surrogate.dataset.description import DatasetDescription
@@ -54,8 +53,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from nas_surrogate.dataset.description import UnfamiliarDataWarning, describe_dataset
     from nas_surrogate.dataset.surrogate import dataset_surrogate
 
-    if args.out and Path(args.out).expanduser().resolve() == Path(args.data).expanduser().resolve():
-        raise ValueError(f"--out {args.out!r} is the data. Write to another file.")
+    check_outputs([args.out] if args.out else [], [args.data])
     with importable(os.getcwd()), warnings.catch_warnings():
         warnings.simplefilter("ignore", UnfamiliarDataWarning)  # The notes say the same.
         try:

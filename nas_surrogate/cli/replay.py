@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nas_surrogate.cli.output import format_table
+from nas_surrogate.cli.output import check_outputs, format_table
 
 _FEW_RUNS = 100
 
@@ -60,8 +60,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"--seeds must be at least 2, but got {args.seeds}.")
     if not 0 < args.top < 1:
         raise ValueError(f"--top must be a share between 0 and 1, but got {args.top:g}.")
-    if args.plot is not None:
-        _check_plot(args.plot)
+    if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot must end in .png, .svg or .pdf, but got {str(args.plot)!r}.")
+    check_outputs([str(args.plot)] if args.plot else [], [args.source])
 
     import optuna
 
@@ -172,11 +173,3 @@ def _condition(text: str) -> tuple[str, str]:
     if not separator:
         raise argparse.ArgumentTypeError(f"expected COLUMN=VALUE, but got {text!r}")
     return column.strip(), value.strip()
-
-
-def _check_plot(path: Path) -> None:
-    """Done first, so that a plot that cannot be saved is known before the wait."""
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--plot must end in .png, .svg or .pdf, but got {str(path)!r}.")
-    if not path.parent.is_dir():
-        raise ValueError(f"--plot names the folder {str(path.parent)!r}, which does not exist.")

@@ -24,6 +24,7 @@ from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.dataset.baseline import BaselineModel
 from nas_surrogate.dataset.images import Images, load_images
 from nas_surrogate.dataset.measures import MEASURES, PROBES, STEPS, TimedMeasures, measure
+from nas_surrogate.names import listing
 
 MAX_SIDE = 32
 _SAMPLE_SHARE = 0.1
@@ -219,9 +220,7 @@ def _own_random_state(seed: int) -> Iterator[None]:
 def _sampling_notes(sample: Images) -> list[str]:
     notes = []
     if single := [name for name, n in zip(sample.classes, sample.counts, strict=True) if n == 1]:
-        names = ", ".join(map(repr, single[:_MAX_NAMED_CLASSES]))
-        if len(single) > _MAX_NAMED_CLASSES:
-            names += f" and {len(single) - _MAX_NAMED_CLASSES} more"
+        names = listing([*map(repr, single)], _MAX_NAMED_CLASSES)
         notes.append(f"A class with one image cannot be both learned and tested: {names}.")
     copies = 1 - len({zlib.crc32(image) for image in sample.x}) / len(sample.x)
     if copies > _MAX_COPIES:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nas_surrogate._internal.checks import check_number, check_record, check_text, wrong_field
+from nas_surrogate._internal.checks import read_as, wrong_field
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.dataset.baseline import BASELINE_EPOCHS
 from nas_surrogate.dataset.columns import INPUTS, derive
@@ -47,7 +47,8 @@ class LearningCurve:
     def __init__(self, terms: Sequence[CurveTerm], base: Sequence[float]) -> None:
         self.terms, self._base = tuple(terms), np.array(base)
         self._expressions = [parse(term.text) for term in terms]
-        if not all(term.inputs for term in self._expressions) or min(t.sd for t in terms) <= 0:
+        has_inputs = all(term.inputs for term in self._expressions)
+        if not has_inputs or min((term.sd for term in terms), default=0) <= 0:
             raise wrong_field("curve.terms", "expressions of columns, with sd above 0", terms)
         self.inputs = tuple(dict.fromkeys(n for term in self._expressions for n in term.inputs))
         numbers = np.array([term[1:] for term in terms], dtype=float)
@@ -80,18 +81,9 @@ class LearningCurve:
     @classmethod
     def from_json(cls, value: object) -> Self:
         """Raises ``ValueError`` on a malformed one."""
-        record = check_record("curve", value, required=("base", "terms"))
-        base = check_record("curve.base", record["base"], required=PARTS)
-        if not isinstance(record["terms"], list) or not record["terms"]:
-            raise wrong_field("curve.terms", "a list that is not empty", record["terms"])
-        terms = [_read_term(term) for term in record["terms"]]
-        return cls(terms, [check_number(f"curve.base.{part}", base[part]) for part in PARTS])
-
-
-def _read_term(value: object) -> CurveTerm:
-    record = check_record("A term of the curve", value, required=CurveTerm._fields)
-    numbers = (check_number(f"A term's {name}", record[name]) for name in CurveTerm._fields[1:])
-    return CurveTerm(check_text("A term's text", record["text"]), *numbers)
+        fields = {"base": dict.fromkeys(PARTS, float), "terms": list[CurveTerm]}
+        read = read_as(fields, "curve", value)
+        return cls(read["terms"], list(read["base"].values()))
 
 
 class DatasetSummary(NamedTuple):

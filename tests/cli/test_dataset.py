@@ -60,7 +60,7 @@ def test_a_dataset_in_the_users_code(capsys, tmp_path):
         (["."], "no subfolder with images"),
         (["digits.npz", "--train-seconds", "0"], "positive number"),
         (["digits.npz", "--out", "nowhere/digits.json"], "nowhere"),
-        (["digits.npz", "--out", "digits.npz"], "is the data"),
+        (["digits.npz", "--out", "digits.npz"], "is one of the sources"),
     ],
 )
 def test_bad_input_exits_with_2(capsys, words, cause):

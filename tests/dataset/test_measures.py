@@ -39,7 +39,7 @@ def test_all_fifteen_equal_the_plain_reference(pair):
 def test_dropping_faint_coordinates_changes_little(monkeypatch):
     monkeypatch.setattr(measures, "_EXACT_SIZE", 50)
     sample = sample_of(*blobs(300, (3, 12, 12), 5, blur=1.5))
-    assert measures.Geometry(sample.x, sample.y, None)._points.shape[1] < 3 * 12 * 12 / 2
+    assert measures.centred_points(sample.x)[0].shape[1] < 3 * 12 * 12 / 2
     values = measure(sample, 0).values
     for name, plain in plain_measures(sample, 0).items():
         assert values[name] == pytest.approx(plain, rel=0.03, abs=0.015), name

@@ -22,7 +22,7 @@ def test_an_unknown_term_gives_the_average_over_its_values(rate):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"sd": 0}, "sd above 0"), ({"text": "3"}, "of columns"), ({"low": "a"}, "term's low")],
+    [({"sd": 0}, "sd above 0"), ({"text": "3"}, "of columns"), ({"low": "a"}, "terms.low")],
 )
 def test_a_malformed_term_is_named(change, message):
     stored = CURVE.to_json()

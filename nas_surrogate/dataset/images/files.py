@@ -6,15 +6,15 @@ import itertools
 import math
 import os
 import re
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
 from PIL import Image, ImageOps
 
 from nas_surrogate._internal.imports import import_extra
@@ -26,6 +26,7 @@ from nas_surrogate.dataset.images.source import (
     channel_mover,
     flat_labels,
     from_pillow,
+    one_by_one,
 )
 
 _IMAGE_SUFFIXES = frozenset(
@@ -50,8 +51,10 @@ def open_folder(root: Path) -> ImageSource:
         raise ValueError(
             f"{root} has no subfolder with images. Lay it out as {root / 'CLASS' / 'IMAGE.png'}."
         )
-    labels = np.array([label for label, _ in files])
-    return ImageSource(labels, lambda indices: (_read_file(files[index][1]) for index in indices))
+    labels, paths = zip(*files, strict=True)
+    return ImageSource(
+        np.array(labels), one_by_one(lambda i: _read_file(paths[i]), lambda i: f"image {paths[i]}")
+    )
 
 
 def _training_split(root: Path) -> Path | None:
@@ -95,18 +98,14 @@ def _is_clutter(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def _read_file(path: str) -> Picture | None:
-    try:
-        with Image.open(path) as image:
-            full_width = image.width
-            image.draft(None, _DRAFT_SIZE)
-            factor = full_width / image.width
-            upright = ImageOps.exif_transpose(image) or image
-            size = round(upright.height * factor), round(upright.width * factor)
-            return Picture(from_pillow(upright), size)
-    except Exception as error:  # Each of Pillow's decoders has its own kinds.
-        warnings.warn(f"Left out the unreadable image {path}: {error}", stacklevel=1)
-        return None
+def _read_file(path: str) -> Picture:
+    with Image.open(path) as image:
+        full_width = image.width
+        image.draft(None, _DRAFT_SIZE)
+        factor = full_width / image.width
+        upright = ImageOps.exif_transpose(image) or image
+        size = round(upright.height * factor), round(upright.width * factor)
+        return Picture(from_pillow(upright), size)
 
 
 _SKIP_BYTES = 2**18
@@ -123,49 +122,53 @@ _NPZ_KEYS = (
 _LABEL_NAME = re.compile(r"label|target|class|^y|_y$")
 
 
-def open_npz(path: Path, open_files: ExitStack) -> ImageSource:
-    """The file stays open until ``open_files`` is closed."""
-
-    def unreadable(error: Exception) -> ValueError:
-        return ValueError(
-            f"Cannot read {path} as an .npz file of images and labels: {str(error).rstrip('.')}. "
-            "Write it with numpy.savez(path, x=images, y=labels)."
-        )
-
-    faults = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
-    try:
-        refuse_database(path)
-        archive = open_files.enter_context(zipfile.ZipFile(path))
+def open_npz(path: Path) -> ImageSource:
+    """Read the labels. Of the images, ``numpy.load`` would hold all in memory."""
+    with _archive(path) as archive:
         members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
         named = (pair for pair in _NPZ_KEYS if set(pair) <= members.keys())
-        keys = next(named, None) or _pair_by_shape(archive, members)
-        pixels = _NpyReader(open_files.enter_context(archive.open(members[keys[0]])))
-        labels = flat_labels(_read_member(archive, members[keys[1]]))
-        channels_first = channel_mover(pixels.shape)
-        if pixels.dtype.kind not in "biuf":
-            raise ValueError(f"its images hold {pixels.dtype} values, not numbers")
-        if pixels.shape[0] != len(labels):
-            raise ValueError(f"it has {pixels.shape[0]} images but {len(labels)} labels")
-        names = _npz_class_names(archive, members.get("classes") or members.get("class_names"))
-    except faults as error:
-        raise unreadable(error) from error
+        x, y = (members[key] for key in next(named, None) or _pair_by_shape(archive, members))
+        shape, is_fortran, dtype = _header(archive.open(x))
+        labels, channels_first = flat_labels(_whole(archive, y)), channel_mover(shape)
+        if dtype.kind not in "biuf":
+            raise ValueError(f"its images hold {dtype} values, not numbers")
+        if shape[0] != len(labels):
+            raise ValueError(f"it has {shape[0]} images but {len(labels)} labels")
+        names = []
+        with suppress(KeyError, ValueError):  # Without names, or with pickled ones, numbers do.
+            names = (
+                _whole(archive, members.get("classes") or members["class_names"]).ravel().tolist()
+            )
 
     def read(indices: Sequence[int]) -> Iterator[Picture]:
-        try:
-            yield from (Picture(channels_first(row)) for row in pixels.rows(indices))
-        except faults as error:
-            raise unreadable(error) from error
+        with _archive(path) as archive:
+            # In Fortran's order, each image is spread over the whole file.
+            rows = (
+                _whole(archive, x)[list(indices)] if is_fortran else _rows(archive.open(x), indices)
+            )
+            yield from (Picture(channels_first(row)) for row in rows)
 
     return ImageSource(labels, read, names)
 
 
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        refuse_database(path)
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(
+            f"Cannot read {path} as an .npz file of images and labels: {str(error).rstrip('.')}. "
+            "Write it with numpy.savez(path, x=images, y=labels)."
+        ) from error
+
+
 def _pair_by_shape(archive: zipfile.ZipFile, members: Mapping[str, str]) -> tuple[str, str]:
     """The names of the images and of their labels, if only one pair of arrays can be those."""
-    shapes = {}
-    for name, member in members.items():
-        if member.endswith(".npy"):
-            with archive.open(member) as stream:
-                shapes[name] = _NpyReader(stream).shape
+    shapes = {
+        name: _header(archive.open(m))[0] for name, m in members.items() if m.endswith(".npy")
+    }
     pairs = [
         (x, y)
         for x, y in itertools.permutations(shapes, 2)
@@ -183,55 +186,31 @@ def _pair_by_shape(archive: zipfile.ZipFile, members: Mapping[str, str]) -> tupl
     return pairs[0]
 
 
-class _NpyReader:
-    """Reads chosen rows from an .npy stream, where ``numpy.load`` would hold all in memory."""
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """An array's shape, whether it is in Fortran's order, and its type."""
+    is_first_version = npy.read_magic(stream) == (1, 0)
+    return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(stream)
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        npy = np.lib.format
-        is_first_version = npy.read_magic(stream) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        self.shape, self._fortran_order, self.dtype = read_header(stream)
-        self._stream = stream
 
-    def whole(self) -> Array:
-        if self.dtype.hasobject:
-            raise ValueError(
-                "it holds pickled Python objects, which are not safe to load; convert such labels "
-                "with .astype(str)"
-            )
-        return self._take(self.shape).reshape(self.shape, order="F" if self._fortran_order else "C")
+def _whole(archive: zipfile.ZipFile, member: str) -> Array:
+    if _header(archive.open(member))[2].hasobject:
+        raise ValueError(
+            "it holds pickled Python objects, which are not safe to load; convert such labels "
+            "with .astype(str)"
+        )
+    return npy.read_array(archive.open(member))
 
-    def rows(self, indices: Sequence[int]) -> Iterator[Array]:
-        if self._fortran_order:  # Each row is spread over the whole file.
-            yield from self.whole()[list(indices)]
-            return
-        row_shape, position = self.shape[1:], 0
-        stride = max(1, _SKIP_BYTES // (math.prod(row_shape) * self.dtype.itemsize))
-        for index in indices:
-            # Reading past, unlike seeking, keeps the archive's checksum at work.
-            for start in range(position, index, stride):
-                self._take((min(stride, index - start), *row_shape))
-            yield self._take(row_shape).reshape(row_shape)
-            position = index + 1
 
-    def _take(self, shape: Sequence[int]) -> Array:
-        n_bytes = math.prod(shape) * self.dtype.itemsize
-        data = self._stream.read(n_bytes)
-        if len(data) < n_bytes:
+def _rows(stream: IO[bytes], indices: Sequence[int]) -> Iterator[Array]:
+    shape, _, dtype = _header(stream)
+    start, n_bytes = stream.tell(), math.prod(shape[1:]) * dtype.itemsize
+    for index in indices:
+        # Reading past, unlike seeking, keeps the archive's checksum at work.
+        while stream.read(min(start + index * n_bytes - stream.tell(), _SKIP_BYTES)):
+            pass
+        if len(data := stream.read(n_bytes)) < n_bytes:
             raise ValueError("an array is cut short")
-        return np.frombuffer(data, self.dtype)
-
-
-def _read_member(archive: zipfile.ZipFile, member: str) -> Array:
-    with archive.open(member) as stream:
-        return _NpyReader(stream).whole()
-
-
-def _npz_class_names(archive: zipfile.ZipFile, member: str | None) -> list[Any]:
-    try:
-        return [] if member is None else _read_member(archive, member).ravel().tolist()
-    except ValueError:
-        return []  # Pickled names are no reason to refuse the images: numbers will do.
+        yield np.frombuffer(data, dtype).reshape(shape[1:])
 
 
 # The classification datasets that download themselves.

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -19,14 +18,13 @@ from nas_surrogate.dataset.images.source import (
     channel_mover,
     flat_labels,
     from_pillow,
+    one_by_one,
 )
 
 # Some are private, as torchvision's only public way to a label is to decode the image too.
 _LABEL_HOLDERS = ("targets", "_labels", "_samples", "_flat_character_images", "labels", "y")
 _IMAGE_KEYS = ("image", "img", "pixel_values", "x", "input")
 _LABEL_KEYS = ("label", "labels", "target", "y", "fine_label")
-# So many failures before any success are a fault of the Dataset, not of some of its files.
-_MAX_FIRST_FAILURES = 5
 
 
 def open_pair(x: Any, y: Any) -> ImageSource:
@@ -37,41 +35,18 @@ def open_pair(x: Any, y: Any) -> ImageSource:
         labels = flat_labels(_as_array(y))
         if len(x) != len(labels):
             raise ValueError(f"it has {len(x)} images but {len(labels)} labels")
-        shape = tuple(getattr(x, "shape", ()))
-        channels_first = channel_mover(shape) if len(shape) > 1 else None
+        if getattr(x, "ndim", 0) > 1:
+            channel_mover(tuple(x.shape))  # For its message.
     except (ValueError, TypeError) as error:
         raise ValueError(f"Cannot read the pair as (images, labels): {error}.") from error
-
-    def read(indices: Sequence[int]) -> Iterator[Picture]:
-        for index in indices:
-            try:
-                image = x[index]
-                pixels = channels_first(_numbers(image)) if channels_first else _one_image(image)
-            except ValueError as error:
-                raise ValueError(f"Cannot read image {index} of the pair: {error}.") from error
-            yield Picture(pixels)
-
+    read = one_by_one(lambda i: Picture(_one_image(x[i])), lambda i: f"image {i} of the pair")
     return ImageSource(labels, read)
 
 
 def open_dataset(dataset: Any) -> ImageSource:
     """Anything with a length whose items are ``(image, label)``, or mappings that hold the two."""
     name = type(dataset).__name__
-
-    def read(indices: Sequence[int]) -> Iterator[Picture | None]:
-        failures: list[str] = []
-        for count, index in enumerate(indices, 1):
-            try:
-                picture = _one_item(dataset[index])
-            except Exception as error:  # It runs the user's code, and decodes their files.
-                picture = None
-                failures.append(f"item {index} of the {name}: {type(error).__name__}: {error}")
-                if len(failures) == count == min(_MAX_FIRST_FAILURES, len(indices)):
-                    raise ValueError(f"Cannot read {failures[0]}") from error
-            yield picture
-        for failure in failures:
-            warnings.warn(f"Left out the unreadable {failure}", stacklevel=1)
-
+    read = one_by_one(lambda i: _one_item(dataset[i]), lambda i: f"item {i} of the {name}")
     labels = _declared_labels(dataset)
     listed = getattr(dataset, "classes", None)
     # Imagenette lists several synonyms for each class.
@@ -126,15 +101,10 @@ def _one_item(item: Any) -> Picture:
 def _one_image(image: Any) -> Array:
     if isinstance(image, Image.Image):
         return from_pillow(image)
-    pixels = _numbers(image)
-    return channel_mover((1, *pixels.shape))(pixels)
-
-
-def _numbers(image: Any) -> Array:
     pixels = _as_array(image)
     if pixels.dtype.kind not in "biuf":
         raise ValueError(f"it holds {pixels.dtype} values, not numbers")
-    return pixels
+    return channel_mover((1, *pixels.shape))(pixels)
 
 
 def _as_array(values: Any) -> Array:

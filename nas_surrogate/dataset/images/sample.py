@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,18 +93,13 @@ def load_images(
 
     if hasattr(source, "batch_sampler"):
         source = loaded_by(source)
-    with ExitStack() as open_files:
-        if _is_stream(source):
-            capacity = sample_size(MAX_ITEMS, MAX_ITEMS)
-            opened = open_stream(source, capacity, shrunk, rng.spawn(1)[0])
-        else:
-            opened = _open(source, Path(cache_dir or _DEFAULT_CACHE).expanduser(), open_files)
-        chosen = _choose(name, opened, sample_size, rng)
-        pictures = {
-            index: shrunk(picture)
-            for index, picture in zip(chosen, opened.read(chosen), strict=True)
-            if picture is not None
-        }
+    if _is_stream(source):
+        opened = open_stream(source, sample_size(MAX_ITEMS, MAX_ITEMS), shrunk, rng.spawn(1)[0])
+    else:
+        opened = _open(source, Path(cache_dir or _DEFAULT_CACHE).expanduser())
+    chosen = _choose(name, opened, sample_size, rng)
+    read = zip(chosen, opened.read(chosen), strict=True)
+    pictures = {index: shrunk(picture) for index, picture in read if picture is not None}
     order = rng.permutation(list(pictures)).astype(int)
     sample = [pictures[index] for index in order]
     labels = opened.labels
@@ -141,7 +135,7 @@ def _is_stream(source: Any) -> bool:
     return isinstance(source, Iterator if data is None else (Iterator, data.IterableDataset))
 
 
-def _open(source: Any, cache: Path, open_files: ExitStack) -> ImageSource:
+def _open(source: Any, cache: Path) -> ImageSource:
     if source is None:
         from sklearn.datasets import load_digits
 
@@ -152,7 +146,7 @@ def _open(source: Any, cache: Path, open_files: ExitStack) -> ImageSource:
         if source and path.is_dir():
             return open_folder(path)
         if path.is_file():
-            return open_npz(path, open_files)
+            return open_npz(path)
         if not isinstance(source, str):  # A path is never a name, which would start a download.
             raise ValueError(f"{str(path)!r} is not a file or a folder. Check the path.")
         return open_dataset(named_dataset(source, cache))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 Array: TypeAlias = NDArray[Any]
+
+# So many failures before any success are a fault of the source, not of some of its images.
+_MAX_FIRST_FAILURES = 20
 
 
 class Picture(NamedTuple):
@@ -38,6 +42,27 @@ class ImageSource(NamedTuple):
     read: Callable[[Sequence[int]], Iterable[Picture | None]]
     names: Sequence[Any] = ()
     kept: Array | None = None
+
+
+def one_by_one(
+    read: Callable[[int], Picture], name: Callable[[int], str]
+) -> Callable[[Sequence[int]], Iterator[Picture | None]]:
+    """A reader that leaves out the images that it cannot read, and names each in a warning."""
+
+    def read_all(indices: Sequence[int]) -> Iterator[Picture | None]:
+        failures = []
+        for count, index in enumerate(indices, 1):
+            try:
+                yield read(index)
+            except Exception as error:  # It runs decoders and the user's code.
+                failures.append(f"{name(index)}: {type(error).__name__}: {error}")
+                if len(failures) == count == min(_MAX_FIRST_FAILURES, len(indices)):
+                    raise ValueError(f"Cannot read {failures[0]}") from error
+                yield None
+        for failure in failures:
+            warnings.warn(f"Left out the unreadable {failure}", stacklevel=1)
+
+    return read_all
 
 
 def flat_labels(labels: Array) -> Array:
