@@ -7,6 +7,7 @@ import functools
 import logging
 import numbers
 import os
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias, get_args
@@ -171,6 +172,13 @@ class Options:
                 raise ValueError(
                     f"columns[{name!r}] must be a parameter's name or a number, but got {source!r}."
                 )
+
+
+def seed_of(seed: int | None) -> int:
+    """A sampler's seed, checked, or a random one."""
+    if seed is not None and not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be a whole number or None, but got {seed!r}.")
+    return secrets.randbits(32) if seed is None else int(seed)
 
 
 def pickled_history(history: Sequence[TrialLog]) -> dict[str, Any] | None:

@@ -20,7 +20,7 @@ from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.policy import PruningPolicy, Sampling
 from nas_surrogate.decisions.proposer import Proposal, Proposer
 from nas_surrogate.limits.builder import ModelBuilder
-from nas_surrogate.limits.feasibility import FeasibilityResult
+from nas_surrogate.limits.feasibility import FeasibilityResult, Miss, nearest_miss
 from nas_surrogate.logs.record import COUNTS, Forecast, Record, decision_text
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 
@@ -79,39 +79,34 @@ class _Ruling(NamedTuple):
 class Search:
     """Decides on the trials that an adapter tells it of, and returns what is to be stored.
 
-    Args:
+    The adapter sets the first five attributes, and calls :meth:`reset` when it changes one.
+
+    Attributes:
         options: Those of the pruner. With None, only the limits have a say at the gate.
         signs: For each objective, 1 if it is maximised and -1 if it is minimised.
         sampling: How the search chooses its candidates.
         builder: The sampler's, with its limits.
         history: The sampler's earlier searches.
-        notices: What has been said already.
         lock: Held while it decides. It is not held while a model is timed.
-        began: When the time budget began, for a search that replaces another.
-
-    Attributes:
         began: The start of the first trial that it was asked about, in Unix seconds.
         trials: Each trial as it was last told, by number.
         proposals: The latest for each trial, by number, until it ends.
     """
 
-    def __init__(
-        self,
-        options: Options | None,
-        signs: Sequence[int],
-        sampling: Sampling,
-        *,
-        builder: ModelBuilder | None,
-        history: Sequence[TrialLog],
-        notices: Notices,
-        lock: threading.RLock,
-        began: float | None = None,
-    ) -> None:
-        self._has_say, self._options = options is not None, options or Options()
-        self._signs, self._sampling = signs, sampling
-        self._builder, self._history = builder, history
-        self._notices, self._lock, self.began = notices, lock, began
+    def __init__(self, notices: Notices) -> None:
+        self.options: Options | None = None
+        self.signs: Sequence[int] = [1]
+        self.sampling: Sampling = "blind"
+        self.builder: ModelBuilder | None = None
+        self.history: Sequence[TrialLog] = ()
+        self.notices, self.lock = notices, threading.RLock()
+        self.began: float | None = None
         self.trials: dict[int, LoggedTrial] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all that it has made of the trials."""
+        self._options = self.options or Options()
         self._limits: Mapping[str, float] = {}
         self._policy: PruningPolicy | None = None
         self._proposer: Proposer | None = None
@@ -124,8 +119,8 @@ class Search:
     def policy(self) -> PruningPolicy:
         """The model of the trials, made when first needed and after news that it cannot follow."""
         if self._policy is None:
-            options = self._options.with_history(self._history)
-            policy = PruningPolicy(options, self._signs, self._sampling)
+            options = self._options.with_history(self.history)
+            policy = PruningPolicy(options, self.signs, self.sampling)
             for trial in self.trials.values():
                 policy.update(self._held(trial))
             self._policy, self._proposer = policy, None
@@ -138,9 +133,14 @@ class Search:
         budget = self._options.time_budget
         return None if budget is None or self.began is None else self.began + budget
 
+    @property
+    def is_out_of_time(self) -> bool:
+        """Whether the time budget is spent."""
+        return time.time() >= (self.deadline or math.inf)
+
     def tell(self, trial: LoggedTrial) -> None:
         """Add a trial, or replace its earlier self."""
-        with self._lock:
+        with self.lock:
             before, self.trials[trial.number] = self.trials.get(trial.number), trial
             if trial.state != "running":
                 self.proposals.pop(trial.number, None)
@@ -162,9 +162,9 @@ class Search:
         """The parameters of a trial. After a fault of ours, random ones that meet the limits."""
         self._begin(trial := self.trials.get(number))
         # A build_model may change what a trial is training, so it rests between the reports.
-        builder = None if trial and trial.curve else self._builder
-        with self._lock:
-            with self._notices.surviving():
+        builder = None if trial and trial.curve else self.builder
+        with self.lock:
+            with self.notices.surviving():
                 proposer = self._proposer_with(builder)
                 self.policy.mention_mistakes()
                 self.proposals[number] = proposer.propose(rng, number, fixed, distributions)
@@ -204,10 +204,10 @@ class Search:
         ruling = _Ruling("passed")
         if has_passed(before):
             ruling = _Ruling(str(before.gate), None, before.forecast)
-        if asks_model and self._has_say:
+        if asks_model and self.options is not None:
             ruling = _Ruling("passed", "the surrogates could not decide")
-            with self._lock:
-                with self._notices.surviving():
+            with self.lock:
+                with self.notices.surviving():
                     self._hold_to(found)
                     if force or not found.added_to(before).is_infeasible:
                         ruling = self._ask(trial, found.added_to(before))
@@ -226,7 +226,7 @@ class Search:
         if trial.decision.startswith("would be"):
             return False, trial
         self._begin(trial)
-        with self._lock:
+        with self.lock:
             outcome, reason, forecast = self.policy.stop(trial := self._with_size(trial))
             # A trial that has not met the gate gets its forecast with its first report.
             is_new = trial.record.gate is None and trial.number not in self._judged
@@ -242,7 +242,7 @@ class Search:
 
     def describe(self, trial: LoggedTrial, save: Callable[[Record], None]) -> None:
         """Save what the builder finds of a trial that is ending, unless a gate has."""
-        record, builder = trial.record, self._builder
+        record, builder = trial.record, self.builder
         if builder is None or (record.features and (record.violations or not builder.constraints)):
             return
         built = builder(dict(trial.params))
@@ -252,7 +252,7 @@ class Search:
             found = builder.examine(trial.params)
             if found.features is None and not builder.constraints:
                 reason = builder.failure.reasons[0]
-                self._notices.once("builder", f"The sampler cannot size a trial, as {reason}.")
+                self.notices.once("builder", f"The sampler cannot size a trial, as {reason}.")
                 return
             found = found if found.features else builder.failure
             save(_sized(record, found.added_to(Record())))
@@ -266,7 +266,7 @@ class Search:
         Drawn models show that at the first trial. Without a builder it takes ``patience`` trials,
         and each choice must have come up.
         """
-        with self._lock:
+        with self.lock:
             self._checked |= {one.key for one in found.findings if one.source != "unknown"}
             trials = [*self.trials.values(), trial]
         for one in found.findings:
@@ -281,12 +281,12 @@ class Search:
             is_spent = self._n_unchecked[one.key] >= patience and _has_tried_all(trials)
             if is_spent or (is_first and self._no_draw_is_checked(trial, one.key)):
                 raise UncheckableError(f"No model of this search can be checked: {one.reason}.")
-            self._notices.once(
+            self.notices.once(
                 one.key, f"Models that cannot be checked count as over the limit: {one.reason}."
             )
 
     def _no_draw_is_checked(self, trial: LoggedTrial, key: str) -> bool:
-        if (builder := self._builder) is None or (trial.state == "running" and trial.curve):
+        if (builder := self.builder) is None or (trial.state == "running" and trial.curve):
             return False
         return all(
             any(one.is_unchecked and one.key == key for one in builder.examine(drawn).findings)
@@ -295,7 +295,7 @@ class Search:
 
     def _proposer_with(self, builder: ModelBuilder | None) -> Proposer:
         model = self.policy.model
-        if builder is not self._builder:
+        if builder is not self.builder:
             return Proposer(model, None)
         if self._proposer is None:
             self._proposer = Proposer(model, builder)
@@ -307,10 +307,10 @@ class Search:
     def _with_size(self, trial: LoggedTrial) -> LoggedTrial:
         """With what the builder found of its proposal, if it followed that and met no gate."""
         proposal = self.proposals.get(trial.number)
-        if trial.features or self._builder is None or proposal is None:
+        if trial.features or self.builder is None or proposal is None:
             return trial
         is_followed = all(proposal.params.get(k, math.nan) == v for k, v in trial.params.items())
-        built = self._builder.recall(proposal.params) if is_followed else None
+        built = self.builder.recall(proposal.params) if is_followed else None
         if built is None or built.is_infeasible:
             return trial
         record = _sized(trial.record, built)
@@ -352,6 +352,22 @@ class Search:
 def has_passed(record: Record) -> bool:
     """Whether a gate has let the trial through, so that a later one only adds its limits."""
     return record.gate not in (None, "infeasible", "rejected")
+
+
+def why_it_stops(futile: Sequence[LoggedTrial], noun: str) -> str:
+    """The message for a search whose latest trials, or proposals, all broke a limit or failed."""
+    reasons = [one.decision.partition(": ")[2] for one in futile]
+    misses = [
+        Miss(f"{noun} {one.number}, {one.params}", max(one.record.violations.values()), reason)
+        for one, reason in zip(futile, reasons, strict=True)
+        if one.record.is_infeasible
+    ]
+    start = f"The search stops, as {len(futile)} {noun}s in a row"
+    if misses:
+        others = " or failed" * (len(misses) < len(futile))
+        return f"{start} broke a limit{others}. {nearest_miss(misses)}"
+    is_explained = futile[-1].decision.startswith("broken")
+    return f"{start} failed." + f" For the last, {reasons[-1]}" * is_explained
 
 
 def _recorded(trial: LoggedTrial, found: FeasibilityResult, ruling: _Ruling) -> LoggedTrial:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,12 +14,10 @@ from nas_surrogate.decisions.options import Mode as PruningMode
 from nas_surrogate.decisions.options import Options, SurrogateLike
 from nas_surrogate.logs.nni_metrics import metadata_of, value_of
 from nas_surrogate.logs.nni_store import MODES, Mode
-from nas_surrogate.nni._dispatcher import DispatcherState
-from nas_surrogate.nni._first_release import upgraded
-from nas_surrogate.nni._state import KeepsState
+from nas_surrogate.nni._dispatcher import DispatcherState, InDispatcher
 
 
-class SurrogateAssessor(Assessor, KeepsState):
+class SurrogateAssessor(InDispatcher, Assessor):
     """Stops trials from their curves, by the same model as Optuna's ``SurrogatePruner``.
 
     Trials that use :func:`report` are also judged by their parameters and their model. It shares
@@ -69,7 +68,7 @@ class SurrogateAssessor(Assessor, KeepsState):
     ) -> None:
         super().__init__()
         check_choice("optimize_mode", optimize_mode, MODES)
-        self._state: DispatcherState = DispatcherState.join(self.get_checkpoint_path(), "assessor")
+        self._state = DispatcherState.join(self.get_checkpoint_path(), "assessor")
         options = Options.from_arguments(
             self._state.locate(surrogate),
             max_steps=max_steps,
@@ -79,30 +78,21 @@ class SurrogateAssessor(Assessor, KeepsState):
             mode=mode,
             n_warmup_steps=n_warmup_steps,
             dry_run=dry_run,
-            history=self._state.locate_history(history),
+            history=self._state.locate(history, os.path.exists),
         )
-        with self._state.notices.surviving("read the experiment's length"):
-            # Its last trial, at the latest, has to finish.
-            n_looks = int(min(options.n_first_looks, self._state.length - 1))
-            options = dataclasses.replace(options, n_first_looks=n_looks)
-        self._state.decide_by(optimize_mode, options)
-        if search_space is not None:
-            self._state.set_space(check_mapping("search_space", search_space))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_state": self._state.snapshot()}
-
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        pickled = upgraded(pickled)
-        self.__dict__.update(pickled, _state=DispatcherState.from_snapshot(pickled["_state"]))
+        # Its last trial, at the latest, has to finish.
+        n_looks = int(min(options.n_first_looks, self._state.length - 1))
+        self._state.configure(
+            space=None if search_space is None else check_mapping("search_space", search_space),
+            mode=optimize_mode,
+            options=dataclasses.replace(options, n_first_looks=n_looks),
+        )
 
     def assess_trial(self, trial_job_id: str, trial_history: Sequence[Any]) -> AssessResult:
         """Whether the trial may go on. It never raises: what it cannot judge is kept."""
-        with (
-            self._state.lock,
-            self._state.notices.surviving("judge a trial, and keeps such trials"),
-        ):
-            if self._should_stop(str(trial_job_id), trial_history):
+        state = self._state
+        with state.lock, state.notices.surviving("judge a trial, and keeps such trials"):
+            if len(trial_history) and self._should_stop(str(trial_job_id), trial_history):
                 return AssessResult.Bad
         return AssessResult.Good
 
@@ -111,22 +101,14 @@ class SurrogateAssessor(Assessor, KeepsState):
         with self._state.lock, self._state.notices.surviving("learn from a trial"):
             self._state.end(self._state.trial(str(trial_job_id)), success=success)
 
-    def load_checkpoint(self) -> None:
-        """Nothing is left to do: the saved decisions were read at the start."""
-
-    def save_checkpoint(self) -> None:
-        """Nothing is left to do: each decision was saved as it was made."""
-
     def _should_stop(self, trial_id: str, history: Sequence[Any]) -> bool:
-        if len(history) == 0:
-            return False
-        metadata = next(filter(None, map(metadata_of, history)), None)
-        trial = self._state.trial(trial_id, metadata)
+        state, metadata = self._state, next(filter(None, map(metadata_of, history)), None)
+        trial = state.trial(trial_id, metadata)
         if metadata and metadata.features and not trial.record.features:
             trial.record = dataclasses.replace(trial.record, features=metadata.features)
         macs = metadata.features.get("true_macs") if metadata else None
         if macs and macs != (expected := trial.record.features.get("true_macs", macs)):
-            self._state.notices.once(
+            state.notices.once(
                 "shape",
                 f"Trial {trial_id} has {macs:,.0f} MACs, but the tuner held {expected:,.0f} to the "
                 "limits. Give both the same model and input_shape.",
@@ -134,13 +116,17 @@ class SurrogateAssessor(Assessor, KeepsState):
         values = [value for metric in history if (value := value_of(metric)) is not None]
         # If one lacks a value, the rest would pass for a shorter run.
         trial.curve = values if len(values) == len(history) else []
-        if trial.curve:
-            return self._state.should_stop(trial)
-        bad = next(metric for metric in history if value_of(metric) is None)
-        self._state.notices.once(
-            "metric",
-            f"Trial {trial_id} reported {bad!r:.80}, and such trials are kept. Report a number, "
-            "or a dict with a number under 'default'.",
-        )
-        self._state.save(trial)
-        return False
+        if not trial.curve:
+            bad = next(metric for metric in history if value_of(metric) is None)
+            state.notices.once(
+                "metric",
+                f"Trial {trial_id} reported {bad!r:.80}, and such trials are kept. Report a "
+                "number, or a dict with a number under 'default'.",
+            )
+        # Reports keep coming until NNI has ended the process. The first reason is the cause.
+        decided = state.translated(trial)
+        if trial.curve and trial.state == "running" and trial.outcome != "stopped":
+            state.core.tell(decided)
+            _, decided = state.core.stop(decided)
+        state.decide(trial, decided.decision, decided.record)
+        return trial.outcome == "stopped" and trial.state != "complete"

@@ -26,40 +26,37 @@ from nas_surrogate.features import extract_features
 from nas_surrogate.features.isolation import restore_global_generators
 from nas_surrogate.latency.profile import Device, Precision, as_profile
 from nas_surrogate.limits.builder import InputShape, shape_for
-from nas_surrogate.limits.feasibility import FeasibilityResult
 from nas_surrogate.logs.nni_metrics import value_of
 from nas_surrogate.logs.nni_store import CHECKPOINTS, MODES, STORE, Mode, StoredProposal
+from nas_surrogate.nni._checking import Checking
 from nas_surrogate.nni._config import read_constraints, read_shape
-from nas_surrogate.nni._first_release import upgraded
-from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, KeepsState, folder_of
+from nas_surrogate.nni._state import ExperimentState, folder_of
 
 # If so many first models all fail to run, the fault is in input_shape and not in the samples.
 _MAX_BROKEN_AT_FIRST = 10
 
 
-class _Link(Filter, KeepsState):
+class _Link(Checking, Filter):
     """A filter that shares one state with our other links in its chain."""
 
-    def __init__(self, checker: ConstraintChecker, metric_for_invalid: float | None) -> None:
-        super().__init__(self._admits, metric_for_invalid, patience=sys.maxsize)
-        self._checker = checker
+    def __init__(
+        self, limits: Any, shape: InputShape, metric_for_invalid: float | None, max_infeasible: int
+    ) -> None:
+        Filter.__init__(self, self._admits, metric_for_invalid, patience=sys.maxsize)
+        super().__init__(read_constraints(limits), shape, max_infeasible)
         self._state = ExperimentState()
         # The engine refers to models weakly, and drops the results of one that nobody holds.
         self._open: dict[ExecutableModelSpace, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        parts = {"_state": self._state.snapshot(), "_checker": self._checker.snapshot()}
-        return {**vars(self), **parts, "filter_fn": None}
+        return {**super().__getstate__(), "filter_fn": None}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        pickled = upgraded(pickled)
-        self.__dict__.update(pickled, filter_fn=self._admits)
-        self._state = ExperimentState.from_snapshot(pickled["_state"])
-        self._checker = ConstraintChecker.from_snapshot(pickled["_checker"], self._state)
+        super().__setstate__({**pickled, "filter_fn": self._admits})
 
     def budget_available(self) -> bool:
         """False once too many models in a row were futile, or time is up."""
-        is_over = self._checker.is_hopeless or self._state.is_out_of_time
+        is_over = self._is_hopeless or self._state.core.is_out_of_time
         return not is_over and bool(self.engine.budget_available())
 
     def state_dict(self) -> dict[str, Any]:
@@ -72,7 +69,7 @@ class _Link(Filter, KeepsState):
         super().load_state_dict(state_dict)
         if not self._state.is_resumed:
             self._state.restore(map(StoredProposal.from_json, state_dict["entries"]))
-        self._checker.recall(self._state.trials)
+        self._recall()
 
     def _initialize_engine(self, engine: ExecutionEngine) -> None:
         below = engine
@@ -83,7 +80,7 @@ class _Link(Filter, KeepsState):
         elif (experiment := _running_experiment()) is not None:
             with self._state.notices.surviving("open the experiment's decisions"):
                 self._state.keep_in(_store_of(experiment))
-        self._state.mode = self._state.mode or "maximize"
+        self._state.configure(mode=self._state.mode or "maximize")
         # They stay registered, as a strategy may return while its last models still train.
         engine.register_model_event_callback(ModelEventType.TrainingEnd, self._on_end)
         engine.register_model_event_callback(ModelEventType.FinalMetric, self._on_result)
@@ -93,26 +90,25 @@ class _Link(Filter, KeepsState):
         for label, mutable in model_space.simplify().items():
             with suppress(NotImplementedError):
                 space[label] = mutable.as_legacy_dict()
-        self._state.set_space(space)
+        self._state.configure(space=space)
         return super()._initialize_model_space(model_space)
 
     def _cleanup(self) -> None:
-        checker = self._checker
-        if checker.is_hopeless or (checker.futile and not checker.has_passed):
-            warnings.warn(checker.why_it_stops(), stacklevel=2)
+        if self._is_hopeless or (self._futile and not self._has_passed):
+            warnings.warn(self._why_it_stops(), stacklevel=2)
 
     def _admits(self, model: ExecutableModelSpace) -> bool:
         trial = self._take(model) or self._state.add(model.sample or {})
-        self._judge(model, trial)
-        if not self._checker.has_built and len(self._checker.futile) >= _MAX_BROKEN_AT_FIRST:
-            message, self._checker.futile = self._checker.why_it_stops(), []
+        is_to_count = self._input_shape is not None and not trial.record.features
+        self._judge(
+            trial, model.executable_model if self._constraints or is_to_count else lambda: None
+        )
+        if not self._has_built and len(self._futile) >= _MAX_BROKEN_AT_FIRST:
+            message, self._futile = self._why_it_stops(), []
             raise ValueError(message)
         if not trial.is_turned_away:
             self._open[model] = trial.number
         return not trial.is_turned_away
-
-    def _judge(self, model: ExecutableModelSpace, trial: StoredProposal) -> None:
-        self._checker.admits(self._state, trial, model.executable_model, asks_model=False)
 
     def _take(self, model: ExecutableModelSpace) -> StoredProposal | None:
         number = self._open.pop(model, None)
@@ -137,12 +133,14 @@ class _Link(Filter, KeepsState):
 
 
 class _ConstraintFilter(_Link):
+    _asks_model = False
+
     def __reduce__(self) -> tuple[Any, ...]:
         # So that it names no private class.
         return constraint_filter, ((), None), self.__getstate__()
 
     def extra_repr(self) -> str:
-        return f"constraints={self._checker.constraints}"
+        return f"constraints={self._constraints}"
 
 
 def constraint_filter(
@@ -163,10 +161,7 @@ def constraint_filter(
             search ends with a warning that gives the nearest miss. Once one has passed, after
             five times as many.
     """
-    checker = ConstraintChecker(
-        read_constraints(constraints), read_shape(input_shape), max_infeasible
-    )
-    return _ConstraintFilter(checker, metric_for_invalid)
+    return _ConstraintFilter(constraints, input_shape, metric_for_invalid, max_infeasible)
 
 
 class SurrogateGate(_Link):
@@ -205,12 +200,8 @@ class SurrogateGate(_Link):
         time_budget: float | None = None,
     ) -> None:
         check_choice("optimize_mode", optimize_mode, MODES)
-        self._mode = optimize_mode
-        self._input_shape = read_shape(input_shape)
-        super().__init__(
-            ConstraintChecker((), self._input_shape, max_infeasible=200), metric_for_invalid
-        )
-        self._options = Options.from_arguments(
+        super().__init__((), input_shape, metric_for_invalid, max_infeasible=200)
+        options = Options.from_arguments(
             surrogate,
             max_steps=max_steps,
             max_reject_rate=max_reject_rate,
@@ -218,37 +209,25 @@ class SurrogateGate(_Link):
             columns=columns,
             mode=mode,
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_options": self._options.arguments()}
-
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        pickled = upgraded(pickled)
-        super().__setstate__(pickled)
-        self._options = Options.from_pickle(pickled["_options"])
+        self._state.configure(mode=optimize_mode, options=options)
 
     def extra_repr(self) -> str:
         """What NNI shows of it."""
-        options = self._options
+        options = self._state.core.options or Options()
         names = [repr(surrogate.card.name) for surrogate in options.surrogates]
         return ", ".join(
-            [*names, f"mode={options.mode!r}, max_reject_rate={options.max_reject_rate}"]
+            [*names, f"mode={options.mode!r}", f"max_reject_rate={options.max_reject_rate}"]
         )
 
     def _initialize_engine(self, engine: ExecutionEngine) -> None:
+        own = self._state
         super()._initialize_engine(engine)
-        self._state.decide_by(self._mode, self._options)
+        self._state.configure(mode=own.mode, options=own.core.options)
 
     def _cleanup(self) -> None:
         super()._cleanup()
         if self.engine.budget_available():
-            self._state.mention_untrained()
-
-    def _judge(self, model: ExecutableModelSpace, trial: StoredProposal) -> None:
-        if self._input_shape is not None and not trial.record.features:
-            self._checker.admits(self._state, trial, model.executable_model, asks_model=True)
-        else:
-            self._state.gate(trial, FeasibilityResult(), asks_model=True)
+            self._mention_untrained()
 
 
 class LatencyProfiler(Profiler):

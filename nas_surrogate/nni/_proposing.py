@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import numbers
-import secrets
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import nni
 import numpy as np
 
-from nas_surrogate._internal.checks import check_choice
+from nas_surrogate._internal.checks import check_choice, check_mapping
 from nas_surrogate.decisions.history import read_history
+from nas_surrogate.decisions.options import Options, seed_of
 from nas_surrogate.decisions.space import Space
-from nas_surrogate.limits.builder import InputShape
+from nas_surrogate.limits.builder import InputShape, ModelBuilder
 from nas_surrogate.logs.nni_metrics import canonical_json, plain
 from nas_surrogate.logs.nni_store import MODES, Mode
 from nas_surrogate.nni._config import read_function
-from nas_surrogate.nni._space import FlatSpace, check_space
+from nas_surrogate.nni._space import SearchSpace
 from nas_surrogate.nni._tuner import CheckingTuner
 
 if TYPE_CHECKING:
@@ -76,45 +75,31 @@ class SurrogateTuner(CheckingTuner):
         assessor: SurrogateAssessor | None = None,
     ) -> None:
         check_choice("optimize_mode", optimize_mode, MODES)
-        if seed is not None and not isinstance(seed, numbers.Integral):
-            raise TypeError(f"seed must be a whole number or None, but got {seed!r}.")
-        self._seed = secrets.randbits(32) if seed is None else abs(int(seed))
+        self._seed = abs(seed_of(seed))
         super().__init__(build_model, input_shape, constraints, _MAX_INFEASIBLE, assessor)
-        self._checker.n_expected = 0  # Unlike an inner tuner, it remembers its misses on a resume.
-        self._state.propose_by(optimize_mode, read_history(self._state.locate_history(history)))
+        self._n_expected = 0  # Unlike an inner tuner, it remembers its misses on a resume.
+        logs = read_history(self._state.locate(history, os.path.exists))
+        self._join(mode=optimize_mode, history=logs)
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        super().__setstate__(pickled)
+        self._join()
 
     def update_search_space(self, search_space: Mapping[str, Any]) -> None:
         """Propose from this space. What earlier trials showed still counts."""
-        check_space(search_space)
-        self._state.set_space(search_space)
+        SearchSpace(check_mapping("The search space", search_space)).check()
+        self._state.configure(space=search_space)
 
     def generate_parameters(self, parameter_id: int, **kwargs: Any) -> Any:
         """The next candidate. Raises ``NoMoreTrialError`` if none fits, or all have been tried."""
-        state, checker = self._state, self._checker
-        check_space(state.space)
-        self._check_time()
-        state.read_reports()
-        while not checker.is_hopeless:
-            if (parameters := self._untried()) is None:
-                if checker.futile and not checker.has_passed:
-                    break
-                state.notices.once("spent", "The search has tried all that its search space holds.")
-                raise nni.NoMoreTrialError
-            if not (trial := self._judged(parameters)).is_turned_away:
-                with state.lock:
-                    state.proposals[parameter_id] = trial
-                return parameters
-        self._give_up()
+        self._state.space.check()
+        self._state.read_reports()
 
-    def generate_multiple_parameters(
-        self, parameter_id_list: Sequence[int], **kwargs: Any
-    ) -> list[Any]:
-        """A candidate for each id, or for the first ones if there are no more."""
-        results = []
-        with suppress(nni.NoMoreTrialError):
-            for parameter_id in parameter_id_list:
-                results.append(self.generate_parameters(parameter_id))
-        return results
+        def attempt() -> Any:
+            parameters = self._untried()
+            return None if self._judged(parameter_id, parameters).is_turned_away else parameters
+
+        return self._first_to_pass(attempt)
 
     def trial_end(self, parameter_id: int, success: bool, **kwargs: Any) -> None:
         """Learn from the trial, whether it finished, was stopped or failed."""
@@ -130,43 +115,36 @@ class SurrogateTuner(CheckingTuner):
                     trial.record = built
                     self._state.save(trial)
 
-    def load_checkpoint(self) -> None:
-        """Nothing is left to do: the saved decisions were read at the start."""
-
-    def save_checkpoint(self) -> None:
-        """Nothing is left to do: each decision was saved as it was made."""
-
-    def _load_builder(self) -> None:
-        if self._build_model is None and self._checker.constraints:
+    def _join(self, **settings: Any) -> None:
+        """From now on the model chooses the proposals, with the assessor's options if any."""
+        state, given = self._state, self._build_model
+        if given is None and self._constraints:
             raise ValueError(
                 "constraints need build_model, a function from a trial's parameters to its model, "
                 "or its name as 'module:function'."
             )
-        build = (
-            None if self._build_model is None else read_function("build_model", self._build_model)
-        )
-        self._build, self._state.builder = build or (lambda _: None), self._checker.builder(build)
+        build = None if given is None else read_function("build_model", given)
+        state.builder = ModelBuilder.of(build, self._input_shape, self._constraints)
+        state.configure(sampling="ours", options=state.core.options or Options(), **settings)
 
-    def _untried(self) -> dict[str, Any] | None:
+    def _untried(self) -> dict[str, Any]:
         """The model does not know how NNI rounds, nor at first which nested parameters count."""
-        with self._state.lock:
+        with (state := self._state).lock:
             n_runs: Counter[str] = Counter()
-            for trial in self._state.trials:
+            for trial in state.trials:
                 # As for the proposer, only a trial that was stopped may deserve a second run.
                 is_stopped = trial.outcome == "stopped" and trial.state == "pruned"
                 n_runs[canonical_json(trial.parameters)] += 1 if is_stopped else 2
-            untried = (one for one in self._candidates() if n_runs[canonical_json(plain(one))] < 2)
-            return next(untried, None)
+            for parameters in map(state.space.nested, self._candidates()):
+                if n_runs[canonical_json(plain(parameters))] < 2:
+                    return parameters
+        state.notices.once("spent", "The search has tried all that its search space holds.")
+        raise nni.NoMoreTrialError
 
     def _candidates(self) -> Iterator[dict[str, Any]]:
-        state = self._state
+        state, space, ranges = self._state, Space(), self._state.space.distributions
         rng = np.random.default_rng([self._seed, len(state.trials)])
-        flat, space = FlatSpace(state.space), Space()
-        space.learn(dict.fromkeys(flat.distributions), flat.distributions)
-        rows = space.encode([])
-        with state.notices.surviving("propose a candidate, and draws such ones at random"):
-            best = space.encode([state.propose(rng)])
-            reach = np.full(_N_NEIGHBOURS, _REACH)
-            rows = np.vstack([best, space.mutate(best.repeat(_N_NEIGHBOURS, axis=0), reach, rng)])
-        for row in np.vstack([rows, space.draw(_N_DRAWS, rng)]):
-            yield flat.nested(space.decode(row))
+        space.learn(dict.fromkeys(ranges), ranges)
+        best = space.encode([state.core.propose(rng, state.next_number, {}, ranges).params])
+        near = space.mutate(best.repeat(_N_NEIGHBOURS, axis=0), np.full(_N_NEIGHBOURS, _REACH), rng)
+        return map(space.decode, np.vstack([best, near, space.draw(_N_DRAWS, rng)]))

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -21,7 +21,7 @@ from optuna.distributions import (
     IntDistribution,
 )
 
-from nas_surrogate._internal.checks import check_mapping, is_number
+from nas_surrogate._internal.checks import is_number
 from nas_surrogate.logs.nni_metrics import choice_label
 from nas_surrogate.logs.trial import LoggedTrial
 
@@ -42,157 +42,152 @@ _TYPES = {
 _N_SIGMAS = 3
 
 
-class FlatSpace:
-    """Every parameter of a search space, active or not, each with a name and a range of its own.
+@dataclasses.dataclass
+class _Parameter:
+    """What stands in place of a ``_type`` and a ``_value`` in a space that has been read.
 
-    Where two options give one name different ranges, the second is ``layer.kernel (2)``.
-    Parameters of a type that only some tuner knows are left out.
+    Attributes:
+        path: Its name in a stored trial.
+        key: Its name for the model. Where two options give one path different ranges, the second
+            is ``layer.kernel (2)``.
+        options: Those of a choice, each with its label.
     """
 
-    def __init__(self, space: Mapping[str, Any]) -> None:
-        self._space = space
-        self._ranges: dict[str, list[BaseDistribution]] = {}
-        for name, spec in _specs(space):
-            with suppress(ValueError):
-                distribution = _distribution(name, spec)
-                if distribution not in self._ranges.setdefault(name, []):
-                    self._ranges[name].append(distribution)
-        self.distributions = {
-            self._name(name, one): one for name, ranges in self._ranges.items() for one in ranges
-        }
+    path: str
+    key: str
+    spec: Mapping[str, Any]
+    distribution: Any
+    options: list[tuple[Any, Any]]
+
+
+class SearchSpace:
+    """A search space, read once.
+
+    Attributes:
+        given: As the user wrote it.
+        distributions: That of every parameter, active or not.
+        problems: Why each of the others is left out. Some tuners have types of their own.
+        n_points: How many different trials it holds. A continuous parameter makes that infinite.
+    """
+
+    def __init__(self, given: Any) -> None:
+        self.given = given if isinstance(given, Mapping) else {}
+        self.distributions: dict[str, BaseDistribution] = {}
+        self.problems: list[str] = []
+        self._root = self._read(self.given, "")
+        self.n_points = _n_values(self._root) if self._root and not self.problems else math.inf
+
+    def check(self) -> None:
+        """Raise unless parameters can be drawn from it, whichever options are chosen."""
+        empty = "The search space is empty. Set searchSpace, or call update_search_space."
+        if self.problems or not self.given:
+            raise ValueError(next(iter(self.problems), empty))
 
     def nested(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        """What a trial receives, from a value for each of the distributions."""
-        return draw_parameters(self._space, lambda name, one: params[self._name(name, one)])
+        """What a trial receives, from a value for each active one of the distributions.
 
-    def rename(self, trial: LoggedTrial, *, keeps_others: bool) -> LoggedTrial:
+        A value with a ``q`` is rounded as NNI rounds it.
+        """
+        return dict(_nested(self._root, params))
+
+    def distributions_of(self, parameters: Mapping[str, Any]) -> dict[str, BaseDistribution]:
+        """By path, the distribution of each of a trial's parameters that it describes.
+
+        A value may lie outside its own: an imported one, one far out in a normal's tail, or a
+        ``qlognormal`` that was rounded to 0.
+        """
+        return {one.path: one.distribution for one, _ in _chosen(self._root, parameters)}
+
+    def renamed(self, trial: LoggedTrial, *, keeps_others: bool) -> LoggedTrial:
         """The trial with these names and today's ranges, with or without its other parameters."""
-        params, distributions = {}, {}
-        labels = {key: label for key, _, label in _chosen(self._space, trial.nested_params or {})}
-        for name, value in trial.params.items():
-            own = trial.distributions.get(name)
-            if (key := self._name(name, own)) in self.distributions or keeps_others:
-                params[key] = labels.get(name, value)
-                if (distribution := self.distributions.get(key, own)) is not None:
-                    distributions[key] = distribution
+        chosen = [*_chosen(self._root, trial.nested_params or {})]
+        others = trial.params.keys() - {one.path for one, _ in chosen} if keeps_others else ()
+        params = {name: value for name, value in trial.params.items() if name in others}
+        distributions = {name: one for name, one in trial.distributions.items() if name in others}
+        for one, value in chosen:
+            params[one.key], distributions[one.key] = value, one.distribution
         return dataclasses.replace(trial, params=params, distributions=distributions)
 
-    def _name(self, name: str, distribution: BaseDistribution | None) -> str:
-        later = self._ranges.get(name, [])[1:]
-        return f"{name} ({later.index(distribution) + 2})" if distribution in later else name
+    def _read(self, space: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        found = dict(space)
+        for name, spec in space.items():
+            if prefix and not (isinstance(spec, Mapping) and "_type" in spec):
+                continue  # The option's _name, or a constant.
+            try:
+                own = _distribution(path := f"{prefix}{name}", spec)
+            except ValueError as error:
+                self.problems.append(str(error))
+                continue
+            keys = (f"{path} ({n})" if n > 1 else path for n in itertools.count(1))
+            key = next(key for key in keys if self.distributions.setdefault(key, own) == own)
+            options = [
+                (label, self._read(option, f"{path}.") if _is_nested(option) else option)
+                for label, option in zip(getattr(own, "choices", ()), spec["_value"], strict=False)
+            ]
+            found[name] = _Parameter(path, key, spec, own, options)
+        return found
 
 
-def check_space(space: Any) -> None:
-    """Raise unless parameters can be drawn from it, whichever options are chosen."""
-    if not check_mapping("The search space", space):
-        raise ValueError("The search space is empty. Set searchSpace, or call update_search_space.")
-    for name, spec in _specs(space):
-        _distribution(name, spec)
-
-
-def _specs(space: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, spec in space.items():
-        is_typed = isinstance(spec, Mapping) and "_type" in spec
-        if is_typed or not prefix:
-            yield f"{prefix}{name}", spec
-        if is_typed and spec["_type"] == "choice" and isinstance(spec.get("_value"), Sequence):
-            for option in filter(_is_nested, spec["_value"]):
-                yield from _specs(option, f"{prefix}{name}.")
-
-
-def distributions_of(
-    space: Mapping[str, Any], parameters: Mapping[str, Any]
-) -> dict[str, BaseDistribution]:
-    """The distribution of each of a trial's parameters that the space describes, by flat name.
-
-    ``flatten(parameters, distributions)`` gives the values. One may lie outside its distribution:
-    an imported one, one far out in a normal's tail, or a ``qlognormal`` that was rounded to 0.
-    """
-    return {key: _distribution(key, spec) for key, spec, _ in _chosen(space, parameters)}
+def _nested(part: Any, params: Mapping[str, Any]) -> Any:
+    if type(part) is dict:
+        return {name: _nested(one, params) for name, one in part.items()}
+    if not isinstance(part, _Parameter):
+        return copy.deepcopy(part)
+    value = params[part.key]
+    if not part.options:
+        return _rounded(value, part.spec)
+    # To Python, True is 1.
+    alike = (pair for pair in part.options if pair[0] == value)
+    _, option = max(alike, key=lambda pair: isinstance(pair[0], bool) == isinstance(value, bool))
+    return _nested(option, params)
 
 
 def _chosen(
-    space: Mapping[str, Any], parameters: Mapping[str, Any], prefix: str = ""
-) -> Iterator[tuple[str, Any, Any]]:
-    """Each described parameter's flat name, its part of the space, and its value or label."""
+    space: Mapping[str, Any], parameters: Mapping[str, Any]
+) -> Iterator[tuple[_Parameter, Any]]:
+    """Each of a trial's parameters that the space describes, with its value or its label."""
     for name, value in parameters.items():
-        spec, key = space.get(name), f"{prefix}{name}"
-        # Some tuners have types of their own.
-        if not (isinstance(spec, Mapping) and spec.get("_type") in _TYPES):
-            continue
-        if spec["_type"] != "choice" or not _is_nested(value):
-            yield key, spec, choice_label(value)
-            continue
-        name, options = choice_label(value), zip(_labels(spec), spec["_value"], strict=True)
-        alike = [pair for pair in options if _is_nested(pair[1]) and choice_label(pair[1]) == name]
-        label, option = max(alike, key=lambda pair: _can_give(pair[1], value), default=(name, {}))
-        yield key, spec, label
-        yield from _chosen(option, value, f"{key}.")
+        if isinstance(one := space.get(name), _Parameter):
+            label, options = choice_label(value), one.options if _is_nested(value) else []
+            alike = [o for o in options if _is_nested(o[1]) and choice_label(o[1]) == label]
+            label, option = max(alike, key=lambda o: _can_give(o[1], value), default=(label, None))
+            yield one, label
+            yield from _chosen(option, value) if option else ()
 
 
-def _can_give(spec: Any, value: Any) -> bool:
+def _can_give(part: Any, value: Any) -> bool:
     """Whether a value can have come from this part of a space."""
-    if _is_nested(spec):
-        is_alike = isinstance(value, Mapping) and spec.keys() == value.keys()
-        return is_alike and all(_can_give(spec[name], value[name]) for name in spec)
-    if not (isinstance(spec, Mapping) and spec.get("_type") in _TYPES):
-        return bool(choice_label(spec) == choice_label(value))
-    if spec["_type"] == "choice":
-        return any(_can_give(option, value) for option in spec["_value"])
-    bounds: Any = _distribution("", spec)
-    return is_number(value) and bool(bounds.low <= value <= bounds.high)
+    if _is_nested(part):
+        is_alike = isinstance(value, Mapping) and part.keys() == value.keys()
+        return is_alike and all(_can_give(part[name], value[name]) for name in part)
+    if not isinstance(part, _Parameter):
+        return bool(choice_label(part) == choice_label(value))
+    if part.options:
+        return any(_can_give(option, value) for _, option in part.options)
+    return is_number(value) and bool(part.distribution.low <= value <= part.distribution.high)
 
 
-def _labels(spec: Mapping[str, Any]) -> list[Any]:
-    names = [choice_label(option) for option in spec["_value"]]
+def _n_values(part: Any) -> float:
+    if not isinstance(part, _Parameter):
+        return math.prod(map(_n_values, part.values())) if isinstance(part, dict) else 1
+    if part.options:
+        return sum(_n_values(option) for _, option in part.options)
+    kind, span = part.spec["_type"], float(part.distribution.high - part.distribution.low)
+    if kind in ("quniform", "qloguniform"):
+        return span // float(part.spec["_value"][2]) + 1
+    return span + 1 if kind == "randint" else math.inf
+
+
+def _labels(options: Sequence[Any]) -> list[Any]:
+    names = [choice_label(option) for option in options]
     return [
         f"{name} ({names[:at].count(name) + 1})" if _is_nested(one) and name in names[:at] else name
-        for at, (name, one) in enumerate(zip(names, spec["_value"], strict=True))
+        for at, (name, one) in enumerate(zip(names, options, strict=True))
     ]
 
 
-def draw_parameters(
-    space: Mapping[str, Any], suggest: Callable[[str, BaseDistribution], Any], prefix: str = ""
-) -> dict[str, Any]:
-    """A trial's parameters as NNI nests them, from one call of ``suggest`` for each active one.
-
-    Options of one choice may give the same flat name different distributions. A value with a ``q``
-    is rounded as NNI rounds it, so it may differ from the one that was suggested.
-    """
-    parameters = {}
-    for name, spec in space.items():
-        if prefix and not (isinstance(spec, Mapping) and "_type" in spec):
-            parameters[name] = copy.deepcopy(spec)  # The option's _name, or a constant.
-            continue
-        key = f"{prefix}{name}"
-        value = suggest(key, _distribution(key, spec))
-        if spec["_type"] != "choice":
-            parameters[name] = _rounded(value, spec)
-        elif _is_nested(option := _option(spec, value)):
-            parameters[name] = draw_parameters(option, suggest, f"{key}.")
-        else:
-            parameters[name] = copy.deepcopy(option)
-    return parameters
-
-
-def n_points(space: Mapping[str, Any]) -> float:
-    """How many different trials the space holds, which is infinite if a parameter is continuous."""
-    return math.prod(_n_values(spec) for spec in space.values() if isinstance(spec, Mapping))
-
-
-def _n_values(spec: Mapping[str, Any]) -> float:
-    kind, values = spec.get("_type"), spec.get("_value", ())
-    if kind == "choice":
-        return sum(n_points(one) if isinstance(one, Mapping) else 1 for one in values)
-    if kind == "randint":
-        return float(values[1]) - float(values[0])
-    if kind in ("quniform", "qloguniform"):
-        return (float(values[1]) - float(values[0])) // float(values[2]) + 1
-    return math.inf if kind else 1
-
-
 def _distribution(name: str, spec: Any) -> BaseDistribution:
-    if not isinstance(spec, Mapping) or spec.get("_type") not in _TYPES:
+    if not isinstance(spec, Mapping) or str(spec.get("_type")) not in _TYPES:
         raise ValueError(
             f"The search space's {name!r} needs a _value and a _type among {', '.join(_TYPES)}, "
             f"but is {spec!r:.80}."
@@ -202,7 +197,7 @@ def _distribution(name: str, spec: Any) -> BaseDistribution:
         if not isinstance(values, Sequence) or isinstance(values, str):
             raise TypeError("It is not a list.")
         if kind == "choice":
-            return CategoricalDistribution(_labels(spec))
+            return CategoricalDistribution(_labels(values))
         if kind == "randint":
             return IntDistribution(math.ceil(float(values[0])), math.ceil(float(values[1])) - 1)
         return _float_distribution(spec)
@@ -242,13 +237,6 @@ def _rounded(value: float, spec: Mapping[str, Any]) -> float:
 def _decimal(number: Any) -> Decimal:
     """As it was written, so that 3 times 0.1 is 0.3."""
     return Decimal(str(float(number)))
-
-
-def _option(spec: Mapping[str, Any], label: Any) -> Any:
-    alike = [one for own, one in zip(_labels(spec), spec["_value"], strict=True) if own == label]
-    # To Python, True is 1.
-    same = [option for option in alike if isinstance(option, bool) == isinstance(label, bool)]
-    return next(iter(same + alike), None)
 
 
 def _is_nested(option: Any) -> bool:

@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import nni
 from nni.tuner import Tuner
@@ -21,11 +21,11 @@ from nas_surrogate.limits.builder import InputShape
 from nas_surrogate.logs.nni_metrics import sample_of, value_of
 from nas_surrogate.logs.nni_store import MODES, Mode, StoredProposal
 from nas_surrogate.nni._assessor import SurrogateAssessor
-from nas_surrogate.nni._config import read_constraints, read_function, read_shape, read_tuner
-from nas_surrogate.nni._dispatcher import DispatcherState
-from nas_surrogate.nni._first_release import upgraded
-from nas_surrogate.nni._space import n_points
-from nas_surrogate.nni._state import ConstraintChecker, ExperimentState, KeepsState, sign_of
+from nas_surrogate.nni._checking import FUTILE, Checking
+from nas_surrogate.nni._config import read_constraints, read_function, read_tuner
+from nas_surrogate.nni._dispatcher import DispatcherState, InDispatcher
+from nas_surrogate.nni._space import SearchSpace
+from nas_surrogate.nni._state import ExperimentState, sign_of
 
 # The inner tuner needs a new id for each further attempt. NNI's own count up from 0.
 _FIRST_SPARE_ID = 1_000_000_000
@@ -45,7 +45,7 @@ class _GaveUp(nni.NoMoreTrialError):
         self.args = (message,)  # NNI puts the error itself there, so that its repr never ends.
 
 
-class CheckingTuner(Tuner, KeepsState):
+class CheckingTuner(InDispatcher, Checking, Tuner):
     """Sends out only models that meet the limits, and notes how their trials end."""
 
     def __init__(
@@ -56,55 +56,48 @@ class CheckingTuner(Tuner, KeepsState):
         max_infeasible: int,
         assessor: SurrogateAssessor | None,
     ) -> None:
-        super().__init__()
+        Tuner.__init__(self)
         if assessor is not None and not isinstance(assessor, SurrogateAssessor):
             raise TypeError(f"assessor must be a SurrogateAssessor, but got {assessor!r}.")
-        self._state: DispatcherState = (
-            assessor._state
-            if assessor
-            else DispatcherState.join(self.get_checkpoint_path(), "tuner")
-        )
+        checkpoints = self.get_checkpoint_path()
+        self._state = assessor._state if assessor else DispatcherState.join(checkpoints, "tuner")
         if (folder := self._state.code_folder) is not None:
             sys.path.append(str(folder))
         limits = read_constraints(constraints, self._state.locate)
-        self._checker = ConstraintChecker(limits, read_shape(input_shape), max_infeasible)
-        self._checker.recall(self._state.trials)
+        super().__init__(limits, input_shape, max_infeasible)
+        self._recall()
         self._build_model = build_model
-        self._load_builder()
 
-    def __getstate__(self) -> dict[str, Any]:
-        parts = {"_state": self._state.snapshot(), "_checker": self._checker.snapshot()}
-        return {**vars(self), **parts, "_build": None}
-
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        self.__dict__.update(pickled)
-        self._state = DispatcherState.from_snapshot(pickled["_state"])
-        self._checker = ConstraintChecker.from_snapshot(pickled["_checker"], self._state)
-        self._load_builder()
-
-    def _load_builder(self) -> None:
-        self._build = read_function("build_model", self._build_model)
-
-    def _judged(self, parameters: Any) -> StoredProposal:
-        """Record a proposal, hold it to the limits, and put it to the gate."""
-        trial = self._state.add(sample_of(parameters))
-        try:
-            # A copy, since a builder may well pop what it uses.
-            self._checker.admits(
-                self._state, trial, lambda: self._build(copy.deepcopy(parameters)), asks_model=True
-            )
-        except UncheckableError as error:
-            self._give_up(str(error))
-        return trial
-
-    def _check_time(self) -> None:
-        if self._state.is_out_of_time:
+    def _first_to_pass(self, attempt: Callable[[], Any]) -> Any:
+        """Make attempts until one gives parameters, and not None."""
+        if self._state.core.is_out_of_time:
             self._state.notices.once("time", "The search has used up its time_budget.")
             raise nni.NoMoreTrialError
+        try:
+            while not self._is_hopeless:
+                if (parameters := attempt()) is not None:
+                    return parameters
+        except nni.NoMoreTrialError:
+            if self._has_passed or not self._futile:
+                raise
+        self._give_up(self._why_it_stops())
 
-    def _give_up(self, message: str = "") -> NoReturn:
-        message = message or self._checker.why_it_stops()
-        self._checker.futile = []  # Asked again, perhaps with a new search space, it tries anew.
+    def _judged(self, parameter_id: int, parameters: Any) -> StoredProposal:
+        """Record a proposal and put it to the gate. If it passes, it goes out under this id."""
+        trial, given = self._state.add(sample_of(parameters)), self._build_model
+        # A copy, since a builder may well pop what it uses.
+        own = copy.deepcopy(parameters)
+        try:
+            self._judge(trial, lambda: given and read_function("build_model", given)(own))
+        except UncheckableError as error:
+            self._give_up(str(error))
+        if not trial.is_turned_away:
+            with self._state.lock:
+                self._state.proposals[parameter_id] = trial
+        return trial
+
+    def _give_up(self, message: str) -> NoReturn:
+        self._futile = []  # Asked again, perhaps with a new search space, it tries anew.
         logger.error(message)
         raise _GaveUp(message)
 
@@ -122,8 +115,7 @@ class CheckingTuner(Tuner, KeepsState):
 
     def _note_end(self, parameter_id: int, success: bool) -> int:
         """Returns the id of the parameters that the trial really ran with."""
-        with self._state.notices.surviving("read the experiment's database"):
-            parameter_id = self._state.received_id(parameter_id)
+        parameter_id = self._state.received_id(parameter_id)
         with self._state.lock, self._state.notices.surviving("learn from a trial"):
             self._state.read_reports()
             if (trial := self._state.proposals.get(parameter_id)) is not None:
@@ -176,10 +168,10 @@ class GatedTuner(CheckingTuner):
         if optimize_mode is not None:
             check_choice("optimize_mode", optimize_mode, MODES)
         super().__init__(build_model, input_shape, constraints, max_infeasible, assessor)
+        read_function("build_model", build_model)
         inner = read_tuner(tuner, optimize_mode, self._state.code_folder)
         self._inner = InnerTuner(inner, self._state, optimize_mode)
-        self._state.mode = self._state.mode or self._inner.mode
-        self._n_points = math.inf
+        self._state.configure(mode=self._state.mode or self._inner.mode)
         self._last_spare_id = _FIRST_SPARE_ID - 1
         self._inner_ids: dict[int, int] = {}
         self._outer_ids: dict[int, int] = {}
@@ -188,24 +180,25 @@ class GatedTuner(CheckingTuner):
         self._serving_threads: set[int] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_inner": self._inner.snapshot(), "_serving_threads": set()}
-        return {**super().__getstate__(), **own}
+        inner = {**vars(self._inner), "_state": None, "_lock": None}
+        return {**super().__getstate__(), "_inner": inner, "_serving_threads": set()}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        pickled = upgraded(pickled)
         super().__setstate__(pickled)
-        self._inner = InnerTuner.from_snapshot(pickled["_inner"], self._state)
+        inner, self._inner = vars(self)["_inner"], InnerTuner.__new__(InnerTuner)
+        vars(self._inner).update(inner, _state=self._state, _lock=threading.RLock())
 
     def update_search_space(self, search_space: Mapping[str, Any]) -> None:
         """Pass the search space on."""
         self._inner.call("update_search_space", search_space)
-        self._state.set_space(search_space)
-        with self._state.notices.surviving("count the search space"):
-            self._n_points = n_points(search_space) if search_space else math.inf
-            self._state.sample_by(self._sampling())
-        if self._inner.is_one_of(_IN_ORDER) and self._n_points < math.inf:
-            n_ordered = int(min(self._n_points, _LONGEST_GRID))
-            self._checker.n_expected = max(self._checker.n_expected, n_ordered)
+        n_points, is_in_order = SearchSpace(search_space).n_points, self._inner.is_one_of(_IN_ORDER)
+        # A rejection that costs no trial, and that the inner tuner never sees, misleads nobody.
+        sampling: Sampling = "adaptive" if self._inner.is_one_of(_RANKING_FAILURES) else "blind"
+        if is_in_order and self._state.length >= n_points:
+            sampling = "exhaustive"
+        self._state.configure(space=search_space, sampling=sampling)
+        if is_in_order and n_points < math.inf:
+            self._n_expected = max(self._n_expected, int(min(n_points, _LONGEST_GRID)))
         if self._inner.mode not in (None, self._state.mode):
             self._state.notices.once(
                 "mode",
@@ -216,7 +209,7 @@ class GatedTuner(CheckingTuner):
     def generate_parameters(self, parameter_id: int, **kwargs: Any) -> Any:
         """The first proposal that passes. Raises ``NoMoreTrialError`` if none does."""
         with self._serving():
-            return self._first_to_pass(parameter_id, kwargs, in_batch=False)
+            return self._ask(parameter_id, kwargs, in_batch=False)
 
     def generate_multiple_parameters(
         self, parameter_id_list: Sequence[int], **kwargs: Any
@@ -226,7 +219,7 @@ class GatedTuner(CheckingTuner):
         with self._serving(), suppress(_GaveUp):
             for index, parameter_id in enumerate(parameter_id_list):
                 try:
-                    parameters = self._first_to_pass(parameter_id, kwargs, in_batch=True)
+                    parameters = self._ask(parameter_id, kwargs, in_batch=True)
                 except _GaveUp:
                     raise
                 except nni.NoMoreTrialError:
@@ -274,50 +267,35 @@ class GatedTuner(CheckingTuner):
     def _on_error(self) -> None:
         self._inner.call("_on_error")
 
-    def _first_to_pass(self, outer_id: int, kwargs: Mapping[str, Any], *, in_batch: bool) -> Any:
+    def _ask(self, outer_id: int, kwargs: Mapping[str, Any], *, in_batch: bool) -> Any:
         if "st_callback" in kwargs:
             self._send, kwargs = kwargs["st_callback"], {**kwargs, "st_callback": self._on_late}
-        self._check_time()
-        checker = self._checker
-        # The first attempt has NNI's own id, so the inner tuner notices nothing if it passes.
-        inner_id = self._spare_id() if outer_id in self._outer_ids else outer_id
-        while not checker.is_hopeless:
-            self._outer_ids[inner_id] = outer_id
+
+        def attempt() -> Any:
+            # The first has NNI's own id, so the inner tuner notices nothing if it passes.
+            with self._state.lock:
+                inner_id = outer_id
+                if outer_id in self._outer_ids:
+                    inner_id = self._last_spare_id = self._last_spare_id + 1
+                self._outer_ids[inner_id] = outer_id
             try:
                 parameters = self._inner.propose(inner_id, kwargs, in_batch=in_batch)
             except nni.NoMoreTrialError:
-                if len(self._state.trials) >= self._n_points:  # Else it may only be waiting.
-                    self._state.mention_untrained()
-                if checker.has_passed or not checker.futile:
-                    raise
-                break
-            if self._passes(inner_id, parameters):
-                return parameters
-            inner_id = self._spare_id()
-        self._give_up()
+                if len(self._state.trials) >= self._state.space.n_points:  # Else it may be waiting.
+                    self._mention_untrained()
+                raise
+            return parameters if self._passes(inner_id, parameters) else None
 
-    def _sampling(self) -> Sampling:
-        """A rejection that costs no trial, and that the inner tuner never sees, misleads nobody."""
-        if self._inner.is_one_of(_RANKING_FAILURES):
-            return "adaptive"
-        has_trials_for_all = self._state.length >= self._n_points
-        return "exhaustive" if self._inner.is_one_of(_IN_ORDER) and has_trials_for_all else "blind"
-
-    def _spare_id(self) -> int:
-        with self._state.lock:
-            self._last_spare_id += 1
-            return self._last_spare_id
+        return self._first_to_pass(attempt)
 
     def _passes(self, inner_id: int, parameters: Any) -> bool:
-        trial = self._judged(parameters)
+        trial = self._judged(outer_id := self._outer_ids[inner_id], parameters)
         self._inner.note(trial, parameters)
         if trial.is_turned_away:
             self._inner.end(inner_id, False, trial)
-            return False
-        outer_id = self._outer_ids.get(inner_id, inner_id)
-        with self._state.lock:
-            self._inner_ids[outer_id], self._state.proposals[outer_id] = inner_id, trial
-        return True
+        else:
+            self._inner_ids[outer_id] = inner_id
+        return not trial.is_turned_away
 
     def _on_late(self, inner_id: int, parameters: Any) -> None:
         """Take a proposal that the inner tuner had put off, as Evolution and PBT do."""
@@ -343,7 +321,7 @@ class GatedTuner(CheckingTuner):
         assert self._send is not None
         outer_id = self._outer_ids.setdefault(inner_id, inner_id)
         if not self._passes(inner_id, parameters):
-            parameters = self._first_to_pass(outer_id, {"st_callback": self._send}, in_batch=True)
+            parameters = self._ask(outer_id, {"st_callback": self._send}, in_batch=True)
         self._send(outer_id, parameters)
 
 
@@ -370,20 +348,7 @@ class InnerTuner:
         self._ended: set[int] = set()
         self._proposed: dict[int, Any] = {}
         # On a resume NNI imports the results, but knows nothing of what was turned away.
-        self._untaught = list(state.trials)
-
-    def snapshot(self) -> dict[str, Any]:
-        """Its form in a pickle."""
-        untaught = [trial.number for trial in self._untaught]
-        return {**vars(self), "_untaught": untaught, "_state": None, "_lock": None}
-
-    @classmethod
-    def from_snapshot(cls, snapshot: Mapping[str, Any], state: ExperimentState) -> Self:
-        """The inverse of :meth:`snapshot`."""
-        inner = cls.__new__(cls)
-        untaught = state.numbered(snapshot["_untaught"])
-        vars(inner).update(snapshot, _untaught=untaught, _state=state, _lock=threading.RLock())
-        return inner
+        self._untaught = [trial.number for trial in state.trials]
 
     def is_one_of(self, names: Container[str]) -> bool:
         """Whether the tuner derives from a class with one of these names."""
@@ -432,7 +397,7 @@ class InnerTuner:
                 return None
             if _needs_feedback(trial) and parameter_id not in self._answered:
                 if (value := self._feedback(trial, self._scores())) is None:
-                    self._untaught.append(trial)
+                    self._untaught.append(trial.number)
                 else:
                     with self._state.notices.surviving("tell the inner tuner of a rejection"):
                         self.result(parameter_id, self._parameters(trial), value)
@@ -442,8 +407,8 @@ class InnerTuner:
     def _catch_up(self) -> None:
         """Teach what had to wait until a result showed the metric's scale."""
         if self._untaught and (scores := self._scores()):
-            untaught, self._untaught = list(filter(_needs_feedback, self._untaught)), []
-            if untaught:
+            trials, self._untaught = self._state.numbered(self._untaught), []
+            if untaught := [*filter(_needs_feedback, trials)]:
                 self._import([(self._parameters(e), self._feedback(e, scores)) for e in untaught])
 
     def _parameters(self, trial: StoredProposal) -> Any:
@@ -475,7 +440,7 @@ class InnerTuner:
 def _needs_feedback(trial: StoredProposal) -> bool:
     """An unpromising proposal gets none, or the tuner would shun its neighbours on our guess."""
     is_stopped = trial.outcome == "stopped" and trial.state == "pruned"
-    return is_stopped or trial.outcome in ("infeasible", "broken")
+    return is_stopped or trial.outcome in FUTILE
 
 
 def _outcome_value(trial: StoredProposal) -> float | None:

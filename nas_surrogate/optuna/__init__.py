@@ -2,12 +2,10 @@
 
 from nas_surrogate.optuna._best import best_trial
 from nas_surrogate.optuna._callbacks import MaxTrainedTrials, constraints_func
-from nas_surrogate.optuna._explain import explain
 from nas_surrogate.optuna._gate import Decision, gate
-from nas_surrogate.optuna._plots import plot_forecasts, plot_savings
 from nas_surrogate.optuna._prunable import prunable
 from nas_surrogate.optuna._pruner import SurrogatePruner
-from nas_surrogate.optuna._report import report
+from nas_surrogate.optuna._report import explain, plot_forecasts, plot_savings, report
 from nas_surrogate.optuna._sampler import SurrogateSampler
 
 __all__ = [

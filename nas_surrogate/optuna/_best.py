@@ -4,36 +4,26 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import logging
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from optuna import Study
-from optuna.logging import get_logger
 from optuna.trial import FrozenTrial
 
+from nas_surrogate.decisions.search import logger
 from nas_surrogate.features import Features
 from nas_surrogate.limits.builder import InputShape, check_build_model, shape_for
 from nas_surrogate.limits.constraints import Constraint, as_constraints
 from nas_surrogate.limits.feasibility import examine
 from nas_surrogate.limits.standings import Standing, standings, why_none
 from nas_surrogate.logs.optuna_study import read_study
-from nas_surrogate.logs.record import (
-    DECISION_KEY,
-    MEASURED_PREFIX,
-    Record,
-    decision_text,
-)
+from nas_surrogate.logs.record import DECISION_KEY, MEASURED_PREFIX, Record, decision_text
 from nas_surrogate.logs.trial import TrialLog
-from nas_surrogate.optuna._study import builder_of
+from nas_surrogate.optuna._study import builder_of, check_study, trial_logger
 
 if TYPE_CHECKING:
     from torch import nn
-
-# Under Optuna's own logger, which shows by default.
-_trial_logger = get_logger("optuna.nas_surrogate")
-_logger = logging.getLogger("nas_surrogate")
 
 
 def best_trial(
@@ -79,11 +69,7 @@ def best_trial(
         >>> best_trial(study, SizeConstraint(max_params=50)).user_attrs["ns_decision"]
         'best: 40 parameters, within the limit of 50.'
     """
-    if not isinstance(study, Study):
-        raise TypeError(
-            f"best_trial needs a study, but got a {type(study).__name__}. "
-            "Pass optuna.load_study(study_name=..., storage=...)."
-        )
+    check_study("best_trial", study)
     builder, index = builder_of(study), _index_of(study, objective)
     own = builder.constraints if builder else ()
     limits = as_constraints(own if constraints is None else constraints)
@@ -103,7 +89,7 @@ def best_trial(
         if build_model is not None and not is_out:
             ranked[place] = one = _measured(study, log, one, build_model, input_shape, limits)
             if not one.meets:
-                _trial_logger.info("Trial %d is passed over: %s.", one.trial.number, one.reason)
+                trial_logger.info("Trial %d is passed over: %s.", one.trial.number, one.reason)
         if one.meets:
             _announce(one, ranked[:place], is_built=build_model is not None)
             winner = copy.deepcopy(frozen[one.trial.number])
@@ -158,21 +144,19 @@ def _measured(
         try:
             study.set_user_attr(key, facts.to_text())
         except Exception as error:  # Such as a database that is read-only.
-            _logger.warning("The study cannot keep what was measured: %r", error)
+            logger.warning("The study cannot keep what was measured: %r", error)
     return dataclasses.replace(standing, found=found, is_checked=True)
 
 
 def _announce(winner: Standing, better: Sequence[Standing], *, is_built: bool) -> None:
-    number, cure = (
-        winner.trial.number,
-        " Given constraints and build_model, it measures what it can.",
-    )
-    _trial_logger.info("Trial %d is the best within the limits: %s.", number, winner.reason)
+    number = winner.trial.number
+    cure = " Given constraints and build_model, it measures what it can."
+    trial_logger.info("Trial %d is the best within the limits: %s.", number, winner.reason)
     if not winner.found.is_verified:
         message = "best_trial returns trial %d, which may break a limit: %s.%s"
-        _logger.warning(message, number, winner.reason, "" if is_built else cure)
+        logger.warning(message, number, winner.reason, "" if is_built else cure)
     if unchecked := [one for one in better if not one.is_checked and one.found.is_feasible]:
-        _logger.warning(
+        logger.warning(
             "best_trial passes over %d better trials, such as number %d, as the study lacks the "
             "figures to check them.%s",
             len(unchecked),

@@ -2,46 +2,19 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
-from collections.abc import Sequence
 from itertools import takewhile
-from weakref import WeakKeyDictionary
 
 from optuna import Study
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
 from nas_surrogate._internal.checks import check_count
-from nas_surrogate.limits.feasibility import Miss, nearest_miss
-from nas_surrogate.logs.record import GAVE_UP_KEY, Record, read_curve, split_decision
+from nas_surrogate.decisions.search import why_it_stops
+from nas_surrogate.logs.record import GAVE_UP_KEY, Record
+from nas_surrogate.optuna._study import StudySearch, is_futile
 
 # Far past the point where our pruner finishes a trial, yet an end if the objective never does.
 _MAX_EXTRA_TRIALS = 100
-
-
-class _Tally:
-    """One study's trained trials. It looks at each ended trial once."""
-
-    def __init__(self) -> None:
-        self._n_seen = self._n_complete = self._n_stopped = 0
-        self._open: list[int] = []
-
-    def count(self, trials: Sequence[FrozenTrial]) -> tuple[int, int]:
-        """How many have completed, and how many were pruned after a report."""
-        unread = [*(trials[number] for number in self._open), *trials[self._n_seen :]]
-        self._n_seen = len(trials)
-        self._open = [trial.number for trial in unread if not trial.state.is_finished()]
-        for trial in unread:
-            if trial.state.is_finished() and not _is_futile(trial):
-                self._n_complete += trial.state == TrialState.COMPLETE
-                has_trained = bool(trial.intermediate_values or read_curve(trial.user_attrs))
-                self._n_stopped += trial.state == TrialState.PRUNED and has_trained
-        return self._n_complete, self._n_stopped
-
-
-# Not in the callback, which can then be pickled and shared between studies.
-_tallies: WeakKeyDictionary[Study, _Tally] = WeakKeyDictionary()
-_tallying = threading.Lock()
 
 
 class MaxTrainedTrials:
@@ -70,20 +43,21 @@ class MaxTrainedTrials:
         self._max_infeasible = max_infeasible
 
     def __call__(self, study: Study, trial: FrozenTrial) -> None:
-        with _tallying:
-            trials = study.get_trials(deepcopy=False)
-            n_complete, n_stopped = _tallies.setdefault(study, _Tally()).count(trials)
-        if n_complete + n_stopped >= self._n + (0 if n_complete else _MAX_EXTRA_TRIALS):
-            study.stop()
-            return
-        # After such a stop the user changes something, which deserves a whole new allowance.
+        # After a stop for futility the user changes something, which deserves a new allowance.
         gave_up_at = study.user_attrs.get(GAVE_UP_KEY, -1)
-        latest = (t for t in reversed(trials) if t.state.is_finished())
-        futile = list(takewhile(lambda t: t.number > gave_up_at and _is_futile(t), latest))
-        if len(futile) >= self._max_infeasible:
+        with (search := StudySearch.of(study)).lock:
+            with search.notices.surviving():
+                search.refresh(study)
+            latest = (one for one in reversed(search.trials.values()) if one.state != "running")
+            futile = list(takewhile(lambda t: t.number > gave_up_at and is_futile(t), latest))
+            n_extra = 0 if search.n_trained["complete"] else _MAX_EXTRA_TRIALS
+            is_enough = search.n_trained.total() >= self._n + n_extra
+        if is_enough:
             study.stop()
-            study.set_user_attr(GAVE_UP_KEY, futile[0].number)
-            warnings.warn(_why_it_stops(futile), stacklevel=2)
+        elif len(futile) >= self._max_infeasible:
+            study.stop()
+            study.set_user_attr(GAVE_UP_KEY, max(one.number for one in futile))
+            warnings.warn(why_it_stops(futile, "trial"), stacklevel=2)
 
 
 def constraints_func(trial: FrozenTrial) -> list[float]:
@@ -92,18 +66,3 @@ def constraints_func(trial: FrozenTrial) -> list[float]:
     Pass it as in ``TPESampler(constraints_func=constraints_func)``. Optuna 5 needs no such thing.
     """
     return list(Record.from_attrs(trial.user_attrs).violations.values()) or [0.0]
-
-
-def _is_futile(trial: FrozenTrial) -> bool:
-    return trial.state == TrialState.FAIL or split_decision(trial.user_attrs)[0] == "infeasible"
-
-
-def _why_it_stops(futile: list[FrozenTrial]) -> str:
-    misses = [trial for trial in futile if trial.state != TrialState.FAIL]
-    if not misses:
-        return f"The study stops, as {len(futile)} trials in a row failed."
-    nearest = nearest_miss(
-        Miss(f"trial {t.number}", max(constraints_func(t)), split_decision(t.user_attrs)[1])
-        for t in misses
-    )
-    return f"The study stops, as {len(futile)} trials in a row broke a limit or failed. {nearest}"

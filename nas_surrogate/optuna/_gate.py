@@ -131,10 +131,10 @@ def gate(
     _mention_mistakes(trial, search, found.limits)
     candidate = dataclasses.replace(candidate, record=record)
     save = functools.partial(_save, trial, stored, search)
-    found = search.core.gate(candidate, found, save, asks_model=asks_model, force=force)
+    found = search.gate(candidate, found, save, asks_model=asks_model, force=force)
     record, text = Record.from_attrs(trial.user_attrs), trial.user_attrs[DECISION_KEY]
     if not force:
-        search.core.insist_on_checks(candidate, found)
+        search.insist_on_checks(candidate, found)
     if record.gate == "rejected" or (record.gate == "infeasible" and prune_infeasible):
         _mention_blind_sampler(study, notices)
         raise TrialPruned(text)
@@ -232,7 +232,7 @@ def _for_sampler(study: Study, record: Record, notices: Notices) -> Mapping[str,
 def _mention_mistakes(trial: Trial, search: StudySearch, limits: Mapping[str, float]) -> None:
     study, notices = trial.study, search.notices
     with search.lock:
-        earlier = list(search.core.trials.values())
+        earlier = list(search.trials.values())
     if limits and notices.is_news(frozenset(limits.items())):
         finished = (one for one in earlier if one.results and not one.record.is_infeasible)
         if over := [one.number for one in finished if one.record.breaks(limits)]:

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import math
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from optuna import Study
-from optuna.logging import get_logger
 from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.decisions.options import Mode, Options, SurrogateLike
 from nas_surrogate.decisions.timeline import Alignment
 from nas_surrogate.logs.record import DECISION_KEY, RECORD_KEY, read_curve
 from nas_surrogate.optuna._compat import set_user_attr
-from nas_surrogate.optuna._study import OurPruner, StudySearch
-
-# Under Optuna's own logger, so that a reason shows beside its "Trial 3 pruned."
-_trial_logger = get_logger("optuna.nas_surrogate")
+from nas_surrogate.optuna._study import OurPruner, StudySearch, trial_logger
 
 
 class SurrogatePruner(OurPruner):
@@ -99,14 +93,14 @@ class SurrogatePruner(OurPruner):
         search, is_live = StudySearch.of(study, self), trial.state == TrialState.RUNNING
         with search.lock, search.notices.surviving():
             search.refresh(study)
-            told = (is_live and search.core.trials.get(trial.number)) or search.read(trial)
-            is_stopped, decided = search.core.stop(told)
+            told = (is_live and search.trials.get(trial.number)) or search.read(trial)
+            is_stopped, decided = search.stop(told)
             if is_live and decided.record != told.record:
                 set_user_attr(study, trial, RECORD_KEY, decided.record.to_text())
             if is_live and decided.decision != told.decision:
                 set_user_attr(study, trial, DECISION_KEY, decided.decision)
-                _trial_logger.info("Trial %d %s", trial.number, decided.decision)
-            if is_stopped and time.time() >= (search.core.deadline or math.inf):
+                trial_logger.info("Trial %d %s", trial.number, decided.decision)
+            if is_stopped and search.is_out_of_time:
                 with suppress(RuntimeError):  # Outside optimize, the caller ends the search.
                     study.stop()
             return is_stopped

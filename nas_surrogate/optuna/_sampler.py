@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
-import secrets
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +13,7 @@ from optuna.samplers import RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from nas_surrogate.decisions.history import read_history
-from nas_surrogate.decisions.options import pickled_history
+from nas_surrogate.decisions.options import pickled_history, seed_of
 from nas_surrogate.features import Features
 from nas_surrogate.limits.builder import InputShape, ModelBuilder
 from nas_surrogate.limits.constraints import Constraint
@@ -63,9 +61,7 @@ class SurrogateSampler(OurSampler):
         history: Any = None,
         seed: int | None = None,
     ) -> None:
-        if seed is not None and not isinstance(seed, numbers.Integral):
-            raise TypeError(f"seed must be a whole number or None, but got {seed!r}.")
-        self._seed = secrets.randbits(32) if seed is None else int(seed)
+        self._seed = seed_of(seed)
         self._builder = ModelBuilder.of(build_model, input_shape, constraints)
         self._history = read_history(history)
         self._fallback = RandomSampler(self._seed % 2**32)
@@ -92,7 +88,7 @@ class SurrogateSampler(OurSampler):
         """One value of a whole proposal, which is made again if the trial departs from it."""
         study = _compat.whole_study(study)
         search = StudySearch.of(study, self)
-        proposal = search.core.proposals.get(trial.number)
+        proposal = search.proposals.get(trial.number)
         if proposal is None or not proposal.answers(trial.params, param_name, param_distribution):
             # Seeded by the trial, so that workers and resumed runs never repeat a draw.
             rng = np.random.default_rng([abs(self._seed), trial.number, len(trial.params)])
@@ -101,7 +97,7 @@ class SurrogateSampler(OurSampler):
             distributions = {**trial.distributions, param_name: param_distribution}
             with search.notices.surviving():
                 search.refresh(study)
-            proposal = search.core.propose(rng, trial.number, fixed, distributions)
+            proposal = search.propose(rng, trial.number, fixed, distributions)
         if param_name not in proposal.params:
             return self._fallback.sample_independent(study, trial, param_name, param_distribution)
         return proposal.params[param_name]
@@ -122,7 +118,7 @@ class SurrogateSampler(OurSampler):
             ending = dataclasses.replace(search.read(trial), state="complete", results=results)
             _compat.set_final_constraints(study, trial, ending.record.violations)
             if state != TrialState.FAIL:
-                search.core.describe(ending, save)
+                search.describe(ending, save)
 
     def __getstate__(self) -> dict[str, Any]:
         return {

@@ -6,10 +6,12 @@ import functools
 import threading
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from optuna import Study, samplers
+from optuna.logging import get_logger
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 from optuna.study import StudyDirection
@@ -23,6 +25,9 @@ from nas_surrogate.logs.optuna_study import objectives_of, read_trial
 from nas_surrogate.logs.record import PRUNER_KEY
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.optuna import _compat
+
+# Under Optuna's own logger, so that a reason shows beside its "Trial 3 pruned."
+trial_logger = get_logger("optuna.nas_surrogate")
 
 
 class OurSampler(BaseSampler):
@@ -52,68 +57,56 @@ _SAMPLING: dict[Sampling, tuple[type[BaseSampler], ...]] = {
 }
 
 
-class StudySearch:
+class StudySearch(Search):
     """One study's search. It reads each ended trial once, and can be rebuilt from the storage.
 
     It holds the study's parts weakly, as a ``build_model`` may well refer to the study.
 
     Attributes:
-        core: What decides.
-        builder: That of our sampler, if it has one.
-        lock: Held from reading the storage until the decision is written to it.
-        notices: What the study's user has been told.
+        n_trained: By state, the trials that ended after some training and were not futile.
     """
 
-    def __init__(
-        self,
-        study: Study,
-        sampler: OurSampler | None,
-        pruner: OurPruner | None,
-        before: StudySearch | None,
-    ) -> None:
-        self.lock = threading.RLock()
-        self.notices: Notices = before.notices if before else Notices(_warn_of_fault)
-        parts = study.sampler, study.pruner, sampler, pruner
-        self._parts: list[Any] = [part and weakref.ref(part) for part in parts]
-        builder = sampler._builder if sampler else None
-        self.builder: ModelBuilder | None = cast(Any, builder and weakref.proxy(builder))
-        options = pruner._options if pruner else None
-        self.core: Search = Search(
-            options,
-            signs_of(study),
-            _sampling(study.sampler, options),
-            builder=self.builder,
-            history=sampler._history if sampler else (),
-            notices=self.notices,
-            lock=self.lock,
-            began=before.core.began if before and before.pruner is pruner else None,
-        )
-        self._objectives = list(objectives_of(study))
+    def __init__(self, study: Study) -> None:
+        super().__init__(Notices(functools.partial(warnings.warn, category=RuntimeWarning)))
+        self.signs, self._objectives = signs_of(study), list(objectives_of(study))
+        # The study's sampler and pruner, and then ours among or within them.
+        self._parts: list[Any] = [None] * 4
+        self.n_trained: Counter[str] = Counter()
         self._n_read = 0
         self._open: dict[int, FrozenTrial | None] = {}
-        if pruner is not None:
-            with self.notices.surviving():
-                _introduce(study, pruner, self.notices)
 
     @classmethod
     def of(cls, study: Study, caller: OurSampler | OurPruner | None = None) -> StudySearch:
-        """The study's search, made anew for another sampler or pruner.
+        """The study's search, with the sampler and the pruner that it has now.
 
         Ours are found inside any wrapper. One that is hidden even so joins when it calls.
         """
         with _finding:
-            found: list[Any] = []
-            if (known := _searches.get(study)) is not None:
-                parts = [part and part() for part in known._parts]
-                if parts[:2] == [study.sampler, study.pruner]:
-                    if caller is None or caller in parts:
-                        return known
-                    found = parts[2:]
-            found = found or [_within(study.sampler, OurSampler), _within(study.pruner, OurPruner)]
-            sampler = caller if isinstance(caller, OurSampler) else found[0]
-            pruner = caller if isinstance(caller, OurPruner) else found[1]
-            known = _searches[study] = cls(study, sampler, pruner, known)
-        return known
+            search = _searches.get(study) or _searches.setdefault(study, cls(study))
+            *outer, sampler, pruner = (part and part() for part in search._parts)
+            if outer != [study.sampler, study.pruner]:
+                sampler = _within(study.sampler, OurSampler)
+                pruner = _within(study.pruner, OurPruner)
+            elif caller in (None, sampler, pruner):
+                return search
+            sampler = caller if isinstance(caller, OurSampler) else sampler
+            search._join(study, sampler, caller if isinstance(caller, OurPruner) else pruner)
+        return search
+
+    def _join(self, study: Study, sampler: OurSampler | None, pruner: OurPruner | None) -> None:
+        with self.lock:
+            self.began = self.began if pruner and pruner is self.pruner else None
+            parts = study.sampler, study.pruner, sampler, pruner
+            self._parts = [part and weakref.ref(part) for part in parts]
+            self.options = pruner._options if pruner else None
+            self.sampling = _sampling(study.sampler, self.options)
+            builder: Any = sampler and sampler._builder
+            self.builder = builder and weakref.proxy(builder)
+            self.history = sampler._history if sampler else ()
+            self.reset()
+        if pruner is not None:
+            with self.notices.surviving():
+                _introduce(study, pruner, self.notices)
 
     @property
     def pruner(self) -> OurPruner | None:
@@ -132,14 +125,17 @@ class StudySearch:
                 if frozen is before or frozen.state == TrialState.WAITING:
                     continue
                 self._open[number] = frozen
+                trial = self.read(frozen)
                 if frozen.state.is_finished():
                     del self._open[number]
-                self.core.tell(trial := self.read(frozen))
+                    has_trained = bool(trial.curve or trial.results)
+                    self.n_trained[trial.state] += has_trained and not is_futile(trial)
+                self.tell(trial)
                 if len(trial.results) > 1 and trial.is_feasible and self.pruner is not None:
                     self._mention_prunable()
 
     def _mention_prunable(self) -> None:
-        if self.notices.is_news("reports") and not any(t.curve for t in self.core.trials.values()):
+        if self.notices.is_news("reports") and not any(t.curve for t in self.trials.values()):
             logger.warning(
                 "No trial of this study reports, so SurrogatePruner can stop none. With several "
                 "objectives, begin with trial = nas_surrogate.optuna.prunable(trial), then "
@@ -153,7 +149,20 @@ class StudySearch:
 
 _searches: weakref.WeakKeyDictionary[Study, StudySearch] = weakref.WeakKeyDictionary()
 _finding = threading.Lock()
-_warn_of_fault = functools.partial(warnings.warn, category=RuntimeWarning)
+
+
+def is_futile(trial: LoggedTrial) -> bool:
+    """Whether it failed, or broke a limit."""
+    return trial.state == "failed" or trial.decision.startswith("infeasible")
+
+
+def check_study(function: str, study: object) -> None:
+    """Raise unless it is a study, and not its URL or its path."""
+    if not isinstance(study, Study):
+        raise TypeError(
+            f"{function} needs a study, but got a {type(study).__name__}. "
+            "Pass optuna.load_study(study_name=..., storage=...)."
+        )
 
 
 def builder_of(study: Study) -> ModelBuilder | None:

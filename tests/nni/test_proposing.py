@@ -85,7 +85,7 @@ def test_models_that_cannot_be_built_are_not_sent_out():
         return Features(params=[1][parameters["width"] > 30], macs=1)
 
     assert max(t["width"] for t in run_trials(tuned("maximize", build), range(6), peak)) <= 30
-    with pytest.raises(nni.NoMoreTrialError, match=r"were broken.*KeyError: 'depth'"):
+    with pytest.raises(nni.NoMoreTrialError, match=r"in a row failed.*KeyError: 'depth'"):
         tuned("maximize", lambda parameters: parameters["depth"]).generate_parameters(0)
 
 

@@ -9,7 +9,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 from nas_surrogate.logs.nni_metrics import flatten
 from nas_surrogate.logs.nni_store import StoredProposal
-from nas_surrogate.nni._space import distributions_of, draw_parameters
+from nas_surrogate.nni._space import SearchSpace
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -37,6 +37,17 @@ CASES = {
     "size": (spec("qlognormal", 4, 0.5, 10), FloatDistribution(10, math.exp(5.5), log=True)),
 }
 SPACE = {name: case[0] for name, case in CASES.items()}
+
+
+def draw_parameters(given, suggest):
+    """What a trial receives, if each value is suggested only when it is looked up."""
+    space = SearchSpace(given)
+
+    class Suggested(dict):
+        def __missing__(self, name):
+            return suggest(name, space.distributions[name])
+
+    return space.nested(Suggested())
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +89,7 @@ def test_nni_itself_could_have_drawn_them(draws):
 def test_drawn_parameters_come_back_from_a_file_as_they_were_suggested(draws):
     for trial, parameters in draws:
         parameters = json.loads(json.dumps(parameters))
-        found = distributions_of(SPACE, parameters)
+        found = SearchSpace(SPACE).distributions_of(parameters)
         text = json.dumps(
             StoredProposal(number=0, parameters=parameters, distributions=found).to_json()
         )
@@ -95,7 +106,7 @@ def test_drawn_parameters_come_back_from_a_file_as_they_were_suggested(draws):
 def test_what_the_space_does_not_describe_has_no_distribution():
     space = {"own": spec("layer_choice", "a"), "layer": SPACE["layer"], "n": SPACE["n"]}
     parameters = {"own": "a", "unlisted": 3, "layer": {"_name": "gone", "kernel": 3}, "n": 2}
-    assert list(distributions_of(space, parameters)) == ["layer", "n"]
+    assert list(SearchSpace(space).distributions_of(parameters)) == ["layer", "n"]
 
 
 def test_an_option_comes_back_as_the_user_wrote_it_and_as_a_copy():
@@ -125,4 +136,4 @@ def test_an_option_comes_back_as_the_user_wrote_it_and_as_a_copy():
 )
 def test_a_mistake_in_the_space_is_named(bad, message):
     with pytest.raises(ValueError, match=f"'lr'.*{message}"):
-        draw_parameters({"lr": bad}, pytest.fail)
+        SearchSpace({"lr": bad}).check()

@@ -231,7 +231,7 @@ def test_a_model_that_cannot_be_built_is_skipped_and_a_wrong_shape_is_named(capl
     assert tuner.generate_parameters(0)["width"] == 3
     assert list(explain(tuner)["decision"]) == ["broken", "broken", "passed"]
     assert len(caplog.records) == 1
-    with pytest.raises(nni.NoMoreTrialError, match=r"were broken.*5"):
+    with pytest.raises(nni.NoMoreTrialError, match=r"in a row failed.*5"):
         GatedTuner(Listed(widths(3, 4)), linear, (5,), LIMIT).generate_parameters(0)
 
 

@@ -15,6 +15,7 @@ from nas_surrogate.optuna import (
     MaxTrainedTrials,
     SurrogatePruner,
     _callbacks,
+    _study,
     constraints_func,
     explain,
     gate,
@@ -137,10 +138,11 @@ def test_max_trained_trials_counts_earlier_runs_and_no_rejections():
 
 
 def test_max_trained_trials_reads_a_trial_when_it_ends_and_not_again(monkeypatch):
-    n_reads, is_futile = Counter(), _callbacks._is_futile
-    monkeypatch.setattr(
-        _callbacks, "_is_futile", lambda t: n_reads.update([t.number]) or is_futile(t)
-    )
+    n_reads, is_futile = Counter(), _callbacks.is_futile
+    for module in (_callbacks, _study):
+        monkeypatch.setattr(
+            module, "is_futile", lambda t: n_reads.update([t.number]) or is_futile(t)
+        )
     callback = pickle.loads(pickle.dumps(MaxTrainedTrials(30)))
     for study in (new_study(), new_study()):
         n_reads.clear()

@@ -86,7 +86,7 @@ def test_a_wrapped_sampler_keeps_its_limits_and_its_history(wrap):
     assert n_over(study) == 0
     finished = [str(trial.params) for trial in study.get_trials(states=[TrialState.COMPLETE])]
     assert len(set(finished)) == len(finished)
-    assert len(StudySearch.of(study).core.policy.model.sources) == 1
+    assert len(StudySearch.of(study).policy.model.sources) == 1
 
 
 def test_a_wrapped_pruner_gives_its_options_to_the_sampler_and_the_gate():
@@ -94,7 +94,7 @@ def test_a_wrapped_pruner_gives_its_options_to_the_sampler_and_the_gate():
     study = new_study(SurrogateSampler(seed=0), pruner)
     trial = study.ask()
     trial.suggest_float("x", 0, 1)
-    assert StudySearch.of(study).core.deadline is not None
+    assert StudySearch.of(study).deadline is not None
     assert gate(trial, None).reason == "passed: the sampler chose it."
 
 
@@ -304,6 +304,6 @@ def test_the_time_budget_runs_from_the_first_trial_that_is_seen(sampler):
     study.optimize(wide, n_trials=1)
     running = study.ask()
     trials = read_study(study).trials
-    assert StudySearch.of(study).core.policy.model.deadline == trials[2].started + 3600
+    assert StudySearch.of(study).policy.model.deadline == trials[2].started + 3600
     assert trials[-1].started == running.datetime_start.timestamp() and trials[-1].seconds is None
     assert "mode='fast'" in repr(pickle.loads(pickle.dumps(study.pruner)))

@@ -1,7 +1,4 @@
-"""Turns the pickled attributes of the first release's NNI classes into today's snapshots.
-
-Those pickles hold internal objects, of which only the attributes are still read.
-"""
+"""Turns the pickled attributes of earlier releases' NNI classes into today's."""
 
 from __future__ import annotations
 
@@ -15,14 +12,21 @@ from nas_surrogate.logs.record import Record
 
 def upgraded(pickled: dict[str, Any]) -> dict[str, Any]:
     """The attributes of a tuner, an assessor or a link. Today's pass through."""
-    if "_search" not in pickled:
-        return pickled
+    new = _from_first_release(pickled) if "_search" in pickled else dict(pickled)
+    new |= {f"_{name.lstrip('_')}": value for name, value in new.pop("_checker", {}).items()}
+    if "_options" in new:  # A gate's.
+        new["_state"].update(options=new.pop("_options"), mode=new.pop("_mode"))
+    return new
+
+
+def _from_first_release(pickled: dict[str, Any]) -> dict[str, Any]:
+    """Its pickles hold internal objects, of which only the attributes are still read."""
     new = dict(pickled)
     new["_state"] = _snapshot(new.pop("_search"), new.pop("_session", None))
     if checker := new.pop("_screen", None):
-        new["_checker"] = {**vars(checker), "futile": _numbers(checker.futile)}
+        new["_checker"] = {**vars(checker), "futile": [one.number for one in checker.futile]}
     if inner := new.get("_inner"):
-        new["_inner"] = {**vars(inner), "_untaught": _numbers(inner._untaught)}
+        new["_inner"] = {**vars(inner), "_untaught": [one.number for one in inner._untaught]}
         del new["_inner"]["_search"]
         new["_build_model"] = new["_build"]
     if settings := new.pop("_settings", None):
@@ -38,22 +42,13 @@ def _snapshot(search: Any, session: Any) -> Any:
             plain({**vars(entry), "record": None}) | {"record": _record(entry.record)}
             for entry in search.entries
         ],
+        "proposals": {key: one.number for key, one in getattr(session, "proposals", {}).items()},
         "space": search.space,
         "mode": search.mode,
-        "is_resumed": search.is_resumed,
-        "store": search._ledger,
         "options": search._settings and _arguments(search._settings, is_gate=session is None),
         "sampling": "blind",
         "history": None,
     }
-    if session is not None:
-        snapshot.update(
-            proposals={key: entry.number for key, entry in session.proposals.items()},
-            trial_ids={key: entry.number for key, entry in session._trials.items()},
-            interrupted=_numbers(session._interrupted),
-            roles=session._roles,
-            database=session._database,
-        )
     return vars(search).setdefault("snapshot", snapshot)  # One for all its owners.
 
 
@@ -65,7 +60,3 @@ def _record(old: Any) -> Any:
 def _arguments(settings: Any, *, is_gate: bool) -> dict[str, Any]:
     """With the mode that each class has by default."""
     return Options.from_first_release(settings).arguments() | ({"mode": "fast"} if is_gate else {})
-
-
-def _numbers(entries: list[Any]) -> list[int]:
-    return [entry.number for entry in entries]
