@@ -138,6 +138,12 @@ class Search:
         """Whether the time budget is spent."""
         return time.time() >= (self.deadline or math.inf)
 
+    def run_for(self, seconds: float, since: float) -> None:
+        """A later run that asks for the whole time budget, or comes after it, has it anew."""
+        if self.deadline is not None and self.began is not None and since > self.began:
+            is_anew = since >= self.deadline or seconds >= (self._options.time_budget or 0)
+            self.began = since if is_anew else self.began
+
     def tell(self, trial: LoggedTrial) -> None:
         """Add a trial, or replace its earlier self."""
         with self.lock:
@@ -237,6 +243,13 @@ class Search:
                 trial = dataclasses.replace(trial, record=record)
         if outcome != "stopped":
             return False, trial
+        if (trial.started or 0) > (self.deadline or math.inf) and not self._options.dry_run:
+            self.notices.once(
+                ("late", self.deadline),
+                f"The time_budget of {self._options.time_budget:g} s is used up, so each new trial "
+                "is stopped at its first report. To search on, give Optuna's optimize a timeout, "
+                "or use a new pruner or assessor.",
+            )
         decision = decision_text(self._as_run(outcome), reason)
         return not self._options.dry_run, dataclasses.replace(trial, decision=decision)
 

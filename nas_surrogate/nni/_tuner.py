@@ -320,7 +320,7 @@ class GatedTuner(CheckingTuner):
     def _send_late(self, inner_id: int, parameters: Any) -> None:
         assert self._send is not None
         outer_id = self._outer_ids.setdefault(inner_id, inner_id)
-        if not self._passes(inner_id, parameters):
+        if self._state.core.is_out_of_time or not self._passes(inner_id, parameters):
             parameters = self._ask(outer_id, {"st_callback": self._send}, in_batch=True)
         self._send(outer_id, parameters)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from optuna import Study, Trial
 from optuna.samplers import BaseSampler, CmaEsSampler, PartialFixedSampler
+from optuna.study._optimize import _optimize_sequential
 from optuna.trial import FrozenTrial
 
 HAS_TRIAL_CONSTRAINTS = hasattr(Trial, "set_constraint")
@@ -69,6 +71,17 @@ def without_fixed(sampler: BaseSampler) -> tuple[BaseSampler, dict[str, Any]]:
         fixed = {**sampler._fixed_params, **fixed}
         sampler = sampler._base_sampler
     return sampler, fixed
+
+
+def running_timeout(study: Study) -> tuple[float, float] | None:
+    """The ``timeout`` of the ``optimize`` that this thread is in, if any, and its Unix start."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is _optimize_sequential.__code__ and frame.f_locals["study"] is study:
+            timeout, start = frame.f_locals["timeout"], frame.f_locals["time_start"]
+            return None if timeout is None else (timeout, start.timestamp())
+        frame = frame.f_back
+    return None
 
 
 def whole_study(study: Study) -> Study:

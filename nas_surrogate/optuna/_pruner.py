@@ -32,6 +32,7 @@ class SurrogatePruner(OurPruner):
             trials use up ``n_trials``, so pair a high value with :class:`MaxTrainedTrials`.
         time_budget: Seconds for the search, from the first trial that the pruner sees. It sets fast
             mode, and stops runs that cannot end in time. A stop past it ends ``optimize``.
+            A later ``optimize`` with a ``timeout`` has it anew, if it asks for all or none is left.
         columns: Says which parameter is which, if your names are unusual or a value is fixed:
             ``{"lr": "step_size", "batch": 128, "optimizer": "adamw"}``.
         mode: ``"safe"`` is for a fixed number of trials, and keeps those that might still win.

@@ -116,6 +116,8 @@ class StudySearch(Search):
     def refresh(self, study: Study) -> None:
         """Take in what has changed."""
         with self.lock:
+            if self.deadline is not None and (run := _compat.running_timeout(study)):
+                self.run_for(*run)
             stored = study.get_trials(deepcopy=False)
             self._open.update(dict.fromkeys(range(self._n_read, len(stored))))
             self._n_read = len(stored)

@@ -39,6 +39,29 @@ def test_the_time_budget_runs_from_the_first_proposal_and_times_are_stored(exper
     assert tuner.generate_multiple_parameters([2]) == []
 
 
+def test_a_proposal_that_was_put_off_is_not_sent_after_the_budget(clock):
+    inner, sent = Listed([{"width": 1}]), {}
+    inner.generate_multiple_parameters = lambda ids, st_callback: (
+        callbacks.append(st_callback) or []
+    )
+    tuner, callbacks = (
+        GatedTuner(inner, sized, None, assessor=SurrogateAssessor(time_budget=60)),
+        [],
+    )
+    assert tuner.generate_multiple_parameters([0, 1], st_callback=sent.__setitem__) == []
+    for number, clock[0] in enumerate([1000.0, 1061.0]):
+        callbacks[number](number, {"width": 1 + number})
+    assert sent == {0: {"width": 1}}
+
+
+def test_an_assessor_says_once_that_it_stops_all_that_another_tuner_still_sends(clock, caplog):
+    assessor = SurrogateAssessor(max_steps=EPOCHS, time_budget=60)
+    for name in "abcd":
+        follow(ticking(assessor, clock, 40), name, rising(0.5))
+    [message] = messages(caplog)
+    assert "time_budget of 60 s is used up" in message
+
+
 def ticking(assessor, clock, seconds):
     """The assessor, where so many seconds pass before each report."""
 

@@ -1,6 +1,7 @@
 """Whole searches by our sampler and pruner that are hard to get right, beside Optuna's defaults."""
 
 import math
+import pickle
 
 import numpy as np
 import optuna
@@ -124,7 +125,7 @@ class Clock:
         return value
 
     def run(self, **limits):
-        with time_machine.travel(1.8e9, tick=False) as self.traveller:
+        with time_machine.travel(1.8e9 + self.seconds, tick=False) as self.traveller:
             self.study.optimize(self.objective, **limits)
         return self
 
@@ -180,6 +181,46 @@ def test_a_budget_finds_the_runs_that_fit_and_ends_the_study(sampler):
         assert finished(study) and 400 <= clock.seconds <= 410
         too_long = [trial for trial in study.trials if trial.params["epochs"] > 40]
         assert all(len(trial.intermediate_values) <= 2 for trial in too_long)
+
+
+@pytest.mark.parametrize(
+    ("first", "pause", "timeout", "is_pickled"),
+    [
+        ({"timeout": 300}, 0, 300, False),
+        ({"timeout": 300}, 50_000, 300, False),
+        ({"timeout": 300}, 50_000, 300, True),
+        ({"n_trials": 2}, 250, 300, False),
+        ({}, 0, 200, False),
+    ],
+)
+@pytest.mark.parametrize("sampler", [SurrogateSampler, optuna.samplers.TPESampler])
+def test_another_night_has_the_budget_anew(first, pause, timeout, is_pickled, sampler, caplog):
+    study = ours(time_budget=300)
+    study.sampler = sampler(seed=0)
+    clock = Clock(study, lambda trial: 1).run(**first)
+    clock.study = pickle.loads(pickle.dumps(study)) if is_pickled else study
+    clock.seconds, n_before = clock.seconds + pause, len(study.trials)
+    start = clock.seconds
+    assert timeout <= clock.run(timeout=timeout).seconds - start <= (301 if timeout == 300 else 210)
+    late = explain(clock.study)[n_before:]
+    assert late["reason"].str.contains("budget is used up").sum() <= 1 and late["steps"].max() > 1
+    assert "time_budget" not in caplog.text
+
+
+@pytest.mark.parametrize("piece", [{"n_trials": 3}, {"timeout": 40}])
+def test_a_search_in_pieces_has_one_budget(piece):
+    clock = Clock(ours(time_budget=300), lambda trial: 1)
+    while clock.seconds < 300:
+        clock.run(**piece)
+    assert clock.seconds <= 301
+
+
+def test_trials_that_start_after_the_budget_are_stopped_with_a_warning(caplog):
+    clock = Clock(ours(time_budget=100), lambda trial: 1).run(timeout=100)
+    clock.seconds += 1
+    n_before = len(clock.study.trials)
+    assert len(clock.run(n_trials=50).run(n_trials=50).study.trials) == n_before + 2
+    assert caplog.text.count("time_budget of 100 s is used up") == 1
 
 
 def test_a_long_start_is_not_taken_for_a_slow_run():
