@@ -258,7 +258,7 @@ def _gain(savings: Savings) -> str:
     if seconds is None:
         return units
     if seconds <= 0:
-        return f"no time, and {units}"
+        return f"{units}, but no time"
     is_bound = savings.seconds_to_start is None and "stopped" in savings.avoided
     whole = f"{savings.share_of_time:.0%} of the time to train every trial to the end"
     return (

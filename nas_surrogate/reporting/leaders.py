@@ -161,13 +161,16 @@ class JudgedSearch:
         """What to call an objective that the user may not have named."""
         if objective in ("value", "default"):
             return "score"
+        key, factor = self.figures.get(objective, ("", 0))
+        if factor == 1 and objective.startswith("values_"):
+            return name_in(key)
         # A bare number would run into the figure that follows it in a sentence.
         return re.sub(r"^values_(\d+)$", r"objective[\1]", objective)
 
     def title(self, objective: str) -> str:
         """The same for a heading."""
         label = self.label(objective)
-        return label if label == objective else label.capitalize()
+        return label.capitalize() if label != objective and objective not in self.figures else label
 
     def show(self, score: float) -> str:
         """A score, to as many digits as the leaders need to differ."""
@@ -283,7 +286,11 @@ def _tidied(trial: LoggedTrial, n_objectives: int) -> LoggedTrial:
     # A table may lack one of a trial's results.
     if trial.state == "complete" and len(trial.results) < n_objectives:
         trial = dataclasses.replace(trial, results={}, state="failed")
-    return dataclasses.replace(trial, curve=_bounded(trial.curve), results=_bounded(trial.results))
+    # A text that cannot vary tells nothing, and may be a secret. Optuna supplies it to a rerun.
+    fixed = {name for name, one in trial.distributions.items() if one.single()}
+    params = {k: v for k, v in trial.params.items() if not (k in fixed and isinstance(v, str))}
+    curve, results = _bounded(trial.curve), _bounded(trial.results)
+    return dataclasses.replace(trial, params=params, curve=curve, results=results)
 
 
 def _bounded(values: Mapping[Any, float]) -> dict[Any, float]:

@@ -3,39 +3,65 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from nas_surrogate.logs.trial import LoggedTrial
 
+_FOR_NNI = """from nni.experiment import AlgorithmConfig
+again = [
+{trials}
+]
+config.search_space = {{'combine_params': {{'_type': 'choice', '_value': again}}}}
+config.search_space_file = config.assessor = config.advisor = None
+config.max_trial_number = len(again)  # Or the experiment waits for more.
+config.tuner = AlgorithmConfig(name='Batch')"""
+_FOR_OPTUNA = """{trials}
+from optuna.pruners import NopPruner
+study.pruner = NopPruner()  # Or they may be stopped again.
+study.optimize(objective, n_trials={n_trials})"""
+_BY_PLACE = """from optuna.samplers import PartialFixedSampler
+class ByPlace(PartialFixedSampler):  # A database would queue a tuple as a list.
+    def sample_independent(self, study, trial, name, distribution):
+        if name in trial.user_attrs.get('places', ()):
+            return distribution.choices[trial.user_attrs['places'][name]]
+        return sampler.sample_independent(study, trial, name, distribution)
+sampler, study.sampler = study.sampler, ByPlace(dict.fromkeys({names}), study.sampler)
+{code}
+study.sampler = sampler"""
+
 
 def code_to_rerun(trials: Sequence[LoggedTrial]) -> str:
     """Lines for the script that has Optuna's ``study`` and ``objective``, or NNI's ``config``."""
     if not (trials := [trial for trial in trials if trial.params or trial.nested_params]):
         return ""
-    is_nni = trials[0].nested_params is not None
-    form = "    {},  # trial {}" if is_nni else "study.enqueue_trial({})  # trial {}"
-    lines = [
-        form.format(source_of(one), one.name if one.name.isprintable() else ascii(one.name))
-        for one in trials
-    ]
-    if is_nni:
-        lines = ["from nni.experiment import AlgorithmConfig", "again = [", *lines, "]"]
-        lines += [
-            "config.search_space = {'combine_params': {'_type': 'choice', '_value': again}}",
-            "config.search_space_file = config.assessor = config.advisor = None",
-            "config.max_trial_number = len(again)  # Or the experiment waits for more.",
-            "config.tuner = AlgorithmConfig(name='Batch')",
-        ]
-    else:
-        lines += [
-            "from optuna.pruners import NopPruner",
-            "study.pruner = NopPruner()  # Or they may be stopped again.",
-            f"study.optimize(objective, n_trials={len(trials)})",
-        ]
-    return "\n".join(lines)
+    if trials[0].nested_params is not None:
+        return _FOR_NNI.format(trials=_lines(trials, lambda trial: f"    {source_of(trial)},"))
+    code = _FOR_OPTUNA.format(trials=_lines(trials, _enqueued), n_trials=len(trials))
+    names = sorted({name for trial in trials for name in _places(trial)})
+    return _BY_PLACE.format(names=names, code=code) if names else code
+
+
+def _lines(trials: Sequence[LoggedTrial], line: Callable[[LoggedTrial], str]) -> str:
+    names = (one.name if one.name.isprintable() else ascii(one.name) for one in trials)
+    return "\n".join(f"{line(one)}  # trial {n}" for one, n in zip(trials, names, strict=True))
+
+
+def _enqueued(trial: LoggedTrial) -> str:
+    places = _places(trial)
+    rest = replace(trial, params={k: v for k, v in trial.params.items() if k not in places})
+    attrs = f", user_attrs={{'places': {places}}}" if places else ""
+    return f"study.enqueue_trial({source_of(rest)}{attrs})"
+
+
+def _places(trial: LoggedTrial) -> dict[str, int]:
+    """Where among its choices each list is, as it may have been a tuple before it was stored."""
+    choices = {name: getattr(one, "choices", ()) for name, one in trial.distributions.items()}
+    lists = {name: value for name, value in trial.params.items() if type(value) is list}
+    return {k: choices[k].index(v) for k, v in lists.items() if v in choices.get(k, ())}
 
 
 def source_of(trial: LoggedTrial) -> str:

@@ -245,6 +245,7 @@ def test_the_curves_of_a_prunable_trial_are_seen_and_its_code_runs(read):
     facts, _ = read(study)
     assert facts["saved"]["avoided"] == {"stopped": 6}
     assert facts["lost"]["candidates"][0]["results"] == {"values_1": 30}
+    assert facts["trade_off"]["summary"][0].endswith(" at params 90.")
     exec(facts["lost"]["code"], {"study": study, "objective": objective})
     facts, _ = read(study)
     assert len(facts["trade_off"]["fronts"][0]["front"]) == 4
@@ -381,6 +382,44 @@ def test_the_code_runs_whatever_the_choices_are(read):
         exec(facts["lost"]["code"], {"study": study, "objective": objective})
     assert seen[2] == choices and study.trials[2].state == TrialState.COMPLETE
     assert json.loads(to_json(facts))["lost"]["candidates"][0]["params"]["c5"] == ["Infinity"]
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_the_code_runs_for_choices_that_a_database_stores_as_lists(read, tmp_path, kind):
+    sampler, seen = optuna.samplers.TPESampler(n_startup_trials=1, seed=0), []
+    storage = f"sqlite:///{tmp_path}/study.db"
+    study = optuna.create_study(direction="maximize", storage=storage, sampler=sampler)
+
+    def objective(trial):
+        kernel = trial.suggest_categorical("kernel", [kind([n, 1]) for n in range(30)])
+        seen.append((kernel, trial.suggest_float("x", 0, 1)))
+        if trial.number in (1, 2):
+            trial.report(0.5, 0)
+            raise optuna.TrialPruned
+        return follow(trial, rising(0.5))
+
+    with warnings.catch_warnings(action="ignore"):  # Optuna advises against such choices.
+        study.optimize(objective, n_trials=3)
+        exec(read(study)[0]["lost"]["code"], {"study": study, "objective": objective})
+    assert sorted(seen[3:]) == sorted(seen[1:3]) and study.sampler is sampler
+
+
+def test_a_text_that_cannot_vary_is_left_out_and_the_code_runs_without_it(read):
+    study = unpruned()
+
+    def objective(trial):
+        trial.suggest_categorical("token", ["hf_secret"])
+        curve = rising(trial.suggest_float("x", 0.5, 0.6))
+        if trial.number == 1:
+            follow(trial, curve[:2])
+            raise optuna.TrialPruned
+        return follow(trial, curve)
+
+    study.optimize(objective, n_trials=2)
+    facts, page = read(study)
+    assert "hf_secret" not in page.source + to_json(facts)
+    exec(facts["lost"]["code"], {"study": study, "objective": objective})
+    assert study.trials[2].params == study.trials[1].params
 
 
 def test_among_hundreds_of_parameters_it_finds_the_two_that_matter(read):
