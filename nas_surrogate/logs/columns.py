@@ -93,8 +93,9 @@ def unclear_value(names: Sequence[str], option: str | None, hint: str = "") -> V
     """The error for when ``find_value`` finds none. ``option`` is how the user can name it."""
     ranked = sorted(names, key=lambda name: not (is_metric_name(name) or is_latency_name(name)))
     cure = f"Name it with {spelled(option)}" if option else "Call it accuracy, loss or the like"
+    choices = listing(ranked, 60) or "no column, as none holds numbers"
     return ValueError(
-        f"It is not clear which value is the result. {cure}, out of: {listing(ranked, 60)}.{hint}"
+        f"It is not clear which value is the result. {cure}, out of: {choices}.{hint}"
     )
 
 
@@ -273,11 +274,12 @@ def without_suspects(
     suspects = [n for n in worded if any(_near_forms(numbers[n], results, _SUSPICIOUSLY_NEAR))]
     likeliest = likeness[worded].nlargest(min(10, len(table) // 3)).index
     suspects = suspects or _averaged(table[likeliest], final)
-    cure = f"If that is wrong, name the inputs with {spelled(option)}." if option else ""
+    how = f"with {spelled(option)}" if option else "as a group of columns, such as params.lr"
+    cure = f"If that is wrong, name the inputs {how}."
     if suspects and any(settings[n].nunique() > 1 for n in names if n not in suspects):
         diagnostics.warnings.append(
             f"Left out as likely outcomes, since they nearly give {target}: {listing(suspects)}. "
-            f"{cure}".strip()
+            f"{cure}"
         )
         return [name for name in names if name not in suspects]
     is_score = (table.abs().max() <= 1) & table.columns.isin(worded) & is_metric_name(target)
@@ -285,7 +287,7 @@ def without_suspects(
     if len(names) > 1 and (suspects := list(dict.fromkeys([*suspects, *alike]))):
         diagnostics.warnings.append(
             f"{listing(suspects)} follows {target} almost exactly, but is taken as known before "
-            f"training. {cure}".strip()
+            f"training. {cure}"
         )
     return names
 

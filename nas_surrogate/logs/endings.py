@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -83,21 +84,29 @@ def _without(penalties: Sequence[float], name: str, trial: LoggedTrial) -> Logge
 
 def with_stops(log: TrialLog) -> TrialLog:
     """With the complete trials that a scheduler cut short as pruned."""
-    lengths = {len(trial.curve) for trial in log.trials if trial.state == "complete"} - {0}
-    if len(lengths) < 2 or any(trial.state == "pruned" and trial.curve for trial in log.trials):
+    done = {i: t for i, t in enumerate(log.trials) if t.state == "complete"}
+    curves = {i: t.curve for i, t in done.items() if t.curve}
+    if not curves or any(trial.state == "pruned" and trial.curve for trial in log.trials):
         return log
-    rows = [i for i, trial in enumerate(log.trials) if trial.state == "complete" and trial.curve]
-    trials = list(log.trials)
-    curves = [np.array([x for _, x in sorted(trials[i].curve.items())], float) for i in rows]
-    cells = [{**trials[i].attrs, **trials[i].params} for i in rows]
+    # Ray leaves out a trial's last report, so one that it stopped at once has only its result.
+    first, longest = min(map(min, curves.values())), max(done[i].seconds or 0 for i in curves)
+    for i, trial in done.items():
+        if not trial.curve and trial.results and 0 < (trial.seconds or 0) < longest / 2:
+            curves[i] = {first: next(iter(trial.results.values()))}
+    if len({*map(len, curves.values())}) < 2:
+        return log
+    cells = [{**done[i].attrs, **done[i].params} for i in curves]
     names = dict.fromkeys(name for own in cells for name in own)
-    params = {name: [own.get(name) for own in cells] for name in names}
-    is_stopped = find_stopped(curves, params, next(iter(log.objectives.values()), None))
-    if not is_stopped.any():
-        return log
-    for i in np.array(rows)[is_stopped]:
-        trials[i] = replace(trials[i], state="pruned", results={})
-    return replace(log, trials=trials, notes=[*log.notes, describe_stops(is_stopped)])
+    is_stopped = find_stopped(
+        [np.array([x for _, x in sorted(curve.items())], float) for curve in curves.values()],
+        {name: [own.get(name) for own in cells] for name in names},
+        next(iter(log.objectives.values()), None),
+    )
+    trials = list(log.trials)
+    for i in compress(curves, is_stopped):
+        trials[i] = replace(trials[i], state="pruned", curve=curves[i], results={})
+    notes = [*log.notes, describe_stops(is_stopped)]
+    return replace(log, trials=trials, notes=notes) if is_stopped.any() else log
 
 
 def find_stopped(

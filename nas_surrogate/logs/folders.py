@@ -6,12 +6,14 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import yaml
 
 from nas_surrogate.logs.nni_metrics import flatten
 from nas_surrogate.names import find_name
 from nas_surrogate.tables import read_table
+from nas_surrogate.tables.records import from_records
 
 _MAX_HPARAMS_BYTES = 2**20
 KERAS_TUNER = (
@@ -55,11 +57,20 @@ def lightning_runs(folder: Path) -> pd.DataFrame | None:
     # So that version_10 follows version_9.
     runs.sort(key=lambda run: re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(run)))
     # A run that failed at once has logged nothing.
-    tables = [_run(run, folder) for run in runs if (run / "metrics.csv").stat().st_size > 1]
-    return pd.concat(tables, ignore_index=True) if tables else None
+    if not (runs := [run for run in runs if (run / "metrics.csv").stat().st_size > 1]):
+        return None
+    params = from_records([_hparams(run) for run in runs]).add_prefix("params.")
+    params.insert(0, "run", [str(run.relative_to(folder)) for run in runs])
+    tables, spellings = [], set[str]()
+    for table in map(_metrics, runs):
+        # Between runs, val_acc may have become val/acc.
+        tables.append(table.rename(columns=lambda name: find_name(spellings, name) or name))
+        spellings.update(map(str, tables[-1]))
+    owners = params.take(np.repeat(params.index, [*map(len, tables)])).reset_index(drop=True)
+    return pd.concat([owners, pd.concat(tables, ignore_index=True)], axis=1)
 
 
-def _run(run: Path, folder: Path) -> pd.DataFrame:
+def _metrics(run: Path) -> pd.DataFrame:
     metrics = read_table(run / "metrics.csv")
     # With on_step and on_epoch, a metric is logged under two longer names.
     stems = {
@@ -74,9 +85,7 @@ def _run(run: Path, folder: Path) -> pd.DataFrame:
     if (step := find_name(metrics, "epoch", "step")) and is_training.any():
         epochs = metrics[is_training].groupby(step, as_index=False).last()
         metrics = epochs.assign(**{str(name): x for name, x in tests.ffill().iloc[-1].items()})
-    params = {f"params.{name}": [x] * len(metrics) for name, x in _hparams(run).items()}
-    own = pd.DataFrame({"run": str(run.relative_to(folder)), **params}, index=metrics.index)
-    return pd.concat([own, metrics], axis=1)
+    return metrics
 
 
 def _hparams(run: Path) -> dict[str, Any]:

@@ -88,14 +88,12 @@ def read_logs(
 
 
 @contextmanager
-def naming_errors(origin: str, *, is_needed: bool) -> Iterator[None]:
-    """Among several sources, an error must say which one it is about."""
+def naming_errors(origin: str, *, is_needed: bool, notes: Sequence[str] = ()) -> Iterator[None]:
+    """An error says which of several sources it is about, and what was left out of its file."""
     try:
         yield
     except ValueError as error:
-        if not is_needed:
-            raise
-        raise ValueError(f"{origin}: {error}") from error
+        raise ValueError(" ".join([*[f"{origin}:"] * is_needed, str(error), *notes])) from error
 
 
 def _is_record(source: Any) -> bool:
@@ -161,8 +159,8 @@ def _read_table(
     table, notes = read_table_with_notes(source)
     if {"trial_id", "hyperparameters.space"} <= {*table}:
         raise ValueError(f"{origin} {KERAS_TUNER}")
-    with naming_errors(origin, is_needed=has_others):
-        table = without_typos(table, typos := Diagnostics(notes))
+    with naming_errors(origin, is_needed=has_others, notes=notes):
+        table = without_typos(table, typos := Diagnostics([*notes]))
         if is_nni_export(table):
             log = read_nni_export(table, name)
         elif is_trials_dataframe(table, with_curves=choice.needs_curves):
@@ -192,5 +190,12 @@ def cautions(log: TrialLog) -> list[str]:
         results = np.array([trial.results.get(name, np.nan) for trial in log.trials], float)
         found += doubts_on_direction(name, results)
     params = pd.DataFrame([trial.params for trial in log.trials if not trial.distributions])
-    strays = [(name, word) for name in params if (word := stray_word(params[name]))]
-    return [*found, *(f"{n} has {word!r} among its numbers, so it is text." for n, word in strays)]
+    rows = log.table.long.rows[params.columns] if isinstance(log, TableLog) else params
+    for name, cells in rows.items():
+        if word := stray_word(cells):
+            row = int(cells.map(str).str[:40].eq(word).argmax()) + 1
+            found.append(
+                f"{name} has {word!r} among its numbers, so it is text. If that is a slip, "
+                f"correct it in row {row}."
+            )
+    return found

@@ -40,7 +40,8 @@ def read_table_log(rows: pd.DataFrame, name: str, choice: ColumnChoice) -> Table
     diagnostics = Diagnostics()
     table = CurveTable(rows, choice, diagnostics)
     # Refit says for itself what it leaves out.
-    params = _parameters(table, choice, diagnostics if choice.needs_curves else Diagnostics())
+    is_refit = choice.params_option == "features"
+    params = _parameters(table, choice, Diagnostics() if is_refit else diagnostics)
     return TableLog(
         name=name,
         objectives={table.long.value: None},

@@ -52,7 +52,7 @@ def as_seconds(cells: pd.Series[Any]) -> Floats | None:
         return None
     with warnings.catch_warnings(action="ignore"):
         durations = pd.to_timedelta(cells, errors="coerce")
-    return as_numbers(durations) if durations.isna().equals(cells.isna()) else None
+    return as_numbers(durations) if durations.count() > cells.count() / 2 else None
 
 
 def _by_number(table: pd.DataFrame, names: list[str]) -> NDArray[np.intp] | None:
@@ -65,7 +65,7 @@ def _by_number(table: pd.DataFrame, names: list[str]) -> NDArray[np.intp] | None
 
 
 def _moments(cells: pd.Series[Any]) -> Floats:
-    """In seconds since the Unix epoch. All are NaN if any cannot be read."""
+    """In seconds since the Unix epoch. All are NaN unless most can be read."""
     unknown = np.full(len(cells), np.nan)
     if (numbers := as_numbers(cells)) is not None:
         latest = np.nanmax(numbers, initial=0)
@@ -73,17 +73,17 @@ def _moments(cells: pd.Series[Any]) -> Floats:
             return (numbers - 25_569) * 86_400
         # Seconds, or their thousandths, millionths and so on.
         return numbers / 1000 ** (np.log10(latest / 1e8) // 3) if latest > 1e8 else unknown
-    readings: list[NDArray[Any]] = []
+    readings: list[pd.Series[float]] = []
     for options in ({"format": "ISO8601"}, {"dayfirst": False}, {"dayfirst": True}):
         with warnings.catch_warnings(action="ignore"):
             times = pd.to_datetime(cells, errors="coerce", utc=True, **options)
-        if times.isna().equals(cells.isna()):
-            readings.append((times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(float))
+        if times.count() > cells.count() / 2:
+            readings.append((times - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
             if "format" in options:
                 break
-    # Of 01/02 and 02/01, the reading in which a search takes days, and not months.
-    spans = [np.nanmax(x, initial=0) - np.nanmin(x, initial=np.inf) for x in readings]
-    return readings[int(np.argmin(spans))] if readings else unknown
+    # Of 01/02 and 02/01, the reading that suits more cells, or makes days of a search, not months.
+    best = min(readings, key=lambda x: (-x.count(), x.max() - x.min()), default=unknown)
+    return np.asarray(best, np.float64)
 
 
 def _is_sorted(values: Floats) -> bool:

@@ -31,6 +31,8 @@ _PLAIN = {
     mark: str.maketrans(f"{mark}\N{MINUS SIGN}", ".-", f"%{_GROUPING}{other}")
     for mark, other in (".,", ",.")
 }
+# What an East Asian keyboard types for a number, and the space of text that was copied from a page.
+_ASCII = {ord(c) + 0xFEE0: c for c in "0123456789.+-%"} | {ord("\N{NO-BREAK SPACE}"): " "}
 _ONES = bytes.maketrans(b"23456789", b"1" * 8)
 # Before 3.1 pandas may miss a float's last digit by default, and from then on it warns of this.
 _IS_EXACT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
@@ -42,8 +44,10 @@ def is_number(text: str) -> bool:
 
 
 def clean(text: str) -> str:
-    """Strip padding, and spell accents one way whichever system saved them."""
-    return unicodedata.normalize("NFC", text).strip()
+    """Strip padding, and spell accents, digits and spaces one way, whichever system saved them."""
+    return (
+        text if text.isascii() else unicodedata.normalize("NFC", text).translate(_ASCII)
+    ).strip()
 
 
 def shapes(texts: Sequence[str]) -> list[bytes]:

@@ -44,7 +44,8 @@ def numeric_column(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
             advice = "Write a plain number there, or leave the cell empty."
             if isinstance(cell, str) and is_number(cell):
                 advice = "That is text: convert the column, as with pandas.to_numeric."
-            raise ValueError(f"Column {name!r} must hold numbers, but has {cell!r:.60}. {advice}")
+            place = f"{cell!r:.60} in row {[*map(repr, column)].index(repr(cell)) + 1}"
+            raise ValueError(f"Column {name!r} must hold numbers, but has {place}. {advice}")
         if column.isna().all():
             return np.full(len(column), np.nan)
     return np.asarray(column.astype("Float64").to_numpy(float, na_value=np.nan), np.float64)

@@ -94,6 +94,21 @@ def test_runs_that_a_scheduler_ended_count_as_stopped(direction):
     assert states(RUNGS, lambda i: {"epochs": 10}, direction=direction) == expected
 
 
+@pytest.mark.parametrize(
+    ("seconds", "state"), [(10, "pruned"), (None, "complete"), (90, "complete")]
+)
+def test_a_run_that_ray_ended_at_its_first_report_has_only_its_result(seconds, state):
+    def trial(level, n_steps):
+        curve = {step: level * step / 10 for step in range(1, n_steps + 1)}
+        own = {"results": {"value": curve.pop(n_steps)}, "seconds": 100 if curve else seconds}
+        return LoggedTrial(name="", state="complete", params={"lr": level}, curve=curve, **own)
+
+    trials = [trial(level, 10 if level > 0.8 else 1) for level in LEVELS]
+    log = settled(TrialLog(name="", objectives={"value": "maximize"}, trials=trials))
+    assert [t.state for t in log.trials] == ["complete" if x > 0.8 else state for x in LEVELS]
+    assert log.trials[1].curve == ({1: 0.05} if state == "pruned" else {})
+
+
 def test_only_runs_short_of_their_own_epochs_count_as_stopped():
     epochs = [10, 10, 10, 5, 10, 10, 10, 10, 10, 10, 10, 4]
     found = states(np.minimum(RUNGS, epochs), lambda i: {"num_epochs": epochs[i]})

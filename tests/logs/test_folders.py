@@ -34,6 +34,17 @@ def test_a_folder_of_lightnings_runs_is_a_search(tmp_path):
         assert log.trials[10].results == {"val_acc": 0.55}
 
 
+def test_runs_may_spell_a_metric_or_a_number_in_different_ways(tmp_path):
+    for run in range(3):
+        train(tmp_path, run, 2)
+    path = tmp_path / "lightning_logs" / "version_1" / "metrics.csv"
+    path.write_text(path.read_text().replace("val_acc", "val/Acc"))
+    path.with_name("hparams.yaml").write_text("lr: 1e-5")  # To PyYAML, that is text.
+    _, second, third = read_logs(tmp_path)[0].trials
+    assert (second.params, second.results) == ({"lr": 1e-5}, {"val_acc": 0.1})
+    assert repr(third.params["data.workers"]) == "2"
+
+
 def test_hparams_run_no_code_and_a_damaged_file_is_named(tmp_path):
     train(tmp_path, 0, 2)
     path = tmp_path / "lightning_logs" / "version_0" / "hparams.yaml"

@@ -10,7 +10,7 @@ import pytest
 
 from nas_surrogate.decisions.history import read_history, stored_history
 from nas_surrogate.logs.layouts import ColumnChoice
-from nas_surrogate.logs.reading import read_logs
+from nas_surrogate.logs.reading import cautions, read_logs
 from nas_surrogate.optuna import prunable
 from nas_surrogate.refitting.sources.gather import gather
 
@@ -79,6 +79,13 @@ def test_a_slip_costs_no_parameter_in_a_small_table_either():
     assert params(read(spoiled("units", 1000)[:18].infer_objects())) == PARAMS[:6]
 
 
+def test_a_word_among_the_numbers_of_single_rows_is_named_with_its_row(tmp_path):
+    [caution] = cautions(read(spoiled("lr", "0.0o1", TRIALS), tmp_path))
+    assert "lr has '0.0o1'" in caution and "in row 7" in caution
+    with pytest.raises(ValueError, match="has 'crashed' in row 7"):
+        read(spoiled("val_accuracy", "crashed", TRIALS), tmp_path)
+
+
 def test_an_error_among_decimal_commas_is_refused_by_its_row(tmp_path):
     table = spoiled("lr", "#WERT!").assign(lr=lambda t: t.lr.astype(str).str.replace(".", ","))
     with pytest.raises(ValueError, match="lr has '#WERT!' in row 7"):
@@ -109,6 +116,29 @@ def test_trials_are_ordered_by_their_times(tmp_path, times):
         assert [(t.number, round(t.started)) for t in log.trials] == list(enumerate(STAMPS))
         assert [trial.seconds for trial in log.trials[:2]] == [90, 45]
         assert gather(rows).target.tolist() == TRIALS.val_accuracy.tolist()
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d %H:%M", "%d/%m/%Y %H:%M"])
+def test_one_bad_time_costs_neither_the_order_nor_the_other_times(tmp_path, form):
+    table = TRIALS.assign(
+        started=STARTS.strftime(form), duration="0\N{NO-BREAK SPACE}days 00:01:30"
+    )
+    log = read(spoiled("duration", "lost", spoiled("started", "lost", table))[::-1], tmp_path)
+    assert params(log) == PARAMS
+    assert [trial.seconds for trial in log.trials[5:8]] == [90, None, 90]
+
+
+def test_the_report_and_history_say_which_columns_are_no_parameters():
+    log = read(TRIALS.assign(recipe=[f"r{i}" for i in range(N)]))
+    assert "Left out as text with too many different values: recipe." in log.notes
+
+
+def test_an_error_tells_of_the_sheets_that_were_not_read(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "runs.xlsx") as book:
+        pd.DataFrame({"About": ["A sweep"]}).to_excel(book, sheet_name="about", index=False)
+        TRIALS.to_excel(book, sheet_name="runs")
+    with pytest.raises(ValueError, match=r"none holds numbers.*Only the sheet 'about' is read"):
+        read_logs(path)
 
 
 def test_trials_of_one_day_stand_in_the_direction_of_the_rest():
@@ -174,6 +204,11 @@ def test_scores_that_average_to_the_result_are_no_inputs_unless_named(weight):
     assert list(rows.inputs) == ["lr", "optimizer=adam", "units", "sparsity"]
     assert "specificity" in rows.warnings[0] and "--features" in rows.warnings[0]
     assert list(read(table).trials[0].params) == ["lr", "optimizer", "units", "sparsity"]
+    assert "such as params.lr" in read(table).warnings[0]
+    assert (
+        "sensitivity"
+        in params(read(table.rename(columns={"sensitivity": "params.sensitivity"})))[0]
+    )
     rows = gather(table, features=["lr", "sensitivity"])
     assert (list(rows.inputs), rows.warnings) == (["lr", "sensitivity"], [])
 

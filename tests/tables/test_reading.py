@@ -58,6 +58,7 @@ SAVED = {
     "percent signs": CSV.replace("0.915", "91.5%").replace("0.07", "7 %"),
     "thousands": CSV.replace("1024", '"1,024"'),
     "thousands with points": SEMICOLONS.replace("1024", "1.024"),
+    "full-width digits": CSV.replace("0.07", "".join(chr(ord(c) + 0xFEE0) for c in "0.07")),
     "words for missing": CSV.replace(",,", ",N/A,"),
     "padded comment": CSV + "# done,,,,\n",
     "trailing delimiters in rows": CSV.replace("e\n", "e,,\n"),
