@@ -114,6 +114,7 @@ class ExperimentState:
         It is always the same dict, so that its owners still share it afterwards.
         """
         with self.lock:
+            self._snapshot.clear()
             self._snapshot.update(
                 trials=[trial.to_json() for trial in self.trials],
                 proposals={key: trial.number for key, trial in self.proposals.items()},

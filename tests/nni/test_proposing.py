@@ -1,3 +1,4 @@
+import copy
 import logging
 import statistics
 
@@ -157,10 +158,10 @@ def test_an_earlier_experiment_guides_the_first_proposals(experiment, monkeypatc
     history = {given_to: [experiment.name]}
     tuner = tuned(seed=1, history=history.get("tuner"))
     SurrogateAssessor(history=history.get("assessor"))
-    copy, names = repickled(tuner)
+    twin, names = repickled(tuner)
     first = tuner.generate_parameters(0)
     assert abs(first["x"] - 0.3) < 0.2 and len(tuner._state.core.policy.model.sources) == 1
-    assert copy.generate_parameters(0) == first and "TrialLog" not in names
+    assert twin.generate_parameters(0) == first and "TrialLog" not in names
 
 
 def test_a_resumed_tuner_goes_on_without_repeating_itself(experiment):
@@ -176,11 +177,16 @@ def test_a_seed_repeats_a_search_and_a_pickle_goes_on_with_it():
     tuner, other = tuned(), tuned()
     assert run_trials(tuner, range(4), peak) == run_trials(other, range(4), peak)
     assert tuned(seed=1).generate_parameters(0) != explain(tuner)["parameters"][0]
-    copy, names = repickled(tuner)
-    for one in (copy, tuner):
+    twin, names = repickled(tuner)
+    for one in (twin, tuner):
         run_trials(one, range(4, 7), peak)
     assert names == {"SurrogateTuner"}
-    pd.testing.assert_frame_equal(explain(copy), explain(tuner))
+    pd.testing.assert_frame_equal(explain(twin), explain(tuner))
+
+
+def test_a_tuner_that_was_copied_can_still_be_pickled():
+    copy.copy(tuner := tuned())
+    assert repickled(tuner)[0].generate_parameters(0) == tuner.generate_parameters(0)
 
 
 def test_it_follows_a_changed_search_space():
