@@ -304,12 +304,15 @@ class Int8TermCounter(TermCounter):
             n_out, rows = conv.out_channels, conv.output_area
             terms["depthwise_macs"] += call.macs
             terms["depthwise_taps"] += rows * taps
+            terms["ragged_depthwise_macs"] += call.macs * (n_out % self.block > 0)
             tail = n_out % min(self.block, 8)
             terms["depthwise_tail_macs"] += rows * taps * tail
         else:
             n_out, rows = conv.out_channels // conv.groups, conv.output_area * conv.groups
             depth = taps * conv.in_channels // conv.groups
             terms["conv_macs"] += rows * depth * self._padded(n_out)
+            is_ragged = any(n % min(self.block, 4) for n in (conv.in_channels, n_out))
+            terms["ragged_conv_macs"] += call.macs * is_ragged
             terms["conv_weights"] += call.weight_elements
             terms["packed_elements"] += rows * depth
             terms["ragged_input_rows"] += rows * (depth % self.block > 0)
@@ -376,6 +379,9 @@ _GROUPS: dict[str, dict[str, tuple[float | None, float | None]]] = {
         "idle_macs": (0.011, None),
         "depthwise_tail_macs": (None, 1),
         "depthwise_taps": (None, 0.95),
+        # Channels that miss the quickest kernels. Between an AVX2 core's cost and a VNNI core's.
+        "ragged_depthwise_macs": (None, 0.02),
+        "ragged_conv_macs": (None, 0.001),
         "tail_outputs": (None, 2.8),
         "ragged_input_rows": (None, 9.8),
         "ragged_output_rows": (None, 3.2),

@@ -68,6 +68,21 @@ def test_integer_kernels_pay_for_the_channels_left_over():
 
 
 @pytest.mark.parametrize(
+    ("layer", "ragged"),
+    [
+        (nn.Conv2d(20, 36, 1), {}),
+        (nn.Conv2d(20, 35, 1), {"ragged_conv_macs": 20 * 35}),
+        (nn.Conv2d(19, 36, 1), {"ragged_conv_macs": 19 * 36}),
+        (nn.Conv2d(32, 32, 1, groups=32), {}),
+        (nn.Conv2d(24, 24, 1, groups=24), {"ragged_depthwise_macs": 24}),
+    ],
+)
+def test_all_of_a_convolution_is_slower_if_its_channels_miss_the_quickest_kernel(layer, ragged):
+    counted = terms((layer.in_channels, 1, 1), layer, block=16, counter=Int8TermCounter)
+    assert {k: n for k, n in counted.items() if "ragged" in k and "macs" in k} == ragged
+
+
+@pytest.mark.parametrize(
     ("after", "planar"),
     [
         ([nn.ReLU(), nn.MaxPool2d(2)], {}),
