@@ -15,7 +15,8 @@ import numpy as np
 from benchmarks.features.mlperf_tiny import MODELS
 from benchmarks.latency.spaces import HELD_OUT, Sample, sample
 from nas_surrogate.features import extract_features
-from nas_surrogate.latency.export import CountedModel, exported_bytes
+from nas_surrogate.features.counting import CountedModel
+from nas_surrogate.latency.export import exported_bytes
 from nas_surrogate.latency.probes import built_in_probes
 from nas_surrogate.latency.settings import PRECISIONS
 from nas_surrogate.limits.memory import file_bytes

@@ -19,8 +19,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.latency.spaces import Sample, sample
+from nas_surrogate.features.counting import CountedModel
 from nas_surrogate.features.record import Features, from_record, to_record
-from nas_surrogate.latency.export import CountedModel, export
+from nas_surrogate.latency.export import export
 from nas_surrogate.latency.measure import measure
 from nas_surrogate.latency.probes import built_in_probes
 from nas_surrogate.latency.settings import CPU, TimingSettings

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from nas_surrogate._internal.imports import import_and_call, import_extra, importable, users_code
 from nas_surrogate.cli.option_types import positive_count, positive_number, setting, shape
 from nas_surrogate.cli.output import format_table
-from nas_surrogate.features import Features, extract_features
+from nas_surrogate.features import Features
 
 if TYPE_CHECKING:
     from torch import nn
@@ -75,8 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Count the model and ask each surrogate."""
-    from nas_surrogate.features.counting import count_operators
-    from nas_surrogate.features.inputs import Inputs
+    from nas_surrogate.features.counting import CountedModel
     from nas_surrogate.latency.profile import DeviceProfile
     from nas_surrogate.latency.settings import PRECISIONS
     from nas_surrogate.limits.memory import file_bytes, ram_bytes
@@ -85,9 +84,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     with importable(os.getcwd()):
         model = _build_model(args.model)
         with users_code(f"Counting {args.model}"):
-            features = extract_features(model, args.input_shape, counter=args.counter)
-            inputs = Inputs.checked(args.input_shape, None, None, None)
-            peak_layer = count_operators(model, inputs, locate=True).peak_layer
+            counted = CountedModel.of(model, args.input_shape, counter=args.counter, locate=True)
+    features = counted.features
     settings = {"lr": args.lr, "batch": args.batch, "epoch": args.epoch, **dict(args.set)}
     row = {**features.columns(), **settings}
     return {
@@ -105,7 +103,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "memory": {
             "file_bytes": {one: file_bytes(features, one) for one in PRECISIONS},
             "ram_bytes": {one: ram_bytes(features, one) for one in PRECISIONS},
-            "peak_layer": peak_layer,
+            "peak_layer": counted.peak_layer,
         },
         "predictions": {
             name: _predict_latency(one, features, row)

@@ -49,15 +49,8 @@ def extract_features(
         >>> features.params, features.macs
         (112, 3888)
     """
-    from nas_surrogate.features.counting import count_operators, count_with_thop
-    from nas_surrogate.features.inputs import Inputs, check_model
-    from nas_surrogate.features.isolation import restore_global_generators
+    from nas_surrogate.features.counting import CountedModel
 
-    check_model(model)
-    if counter not in ("operators", "thop"):
-        raise ValueError(f"counter must be 'operators' or 'thop', but got {counter!r}.")
-    inputs = Inputs.checked(input_shape, args, kwargs, batch_size)
-    with restore_global_generators():
-        if counter == "thop":
-            return count_with_thop(model, inputs)
-        return count_operators(model, inputs).features
+    return CountedModel.of(
+        model, input_shape, args=args, kwargs=kwargs, batch_size=batch_size, counter=counter
+    ).features

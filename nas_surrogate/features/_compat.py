@@ -7,7 +7,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -70,32 +70,9 @@ def decomposition(op: Any) -> Callable[..., Any]:
     return functools.partial(op._op_dk, torch.DispatchKey.CompositeImplicitAutograd)
 
 
-class Signature(NamedTuple):
-    """An operator's schema.
-
-    Attributes:
-        arguments: The type of each argument, by name and in order.
-        reads_tensors: Whether any of them, other than an output, holds tensors.
-        is_mutating: Whether it writes to one.
-        returns_argument: Whether its result is one.
-    """
-
-    arguments: dict[str, str]
-    reads_tensors: bool
-    is_mutating: bool
-    returns_argument: bool
-
-
-@functools.cache
-def signature(op: Any) -> Signature:
-    """The schema of an operator overload."""
-    schema = op._schema
-    return Signature(
-        {argument.name: str(argument.type) for argument in schema.arguments},
-        any("Tensor" in str(one.type) and not one.is_out for one in schema.arguments),
-        schema.is_mutable,
-        bool(schema.returns and schema.returns[0].alias_info),
-    )
+def schema(op: Any) -> torch.FunctionSchema:
+    """The arguments and results of an operator overload."""
+    return op._schema
 
 
 def add_hook(module: nn.Module, hook: Callable[..., None], *, before: bool = False) -> None:

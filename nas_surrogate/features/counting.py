@@ -5,19 +5,27 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import json
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
+from nas_surrogate._internal.checks import check_choice
 from nas_surrogate._internal.imports import import_extra
 from nas_surrogate.features.inputs import Inputs, tensors_in
-from nas_surrogate.features.isolation import ModelCopier, ShardedModelError, compiler_held_back
+from nas_surrogate.features.isolation import (
+    ModelCopier,
+    ShardedModelError,
+    compiler_held_back,
+    restore_global_generators,
+)
 from nas_surrogate.features.modules import ModuleCounter
-from nas_surrogate.features.record import Features
+from nas_surrogate.features.record import Features, to_record
 from nas_surrogate.features.shapes import ShapeError
 from nas_surrogate.features.tracer import Tracer, storage_id
 
@@ -30,16 +38,55 @@ class _ForwardError(Exception):
     layer: str
 
 
-class Count(NamedTuple):
-    """A model's features, the inputs that it accepted, and the layer at its peak of memory."""
+@dataclasses.dataclass(frozen=True)
+class CountedModel:
+    """A model, inputs that it accepts, its features on them, and where its activations peak."""
 
-    features: Features
+    model: nn.Module
     inputs: Inputs
+    features: Features
     peak_layer: str
 
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        input_shape: Sequence[int] | None,
+        *,
+        args: Any = None,
+        kwargs: Any = None,
+        batch_size: int | None = None,
+        counter: str = "operators",
+        locate: bool = False,
+    ) -> CountedModel:
+        """As ``extract_features``. ``peak_layer`` needs ``locate``, which is slower."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"model must be a torch.nn.Module, but got {model!r:.80}. "
+                "If that builds a model, call it first."
+            )
+        check_choice("counter", counter, ("operators", "thop"))
+        asked = Inputs.checked(input_shape, args, kwargs, batch_size)
+        with restore_global_generators():
+            counted = _count_somehow(model, asked, locate)
+            if counter == "thop":
+                vars(counted.features).update(
+                    macs=_thop_macs(model, counted.inputs), counter=counter
+                )
+        # Counting may have doubled the batch, which must not double the latency.
+        size = asked.batch_size or counted.inputs.batch_size
+        inputs = dataclasses.replace(counted.inputs, batch_size=size)
+        return dataclasses.replace(counted, inputs=inputs)
 
-def count_operators(model: nn.Module, inputs: Inputs, *, locate: bool = False) -> Count:
-    """Count a model. ``peak_layer`` is known only with ``locate``, which is slower.
+    @functools.cached_property
+    def key(self) -> str:
+        """Names it by its operators, so that a resumed calibration knows it in any order."""
+        text = json.dumps(to_record(self.features), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _count_somehow(model: nn.Module, inputs: Inputs, locate: bool) -> CountedModel:
+    """Count a model on the first variant of the inputs that it accepts.
 
     Shapes alone come first. Code that reads values, and operators with no meta kernel, need a
     real run, whose error is then the one to report.
@@ -101,7 +148,7 @@ def _wants_tokens(error: Exception) -> bool:
 
 def _count(
     model: nn.Module, inputs: Inputs, *, real: bool, check_batch: bool, locate: bool
-) -> Count:
+) -> CountedModel:
     copier = ModelCopier(real=real)
     clone = model
     try:
@@ -145,7 +192,9 @@ def _count(
         every = max(weights.matrix_elements, features.params - weights.other_elements)
         weights = weights._replace(matrix_elements=every)
     vars(features).update(_weights=weights, _graph=graph)
-    return Count(features, dataclasses.replace(inputs, batch_size=batch_size), peak_layer)
+    return CountedModel(
+        model, dataclasses.replace(inputs, batch_size=batch_size), features, peak_layer
+    )
 
 
 def _layer_names(model: nn.Module) -> dict[int, str]:
@@ -163,15 +212,14 @@ def _innermost(names: dict[int, str], frames: Iterable[tuple[FrameType, int]]) -
     return names[next((one for one in running if one in names), next(iter(names)))]
 
 
-def count_with_thop(model: nn.Module, inputs: Inputs) -> Features:
-    """Return the usual features, but with ``macs`` as thop counts them on a real copy."""
+def _thop_macs(model: nn.Module, inputs: Inputs) -> int:
+    """The MACs of one sample, as thop counts them on a real copy."""
     thop = import_extra("thop", extra="thop")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ValueError(
             "counter='thop' needs module hooks, which TorchScript does not run. "
             "Pass the original model, or use the default counter."
         )
-    features, inputs, _ = count_operators(model, inputs)
     copier = ModelCopier(real=True)
     clone = copier.model(model)
     args, kwargs = inputs.build(clone, copier)
@@ -181,7 +229,4 @@ def count_with_thop(model: nn.Module, inputs: Inputs) -> Features:
             clone(*args, **kwargs)
         clone.forward = functools.partial(clone.forward, **kwargs)  # thop cannot pass keywords.
         total, _ = thop.profile(clone, args, verbose=False)
-    macs = int(total) // (inputs.batch_size or 1)
-    by_thop = dataclasses.replace(features, macs=macs, counter="thop")
-    vars(by_thop).update(_weights=features._weights, _graph=features._graph)
-    return by_thop
+    return int(total) // (inputs.batch_size or 1)

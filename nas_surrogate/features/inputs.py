@@ -129,15 +129,6 @@ class Inputs:
         return f"example inputs of shapes {shapes}"
 
 
-def check_model(model: Any) -> None:
-    """Raise ``TypeError`` unless ``model`` is a module."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"model must be a torch.nn.Module, but got {model!r:.80}. "
-            "If that builds a model, call it first."
-        )
-
-
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Yield the tensors in nested containers and dataclasses, in order."""
     if isinstance(value, Tensor):

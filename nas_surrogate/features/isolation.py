@@ -310,17 +310,21 @@ class PrivateGenerators:
             return func(*args, **kwargs)
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(0)
-        named = dict(zip(_compat.signature(func).arguments, args, strict=False))
+        named = dict(zip(_argument_types(func), args, strict=False))
         return seeded(**{**named, **kwargs, "generator": self._generators[device]})
 
 
 @functools.cache
 def _seeded_overload(func: Any) -> Any:
     """Find the overload with the same arguments as ``func`` and a generator."""
-    wanted = {**_compat.signature(func).arguments, "generator": "Optional[Generator]"}
+    wanted = {**_argument_types(func), "generator": "Optional[Generator]"}
     packet = func.overloadpacket
     overloads = (getattr(packet, name) for name in packet.overloads())
-    return next((one for one in overloads if _compat.signature(one).arguments == wanted), None)
+    return next((one for one in overloads if _argument_types(one) == wanted), None)
+
+
+def _argument_types(func: Any) -> dict[str, str]:
+    return {argument.name: str(argument.type) for argument in _compat.schema(func).arguments}
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,9 +46,8 @@ class ModuleCounter:
         self._elements = 0
         self.sequence_first: set[tuple[int, ...]] = set()
         self._visit(model)
-        self.on_operator = (
-            ScriptWatcher(self._scripted, self._on_scripted).on_call if self._scripted else None
-        )
+        self._scripts = ScriptWatcher(self._scripted)
+        self.on_operator = self._on_scripted if self._scripted else None
 
     def _visit(self, module: nn.Module) -> int:
         if module in self._classes:
@@ -84,7 +82,9 @@ class ModuleCounter:
         elif isinstance(module, nn.BatchNorm2d):
             self._flops += 2 * output.numel()
 
-    def _on_scripted(self, module: nn.Module, name: str, args: Args, output: Tensor) -> None:
+    def _on_scripted(self, name: str, args: Args, output: Tensor) -> None:
+        if (module := self._scripts.layer_of(name, args)) is None:
+            return
         cls = self._classes[module]
         self._elements += output.numel()
         if issubclass(cls, _CONVS) and "conv" in name:
@@ -160,15 +160,9 @@ class ScriptWatcher:
 
     Args:
         classes: Every script module of the model, with its original class.
-        on_layer: Called with a layer, and its operator's name, arguments and output.
     """
 
-    def __init__(
-        self,
-        classes: dict[nn.Module, type],
-        on_layer: Callable[[nn.Module, str, Args, Tensor], None],
-    ) -> None:
-        self._on_layer = on_layer
+    def __init__(self, classes: dict[nn.Module, type]) -> None:
         self._n_open = 0
         self._owners: dict[int, nn.Module] = {}
         self._namesakes: dict[str, nn.Module] = {}
@@ -189,13 +183,12 @@ class ScriptWatcher:
     def _leave(self, *_: Any) -> None:
         self._n_open -= 1
 
-    def on_call(self, name: str, args: Args, output: Tensor) -> None:
-        """Take note of one operator."""
+    def layer_of(self, name: str, args: Args) -> nn.Module | None:
+        """The scripted layer that is running this operator, if any."""
         if not self._n_open:
-            return
+            return None
         layer = self._namesakes.get(name.replace("_", ""))
         for arg in args[:1] if name == "embedding" else args[1:]:
             if isinstance(arg, Tensor):
                 layer = self._owners.get(storage_id(arg), layer)
-        if layer is not None:
-            self._on_layer(layer, name, args, output)
+        return layer

@@ -152,6 +152,7 @@ class OperatorInfo:
         parts: Runs the simpler operators that it is made of, if they are to be counted instead.
         is_view: Whether it only reinterprets the memory of its first argument.
         is_mutating: Whether it writes to an argument.
+        returns_argument: Whether its one result is that argument.
         is_random: Whether it may draw random numbers.
         is_higher_order: Whether it takes functions, and so has no schema.
     """
@@ -162,6 +163,7 @@ class OperatorInfo:
     parts: Callable[..., Any] | None = None
     is_view: bool = False
     is_mutating: bool = False
+    returns_argument: bool = False
     is_random: bool = False
     is_higher_order: bool = False
 
@@ -173,7 +175,7 @@ def describe(func: Any) -> OperatorInfo:
         name = func.name()
         macs = _MAC_RULES.get(name)
         return OperatorInfo(name, _ROLES.get(name, "other"), macs=macs, is_higher_order=True)
-    schema = _compat.signature(func)
+    schema = _compat.schema(func)
     name = func.name().partition(".")[0].removeprefix("aten::")
     if not name.endswith("__"):
         name = name.removesuffix("_")
@@ -186,13 +188,14 @@ def describe(func: Any) -> OperatorInfo:
     if role is None and is_composite and not name.startswith(("upsample_", "_upsample_")):
         return OperatorInfo(name, "other", parts=_compat.decomposition(func))
     if role is None:
+        reads_tensors = any("Tensor" in str(a.type) and not a.is_out for a in schema.arguments)
         if is_view or func.namespace in ("profiler", "prim"):
             role = "free"
         elif name.startswith(("upsample_", "_upsample_", "reflection_pad", "replication_pad")):
             role = "movement"
         elif torch.Tag.pointwise in func.tags:
             role = "elementwise"
-        elif func.namespace == "aten" and not schema.reads_tensors:
+        elif func.namespace == "aten" and not reads_tensors:
             role = "factory"
         else:
             role = "other"
@@ -201,7 +204,8 @@ def describe(func: Any) -> OperatorInfo:
         role,
         macs=_MAC_RULES.get(name),
         is_view=is_view,
-        is_mutating=schema.is_mutating,
+        is_mutating=schema.is_mutable,
+        returns_argument=[str(r.type) for r in schema.returns if r.alias_info] == ["Tensor"],
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
     )
 
@@ -230,28 +234,32 @@ def describe_convolution(name: str, args: Args, output: Tensor) -> tuple[Kind, C
     )
 
 
+def window_of(name: str, args: Args) -> list[tuple[int, int, int, int]]:
+    """A convolution's or a pooling's kernel, stride, padding and dilation, for each dimension."""
+    is_conv = "conv" in name
+    kernel = args[1].shape[2:] if is_conv else per_dimension(args, 1, 1, int(name[8]))
+    n, at = len(kernel), 2 + is_conv
+    is_padded = len(args) > at + 1 and not isinstance(args[at + 1], str)
+    strides = per_dimension(args, at, 1, n) if is_conv or (len(args) > at and args[at]) else kernel
+    pads = per_dimension(args, at + 1, 0, n) if is_padded else (0,) * n
+    gaps = (1,) * n if name.startswith("avg") else per_dimension(args, at + 2, 1, n)
+    return list(zip(kernel, strides, pads, gaps, strict=True))
+
+
 def channels_and_hidden(operator: OperatorInfo, args: Args, output: Tensor) -> tuple[int, int]:
     """Return those two fields of the ``Step`` of a product or a pooling."""
-    name, shape = operator.name, output.shape
+    name, shape, channels = operator.name, output.shape, 0
     if operator.role == "attention":
         return 0, math.prod(shape[:-1]) * args[1].shape[-2]
     if operator.role == "dense_conv":
-        kernel, first = args[1].shape[2:], 3
-        channels = shape[-len(kernel) - 1]
+        channels = shape[1 - args[1].dim()]
         if len(args) < 5 or isinstance(args[4], str) or _is_transposed(name, args):
             return channels, 0
-    elif name.startswith(("max_pool", "avg_pool")):
-        kernel, first, channels = per_dimension(args, 1, 1, int(name[8])), 2, 0
-    else:
+    elif not name.startswith(("max_pool", "avg_pool")):
         return shape[-1] if shape and operator.role != "pooling" else 0, 0
-    n, is_mean = len(kernel), name.startswith("avg")
-    strides = per_dimension(args, first, 1, n) if len(args) > first and args[first] else kernel
-    pads = per_dimension(args, first + 1, 0, n)
-    gaps = (1,) * n if is_mean else per_dimension(args, first + 2, 1, n)
-    sizes, padded, is_same = args[0].shape, 1, not is_mean
-    for size, count, k, step, pad, gap in zip(
-        sizes[-n:], shape[-n:], kernel, strides, pads, gaps, strict=True
-    ):
+    n = len(window := window_of(name, args))
+    sizes, padded, is_same = args[0].shape, 1, not name.startswith("avg")
+    for size, count, (k, step, pad, gap) in zip(sizes[-n:], shape[-n:], window, strict=True):
         reach = (count - 1) * step + gap * (k - 1) + 1
         padded *= max(reach, size + 2 * pad)
         is_same = is_same and count == -(-size // step) and 2 * pad == max(reach - size, 0)

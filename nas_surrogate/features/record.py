@@ -35,6 +35,14 @@ Kind = Literal[
 
 _Value = TypeVar("_Value")
 
+_MODULE_COUNTS = ("conv_count", "depthwise_conv_count", "linear_count", "norm_count")
+# The columns that are plain fields, each with its field.
+_FIELDS = {"leaf_layers": "layers"} | {
+    n: n for n in (*_MODULE_COUNTS, "activation_elements", "depth")
+}
+_IMAGE = ("channels", "height", "width")
+_MAX_UNPACKED_BYTES = 2**24
+
 
 class Convolution(NamedTuple):
     """The geometry of one convolution. ``output_area`` is the output's size per channel."""
@@ -204,19 +212,10 @@ class Features:
         """
         # Surrogates were fitted on true counts, which thop's are not.
         macs = sum(w.macs for w in self.work.values()) if self.counter == "thop" else self.macs
-        row = {
-            **self.lemur,
-            "true_macs": macs,
-            "leaf_layers": self.layers,
-            "conv_count": self.conv_count,
-            "depthwise_conv_count": self.depthwise_conv_count,
-            "linear_count": self.linear_count,
-            "norm_count": self.norm_count,
-            "activation_elements": self.activation_elements,
-            "depth": self.depth,
-        }
+        counts = {column: getattr(self, name) for column, name in _FIELDS.items()}
+        row = {**self.lemur, "true_macs": macs, **counts}
         if self.input_shape is not None and len(self.input_shape) == 3:
-            row.update(zip(("channels", "height", "width"), self.input_shape, strict=True))
+            row.update(zip(_IMAGE, self.input_shape, strict=True))
         return {name: float(value) for name, value in row.items()}
 
 
@@ -229,36 +228,26 @@ def _add_up(calls: Iterable[Call]) -> dict[str, Work]:
     return {kind: Work(*map(sum, zip(*group, strict=True))) for kind, group in rows.items()}
 
 
-# Counts that are zero only in a Features whose maker did not know them.
-_OPTIONAL_COUNTS = ("leaf_layers", "depth", "activation_elements")
-_MODULE_COUNTS = ("conv_count", "depthwise_conv_count", "linear_count", "norm_count")
-_MAX_UNPACKED_BYTES = 2**24
-
-
 def feature_columns(features: Features) -> dict[str, float]:
     """``features.columns()``, without the counts that a hand-made ``Features`` left at zero."""
     columns = features.columns()
-    unknown = [name for name in _OPTIONAL_COUNTS if not columns[name]]
-    if not any(columns[name] for name in _MODULE_COUNTS):
-        unknown += _MODULE_COUNTS
-    known = {name: value for name, value in columns.items() if name not in unknown}
+    has_modules = any(columns[name] for name in _MODULE_COUNTS)
+    optional = _FIELDS.keys() - (_MODULE_COUNTS if has_modules else ())
+    known = {name: value for name, value in columns.items() if value or name not in optional}
     return {"nn_total_params": float(features.params), **known}
 
 
 def from_columns(columns: Mapping[str, float]) -> Features:
     """The inverse of ``feature_columns``, as far as it goes: the calls are lost."""
     counts = {name: int(value) for name, value in columns.items()}
-    shape = tuple(counts.get(name, 0) for name in ("channels", "height", "width"))
-    same: dict[str, Any] = {
-        name: counts.get(name, 0) for name in ("depth", "activation_elements", *_MODULE_COUNTS)
-    }
+    shape = tuple(counts.get(name, 0) for name in _IMAGE)
+    fields: dict[str, Any] = {name: counts.get(column, 0) for column, name in _FIELDS.items()}
     return Features(
         params=counts["nn_total_params"],
         macs=counts["true_macs"],
-        layers=counts.get("leaf_layers", 0),
         lemur={name: count for name, count in counts.items() if name.startswith("nn_")},
         input_shape=shape if all(shape) else None,
-        **same,
+        **fields,
     )
 
 

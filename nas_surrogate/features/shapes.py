@@ -22,6 +22,7 @@ from nas_surrogate.features.operators import (
     Args,
     OperatorInfo,
     per_dimension,
+    window_of,
 )
 
 META = torch.device("meta")
@@ -40,23 +41,15 @@ def _mismatch(expected: str, x: Tensor) -> ShapeError:
     return ShapeError(f"expected {expected}, but got a tensor of shape {tuple(x.shape)}")
 
 
-def _windows(
-    x: Tensor,
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    ceil_mode: bool = False,
-) -> list[int]:
+def _n_windows(x: Tensor, window: Sequence[Sequence[int]], ceil_mode: bool = False) -> list[int]:
     """Return how many times a sliding window fits along each spatial dimension."""
     counts = []
-    sizes = x.shape[-len(kernel) :]
-    for size, k, step, pad, gap in zip(sizes, kernel, stride, padding, dilation, strict=True):
+    for size, (k, step, pad, gap) in zip(x.shape[-len(window) :], window, strict=True):
         count = (size + 2 * pad - gap * (k - 1) - 1 + (step - 1) * ceil_mode) // step + 1
         if ceil_mode and (count - 1) * step >= size + pad:
             count -= 1
         if count < 1:
-            raise _mismatch(f"an input no smaller than the {tuple(kernel)} kernel", x)
+            raise _mismatch(f"an input no smaller than the {tuple(w[0] for w in window)} kernel", x)
         counts.append(count)
     return counts
 
@@ -68,32 +61,17 @@ def _convolution(n_dims: int, args: Args) -> Tensor | None:
     channels = weight.shape[1] * (args[6] if len(args) > 6 else 1)
     if x.dim() - n_dims not in (1, 2) or x.shape[-n_dims - 1] != channels:
         raise _mismatch(f"{channels} channels and {n_dims} spatial dimensions", x)
-    padding = args[4] if len(args) > 4 else "valid"
-    sizes: Sequence[int] = x.shape[-n_dims:]
-    if padding != "same":
-        sizes = _windows(
-            x,
-            weight.shape[2:],
-            per_dimension(args, 3, 1, n_dims),
-            (0,) * n_dims if padding == "valid" else per_dimension(args, 4, 0, n_dims),
-            per_dimension(args, 5, 1, n_dims),
-        )
+    is_same = len(args) > 4 and args[4] == "same"
+    sizes = x.shape[-n_dims:] if is_same else _n_windows(x, window_of("conv", args))
     return _empty((*x.shape[: -n_dims - 1], weight.shape[0], *sizes), x)
 
 
-def _pool(n_dims: int, is_max: bool, args: Args) -> Tensor | None:
-    x = args[0]
-    kernel = per_dimension(args, 1, 1, n_dims)
-    padding = per_dimension(args, 3, 0, n_dims)
-    if x.dim() - n_dims not in (1, 2) or any(
-        2 * pad > k for pad, k in zip(padding, kernel, strict=True)
-    ):
+def _pool(name: str, args: Args) -> Tensor | None:
+    x, window, at = args[0], window_of(name, args), 5 if name.startswith("max") else 4
+    if x.dim() - len(window) not in (1, 2) or any(2 * pad > k for k, _, pad, _ in window):
         return None
-    stride = per_dimension(args, 2, 1, n_dims) if len(args) > 2 and args[2] else kernel
-    dilation = per_dimension(args, 4, 1, n_dims) if is_max else (1,) * n_dims
-    ceil_mode = len(args) > 4 + is_max and args[4 + is_max]
-    sizes = _windows(x, kernel, stride, padding, dilation, ceil_mode)
-    return _empty((*x.shape[:-n_dims], *sizes), x)
+    sizes = _n_windows(x, window, ceil_mode=len(args) > at and args[at])
+    return _empty((*x.shape[: -len(window)], *sizes), x)
 
 
 def _adaptive_pool(n_dims: int, args: Args) -> Tensor | None:
@@ -213,14 +191,14 @@ def _pad(args: Args) -> Tensor | None:
     return _empty(sizes, x)
 
 
+_POOLS = "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d"
 _ARITHMETIC = "add sub rsub mul div pow neg abs exp log sqrt rsqrt erf sin cos clamp clamp_min"
 
 _RULES: dict[str, Callable[[Args], Any]] = {
     **dict.fromkeys(f"{ACTIVATIONS} {_ARITHMETIC}".split(), _pointwise),
     **dict.fromkeys(RECURRENCES.split(), _recurrent),
     **{f"conv{n}d": functools.partial(_convolution, n) for n in (1, 2, 3)},
-    **{f"max_pool{n}d": functools.partial(_pool, n, True) for n in (1, 2, 3)},
-    **{f"avg_pool{n}d": functools.partial(_pool, n, False) for n in (1, 2)},
+    **{name: functools.partial(_pool, name) for name in _POOLS.split()},
     **{f"adaptive_avg_pool{n}d": functools.partial(_adaptive_pool, n) for n in (1, 2, 3)},
     "linear": _linear,
     "embedding": _embedding,

@@ -150,8 +150,7 @@ class Tracer:
                 written = _tensors([kwargs.get("out", args[0])])
                 self._stale.update(storage_id(t) for t in written if not t.is_meta)
                 output = run_on_meta(func, operator, args, kwargs)
-                is_alias = isinstance(output, Tensor) and _compat.signature(func).returns_argument
-                return written[0] if is_alias else output
+                return written[0] if operator.returns_argument else output
             return run_on_meta(func, operator, args, kwargs)
         if not operator.is_random:
             return func(*args, **kwargs)

@@ -117,7 +117,6 @@ def calibrate_device(
             settings = TimingSettings.here(
                 provider=provider, threads=threads, batch_size=batch_size, precision=precision
             )
-            measure.warn_of_too_few_cores(settings)
         else:
             settings = dataclasses.replace(stated, provider=TIMER)
         subjects, total = measure.as_subjects(models, input_shape, settings, n_timings)

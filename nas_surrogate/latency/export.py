@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import importlib.util
 import io
 import itertools
-import json
 import logging
 import subprocess
 import sys
@@ -29,11 +27,10 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
 from nas_surrogate._internal.imports import import_extra
-from nas_surrogate.features import Features, _compat
-from nas_surrogate.features.counting import count_operators
-from nas_surrogate.features.inputs import Inputs, check_model, tensors_in
+from nas_surrogate.features import _compat
+from nas_surrogate.features.counting import CountedModel
+from nas_surrogate.features.inputs import tensors_in
 from nas_surrogate.features.isolation import ModelCopier, restore_global_generators
-from nas_surrogate.features.record import to_record
 from nas_surrogate.latency.settings import CPU, import_runtime, is_nvidia
 
 Feeds = dict[str, NDArray[Any]]
@@ -51,64 +48,31 @@ class MeasurementError(ValueError):
     """A model works in torch, but could not be exported, quantised, run or timed."""
 
 
-@dataclasses.dataclass(frozen=True)
-class CountedModel:
-    """A model, with inputs that it accepts and its features on them."""
-
-    model: nn.Module
-    inputs: Inputs
-    features: Features
-
-    @classmethod
-    def of(
-        cls,
-        model: nn.Module,
-        input_shape: Sequence[int] | None,
-        *,
-        args: Any = None,
-        kwargs: Any = None,
-        batch_size: int | None = None,
-    ) -> CountedModel:
-        """Check the arguments as ``extract_features`` does, with the same errors."""
-        check_model(model)
-        asked = Inputs.checked(input_shape, args, kwargs, batch_size)
-        with restore_global_generators():
-            features, inputs, _ = count_operators(model, asked)
-        if asked.shape is not None:
-            # Counting may have doubled the batch, which must not double the latency.
-            inputs = dataclasses.replace(inputs, batch_size=asked.batch_size)
-        return cls(model, inputs, features)
-
-    @functools.cached_property
-    def key(self) -> str:
-        """Names it by its operators, so that a resumed calibration knows it in any order."""
-        text = json.dumps(to_record(self.features), sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
 def export(
     subject: CountedModel,
     path: Path,
     precision: str,
     *,
-    trace: bool = True,
     provider: str = CPU,
     samples: Sequence[Feeds] = (),
-) -> Feeds:
-    """Write a copy of the model, in eval mode, to ``path``, and return inputs to run it on.
+    load: Callable[[Feeds], Any] = lambda feeds: feeds,
+) -> Any:
+    """Write a copy of the model, in eval mode, to ``path``. Weights over 2 GB go beside it.
 
-    Torch's tracing exporter goes first, unless ``trace`` is false: it is 7 to 55 times quicker
-    than the newer one, but knows fewer operators. Weights over 2 GB go to files beside ``path``.
+    Torch's tracing exporter goes first. It is 7 to 55 times quicker than the newer one, but knows
+    fewer operators, and writes some graphs that the quantiser or ``load`` then refuses.
     INT8 is of the kind that ``provider`` runs. Its ranges come from ``samples``, which a timing
-    can do without.
+    can do without. Returns what ``load`` makes of inputs that the file can be run on.
     """
     import_runtime()
     import_extra("onnx", extra="latency")
+    from nas_surrogate.latency.time_probes import IdleProviderError
+
     # The CPU spares an accelerator's memory, but the model's code may be tied to its own device.
-    own = _accelerator(subject.model)
+    devices = dict.fromkeys([_CPU, _device_of(subject.model)])
     failures = []
     with _EXPORTING, restore_global_generators(), _this_thread_silenced():
-        for dynamo, device in itertools.product((False, True) if trace else (True,), (_CPU, *own)):
+        for dynamo, device in itertools.product((False, True), devices):
             step = "exported to ONNX"
             try:
                 with _own_modes(device):
@@ -116,12 +80,15 @@ def export(
                 if precision == "int8":
                     step = "quantised to INT8"
                     _quantize(path, samples or [feeds], is_nvidia(provider))
-                return feeds
+                step = f"run in {precision} with {provider}"
+                return load(feeds)
+            except IdleProviderError as error:
+                raise MeasurementError(str(error)) from None
             except Exception as error:
                 failures.append((step, error))
     # The first exporter's, on the model's own device. It names the operator in its first line.
-    step, cause = failures[len(own)]
-    cure = "Replace that operator with one that ONNX supports."
+    step, cause = failures[len(devices) - 1]
+    cure = "Replace that operator with one that ONNX Runtime supports."
     if importlib.util.find_spec("onnxscript") is None:
         cure = "Install onnxscript, so that torch's newer exporter can try."
     name = type(subject.model).__name__
@@ -130,24 +97,22 @@ def export(
 
 def torch_outputs(subject: CountedModel, batches: Sequence[Tensor]) -> Iterator[list[NDArray[Any]]]:
     """What the model that is exported, in FP32 and eval mode, gives for each batch."""
-    [device] = _accelerator(subject.model) or [_CPU]
-    with _own_modes(device):
-        flat, _ = _flat_copy(subject, device)
+    flat, _ = runnable_copy(subject, device := _device_of(subject.model))
     for batch in batches:
         with _own_modes(device), torch.no_grad():
             outputs = flat(batch.to(device, copy=True))
         yield [output.numpy(force=True) for output in outputs]
 
 
-def _accelerator(model: nn.Module) -> list[torch.device]:
+def _device_of(model: nn.Module) -> torch.device:
     state = itertools.chain(model.parameters(), model.buffers())
-    return [t.device for t in state if t.device.type not in ("cpu", "meta")][:1]
+    return next((t.device for t in state if t.device.type not in ("cpu", "meta")), _CPU)
 
 
 def exported_bytes(subject: CountedModel, precision: str) -> int:
     """The size of the model's ONNX file, as it will be after training."""
     with restore_global_generators():
-        clone, _ = runnable_copy(subject)
+        clone = runnable_copy(subject)[0].model
     # The exporter stores equal tensors once, such as the scales of fresh normalisations.
     generator = torch.Generator().manual_seed(0)
     for tensor in clone.state_dict().values():
@@ -171,15 +136,13 @@ class _Flat(nn.Module):
         super().__init__()
         self.model = model
         self.example = example
+        self.tensors = list({id(tensor): tensor for tensor in tensors_in(example)}.values())
         self.training = False
-
-    def example_tensors(self) -> list[Tensor]:
-        return list({id(tensor): tensor for tensor in tensors_in(self.example)}.values())
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         _compat.silence_tracing_exporter()
         copier = ModelCopier(real=True)
-        for old, new in zip(self.example_tensors(), tensors, strict=True):
+        for old, new in zip(self.tensors, tensors, strict=True):
             copier.substitute(old, new)
         args, kwargs = copier.copy(self.example)
         with _InFloat32():
@@ -213,30 +176,22 @@ def _own_modes(device: torch.device) -> Iterator[None]:
         yield
 
 
-def runnable_copy(subject: CountedModel) -> tuple[nn.Module, tuple[Tensor, ...]]:
+def runnable_copy(subject: CountedModel, device: torch.device = _CPU) -> tuple[_Flat, list[Tensor]]:
     """A copy with values, in FP32 and eval mode, and the tensors of a batch to call it with."""
-    with _own_modes(_CPU):
-        flat, tensors = _flat_copy(subject, _CPU)
-    return flat.model, tensors
-
-
-def _flat_copy(subject: CountedModel, device: torch.device) -> tuple[_Flat, tuple[Tensor, ...]]:
-    copier = ModelCopier(real=True, device=device)
-    clone = copier.model(subject.model).to(device, torch.float32)
-    if any(parameter.is_meta for parameter in subject.model.parameters()):
-        _randomize(clone)
-    flat = _Flat(clone, subject.inputs.build(clone, copier))
-    tensors = tuple(
-        (one.float() if one.is_floating_point() else one).to(device)
-        for one in flat.example_tensors()
-    )
-    if copier.has_lazy:
-        flat(*tensors)
+    with _own_modes(device):
+        copier = ModelCopier(real=True, device=device)
+        clone = copier.model(subject.model).to(device, torch.float32)
+        if any(parameter.is_meta for parameter in subject.model.parameters()):
+            _randomize(clone)
+        flat = _Flat(clone, subject.inputs.build(clone, copier))
+        tensors = [(t.float() if t.is_floating_point() else t).to(device) for t in flat.tensors]
+        if copier.has_lazy:
+            flat(*tensors)
     return flat, tensors
 
 
 def _export_copy(subject: CountedModel, path: Path, device: torch.device, dynamo: bool) -> Feeds:
-    flat, tensors = _flat_copy(subject, device)
+    flat, tensors = runnable_copy(subject, device)
     for module in flat.modules():
         if isinstance(module, nn.MultiheadAttention):
             # Without gradients it takes a fused path that has no ONNX form.
@@ -244,19 +199,15 @@ def _export_copy(subject: CountedModel, path: Path, device: torch.device, dynamo
     names = [f"input_{index}" for index in range(len(tensors))]
     # Scripted modules cannot be traced from inside a plain one.
     root = flat.model if isinstance(flat.model, torch.jit.ScriptModule) else flat
+    job = functools.partial(torch.onnx.export, root, tuple(tensors), str(path), input_names=names)
+    newer = functools.partial(job, dynamo=True, external_data=False, verbose=False)
     if not dynamo:
-        torch.onnx.export(
-            root, tensors, str(path), input_names=names, opset_version=_OPSET, dynamo=False
-        )
+        job(opset_version=_OPSET, dynamo=False)
+    elif all(one.daemon or one is threading.current_thread() for one in threading.enumerate()):
+        newer()
     else:
-        options: dict[str, Any] = {"input_names": names, "external_data": False, "verbose": False}
-        job = functools.partial(torch.onnx.export, root, tensors, path, dynamo=True, **options)
-        # This exporter patches `nn.Module` for the whole process, which breaks others' training.
-        others = set(threading.enumerate()) - {threading.current_thread()}
-        if all(thread.daemon for thread in others):
-            job()
-        else:
-            _run_in_child_process(job)
+        # That exporter patches `nn.Module` for the whole process, which breaks others' training.
+        _run_in_child_process(newer)
     return {name: tensor.numpy(force=True) for name, tensor in zip(names, tensors, strict=True)}
 
 

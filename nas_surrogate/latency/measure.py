@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
 import sys
@@ -11,7 +12,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,18 +23,12 @@ from tqdm.auto import tqdm
 from nas_surrogate._internal.checks import check_whole_number, read_as, wrong_field
 from nas_surrogate._internal.files import FileFormat
 from nas_surrogate.features import Features
+from nas_surrogate.features.counting import CountedModel
 from nas_surrogate.features.isolation import restore_global_generators
-from nas_surrogate.latency.export import (
-    CountedModel,
-    Feeds,
-    MeasurementError,
-    export,
-    first_line,
-    runnable_copy,
-)
+from nas_surrogate.latency.export import Feeds, MeasurementError, export, first_line, runnable_copy
 from nas_surrogate.latency.fitting import MIN_TIMINGS, most_telling
 from nas_surrogate.latency.probes import N_PROBES, built_in_probes
-from nas_surrogate.latency.settings import CPU, Timer, TimingSettings, current_gpu, n_usable_cores
+from nas_surrogate.latency.settings import CPU, Timer, TimingSettings, current_gpu
 from nas_surrogate.latency.timing import Measurement, is_doubtful, time_interleaved
 
 # Two measurements at once would slow each other down. A user's timer may itself measure.
@@ -76,7 +71,6 @@ def measure_latency(
     settings = TimingSettings.here(provider=provider, threads=threads, precision=precision)
     subject = CountedModel.of(model, input_shape, args=args, kwargs=kwargs, batch_size=batch_size)
     settings = dataclasses.replace(settings, batch_size=subject.inputs.batch_size)
-    warn_of_too_few_cores(settings)
     measurement = measure(subject, settings)
     if measurement.busy:
         warnings.warn(
@@ -85,16 +79,6 @@ def measure_latency(
             stacklevel=2,
         )
     return measurement
-
-
-def warn_of_too_few_cores(settings: TimingSettings) -> None:
-    """Warn if the threads will have to take turns."""
-    if (settings.threads or 1) > n_usable_cores():
-        warnings.warn(
-            f"threads is {settings.threads}, but this process may use {n_usable_cores()} of the "
-            "machine's cores, so timings will be too high. Lower threads.",
-            stacklevel=3,
-        )
 
 
 def measure(
@@ -137,9 +121,9 @@ def _ask(timer: Timer, subject: CountedModel, settings: TimingSettings) -> Measu
     """Have the user's timer time a copy of the model."""
     name = type(subject.model).__name__
     with restore_global_generators():
-        model, [example] = runnable_copy(subject)
+        flat, [example] = runnable_copy(subject)
         try:
-            ms = timer(model, example)
+            ms = timer(flat.model, example)
         except Exception as error:
             raise MeasurementError(
                 f"The timer failed on {name}: {first_line(error)}. Check the timer and its device."
@@ -159,31 +143,14 @@ def export_and_load(
     settings: TimingSettings,
     samples: Sequence[Feeds] = (),
     made_for: str | None = None,
-    trace: bool = True,
 ) -> Callable[..., Any]:
     """Write a file that the runtime accepts, and return a function that runs it once.
 
     ``made_for`` is the provider that the file is meant for, if another one is to run it.
     """
-    precision, provider = settings.precision or "fp32", settings.provider or CPU
-    feeds = export(
-        subject, path, precision, trace=trace, provider=made_for or provider, samples=samples
-    )
-    from nas_surrogate.latency.time_probes import IdleProviderError
-
-    try:
-        return load(path, settings, feeds)
-    except IdleProviderError as error:
-        raise MeasurementError(str(error)) from None
-    except Exception as error:
-        if trace:
-            # The tracing exporter writes some graphs that the runtime then refuses.
-            with suppress(MeasurementError):
-                return export_and_load(subject, path, settings, samples, made_for, trace=False)
-        raise MeasurementError(
-            f"ONNX Runtime could not run {type(subject.model).__name__} with {provider}: "
-            f"{first_line(error)}. Replace that operator, or choose another provider or precision."
-        ) from error
+    precision, provider = settings.precision or "fp32", made_for or settings.provider or CPU
+    loader = functools.partial(load, path, settings)
+    return export(subject, path, precision, provider=provider, samples=samples, load=loader)
 
 
 def load(path: Path, settings: TimingSettings, feeds: Feeds) -> Callable[..., Any]:

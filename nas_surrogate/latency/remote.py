@@ -29,7 +29,7 @@ from nas_surrogate.tables import TableSource, numeric_column, read_table
 from nas_surrogate.tables.columns import stray_word
 
 if TYPE_CHECKING:
-    from nas_surrogate.latency.export import CountedModel
+    from nas_surrogate.features.counting import CountedModel
 
 MANIFEST = "probes.json"
 TIMINGS = "timings.csv"

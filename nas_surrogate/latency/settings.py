@@ -8,6 +8,7 @@ import os
 import platform
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -50,9 +51,7 @@ class TimingSettings:
     precision: str | None = None
 
     def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            if value is None:
-                continue
+        for name, value in self._known().items():
             if name in ("threads", "batch_size"):
                 object.__setattr__(self, name, check_count(name, value))
             elif name == "precision":
@@ -67,11 +66,18 @@ class TimingSettings:
         """The settings of a measurement on this machine. Raises if they cannot be met."""
         runtime = import_runtime()
         provider = _find_provider(provider, runtime.get_available_providers())
+        n_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        if check_count("threads", threads) > n_cores:
+            warnings.warn(
+                f"threads is {threads}, but this process may use {n_cores} of the machine's "
+                "cores, so timings will be too high. Lower threads.",
+                stacklevel=3,
+            )
         return cls(
             machine=machine_name(provider),
             runtime=f"onnxruntime {runtime.__version__}",
             provider=provider,
-            threads=check_count("threads", threads),
+            threads=threads,
             batch_size=check_count("batch_size", batch_size),
             precision=check_choice("precision", precision, PRECISIONS),
         )
@@ -84,19 +90,16 @@ class TimingSettings:
 
     def differences(self, other: TimingSettings) -> list[str]:
         """Each setting that both know and that differs, in words."""
-        theirs = dataclasses.asdict(other)
-        return [
-            f"{name} {value!r}, not {theirs[name]!r}"
-            for name, value in dataclasses.asdict(self).items()
-            if None not in (value, theirs[name]) and value != theirs[name]
-        ]
+        theirs = other._known()
+        different = ((k, v) for k, v in self._known().items() if theirs.get(k, v) != v)
+        return [f"{name} {value!r}, not {theirs[name]!r}" for name, value in different]
 
     def filled_from(self, other: TimingSettings) -> TimingSettings:
         """These settings, and the other's where these are unknown."""
         return dataclasses.replace(other, **self._known())
 
     def _known(self) -> dict[str, Any]:
-        return {k: v for k, v in dataclasses.asdict(self).items() if v is not None}
+        return {k: v for k, v in vars(self).items() if v is not None}
 
     def __str__(self) -> str:
         return ", ".join(f"{k} {v}" for k, v in self._known().items()) or "unknown settings"
@@ -148,11 +151,6 @@ def check_timer(timer: object) -> None:
     """Raise unless ``timer`` is a function or None."""
     if timer is not None and not callable(timer):
         raise TypeError(f"timer must be a function of a model and an input, but got {timer!r}.")
-
-
-def n_usable_cores() -> int:
-    """The number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _find_provider(name: str, available: list[str]) -> str:

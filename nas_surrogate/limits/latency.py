@@ -309,7 +309,7 @@ class LatencyConstraint(Constraint):
             self._remember(new, here)
 
     def _time(self, key: str, features: Features, model: nn.Module) -> Measurement:
-        from nas_surrogate.latency.export import CountedModel
+        from nas_surrogate.features.counting import CountedModel
         from nas_surrogate.latency.measure import measure
 
         assert self._here is not None

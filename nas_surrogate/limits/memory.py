@@ -100,7 +100,8 @@ class MemoryConstraint(Constraint):
         size, error = options.figure(key) or Figure(file_bytes(features, self.precision))
         gap, cure = uncounted_gap(features), cure_without_model(options)
         if options.timing == "always" and model is not None and size < _HOPELESS_FILE * limit:
-            from nas_surrogate.latency.export import CountedModel, exported_bytes
+            from nas_surrogate.features.counting import CountedModel
+            from nas_surrogate.latency.export import exported_bytes
 
             # The prediction stands if the model has no ONNX form, or the exporter is missing.
             with suppress(ImportError, ValueError):

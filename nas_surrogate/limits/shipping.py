@@ -20,9 +20,10 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import default_convert
 
 from nas_surrogate._internal.files import write_atomically
+from nas_surrogate.features.counting import CountedModel
 from nas_surrogate.features.inputs import Inputs, tensors_in
 from nas_surrogate.features.isolation import restore_global_generators
-from nas_surrogate.latency.export import CountedModel, torch_outputs
+from nas_surrogate.latency.export import torch_outputs
 from nas_surrogate.latency.measure import export_and_load, load, time_runs
 from nas_surrogate.latency.profile import Precision
 from nas_surrogate.latency.settings import TIMER, TimingSettings

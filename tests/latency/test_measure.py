@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 import nas_surrogate as ns
+from nas_surrogate.features.counting import CountedModel
 from nas_surrogate.latency import time_probes
-from nas_surrogate.latency.export import CountedModel, export
+from nas_surrogate.latency.export import export
 from nas_surrogate.latency.measure import load
 from nas_surrogate.latency.probes import Apply
 from nas_surrogate.latency.settings import TimingSettings, machine_name
@@ -181,7 +182,8 @@ def test_bad_arguments(options, message):
 
 
 def test_more_threads_than_cores_warns(monkeypatch):
-    monkeypatch.setattr("nas_surrogate.latency.measure.n_usable_cores", lambda: 1)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
     with pytest.warns(UserWarning, match="threads is 2, but this process may use 1"):
         assert ns.measure_latency(nn.Linear(4, 4), (4,), threads=2).settings.threads == 2
 
@@ -297,11 +299,18 @@ HALVED = {
 }
 
 
-@pytest.mark.parametrize("trace", [True, False])
+@pytest.mark.parametrize("n_refused", [0, 1], ids=["tracing", "newer"])
 @pytest.mark.parametrize("build", HALVED.values(), ids=HALVED)
-def test_a_forward_s_own_half_precision_is_exported_as_fp32(tmp_path, build, trace):
+def test_a_forward_s_own_half_precision_is_exported_as_fp32(tmp_path, build, n_refused):
     path, model = tmp_path / "model.onnx", build()
-    feeds = export(CountedModel.of(model, (8, 6, 6)), path, "fp32", trace=trace)
+    loaded = []
+
+    def load(feeds):
+        loaded.append(feeds)
+        return loaded[n_refused]
+
+    feeds = export(CountedModel.of(model, (8, 6, 6)), path, "fp32", load=load)
+    assert len(loaded) == 1 + n_refused
     [output] = onnxruntime.InferenceSession(path).run(None, feeds)
     assert output.dtype == np.float32 and not torch.is_autocast_enabled("cpu")
     expected = model(torch.from_numpy(feeds["input_0"])).detach().float()

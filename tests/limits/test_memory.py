@@ -7,7 +7,8 @@ from torch import nn
 
 from benchmarks.features.mlperf_tiny import MODELS
 from nas_surrogate import Features, MemoryConstraint, extract_features
-from nas_surrogate.latency.export import CountedModel, exported_bytes
+from nas_surrogate.features.counting import CountedModel
+from nas_surrogate.latency.export import exported_bytes
 from nas_surrogate.latency.probes import Apply
 from nas_surrogate.limits.feasibility import examine, examine_record
 from nas_surrogate.limits.memory import file_bytes, ram_bytes

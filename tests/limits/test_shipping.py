@@ -12,8 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import nas_surrogate as ns
+from nas_surrogate.features.counting import CountedModel
 from nas_surrogate.latency import timing
-from nas_surrogate.latency.export import CountedModel, exported_bytes
+from nas_surrogate.latency.export import exported_bytes
 from nas_surrogate.latency.probes import Apply
 from nas_surrogate.latency.settings import TimingSettings
 from tests.boards import board_profile

@@ -12,7 +12,8 @@ import pytest
 from optuna.trial import TrialState
 
 import nas_surrogate as ns
-from nas_surrogate.latency.export import CountedModel, exported_bytes
+from nas_surrogate.features.counting import CountedModel
+from nas_surrogate.latency.export import exported_bytes
 from nas_surrogate.limits.standings import standings
 from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.optuna import best_trial, gate
