@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks.latency.record import read
 from benchmarks.latency.spaces import DEVELOPMENT
+from nas_surrogate.formula.expression import Expression
 from nas_surrogate.latency.cost_model import fit_costs
 from nas_surrogate.latency.fitting import as_table
 from nas_surrogate.latency.terms import DEFAULT_MS
@@ -33,7 +34,8 @@ def print_costs(precision: str, label: str, channel_block: int) -> None:
     terms = list(DEFAULT_MS[precision])
     table = as_table([row["features"] for row in rows], channel_block, precision)
     guesses = [next(v for ends, v in GUESSES.items() if t.endswith(ends)) for t in terms]
-    posterior = fit_costs(
+    fit = fit_costs(
+        tuple(Expression((term,)) for term in terms),
         np.column_stack([table[term] for term in terms]),
         np.array([row["ms"] for row in rows]),
         np.log(guesses),
@@ -41,8 +43,8 @@ def print_costs(precision: str, label: str, channel_block: int) -> None:
         prior_noise=0.05,
         prior_noise_weight=2,
     )
-    for term, log_cost in zip(terms, posterior.log_costs, strict=True):
-        print(f"{precision} {term} {1e6 * np.exp(log_cost):.2g}")
+    for term, cost in zip(terms, fit.model.costs, strict=True):
+        print(f"{precision} {term} {1e6 * cost:.2g}")
 
 
 if __name__ == "__main__":

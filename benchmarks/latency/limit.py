@@ -17,7 +17,8 @@ import nas_surrogate as ns
 from benchmarks.latency.record import FOLDER, read
 from benchmarks.latency.spaces import sample
 from nas_surrogate.latency.fitting import as_table
-from nas_surrogate.limits.constraints import check_constraints
+from nas_surrogate.limits.constraints import Subject
+from nas_surrogate.limits.feasibility import hold
 from nas_surrogate.refitting.baselines import predict_latency_baselines
 
 TRAIN, CANDIDATES = range(60, 120), range(120, 420)
@@ -58,7 +59,7 @@ def main(space: str) -> None:
     for name, profile in profiles.items():
         constraint = ns.LatencyConstraint(limit, profile)
         findings = [
-            check_constraints([constraint], features[index], sample(space, index)[0])[0]
+            hold(Subject(features[index], sample(space, index)[0]), [constraint]).findings[0]
             for index in CANDIDATES
         ]
         n_measured = sum(finding.reason.startswith("measured") for finding in findings)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from nas_surrogate._internal.columns import Floats, Table, read_columns
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
+
+Terms = tuple[Expression, ...]
 
 # The covariance of the costs grows with the square of this.
 MAX_TERMS = 1_000
@@ -51,7 +53,7 @@ class CostModel:
         ms_range: The least and the greatest of them.
     """
 
-    terms: tuple[Expression, ...]
+    terms: Terms
     costs: Floats
     max_shares: Floats
     root: Floats
@@ -135,7 +137,7 @@ class CostModel:
         )
 
 
-def amounts_of_work(terms: tuple[Expression, ...], table: Table) -> Floats:
+def amounts_of_work(terms: Terms, table: Table) -> Floats:
     """A row of amounts for each row of the table, with NaN for one that is not finite."""
     names = dict.fromkeys(name for term in terms for name in term.inputs)
     columns, n_rows = read_columns(table, names)
@@ -145,7 +147,7 @@ def amounts_of_work(terms: tuple[Expression, ...], table: Table) -> Floats:
     return amounts
 
 
-def amounts_in_row(terms: tuple[Expression, ...], row: Mapping[str, float]) -> Floats:
+def amounts_in_row(terms: Terms, row: Mapping[str, float]) -> Floats:
     """One row of amounts. Most terms are one column, and looking those up is far quicker."""
     return np.array(
         [
@@ -175,26 +177,22 @@ MIN_NOISE = 0.01
 _MAX_STEPS = 60
 
 
-@dataclasses.dataclass(frozen=True)
-class CostFit:
+class CostFit(NamedTuple):
     """The outcome of one fit.
 
     Attributes:
-        log_costs: The most probable logarithm of each cost.
-        root: A matrix whose product with its own transpose is their covariance.
-        noise: The scale of the errors in log ms that remain when the costs are known.
+        model: The most probable costs, and their covariance.
         evidence: The log probability of the timings under the prior, to compare priors by.
         held_out_errors: For each timing, nearly the log error of a fit made without it.
     """
 
-    log_costs: Floats
-    root: Floats
-    noise: float
+    model: CostModel
     evidence: float
     held_out_errors: Floats
 
 
 def fit_costs(
+    terms: Terms,
     amounts: Floats,
     ms: Floats,
     prior_log_costs: Floats,
@@ -205,6 +203,7 @@ def fit_costs(
     """Find the most probable costs by reweighted Gauss-Newton steps.
 
     Args:
+        terms: What to put a price on.
         amounts: A row per timing and a column per term, none negative and no row all zero.
         ms: The timings.
         prior_log_costs: What is expected before them.
@@ -251,10 +250,17 @@ def fit_costs(
 
     noise_prior = prior_noise_weight * (np.log(noise) + (prior_noise / noise) ** 2 / 2)
     volume = n_rows * np.log(noise) + np.linalg.slogdet(precision)[1] / 2
+    # Rounded, so that the formula that is printed is the one that predicts.
+    costs = np.array([float(f"{cost:.4g}") for cost in np.exp(prior_log_costs + basis @ z)])
+    model = CostModel(
+        terms=terms,
+        costs=costs,
+        max_shares=(amounts * costs / (amounts @ costs)[:, None]).max(axis=0).round(4),
+        root=np.linalg.cholesky(basis @ covariance @ basis.T + 1e-10 * np.eye(n_terms)).round(5),
+        noise=round(noise, 5),
+        n_timings=n_rows,
+        ms_range=(float(f"{ms.min():.4g}"), float(f"{ms.max():.4g}")),
+    )
     return CostFit(
-        log_costs=prior_log_costs + basis @ z,
-        root=np.linalg.cholesky(basis @ covariance @ basis.T + 1e-10 * np.eye(n_terms)),
-        noise=noise,
-        evidence=float(-loss(errors, z, noise) - volume - noise_prior),
-        held_out_errors=errors / (1 - leverage),
+        model, float(-loss(errors, z, noise) - volume - noise_prior), errors / (1 - leverage)
     )

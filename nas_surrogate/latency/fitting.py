@@ -11,7 +11,7 @@ from nas_surrogate._internal.columns import Floats, Table, read_columns
 from nas_surrogate.features import Features
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
-from nas_surrogate.latency.cost_model import CostFit, CostModel, amounts_of_work, fit_costs
+from nas_surrogate.latency.cost_model import CostFit, CostModel, Terms, amounts_of_work, fit_costs
 from nas_surrogate.latency.profile import ORIGIN, TIMED, DeviceProfile, model_columns, scores
 from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.latency.terms import CHANNEL_BLOCKS, DEFAULT_MS, GROUP_OF
@@ -53,19 +53,14 @@ def fit_operators(
         )
     terms, defaults, shape = _operator_prior(settings.precision)
     covariances = [_SCALE_SD**2 + spread**2 * shape for spread in _OPERATOR_SPREADS]
-    fits = []
+    fits = {}
     for block in CHANNEL_BLOCKS:
         amounts = amounts_of_work(terms, as_table(features, block, settings.precision))
-        fit = _fit_afresh(amounts, ms, defaults, covariances, _OPERATOR_NOISE)
-        fits.append((fit, amounts, block))
-    posterior, amounts, block = max(fits, key=lambda fit: fit[0].evidence)
-    return DeviceProfile(
-        _card(name, posterior, {}),
-        _cost_model(terms, posterior, amounts, ms),
-        settings,
-        channel_block=block,
-        unseen_kinds=_still_unseen([kind for kinds in _DISTINCT_KINDS for kind in kinds], features),
-    )
+        fits[block] = _fit_afresh(terms, amounts, ms, defaults, covariances, _OPERATOR_NOISE)
+    block, fit = max(fits.items(), key=lambda pair: pair[1].evidence)
+    unseen = _still_unseen([kind for kinds in _DISTINCT_KINDS for kind in kinds], features)
+    card = _card(name, fit, {})
+    return DeviceProfile(card, fit.model, settings, channel_block=block, unseen_kinds=unseen)
 
 
 def most_telling(features: Sequence[Features], precision: str | None, n_models: int) -> list[int]:
@@ -118,9 +113,8 @@ def fit_table(
     amounts = amounts[:, is_used]
     equal_shares = 1 / (amounts / ms[:, None]).mean(axis=0)
     covariances = [_SCALE_SD**2 + spread**2 * np.eye(len(terms)) for spread in _COLUMN_SPREADS]
-    posterior = _fit_afresh(amounts, ms, equal_shares, covariances, _COLUMN_NOISE)
-    model = _cost_model(terms, posterior, amounts, ms)
-    return DeviceProfile(_card(name, posterior, ranges), model, settings)
+    fit = _fit_afresh(terms, amounts, ms, equal_shares, covariances, _COLUMN_NOISE)
+    return DeviceProfile(_card(name, fit, ranges), fit.model, settings)
 
 
 def update(
@@ -150,23 +144,20 @@ def update(
             f"{base.card.name!r} is defined for {len(ms)} of the {len(is_defined)} timed models, "
             f"which is too few. {' '.join(base.card.limits)} Time other models, or leave out base."
         )
-    if old.n_timings:
-        posterior, model = _move(old, amounts, ms)
-    else:
-        posterior, model = _recalibrate(old.terms[0], amounts[:, 0], ms)
+    fit = (_move if old.n_timings else _recalibrate)(old, amounts, ms)
     ranges = dict(base.card.ranges)
     timed = _ranges(table, [column for column in ranges if column in table], is_defined)
     for column, (low, high) in timed.items():
         # A published formula is only known to fit this device where it has been timed.
         old_low, old_high = ranges[column] if old.n_timings else (low, high)
         ranges[column] = (min(low, old_low), max(high, old_high))
-    card = _card(name, posterior, ranges)
+    card = _card(name, fit, ranges)
     # The timings may be another device's.
     origin = {key: text for key, text in base.card.provenance.items() if key not in (ORIGIN, TIMED)}
     origin.setdefault("base", base.card.name)
     return DeviceProfile(
         dataclasses.replace(card, provenance={**origin, **card.provenance}),
-        model,
+        fit.model,
         settings,
         channel_block=base._channel_block,
         unseen_kinds=_still_unseen(base._unseen_kinds, features),
@@ -182,7 +173,7 @@ def as_table(
     return {name: np.array([row[name] for row in rows], dtype=float) for name in shared}
 
 
-def _operator_prior(precision: str | None) -> tuple[tuple[Expression, ...], Floats, Floats]:
+def _operator_prior(precision: str | None) -> tuple[Terms, Floats, Floats]:
     """The terms, their default costs, and the shape of the covariance of the log costs."""
     default_ms = DEFAULT_MS[precision or "fp32"]
     groups = np.array([GROUP_OF[term] for term in default_ms])
@@ -199,14 +190,19 @@ def _check_enough(n_timings: int) -> None:
 
 
 def _fit_afresh(
-    amounts: Floats, ms: Floats, costs: Floats, covariances: Sequence[Floats], noise: float
+    terms: Terms,
+    amounts: Floats,
+    ms: Floats,
+    costs: Floats,
+    covariances: Sequence[Floats],
+    noise: float,
 ) -> CostFit:
     start = np.log(costs) + np.median(np.log(ms / (amounts @ costs)))
-    fits = (fit_costs(amounts, ms, start, one, noise, _NOISE_WEIGHT) for one in covariances)
+    fits = (fit_costs(terms, amounts, ms, start, one, noise, _NOISE_WEIGHT) for one in covariances)
     return max(fits, key=lambda fit: fit.evidence)
 
 
-def _move(old: CostModel, amounts: Floats, ms: Floats) -> tuple[CostFit, CostModel]:
+def _move(old: CostModel, amounts: Floats, ms: Floats) -> CostFit:
     fits = []
     shift = np.median(np.log(ms / (amounts @ old.costs)))
     weight = min(old.n_timings, _MAX_NOISE_WEIGHT)
@@ -214,64 +210,44 @@ def _move(old: CostModel, amounts: Floats, ms: Floats) -> tuple[CostFit, CostMod
         covariance = old.root @ old.root.T + whole**2 + each**2 * np.eye(len(old.terms))
         # Where any scale is as likely as another, start from the right one.
         start = np.log(old.costs) + (shift if whole == _SCALE_SD else 0.0)
-        fits.append(fit_costs(amounts, ms, start, covariance, old.noise, weight))
-    posterior = max(fits, key=lambda fit: fit.evidence)
-    new = _cost_model(old.terms, posterior, amounts, ms)
+        fits.append(fit_costs(old.terms, amounts, ms, start, covariance, old.noise, weight))
+    new, evidence, errors = max(fits, key=lambda fit: fit.evidence)
     ratio = float(np.median((amounts @ new.costs) / (amounts @ old.costs)))
     low, high = (ratio * bound for bound in old.ms_range)
-    return posterior, dataclasses.replace(
+    model = dataclasses.replace(
         new,
         max_shares=np.maximum(new.max_shares, old.max_shares),
         n_timings=old.n_timings + len(ms),
         ms_range=(min(low, new.ms_range[0]), max(high, new.ms_range[1])),
     )
+    return CostFit(model, evidence, errors)
 
 
-def _recalibrate(formula: Expression, values: Floats, ms: Floats) -> tuple[CostFit, CostModel]:
+def _recalibrate(old: CostModel, amounts: Floats, ms: Floats) -> CostFit:
     """Fit a scale and a power, which is an affine map between the logarithms."""
+    formula, values = old.terms[0], amounts[:, 0]
     x, y = np.log(values) - np.log(values).mean(), np.log(ms) - np.log(ms).mean()
     plain = x @ y / (x @ x) if x @ x > 1e-12 else 1.0
     # The power stays near 1, give or take a half, unless the timings are clear about it.
     weight = (np.sum((y - plain * x) ** 2) / (len(ms) - 2) + 1e-6) / 0.5**2
     power = round(float(max((x @ y + weight) / (x @ x + weight), 0.05)), 3)
     term = formula if power == 1 else Expression((*formula.nodes, power, Operator.POWER))
-    amounts = values[:, None] ** power
-    posterior = _fit_afresh(amounts, ms, np.ones(1), [np.full((1, 1), _SCALE_SD**2)], 0.3)
+    prior = np.ones(1), [np.full((1, 1), _SCALE_SD**2)], 0.3
+    model, evidence, errors = _fit_afresh((term,), values[:, None] ** power, ms, *prior)
     # The power was fitted too, which the errors above do not pay for.
     inflation = float(np.sqrt((len(ms) - 1) / (len(ms) - 2)))
-    posterior = dataclasses.replace(
-        posterior,
-        noise=posterior.noise * inflation,
-        held_out_errors=posterior.held_out_errors * inflation,
-    )
-    return posterior, _cost_model((term,), posterior, amounts, ms)
+    model = dataclasses.replace(model, noise=round(model.noise * inflation, 5))
+    return CostFit(model, evidence, errors * inflation)
 
 
-def _cost_model(
-    terms: tuple[Expression, ...], posterior: CostFit, amounts: Floats, ms: Floats
-) -> CostModel:
-    # Rounded, so that the formula that is printed is the one that predicts.
-    costs = np.array([float(f"{cost:.4g}") for cost in np.exp(posterior.log_costs)])
-    parts = amounts * costs
-    return CostModel(
-        terms=terms,
-        costs=costs,
-        max_shares=(parts / parts.sum(axis=1, keepdims=True)).max(axis=0).round(4),
-        root=posterior.root.round(5),
-        noise=round(posterior.noise, 5),
-        n_timings=len(ms),
-        ms_range=(float(f"{ms.min():.4g}"), float(f"{ms.max():.4g}")),
-    )
-
-
-def _card(name: str, posterior: CostFit, ranges: Mapping[str, tuple[float, float]]) -> Card:
+def _card(name: str, fit: CostFit, ranges: Mapping[str, tuple[float, float]]) -> Card:
     return Card(
         name=name,
         target="latency",
         direction="minimize",
         units="ms",
         ranges=ranges,
-        scores=scores(posterior.held_out_errors),
+        scores=scores(fit.held_out_errors),
         limits=("It holds for the device and the settings that it was timed with.",),
         provenance={"validation": "Each timing left out in turn, to first order"},
     )

@@ -7,7 +7,6 @@ import logging
 import math
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeAlias
@@ -36,7 +35,7 @@ class ModelBuilder:
     ) -> None:
         self.constraints = constraints
         self.build_model, self.input_shape = build_model, input_shape
-        self._known: OrderedDict[str, Record] = OrderedDict()
+        self._known: dict[str, Record] = {}
         self._lock = threading.RLock()
         self._error = ""  # Only its words, as its traceback would keep a model alive.
         self._translate: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
@@ -75,7 +74,7 @@ class ModelBuilder:
                 return None if found.findings else Record()
             self._known[_key(self._translate(params))] = record = found.added_to(Record())
             if len(self._known) > _N_REMEMBERED:
-                self._known.popitem(last=False)
+                del self._known[next(iter(self._known))]
             return record
 
     def recall(self, params: Mapping[str, Any]) -> Record | None:

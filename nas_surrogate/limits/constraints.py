@@ -1,13 +1,13 @@
-"""Limits that a model must meet, and the check of a model against several of them."""
+"""What a limit is given and what it finds, and the limits on size and on any other figure."""
 
 from __future__ import annotations
 
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from nas_surrogate._internal.checks import (
@@ -20,6 +20,7 @@ from nas_surrogate._internal.checks import (
 from nas_surrogate._internal.legacy import former_names
 from nas_surrogate.features.record import Features
 from nas_surrogate.logs.record import Figure, Record, name_in
+from nas_surrogate.names import LATENCY
 
 if TYPE_CHECKING:
     from torch import nn
@@ -36,7 +37,7 @@ _MAX_EXCESS = 1e30
 UNCHECKED_VIOLATION = 1.0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ConstraintResult:
     """How one model stands against one limit.
 
@@ -57,7 +58,7 @@ class ConstraintResult:
     value: float
     limit: float
     broken: bool
-    verified: bool = True
+    verified: bool
     reason: str
     source: Source = "counted"
     error: float | None = None
@@ -99,16 +100,20 @@ class ConstraintResult:
 
 
 @dataclass(frozen=True)
-class CheckOptions:
-    """How far a check may go.
+class Subject:
+    """What a limit has of a model, and how far its check may go.
 
     Attributes:
-        timing: Whether to time a model never, when its prediction is unsure, or always, which
+        features: Its counts.
+        model: The model, unless it is not at hand or not worth running.
+        timing: Whether to time it never, when its prediction is unsure, or always, which
             exports its file too. ``"later"`` leaves the unsure to their results' ``settle``.
         measured: Gives the records of models that were timed earlier or elsewhere.
-        stored: The model's record, if that is all that is left of it.
+        stored: Its record, if that is all that is left of it.
     """
 
+    features: Features
+    model: nn.Module | None = None
     timing: Timing = "unsure"
     measured: Callable[[], Sequence[Record]] = tuple
     stored: Record | None = None
@@ -116,6 +121,19 @@ class CheckOptions:
     def figure(self, key: str) -> Figure | None:
         """The stored figure with this key, if there is one."""
         return None if self.stored is None else self.stored.figure(key)
+
+    @property
+    def uncounted(self) -> str:
+        """Why its counts may be too low, and the cure. Empty if they are whole."""
+        names = ", ".join(self.features.uncounted)
+        return names and f"{names} could not be counted; use other operators or a CustomConstraint"
+
+    @property
+    def cure(self) -> str:
+        """How to hand a limit the model, of which it has only the features or the record."""
+        if self.stored is None:
+            return "give the model itself, not its Features"
+        return "give best_trial build_model and input_shape"
 
 
 class Constraint(ABC):
@@ -125,10 +143,8 @@ class Constraint(ABC):
     _cost_rank: ClassVar[int] = 0
 
     @abstractmethod
-    def _check(
-        self, features: Features, model: nn.Module | None, options: CheckOptions
-    ) -> list[ConstraintResult]:
-        """One result per limit. ``model`` is None if it is not at hand or not worth running."""
+    def _check(self, subject: Subject) -> Iterator[ConstraintResult]:
+        """One result per limit."""
 
 
 @dataclass(frozen=True)
@@ -151,21 +167,15 @@ class SizeConstraint(Constraint):
     def __post_init__(self) -> None:
         check_limits(self, "max_params", "max_macs")
 
-    def _check(
-        self, features: Features, model: nn.Module | None, options: CheckOptions
-    ) -> list[ConstraintResult]:
-        gap, rule = uncounted_gap(features), self.on_unknown
-        results = []
+    def _check(self, subject: Subject) -> Iterator[ConstraintResult]:
+        features, gap, rule = subject.features, subject.uncounted, self.on_unknown
         if self.max_params is not None:
             # An unknown operator may hold weights of its own, as a scripted quantised one does.
             hidden = "" if features.params else gap
-            results.append(
-                judge("params", "parameters", features.params, self.max_params, hidden, rule)
-            )
+            yield judge("params", "parameters", features.params, self.max_params, hidden, rule)
         if self.max_macs is not None:
-            macs = (options.figure("macs") or Figure(features.macs)).value
-            results.append(judge("macs", "MACs", macs, self.max_macs, gap, rule))
-        return results
+            macs = (subject.figure("macs") or Figure(features.macs)).value
+            yield judge("macs", "MACs", macs, self.max_macs, gap, rule)
 
 
 @dataclass(frozen=True)
@@ -200,22 +210,19 @@ class CustomConstraint(Constraint):
         check_number("max_value", self.max_value)
         check_choice("on_unknown", self.on_unknown, get_args(OnUnknown))
 
-    def _check(
-        self, features: Features, model: nn.Module | None, options: CheckOptions
-    ) -> list[ConstraintResult]:
+    def _check(self, subject: Subject) -> Iterator[ConstraintResult]:
         key = f"{self.name}@custom"
-        value = (options.figure(key) or Figure(math.nan)).value
-        value = value if model is None else self._figure(model)
-        gap = ""
-        if math.isnan(value):
+        if subject.model is None:
+            value = (subject.figure(key) or Figure(math.nan)).value
+            gap = f"it needs the model; {subject.cure}"
+        else:
+            value = self._figure(subject.model)
             gap = "its measure gave NaN; have it return a number for such models"
-            gap = gap if model is not None else f"it needs the model; {cure_without_model(options)}"
-        result = judge(key, self.name, value, self.max_value, gap, self.on_unknown, "measured")
-        if not gap:
-            side = "over" if result.broken else "within"
-            reason = f"{self.name} is {value:.10g}, {side} the limit of {self.max_value:.10g}"
-            result = replace(result, reason=reason)
-        return [result]
+        if math.isnan(value):
+            yield judge(key, self.name, value, self.max_value, gap, self.on_unknown)
+        else:
+            evidence, is_over = f"{self.name} is {value:.10g}", value > self.max_value
+            yield worded(key, evidence, value, self.max_value, is_over, source="measured")
 
     def _figure(self, model: nn.Module) -> float:
         value: Any = self.measure(model)
@@ -239,17 +246,20 @@ def check_limits(constraint: Any, *names: str) -> None:
         check_limit(name, value)
 
 
-def uncounted_gap(features: Features) -> str:
-    """Why a model's counts may be too low, and the cure. Empty if they are whole."""
-    names = ", ".join(features.uncounted)
-    return names and f"{names} could not be counted; use other operators or a CustomConstraint"
-
-
-def cure_without_model(options: CheckOptions) -> str:
-    """How to hand a limit the model, of which it has only the features or the record."""
-    if options.stored is None:
-        return "give the model itself, not its Features"
-    return "give best_trial build_model and input_shape"
+def worded(
+    key: str, evidence: str, value: float, limit: float, broken: bool, doubt: str = "", **rest: Any
+) -> ConstraintResult:
+    """A verdict with its reason. ``doubt`` is why the evidence could not settle it."""
+    bound = (
+        f"the limit of {limit:.4g} ms" if name_in(key) == LATENCY else f"the limit of {limit:,.13g}"
+    )
+    verdict = f"{'over' if broken else 'within'} {bound}"
+    if doubt:
+        verdict = f"{'rejected' if broken else 'kept'} against {bound} (unverified: {doubt})"
+    reason = f"{evidence}, {verdict}"
+    return ConstraintResult(
+        key, float(value), float(limit), bool(broken), not doubt, reason, **rest
+    )
 
 
 def judge(
@@ -262,25 +272,13 @@ def judge(
     source: Source = "counted",
 ) -> ConstraintResult:
     """A figure against its limit. ``gap`` is why it is NaN or may be too low, with the cure."""
-    is_over = bool(value > limit)
-    verified = is_over or not gap
-    is_rejected = not verified and on_unknown == "reject"
-    if verified:
-        verdict, doubt = "over" if is_over else "within", ""
-    elif is_rejected:
-        verdict, doubt = "rejected against", f" (unverified: {gap}, or pass on_unknown='keep')"
-    else:
-        verdict, doubt = "kept against", f" (unverified: {gap})"
-    figure = f"no figure for {noun}" if math.isnan(value) else f"{value:,.0f} {noun}"
-    return ConstraintResult(
-        key=key,
-        value=float(value),
-        limit=float(limit),
-        broken=is_over or is_rejected,
-        verified=verified,
-        reason=f"{figure}, {verdict} the limit of {limit:,.13g}{doubt}",
-        source="unknown" if is_rejected or math.isnan(value) else source,
-    )
+    evidence = f"no figure for {noun}" if math.isnan(value) else f"{value:,.0f} {noun}"
+    if value > limit or not gap:
+        return worded(key, evidence, value, limit, value > limit, source=source)
+    if is_rejected := on_unknown == "reject":
+        gap += ", or pass on_unknown='keep'"
+    source = "unknown" if is_rejected or math.isnan(value) else source
+    return worded(key, evidence, value, limit, is_rejected, gap, source=source)
 
 
 def as_constraints(constraints: Constraint | Iterable[Constraint]) -> list[Constraint]:
@@ -293,21 +291,3 @@ def as_constraints(constraints: Constraint | Iterable[Constraint]) -> list[Const
                 f"but got {constraint!r}."
             )
     return listed
-
-
-def check_constraints(
-    constraints: Iterable[Constraint],
-    features: Features,
-    model: nn.Module | None,
-    options: CheckOptions = CheckOptions(),
-) -> list[ConstraintResult]:
-    """Every constraint's results, in an order that is the same for every model."""
-    results: list[ConstraintResult] = []
-    for constraint in sorted(constraints, key=lambda constraint: constraint._cost_rank):
-        is_spared = model is not None and any(result.broken for result in results)
-        for result in constraint._check(features, None if is_spared else model, options):
-            if is_spared and constraint._cost_rank and result.is_unchecked:
-                reason = f"{result.name} was not checked, as the model is out already"
-                result = replace(result, broken=False, reason=reason)
-            results.append(result)
-    return results

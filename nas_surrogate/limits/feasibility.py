@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.features.record import feature_columns, from_columns, pack_calls
 from nas_surrogate.limits.constraints import (
     UNCHECKED_VIOLATION,
-    CheckOptions,
     Constraint,
     ConstraintResult,
+    Subject,
     Timing,
-    check_constraints,
 )
 from nas_surrogate.limits.memory import memory_figures
 from nas_surrogate.logs.record import Figure, Record
@@ -89,7 +87,7 @@ class FeasibilityResult:
             features=self.columns, figures=self._figures(), timings=timings, timed_calls=calls
         )
         limits = {key: min(v, record.limits.get(key, v)) for key, v in self.limits.items()}
-        return dataclasses.replace(
+        return replace(
             record.with_facts(facts),
             violations=self._violations(record.violations),
             is_verified=record.is_verified and self.is_verified,
@@ -142,27 +140,40 @@ def examine(
         subject: A model, or its features. Those alone give a pure prediction, with no warnings.
         input_shape: The shape of one sample, for a model.
         constraints: The limits.
-        timing: When to time it, as in ``CheckOptions``.
+        timing: When to time it, as in ``Subject``.
         measured: Gives the records of the search's timed models. They are not timed again, and
             teach the profile.
     """
-    model = None if isinstance(subject, Features) else subject
-    features = subject if isinstance(subject, Features) else extract_features(subject, input_shape)
-    options = CheckOptions(timing, measured)
-    return FeasibilityResult(features, check_constraints(constraints, features, model, options))
+    if isinstance(subject, Features):
+        return hold(Subject(subject, None, timing, measured), constraints)
+    return hold(
+        Subject(extract_features(subject, input_shape), subject, timing, measured), constraints
+    )
 
 
 def examine_record(record: Record, constraints: Sequence[Constraint]) -> FeasibilityResult:
     """Check a model of which only its record is left. Without features there are no findings."""
     if not {"nn_total_params", "true_macs"} <= record.features.keys():
         return FeasibilityResult()
-    features = dataclasses.replace(
+    features = replace(
         from_columns(record.features),
         peak_activation_elements=int(record.figures.get(_PEAK, Figure(0)).value),
         uncounted=("some operators",) * (N_UNCOUNTED in record.figures),
     )
-    options = CheckOptions("never", stored=record)
-    return FeasibilityResult(features, check_constraints(constraints, features, None, options))
+    return hold(Subject(features, timing="never", stored=record), constraints)
+
+
+def hold(subject: Subject, constraints: Iterable[Constraint]) -> FeasibilityResult:
+    """Every limit's findings, in an order that is the same for every model."""
+    findings: list[ConstraintResult] = []
+    for limit in sorted(constraints, key=lambda limit: limit._cost_rank):
+        is_spared = subject.model is not None and any(one.broken for one in findings)
+        for one in limit._check(replace(subject, model=None) if is_spared else subject):
+            if is_spared and limit._cost_rank and one.is_unchecked:
+                reason = f"{one.name} was not checked, as the model is out already"
+                one = replace(one, broken=False, reason=reason)
+            findings.append(one)
+    return FeasibilityResult(subject.features, findings)
 
 
 class Miss(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
 import math
@@ -12,6 +11,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -38,7 +38,7 @@ from nas_surrogate.latency.settings import (
     machine_name,
 )
 from nas_surrogate.latency.timing import Measurement, is_doubtful, pace
-from nas_surrogate.limits.constraints import CheckOptions, Constraint, ConstraintResult
+from nas_surrogate.limits.constraints import Constraint, ConstraintResult, Subject, worded
 from nas_surrogate.logs.record import Record
 from nas_surrogate.names import LATENCY
 
@@ -55,6 +55,7 @@ _MAX_SLOWDOWN = 2.0
 _IMMATERIAL = re.compile(r"(?<=\(p=)[\d.e-]+(?=, inplace=)| at 0x[\da-fA-F]+")
 
 
+@dataclass(eq=False, repr=False)
 class LatencyConstraint(Constraint):
     """A limit on a model's latency on one device.
 
@@ -81,48 +82,44 @@ class LatencyConstraint(Constraint):
         LatencyConstraint(max_ms=20.0, device='sm-f926b-gpu')
     """
 
+    max_ms: float
+    device: Device
+    _: KW_ONLY
+    risk: float | None = None
+    on_unknown: Literal["keep", "reject"] | None = None
+    measure: bool | None = None
+    threads: int | None = None
+    precision: Precision | None = None
+    timer: Timer | None = None
+
     _cost_rank = 2
 
-    def __init__(
-        self,
-        max_ms: float,
-        device: Device,
-        *,
-        risk: float | None = None,
-        on_unknown: Literal["keep", "reject"] | None = None,
-        measure: bool | None = None,
-        threads: int | None = None,
-        precision: Precision | None = None,
-        timer: Timer | None = None,
-    ) -> None:
-        check_limit("max_ms", max_ms)
+    def __post_init__(self) -> None:
+        check_limit("max_ms", self.max_ms)
+        self.max_ms, risk = float(self.max_ms), self.risk
         if risk is not None and not (isinstance(risk, numbers.Real) and 0 < risk < 1):
             raise ValueError(f"risk must be between 0 and 1, such as 0.1, but got {risk!r}.")
-        if measure not in (None, True, False):
-            raise TypeError(f"measure must be True, False or None, but got {measure!r}.")
-        if on_unknown is not None:
-            check_choice("on_unknown", on_unknown, ("keep", "reject"))
-        wanted = TimingSettings(threads=threads, precision=precision)
-        check_timer(timer)
-        if timer is not None and measure is False:
+        if self.measure not in (None, True, False):
+            raise TypeError(f"measure must be True, False or None, but got {self.measure!r}.")
+        if self.on_unknown is not None:
+            check_choice("on_unknown", self.on_unknown, ("keep", "reject"))
+        check_timer(self.timer)
+        if self.timer is not None and self.measure is False:
             raise ValueError("With measure=False the timer would never be called. Drop one.")
-        profile = as_profile(device)
-        if refusal := profile._why_no_limit():
-            raise ValueError(refusal)
-        self.max_ms, self._base, self._wanted = float(max_ms), profile, wanted
-        self._risk, self._on_unknown, self._timer, self._measure = risk, on_unknown, timer, measure
         for caution in self._set_up():
-            warnings.warn(caution, stacklevel=2)
+            warnings.warn(caution, stacklevel=3)
 
     def _set_up(self) -> list[str]:
         """Derive the rest from the arguments, and return any cautions."""
-        self._profile = self._base
+        self._wanted = TimingSettings(threads=self.threads, precision=self.precision)
+        self._base = self._profile = as_profile(self.device)
+        if refusal := self._base._why_no_limit():
+            raise ValueError(refusal)
         self._timed: dict[str, tuple[Features, Measurement]] = {}
         self._warned: set[str] = set()
         self._lock = threading.Lock()
         cautions = list(self._find_device())
-        self._device = self._name_device()
-        self._key = f"{LATENCY}@{self._device}"
+        self._key = f"{LATENCY}@{self._device_hash}"
         return cautions
 
     @property
@@ -139,21 +136,21 @@ class LatencyConstraint(Constraint):
         how: dict[str, Any] = {
             "threads": self._wanted.threads or made.threads or 1,
             "batch_size": made.batch_size or 1,
-            "precision": self._wanted.precision or made.precision or "fp32",
+            "precision": self.precision or made.precision or "fp32",
         }
-        if self._timer is not None:
+        if self.timer is not None:
             self._here = TimingSettings(provider=TIMER, **how)
             # A profile is taken to be of the timer's device, unless we made it without the timer.
-            made = made if is_local else dataclasses.replace(made, provider=None)
-        elif self._measure or (self._measure is None and is_local):
+            made = made if is_local else replace(made, provider=None)
+        elif self.measure or (self.measure is None and is_local):
             try:
                 provider = (made.provider if is_ours else None) or CPU
                 self._here = TimingSettings.here(provider=provider, **how)
             except (ImportError, ValueError) as error:
-                if self._measure:
+                if self.measure:
                     raise
                 yield f"Latency will be predicted but not measured: {error}"
-        elif self._measure is None and is_ours:
+        elif self.measure is None and is_ours:
             yield (
                 f"{name!r} was made on {made.machine}, but this is {machine_name(made.provider)}, "
                 "so nothing will be measured. Pass measure=False if that is the device, or "
@@ -163,64 +160,59 @@ class LatencyConstraint(Constraint):
         if differences := made.differences(wanted):
             yield f"{name!r} was timed with {'; '.join(differences)}. Calibrate again."
         # Another release of the runtime moves costs a little, which measurements then correct.
-        self._mismatch = "; ".join(dataclasses.replace(made, runtime=None).differences(wanted))
+        self._mismatch = "; ".join(replace(made, runtime=None).differences(wanted))
         if not self._base._model.n_timings:
             self._mismatch = "another device"
             yield self._base._not_calibrated()
-
-    def _name_device(self) -> str:
-        """Names the device and its settings, alike in every process and as the profile learns."""
-        made = self._base.settings
-        if self._timer is None and (self._here or made).machine:
-            return _hash(dataclasses.replace(self._here or made, runtime=None))[:8]
-        # Only their profiles tell one timer's device, or one remote device, from another.
-        return _hash(
-            self._origin(),
-            self._wanted.threads or made.threads or 1,
-            self._wanted.precision or made.precision or "fp32",
-        )[:8]
+        # It is alike in every process, and as the profile learns.
+        if self.timer is None and (known := self._here or made).machine:
+            self._device_hash = _hash(replace(known, runtime=None))[:8]
+        else:  # Only their profiles tell one timer's device, or one remote device, from another.
+            self._device_hash = _hash(self._origin(), how["threads"], how["precision"])[:8]
 
     def _origin(self) -> str:
         model = self._base._model
         first = _hash(list(map(str, model.terms)), model.costs.tolist())
         return self._base.card.provenance.get(ORIGIN, first)
 
-    def _check(
-        self, features: Features, model: nn.Module | None, options: CheckOptions
-    ) -> list[ConstraintResult]:
-        if options.stored is not None:
-            return [self._from_record(features, options.stored)]
-        if self._here is not None:
-            self._learn_from(options.measured(), self._here)
-        key = None if model is None else self._timing_key(features, model)
-        if key in self._timed:
-            known = self._timed[key][1]
-            if not (known.busy and options.timing == "always"):
-                return [self._measured(key, features, known)]
-        may_time = model is not None and options.timing != "never"
-        if may_time and self._here is not None and self._timer is None:
+    def _check(self, subject: Subject) -> Iterator[ConstraintResult]:
+        if subject.stored is not None:
+            yield self._from_record(subject.features, subject.stored)
+        elif self._here is not None:
+            yield self._timing_if_needed(subject, self._here)
+        else:
+            estimate = self._estimate(subject.features)
+            is_gated = subject.model is not None and subject.timing != "never"
+            if estimate.unreliable_reason and is_gated and not self._mismatch:
+                self._warn_once(
+                    "range", f"A model's latency is unverified: {self._doubt(estimate)}."
+                )
+            yield self._by_prediction(estimate)
+
+    def _timing_if_needed(self, subject: Subject, here: TimingSettings) -> ConstraintResult:
+        features, model, timing = subject.features, subject.model, subject.timing
+        self._learn_from(subject.measured(), here)
+        key = "" if model is None else self._timing_key(features, model)
+        if key in self._timed and not (self._timed[key][1].busy and timing == "always"):
+            return self._measured(key, *self._timed[key])
+        if model is not None and timing != "never" and self.timer is None:
             pace.sample()  # The more often, the better a measurement can tell a slow spell.
         estimate = self._estimate(features)
-        is_wanted = options.timing == "always" or not self._is_sure(estimate)
-        if is_wanted and self._here is not None and options.timing == "never":
+        is_wanted = timing == "always" or not self._is_sure(estimate)
+        if is_wanted and timing == "never":
             # The gate will time it, so only a prediction that is over counts against it.
-            return [self._predicted(estimate, self._is_over(estimate), "it was not timed")]
-        note = self._why_untimed()
-        if may_time and key and model is not None and is_wanted:
-            if options.timing == "later":
-                now = dataclasses.replace(options, timing="unsure")
-                finding = self._predicted(estimate, False, "it was not timed")
-                check = functools.partial(self._check, features, model, now)
-                return [dataclasses.replace(finding, settle=lambda: check()[0])]
-            try:
-                return [self._measured(key, features, self._time(key, features, model))]
-            except ValueError as error:
-                note = f"it could not be measured: {str(error).partition('. ')[0]}"
-                self._warn_once("measure", f"{error} Such models are judged without measuring.")
-        if estimate.unreliable_reason and may_time and self._here is None and not self._mismatch:
-            why = self._doubt(estimate, note)
-            self._warn_once("range", f"A model's latency is unverified: {why}.")
-        return [self._by_prediction(estimate, note)]
+            return self._predicted(estimate, self._is_over(estimate), "it was not timed")
+        if model is None or not is_wanted:
+            return self._by_prediction(estimate)
+        if timing == "later":
+            now = functools.partial(self._timing_if_needed, replace(subject, timing="unsure"), here)
+            return replace(self._predicted(estimate, False, "it was not timed"), settle=now)
+        try:
+            return self._measured(key, features, self._time(key, features, model, here))
+        except ValueError as error:
+            self._warn_once("measure", f"{error} Such models are judged without measuring.")
+            cause = str(error).partition(". ")[0]
+            return self._by_prediction(estimate, f"it could not be measured: {cause}")
 
     def _from_record(self, features: Features, record: Record) -> ConstraintResult:
         estimate, figure = self._estimate(features), record.figure(self._key)
@@ -232,12 +224,7 @@ class LatencyConstraint(Constraint):
         elif figure is not None and math.isnan(estimate.ms):
             doubt = "the study does not say which device this figure is for"
             estimate = LatencyEstimate(figure.value, math.nan, doubt, True)
-        return self._by_prediction(estimate, self._why_untimed())
-
-    def _why_untimed(self) -> str:
-        if self._here is None:
-            return "the device is remote or measuring is off"
-        return "the model was not at hand to measure"
+        return self._by_prediction(estimate)
 
     def _is_over(self, estimate: LatencyEstimate) -> bool:
         return estimate.is_usable and estimate.ms > self.max_ms
@@ -248,58 +235,63 @@ class LatencyConstraint(Constraint):
         low, high = estimate.interval(_SURE_LEVEL)
         return high <= self.max_ms or low > self.max_ms
 
-    def _by_prediction(self, estimate: LatencyEstimate, note: str) -> ConstraintResult:
-        """``note`` says why it was not measured."""
+    def _by_prediction(self, estimate: LatencyEstimate, failure: str = "") -> ConstraintResult:
         if self._is_sure(estimate):
             return self._predicted(estimate, estimate.ms > self.max_ms)
-        broken, doubt = self._rejects(estimate), self._doubt(estimate, note)
+        broken, doubt = self._rejects(estimate), self._doubt(estimate, failure)
         if broken and not estimate.is_usable:
             how = "give the limit a model that it can time" if self._here else "give a timer"
             doubt += f"; calibrate on models like it, {how}, or pass on_unknown='keep'"
         return self._predicted(estimate, broken, doubt)
 
-    def _doubt(self, estimate: LatencyEstimate, note: str) -> str:
+    def _doubt(self, estimate: LatencyEstimate, failure: str = "") -> str:
+        """Why the prediction settles nothing, and why the model was not measured instead."""
+        note = failure or "the model was not at hand to measure"
+        note = note if self._here else "the device is remote or measuring is off"
         if reason := estimate.unreliable_reason:
             return f"{self._profile.card.name!r} cannot be trusted here, as {reason}; {note}"
         return f"a {estimate.chance_over(self.max_ms):.0%} chance of being over; {note}"
 
     def _rejects(self, estimate: LatencyEstimate) -> bool:
         """The verdict of a prediction that is not sure."""
-        if self._risk is not None and not estimate.unreliable_reason:
-            return estimate.chance_over(self.max_ms) > self._risk
+        if self.risk is not None and not estimate.unreliable_reason:
+            return estimate.chance_over(self.max_ms) > self.risk
         if not estimate.is_usable:
-            return self._on_unknown != "keep"
-        return self._on_unknown == "reject" or self._is_over(estimate)
+            return self.on_unknown != "keep"
+        return self.on_unknown == "reject" or self._is_over(estimate)
 
     def _estimate(self, features: Features) -> LatencyEstimate:
         profile = self._profile
+        estimate = profile._estimate(
+            features, None if profile.settings.precision else self.precision
+        )
         if profile is self._base and self._mismatch:
-            estimate = profile._estimate(
-                features, None if profile.settings.precision else self._wanted.precision
-            )
             reason = f"it was timed with {self._mismatch}"
             reason = reason if profile._model.n_timings else estimate.unreliable_reason
             return LatencyEstimate(estimate.ms, estimate.log_scale, reason)
-        estimate = profile._estimate(features, self._wanted.precision)
         if estimate.ms <= self.max_ms and profile._has_no_price(features):
             # Work that has no price can only add to it, so this shows nothing.
-            return dataclasses.replace(estimate, is_extrapolated=False)
+            return replace(estimate, is_extrapolated=False)
         return estimate
 
-    def _timing_key(self, features: Features, model: nn.Module) -> str | None:
+    def _timing_key(self, features: Features, model: nn.Module) -> str:
         """Names the model and how it would be timed, alike in every process."""
-        if self._here is None:
-            return None
         # Features leave out a few things that cost time, such as the size of a pooling window.
         layers = _IMMATERIAL.sub("", repr(model))
-        return f"{self._device}_{_hash(self._here, features.input_shape, features.calls, layers)}"
+        return (
+            f"{self._device_hash}_{_hash(self._here, features.input_shape, features.calls, layers)}"
+        )
 
     def _learn_from(self, records: Sequence[Record], here: TimingSettings) -> None:
         """Take in what other workers and earlier runs timed on this device."""
         new = {}
         for record in records:
             for key, ms in record.timings.items():
-                if key.startswith(self._device) and key not in self._timed and 0 < ms < math.inf:
+                if (
+                    key.startswith(self._device_hash)
+                    and key not in self._timed
+                    and 0 < ms < math.inf
+                ):
                     calls: tuple[Call, ...] = ()
                     with suppress(ValueError):  # The timing still holds for its own model.
                         calls = unpack_calls(record.timed_calls)
@@ -308,16 +300,17 @@ class LatencyConstraint(Constraint):
         if new:
             self._remember(new, here)
 
-    def _time(self, key: str, features: Features, model: nn.Module) -> Measurement:
+    def _time(
+        self, key: str, features: Features, model: nn.Module, here: TimingSettings
+    ) -> Measurement:
         from nas_surrogate.features.counting import CountedModel
         from nas_surrogate.latency.measure import measure
 
-        assert self._here is not None
-        subject = CountedModel.of(model, features.input_shape, batch_size=self._here.batch_size)
-        result = self._steadied(functools.partial(measure, subject, self._here, self._timer))
+        subject = CountedModel.of(model, features.input_shape, batch_size=here.batch_size)
+        result = self._steadied(functools.partial(measure, subject, here, self.timer))
         if result.busy:
             self._warn_once("busy", "The machine is busy, so measured latencies may be too high.")
-        self._remember({key: (features, result)}, self._here)
+        self._remember({key: (features, result)}, here)
         return result
 
     def _steadied(self, time: Callable[[], Measurement]) -> Measurement:
@@ -326,12 +319,12 @@ class LatencyConstraint(Constraint):
             result = min(result, time(), key=lambda one: one.ms)
         # A drifting clock would otherwise give one model a verdict that its twin does not get.
         slowdown = pace.slowdown(result._pace) if result.settings.provider == CPU else 1.0
-        return dataclasses.replace(result, ms=result.ms / slowdown)
+        return replace(result, ms=result.ms / slowdown)
 
     def _at(self, precision: str) -> LatencyConstraint:
         """The same limit, on a file of this precision."""
         state = self.__getstate__() | {"precision": precision}
-        if self._timer is not None and self._here and self._here.precision != precision:
+        if self.timer is not None and self._here and self._here.precision != precision:
             state |= {"timer": None, "measure": False}  # It would time another kind of file.
         limit = object.__new__(LatencyConstraint)
         limit.__setstate__(state)
@@ -362,53 +355,33 @@ class LatencyConstraint(Constraint):
                 profile = fitting.fit_operators(timed, np.array(ms), here, "calibrated")
             notes = {ORIGIN: self._origin(), TIMED: " ".join(sorted({*old, *calm}))}
             provenance = {**profile.card.provenance, **notes}
-            profile.card = dataclasses.replace(profile.card, provenance=provenance)
+            profile.card = replace(profile.card, provenance=provenance)
             self._profile = profile
 
     def _measured(
         self, key: str | None, features: Features, result: Measurement
     ) -> ConstraintResult:
-        broken, unverified = result.ms > self.max_ms, ""
+        broken, doubt = result.ms > self.max_ms, ""
         if broken and result.busy and result.ms < _MAX_SLOWDOWN * self.max_ms:
             estimate = self._estimate(features)
             broken = bool(estimate.unreliable_reason) or self._rejects(estimate)
-            unverified = "it may be less"
-        return dataclasses.replace(
-            self._finding(result.ms, broken, f"measured {result}", unverified),
-            source="measured",
-            error=None if unverified else 0.0,
-            timing_key=None if result.busy else key,
-        )
+            doubt = "it may be less"
+        found = worded(self._key, f"measured {result}", result.ms, self.max_ms, broken, doubt)
+        error, timing_key = None if doubt else 0.0, None if result.busy else key
+        return replace(found, source="measured", error=error, timing_key=timing_key)
 
     def _predicted(
-        self, estimate: LatencyEstimate, broken: bool, unverified: str = ""
+        self, estimate: LatencyEstimate, broken: bool, doubt: str = ""
     ) -> ConstraintResult:
         evidence = f"predicted {estimate.ms:.3g} ms"
         if math.isnan(estimate.ms):
             evidence = "no predicted latency"
         elif not estimate.unreliable_reason:
             evidence += " ({:.3g} to {:.3g})".format(*estimate.interval(_SURE_LEVEL))
-        return dataclasses.replace(
-            self._finding(estimate.ms, broken, evidence, unverified),
+        return replace(
+            worded(self._key, evidence, estimate.ms, self.max_ms, broken, doubt),
             source="predicted" if estimate.is_usable else "unknown",
             error=None if estimate.unreliable_reason else estimate.log_scale,
-        )
-
-    def _finding(self, ms: float, broken: bool, evidence: str, unverified: str) -> ConstraintResult:
-        limit = f"the limit of {self.max_ms:.4g} ms"
-        if unverified:
-            verdict = (
-                f"{'rejected' if broken else 'kept'} against {limit} (unverified: {unverified})"
-            )
-        else:
-            verdict = f"{'over' if broken else 'within'} {limit}"
-        return ConstraintResult(
-            key=self._key,
-            value=ms,
-            limit=self.max_ms,
-            broken=bool(broken),
-            verified=not unverified,
-            reason=f"{evidence}, {verdict}",
         )
 
     def _warn_once(self, topic: str, message: str) -> None:
@@ -419,36 +392,22 @@ class LatencyConstraint(Constraint):
             warnings.warn(message, stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The arguments, with the profile as it has been improved."""
-        return {
-            "version": 2,
-            "max_ms": self.max_ms,
-            "device": self._profile,
-            "risk": self._risk,
-            "on_unknown": self._on_unknown,
-            "timer": self._timer,
-            "measure": self._measure,
-            "threads": self._wanted.threads,
-            "precision": self._wanted.precision,
-            "machine": self._here and self._here.machine,
-            "provider": self._here and self._here.provider,
-        }
+        """The arguments, with the profile as it has been improved, and what it measures on."""
+        arguments = {field.name: getattr(self, field.name) for field in fields(self)}
+        where = {name: getattr(self._here, name, None) for name in ("machine", "provider")}
+        return {**arguments, **where, "device": self._profile, "version": 2}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_profile" in state:  # The first release pickled its attributes.
             state = {name.removeprefix("_"): value for name, value in state.items()}
             machine = state["here"] and state["here"].machine
             state |= {**vars(state["wanted"]), "device": state["profile"], "machine": machine}
-            state["timer"] = None
-        self.max_ms, self._base = state["max_ms"], state["device"]
-        self._risk, self._timer, self._measure = state["risk"], state["timer"], state["measure"]
-        self._wanted = TimingSettings(threads=state["threads"], precision=state["precision"])
-        # That was the default, so it is no sign that the user wanted unchecked models.
-        was_default = "version" not in state and state["on_unknown"] == "keep"
-        self._on_unknown = None if was_default else state["on_unknown"]
-        if self._measure and state["machine"] != machine_name(state.get("provider")):
+        vars(self).update({field.name: state.get(field.name) for field in fields(self)})
+        if "version" not in state and self.on_unknown == "keep":
+            self.on_unknown = None  # That was the default, so no sign that the user wanted it.
+        if self.measure and state["machine"] != machine_name(state.get("provider")):
             # A worker on another machine must not take its own timings for the device's.
-            self._measure = False
+            self.measure = False
         self._set_up()
 
     def __repr__(self) -> str:

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from nas_surrogate._internal.checks import check_choice, check_number, wrong_field
 from nas_surrogate.features.record import Features, StoredWeights
 from nas_surrogate.limits.constraints import (
-    CheckOptions,
     Constraint,
     ConstraintResult,
     OnUnknown,
+    Subject,
     check_limits,
-    cure_without_model,
     judge,
-    uncounted_gap,
 )
 from nas_surrogate.limits.tflite_micro import Program
 from nas_surrogate.logs.record import Figure
-
-if TYPE_CHECKING:
-    from torch import nn
 
 _ELEMENT_BYTES = {"fp32": 4, "int8": 1}
 # What a .tflite file and an INT8 ONNX file spend on a call, mostly on names, and in INT8 on an
@@ -83,69 +79,64 @@ class MemoryConstraint(Constraint):
             state = {**state, "ram_factor": None, "extra_ram_bytes": None}  # The former defaults.
         vars(self).update(state)
 
-    def _check(
-        self, features: Features, model: nn.Module | None, options: CheckOptions
-    ) -> list[ConstraintResult]:
-        results = []
+    def _check(self, subject: Subject) -> Iterator[ConstraintResult]:
+        # The figures of a record that lacks this are the ONNX file and the bare activations.
+        tflite = subject.figure(f"tflite_bytes@{self.precision}")
         if self.max_file_bytes is not None:
-            results.append(self._check_file(self.max_file_bytes, features, model, options))
+            yield self._check_file(self.max_file_bytes, subject, tflite)
         if self.max_ram_bytes is not None:
-            results.append(self._check_ram(self.max_ram_bytes, features, options))
-        return results
+            yield self._check_ram(self.max_ram_bytes, subject, tflite)
 
     def _check_file(
-        self, limit: float, features: Features, model: nn.Module | None, options: CheckOptions
+        self, limit: float, subject: Subject, tflite: Figure | None
     ) -> ConstraintResult:
+        features, gap = subject.features, subject.uncounted
         key, noun = f"file_bytes@{self.precision}", f"bytes of {self.precision} file"
-        size, error = options.figure(key) or Figure(file_bytes(features, self.precision))
-        gap, cure = uncounted_gap(features), cure_without_model(options)
-        if options.timing == "always" and model is not None and size < _HOPELESS_FILE * limit:
+        size, error = subject.figure(key) or Figure(file_bytes(features, self.precision))
+        if (
+            subject.timing == "always"
+            and subject.model is not None
+            and size < _HOPELESS_FILE * limit
+        ):
             from nas_surrogate.features.counting import CountedModel
             from nas_surrogate.latency.export import exported_bytes
 
             # The prediction stands if the model has no ONNX form, or the exporter is missing.
             with suppress(ImportError, ValueError):
-                subject = CountedModel.of(model, features.input_shape)
-                size, error = exported_bytes(subject, self.precision), 0.0
-        if self._lacks_the_runtime(options):
-            if not options.figure(key):
-                error, gap = None, gap or f"only its weights are known; {cure}"
-            elif size + 3 * _most_state_bytes(features, options) > limit:
-                error, gap = None, gap or f"that is as ONNX, not as .tflite; {cure}"
+                counted = CountedModel.of(subject.model, features.input_shape)
+                size, error = exported_bytes(counted, self.precision), 0.0
+        if subject.stored is not None and tflite is None:
+            if not subject.figure(key):
+                error, gap = None, gap or f"only its weights are known; {subject.cure}"
+            elif size + 3 * _most_state_bytes(subject) > limit:
+                error, gap = None, gap or f"that is as ONNX, not as .tflite; {subject.cure}"
         if error is None:
             return judge(key, noun, size, limit, gap, self.on_unknown, "predicted")
         noun = f"bytes of exported {self.precision} file"
-        stored = options.figure(f"tflite_bytes@{self.precision}")
-        tflite = stored.value if stored else _file_sizes(features, self.precision)[0]
-        if tflite > size:
+        other = tflite.value if tflite else _file_sizes(features, self.precision)[0]
+        if other > size:
             noun = f"bytes as .tflite and {size:,.0f} {noun}"
-            return judge(key, noun, tflite, limit, source="predicted")
+            return judge(key, noun, other, limit, source="predicted")
         return replace(judge(key, noun, size, limit, source="measured"), error=error)
 
-    def _lacks_the_runtime(self, options: CheckOptions) -> bool:
-        """Whether it is a record that has only the ONNX file and the bare activations."""
-        return options.stored is not None and not options.figure(f"tflite_bytes@{self.precision}")
-
-    def _check_ram(
-        self, limit: float, features: Features, options: CheckOptions
-    ) -> ConstraintResult:
+    def _check_ram(self, limit: float, subject: Subject, tflite: Figure | None) -> ConstraintResult:
+        features = subject.features
         key, noun = f"ram_bytes@{self.precision}", f"bytes of RAM in {self.precision}"
         peak = _ELEMENT_BYTES[self.precision] * features.peak_activation_elements or math.nan
-        cure = cure_without_model(options)
-        gap = "" if peak > 0 else f"there is no peak_activation_elements; {cure}"
+        gap = "" if peak > 0 else f"there is no peak_activation_elements; {subject.cure}"
         if self.ram_factor is not None or self.extra_ram_bytes is not None:
             factor, extra = self.ram_factor or 1, self.extra_ram_bytes or 0
             size = peak if gap else math.ceil(factor * peak + extra)
             return judge(f"{key}*{factor:g}+{extra:.0f}", noun, size, limit, gap, self.on_unknown)
-        if features._graph is not None or options.figure(f"tflite_bytes@{self.precision}"):
-            size = (options.figure(key) or Figure(ram_bytes(features, self.precision))).value
+        if features._graph is not None or tflite:
+            size = (subject.figure(key) or Figure(ram_bytes(features, self.precision))).value
             if not size:
                 gap = "TFLite Micro has no known form of it; give ram_factor for your runtime"
             return judge(key, noun, size or math.nan, limit, gap, self.on_unknown, "predicted")
-        most = _MAX_RAM_FACTOR * peak + _most_state_bytes(features, options)
+        most = _MAX_RAM_FACTOR * peak + _most_state_bytes(subject)
         if most <= limit and not features.uncounted:
             return judge(key, f"{noun} at most", most, limit, source="predicted")
-        gap = gap or f"that leaves out what the runtime adds; {cure}"
+        gap = gap or f"that leaves out what the runtime adds; {subject.cure}"
         return judge(key, noun, peak, limit, gap, self.on_unknown, "predicted")
 
 
@@ -191,9 +182,9 @@ def limits_of_key(key: str, limit: float) -> list[Constraint]:
     return [MemoryConstraint(**options)]
 
 
-def _most_state_bytes(features: Features, options: CheckOptions) -> float:
+def _most_state_bytes(subject: Subject) -> float:
     """A bound on what TFLite Micro keeps per operator and channel, for a model with no graph."""
-    fp32, int8 = (options.figure(f"file_bytes@{one}") for one in _ELEMENT_BYTES)
+    fp32, int8 = (subject.figure(f"file_bytes@{one}") for one in _ELEMENT_BYTES)
     # The weights cancel out, and leave at least 16 bytes a channel and 2,000 an operator.
-    rest = 4 * int8.value - fp32.value if fp32 and int8 else 2000 * features.layers
+    rest = 4 * int8.value - fp32.value if fp32 and int8 else 2000 * subject.features.layers
     return 2000 + max(rest, 0) / 2

@@ -29,10 +29,9 @@ from nas_surrogate.latency.profile import Precision
 from nas_surrogate.latency.settings import TIMER, TimingSettings
 from nas_surrogate.latency.timing import Measurement
 from nas_surrogate.limits.constraints import (
-    CheckOptions,
     Constraint,
     ConstraintResult,
-    Timing,
+    Subject,
     as_constraints,
     judge,
 )
@@ -216,15 +215,15 @@ def _hold(
     time: Callable[[TimingSettings], Measurement],
 ) -> tuple[list[ConstraintResult], float | None]:
     """The limit's findings on the file's own figures, and its ms if the limit timed it here."""
-    timing: Timing = "never"
+    counted = Subject(subject.features, subject.model, "never")
     if isinstance(limit, MemoryConstraint):
         limit = dataclasses.replace(limit, precision=precision)
     elif isinstance(limit, LatencyConstraint):
-        limit, timing = limit._at(precision), "always"
+        limit, counted = limit._at(precision), dataclasses.replace(counted, timing="always")
         if limit._here is not None and limit._here.provider != TIMER:
             result = limit._steadied(functools.partial(time, limit._here))
             return [limit._measured(None, subject.features, result)], result.ms
     return [
         judge(one.key, "bytes of file", n_bytes, one.limit) if one.name == "file_bytes" else one
-        for one in limit._check(subject.features, subject.model, CheckOptions(timing))
+        for one in limit._check(counted)
     ], None

@@ -6,12 +6,11 @@ import torch
 from torch import nn
 
 from nas_surrogate import CustomConstraint, Features, MemoryConstraint, SizeConstraint
-from nas_surrogate.limits.constraints import check_constraints
 from nas_surrogate.limits.feasibility import Miss, examine, nearest_miss
 
 
 def findings(constraint, **counts):
-    return check_constraints([constraint], Features(**counts), None)
+    return examine(Features(**counts), None, [constraint]).findings
 
 
 @pytest.mark.parametrize(("params", "broken"), [(99, False), (100, False), (101, True)])

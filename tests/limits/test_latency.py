@@ -15,8 +15,8 @@ import nas_surrogate as ns
 from nas_surrogate.latency.settings import TimingSettings
 from nas_surrogate.latency.timing import Measurement
 from nas_surrogate.limits import latency as latency_constraint
-from nas_surrogate.limits.constraints import check_constraints
-from nas_surrogate.limits.feasibility import examine
+from nas_surrogate.limits.constraints import Subject
+from nas_surrogate.limits.feasibility import examine, hold
 from nas_surrogate.logs.record import Record
 from nas_surrogate.optuna import gate
 from tests.boards import SHAPE, Board, board_profile, cnn
@@ -56,7 +56,7 @@ def calm(monkeypatch):
 
 def check(constraint, model, shape=SHAPE, *, at_hand=True):
     features = ns.extract_features(model, shape)
-    [finding] = check_constraints([constraint], features, model if at_hand else None)
+    [finding] = hold(Subject(features, model if at_hand else None), [constraint]).findings
     return finding
 
 
@@ -244,7 +244,10 @@ def test_threads_share_it_and_a_pickle_keeps_what_it_learned(local, calm):
     models = [nn.LSTM(4, width, batch_first=True) for width in (4, 8, 16)]
     features = [ns.extract_features(model, (5, 4)) for model in models]
     with ThreadPoolExecutor(3) as pool:
-        findings = list(pool.map(check_constraints, [[constraint]] * 3, features, models))
+        findings = [
+            one.findings
+            for one in pool.map(hold, map(Subject, features, models), [[constraint]] * 3)
+        ]
     measured = [i for i, [finding] in enumerate(findings) if finding.reason.startswith("measured")]
     data = pickle.dumps(constraint)
     loaded = pickle.loads(data)

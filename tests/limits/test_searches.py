@@ -134,7 +134,7 @@ def test_workers_share_their_timings_and_their_profiles_learn_from_them(tmp_path
         close_to(64, board, tmp_path / "board.json"),
     ):
         assert gated(here, 63, resumed).reason == decisions[2].reason
-        assert resumed._timer.widths == [64, 63] and "22 timings" in repr(resumed.profile)
+        assert resumed.timer.widths == [64, 63] and "22 timings" in repr(resumed.profile)
 
 
 def test_another_device_s_timings_are_left_alone():
