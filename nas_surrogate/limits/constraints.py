@@ -81,22 +81,14 @@ class ConstraintResult:
         return Figure(max(-_MAX_EXCESS, min(self.value, _MAX_EXCESS)), self.error)
 
     @property
-    def excess(self) -> float:
-        """How far the figure is over the limit, as a share of it, whatever the verdict."""
-        if math.isnan(self.value):
-            return 0.0
-        if self.limit > 0:
-            share = self.value / self.limit - 1
-        else:
-            share = (self.value - self.limit) / (-self.limit or 1.0)
-        return max(-_MAX_EXCESS, min(share, _MAX_EXCESS))
-
-    @property
     def violation(self) -> float:
-        """The excess as samplers take it: positive if the limit is broken, and only then."""
+        """How far it is over the limit, as a share of it: positive if broken, and only then."""
         if self.is_unchecked:
             return UNCHECKED_VIOLATION
-        return max(self.excess, 1e-9) if self.broken else min(self.excess, 0.0)
+        value, limit = self.value, self.limit
+        share = value / limit - 1 if limit > 0 else (value - limit) / (-limit or 1.0)
+        excess = 0.0 if math.isnan(value) else max(-_MAX_EXCESS, min(share, _MAX_EXCESS))
+        return max(excess, 1e-9) if self.broken else min(excess, 0.0)
 
 
 @dataclass(frozen=True)

@@ -65,12 +65,6 @@ class FeasibilityResult:
         broken = [finding for finding in self.findings if finding.broken]
         return [finding.reason for finding in broken or self.findings]
 
-    @property
-    def columns(self) -> dict[str, float]:
-        """What is stored of the model."""
-        columns = {} if self.features is None else feature_columns(self.features)
-        return columns if self.ms is None else {**columns, LATENCY: float(self.ms)}
-
     def settled(self) -> FeasibilityResult:
         """With the timings that were left for later, as far as one that rules it out."""
         findings = list(self.findings)
@@ -83,9 +77,10 @@ class FeasibilityResult:
         """A trial's record, with these findings beside any earlier ones."""
         timings = {f.timing_key: f.value for f in self.findings if f.timing_key}
         calls = pack_calls(self.features.calls) if timings and self.features else ""
-        facts = Record(
-            features=self.columns, figures=self._figures(), timings=timings, timed_calls=calls
-        )
+        columns = {} if self.features is None else feature_columns(self.features)
+        columns |= {} if self.ms is None else {LATENCY: self.ms}
+        facts = Record(features=columns, timings=timings, timed_calls=calls)
+        facts = replace(facts, figures=self._figures(facts))
         limits = {key: min(v, record.limits.get(key, v)) for key, v in self.limits.items()}
         return replace(
             record.with_facts(facts),
@@ -102,13 +97,12 @@ class FeasibilityResult:
         reasons = "; ".join(unsettled)
         return f"A limit cannot be verified from Features alone, and lets them pass: {reasons}."
 
-    def _figures(self) -> dict[str, Figure]:
+    def _figures(self, counted: Record) -> dict[str, Figure]:
         if (features := self.features) is None:
             return {}
         counts = {_PEAK: features.peak_activation_elements, N_UNCOUNTED: len(features.uncounted)}
         counts[N_KEPT] = sum(not (one.verified or one.broken) for one in self.findings)
         counts |= memory_figures(features)
-        counted = Record(features=self.columns)
         return {key: Figure(count) for key, count in counts.items() if count} | {
             finding.key: finding.figure
             for finding in self.findings
