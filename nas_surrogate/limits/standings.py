@@ -62,11 +62,18 @@ def standings(
         log: The search.
         constraints: The limits. With none, a trial must meet those that it ran under, and those
             of the latest trial that had any.
-        objective: Which objective ranks them. One of unknown direction is maximised.
+        objective: Which one ranks them; the others break ties. An unknown direction is up.
     """
-    name, direction = list(log.objectives.items())[objective]
-    finished = [trial for trial in log.trials if _has_real_result(trial, name)]
-    finished.sort(key=lambda trial: trial.results[name], reverse=direction != "minimize")
+    name = list(log.objectives)[objective]
+
+    def losses(trial: LoggedTrial) -> list[float]:
+        values = (
+            trial.results.get(one, math.nan) * (1 if log.objectives[one] == "minimize" else -1)
+            for one in (name, *log.objectives)
+        )
+        return [math.inf if math.isnan(value) else value for value in values]
+
+    finished = sorted((one for one in log.trials if _has_real_result(one, name)), key=losses)
     latest = next((t.record.limits for t in reversed(log.trials) if t.record.limits), {})
     return [
         _against(trial, trial.results[name], constraints)

@@ -64,6 +64,16 @@ def test_a_latency_that_an_earlier_release_let_pass(figure, meets):
     assert standings(log_of(record))[0].meets == meets
 
 
+def test_the_other_objectives_break_a_tie():
+    results = [(0.9, math.nan), (0.9, 5.0), (0.9, 1.0), (0.8, 0.5), (0.9, 1.0)]
+    trials = [
+        replace(trial, results={"accuracy": accuracy, "ms": ms})
+        for trial, (accuracy, ms) in zip(log_of(*[Record()] * 5).trials, results, strict=True)
+    ]
+    log = TrialLog(name="", trials=trials, objectives={"accuracy": "maximize", "ms": "minimize"})
+    assert [one.trial.number for one in standings(log)] == [2, 4, 1, 0, 3]
+
+
 def test_a_trial_from_before_the_limit_was_set_is_passed_over():
     limit = ns.CustomConstraint("n", lambda _: 0, 1)
     log = log_of(gated(nn.ReLU()), gated(nn.ReLU(), limit))
