@@ -106,7 +106,13 @@ class LatencyConstraint(Constraint):
         check_timer(self.timer)
         if self.timer is not None and self.measure is False:
             raise ValueError("With measure=False the timer would never be called. Drop one.")
-        for caution in self._set_up():
+        cautions = self._set_up()
+        if self._mismatch and self._here is None and self.on_unknown != "keep":
+            raise ValueError(
+                f"This limit could check no model. {cautions[-1]} Or pass a timer, measure=True "
+                "if this machine is the device, or on_unknown='keep'."
+            )
+        for caution in cautions:
             warnings.warn(caution, stacklevel=3)
 
     def _set_up(self) -> list[str]:

@@ -191,6 +191,13 @@ def test_a_pickle_keeps_unknown_models_only_if_that_was_a_choice(remote, monkeyp
     assert not examine(features, None, [pickle.loads(pickle.dumps(limit))]).is_feasible
 
 
+def test_a_limit_that_can_check_nothing_is_refused_at_once(remote):
+    with pytest.raises(ValueError, match=r"could check no model.*not calibrated.*measure=True"):
+        ns.LatencyConstraint(5, "latency-cpu")
+    with pytest.raises(ValueError, match=r"could check no model.*threads 1, not 4"):
+        ns.LatencyConstraint(5, remote, threads=4)
+
+
 def test_an_uncalibrated_formula_never_decides():
     with pytest.warns(UserWarning, match="describes another device"):
         constraint = ns.LatencyConstraint(1e-6, "latency-gpu", on_unknown="keep")
