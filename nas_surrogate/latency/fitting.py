@@ -167,10 +167,10 @@ def update(
 def as_table(
     features: Sequence[Features], channel_block: int | None, precision: str | None
 ) -> dict[str, Floats]:
-    """The columns that all of the models have."""
+    """The models' columns, with NaN for those that one lacks, as a perceptron does a height."""
     rows = [model_columns(one, channel_block, precision) for one in features]
-    shared = [name for name in rows[0] if all(name in row for row in rows)]
-    return {name: np.array([row[name] for row in rows], dtype=float) for name in shared}
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: np.array([row.get(name, np.nan) for row in rows], dtype=float) for name in names}
 
 
 def _operator_prior(precision: str | None) -> tuple[Terms, Floats, Floats]:

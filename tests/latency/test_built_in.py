@@ -67,6 +67,14 @@ def test_ten_timings_recalibrate_them(name, scale, power):
     assert profile.card.provenance["base"] == name
 
 
+def test_a_formula_is_fitted_on_the_models_that_have_its_columns(samples, transformer):
+    """As the built-in probes do, these mix images with other inputs."""
+    ms = [1, 2, 3, 4, 5, 6]
+    alone = ns.calibrate_device(samples[:6], timings=ms, base="latency-npu")
+    mixed = ns.calibrate_device([transformer, *samples[:6]], timings=[9, *ms], base="latency-npu")
+    assert (str(mixed), mixed.card) == (str(alone), alone.card)
+
+
 def test_models_outside_the_domain_cannot_recalibrate(samples):
     with pytest.raises(ValueError, match=r"defined for 0 of the 5.*million parameters"):
         ns.calibrate_device(samples[:5], timings=[1, 2, 3, 4, 5], base="latency-cpu")
