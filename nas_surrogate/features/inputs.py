@@ -53,6 +53,8 @@ class Inputs:
             raise ValueError(f"batch_size must be a positive integer, but got {batch_size!r}.")
         if input_shape is None:
             return cls(None, tuple(args or ()), dict(kwargs or {}), batch_size and int(batch_size))
+        if callable(input_shape):
+            raise TypeError("input_shape is a function. Call it with this model's parameters.")
         if isinstance(input_shape, Tensor):
             raise TypeError("input_shape is a tensor. Pass an example input as args=(x,).")
         if not isinstance(input_shape, Sequence) or not all(map(_is_size, input_shape)):

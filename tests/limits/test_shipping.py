@@ -171,6 +171,11 @@ def test_another_device_is_asked_only_about_the_precision_that_it_knows(model, p
     assert not result.feasible and "precision 'fp32', not 'int8'" in result.reason
 
 
+def test_a_search_s_function_of_shapes_is_named(model, path):
+    with pytest.raises(TypeError, match="input_shape is a function"):
+        ns.export_model(model, lambda params: SHAPE, path)
+
+
 BRANCHING = Apply(lambda x: x if x[0, 0, 0, 0] > 0 else -x)
 
 
