@@ -12,11 +12,12 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from benchmarks.lemur import read_three_epochs
-from nas_surrogate.refitting.analysis import analyse
+from nas_surrogate.refitting.analysis import Analysis
 from nas_surrogate.refitting.observations import RefitRows
-from nas_surrogate.refitting.result import Comparison, Findings
+from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.run import DEFAULT_CORE_SECONDS
-from nas_surrogate.refitting.searches import SearchSettings
+from nas_surrogate.refitting.searches import SearchSettings, run_searches
+from nas_surrogate.refitting.validation import Comparison
 from nas_surrogate.refitting.workers import JobRunner
 from nas_surrogate.symbolic.engine import Deadline, OperonEngine
 
@@ -29,7 +30,7 @@ def findings_for(
     *,
     max_nodes: int = 30,
     seed: int = 42,
-) -> Findings:
+) -> Analysis:
     settings = SearchSettings(
         engine=OperonEngine(),
         deadline=Deadline(),
@@ -38,10 +39,10 @@ def findings_for(
         seed=seed,
         choose_by_rank=False,  # These benchmarks compare R², as the article does.
     )
+    runner = JobRunner(n_jobs=1, use_threads=True, progress=None)
     with threadpool_limits(1):
-        return analyse(
-            rows, settings, JobRunner(n_jobs=1, use_threads=True, progress=None)
-        ).findings
+        problem = Problem.of(rows)
+        return Analysis(problem, run_searches(problem, settings, runner, ""), settings)
 
 
 def read_lemur(data: Path) -> pd.DataFrame:
@@ -55,7 +56,7 @@ def by_row(rows: RefitRows) -> RefitRows:
     return dataclasses.replace(rows, run=np.arange(len(rows)))
 
 
-def kept(name: str, make: Callable[[], Findings]) -> Findings:
+def kept(name: str, make: Callable[[], Analysis]) -> Analysis:
     """What ``make`` gives, kept in build/refit so that a run can go on. Delete that to run anew."""
     path = CACHE / f"{name}.pickle"
     if not path.exists():
@@ -64,7 +65,7 @@ def kept(name: str, make: Callable[[], Findings]) -> Findings:
     return pickle.loads(path.read_bytes())
 
 
-def comparison(findings: Findings, title: str = "Cross-validation") -> Comparison:
+def comparison(findings: Analysis, title: str = "Cross-validation") -> Comparison:
     return next(one for one in findings.comparisons if one.title == title)
 
 

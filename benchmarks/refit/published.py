@@ -17,9 +17,9 @@ import nas_surrogate as ns
 from benchmarks.lemur import ELEVEN
 from benchmarks.output import print_table
 from benchmarks.refit.common import by_row, comparison, findings_for, kept, read_lemur, score
-from nas_surrogate.refitting.result import FORMULA, Findings
+from nas_surrogate.refitting.analysis import Analysis
 from nas_surrogate.refitting.sources.gather import gather
-from nas_surrogate.refitting.validation import FIXED
+from nas_surrogate.refitting.validation import FIXED, FORMULA
 
 BASELINES = ["Linear", "Ridge", "Random forest", "Boosting"]
 LATENCY_FEATURES = ["nn_flops", "nn_total_params", "nn_total_layers", "height", "fp32"]
@@ -29,7 +29,7 @@ LATE_EPOCHS = 0.04
 LATENCY = {"cpu": 0.61, "gpu": 0.74, "npu": 0.67}
 
 
-def training_r2(findings: Findings) -> str:
+def training_r2(findings: Analysis) -> str:
     return next(f"{1 - point.training_error:.3f}" for point in findings.front if point.is_chosen)
 
 
@@ -44,7 +44,7 @@ def per_dataset(lemur: pd.DataFrame) -> None:
         is_defined = np.isfinite(predicted)
         table.append(
             [
-                *(str(dataset), str(len(rows)), ", ".join(findings.screening.ranked[:2])),
+                *(str(dataset), str(len(rows)), ", ".join(findings.search.screening.ranked[:2])),
                 f"{published.card.scores['r2_published']:.2f}",
                 f"{r2_score(own['accuracy'][is_defined], predicted[is_defined]):.2f}",
                 training_r2(findings),
@@ -68,7 +68,7 @@ def across_datasets(lemur: pd.DataFrame) -> None:
         ["Unseen family", "", score(comparison(findings, "Leaving one family out"), FORMULA)]
     )
     print_table(["R² across datasets", "Published", "Ours"], table)
-    print(findings.formula, *findings.screening.notes, sep="\n", end="\n\n")
+    print(findings.formula, *findings.search.screening.notes, sep="\n", end="\n\n")
 
 
 def latency(data: Path) -> None:

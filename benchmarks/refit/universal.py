@@ -18,11 +18,11 @@ from benchmarks.refit.common import by_row, comparison, findings_for, kept, read
 from nas_surrogate import catalog
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
+from nas_surrogate.refitting.analysis import Analysis
 from nas_surrogate.refitting.observations import RefitRows
 from nas_surrogate.refitting.problem import Problem
-from nas_surrogate.refitting.result import FORMULA, Findings
 from nas_surrogate.refitting.sources.gather import gather
-from nas_surrogate.refitting.validation import FIXED
+from nas_surrogate.refitting.validation import FIXED, FORMULA
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.formula import Formula
 from nas_surrogate.symbolic.algebra import Sum, as_sum
@@ -35,7 +35,7 @@ UNSEEN = "Leaving one dataset out"
 PREDICTORS = [FORMULA, FIXED, "Linear", "Ridge", "Random forest", "Boosting", "Shipped: universal"]
 
 
-def make_card(findings: Findings, rows: RefitRows, inputs: tuple[str, ...]) -> Card:
+def make_card(findings: Analysis, rows: RefitRows, inputs: tuple[str, ...]) -> Card:
     unseen = comparison(findings, UNSEEN).scores[FORMULA]
     return Card(
         name=NAME,
@@ -61,7 +61,7 @@ def make_card(findings: Findings, rows: RefitRows, inputs: tuple[str, ...]) -> C
     )
 
 
-def standardised(findings: Findings, rows: RefitRows) -> Expression:
+def standardised(findings: Analysis, rows: RefitRows) -> Expression:
     """The chosen formula, which is for the average dataset, as a z-score again."""
     mean, spread = np.mean(list(Problem.of(rows).levels.values()), axis=0).tolist()
     nodes = (*findings.formula.expression.nodes, mean, Operator.SUBTRACT, spread, Operator.DIVIDE)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import itertools
 import math
 import os
@@ -19,7 +18,8 @@ from nas_surrogate.cli.option_types import positive_count, positive_number
 from nas_surrogate.cli.output import check_outputs, format_table, printable
 
 if TYPE_CHECKING:
-    from nas_surrogate.refitting.result import Comparison, Findings
+    from nas_surrogate.refitting.analysis import Analysis
+    from nas_surrogate.refitting.validation import Comparison
     from nas_surrogate.surrogates.base import Surrogate
 
 _WIDTH = 100
@@ -64,24 +64,17 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         result = refit(args.sources, **{name: getattr(args, name) for name in options})
-    evidence = result._evidence if isinstance(result, Refit) else None
-    is_partial = evidence is not None and evidence.is_interrupted
+    is_partial = isinstance(result, Refit) and result._is_interrupted
     out, report = (_partial(p) if p and is_partial else p for p in (args.out, args.report))
-    output: dict[str, Any] = {
-        "files": _save(result.surrogate, Path(out), args.sources),
-        "report": report,
-        "warnings": list(dict.fromkeys(str(warning.message) for warning in caught)),
-    }
+    output: dict[str, Any] = {"summary": str(result), "report": report}
+    output["files"] = _save(result.surrogate, Path(out), args.sources)
     if report:
         result.report(report)
-    if evidence is None:
-        return {**output, "summary": str(result)}
-    output |= {
-        "formulas": [_describe(findings) for findings in evidence.findings],
-        "comparisons": [_scores(comparison) for comparison in evidence.comparisons],
-    }
-    for name in ("sources", "counts", "notes", "settings", "carried"):
-        output[name] = getattr(evidence, name)
+    if isinstance(result, Refit):
+        output |= result._facts
+        output["formulas"] = [_describe(analysis) for analysis in result._analyses]
+        output["comparisons"] = [_scores(comparison) for comparison in result._comparisons]
+    output["warnings"] = list(dict.fromkeys(str(warning.message) for warning in caught))
     if is_partial:
         print(printable(f"{render(output)} {args.out} was left as it was."), file=sys.stderr)
         raise KeyboardInterrupt
@@ -89,21 +82,15 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def render(result: Mapping[str, Any]) -> str:
-    """Each formula with its verdict, advice and scores beside the baselines, then the files."""
-    from nas_surrogate.refitting.observations import describe_counts
-
-    blocks = [result.get("summary", "")]
-    if counts := result.get("counts"):
-        blocks.append("\n".join(map(_wrap, [describe_counts(counts), *result["notes"]])))
-    for one in result.get("formulas", ()):
-        where = f" on {one['label']}" if one["label"] else ""
-        blocks += [f"{one['target']}{where} = {one['formula']}", _wrap(" ".join(one["summary"]))]
-        blocks.append("\n".join(map(_wrap, filter(None, [one["instead"], *one["advice"]]))))
-        blocks += [_table(one["comparisons"])] if len(result["formulas"]) == 1 else []
-    said = [text for one in result.get("formulas", ()) for text in one["summary"]]
-    new = [text for text in result["warnings"] if not text.endswith(tuple(said))]
+    """The summary, a lone formula's scores beside the baselines, the warnings and the files."""
+    formulas, lines = result.get("formulas", []), result["summary"].split("\n")
+    # A formula stays on one line, to be copied.
+    whole = tuple(f" = {one['formula']}" for one in formulas)
+    blocks = ["\n".join(line if line.endswith(whole) else _wrap(line) for line in lines)]
+    blocks += [_table(formulas[0]["comparisons"])] if len(formulas) == 1 else []
+    said = tuple(text for one in formulas for text in one["summary"])
+    new = [text for text in result["warnings"] if not text.endswith(said)]
     blocks.append("\n".join(_wrap(f"Warning: {text}") for text in new))
-    blocks.append(_wrap(result.get("carried", "")))
     blocks.append(f"Wrote {', '.join([*result['files'], *filter(None, [result['report']])])}.")
     return "\n\n".join(filter(None, blocks))
 
@@ -134,17 +121,17 @@ def _save(surrogate: Surrogate, path: Path, sources: list[str]) -> list[str]:
     return list(map(str, files))
 
 
-def _describe(findings: Findings) -> dict[str, Any]:
+def _describe(analysis: Analysis) -> dict[str, Any]:
     return {
-        "label": findings.label,
-        "target": findings.formula.card.target,
-        "formula": str(findings.formula),
-        "verdict": findings.verdict,
-        "summary": findings.summary,
-        "instead": findings.instead,
-        "advice": findings.advice,
-        "comparisons": [_scores(comparison) for comparison in findings.comparisons],
-        "notes": [*findings.screening.notes, *findings.notes],
+        "label": analysis.label,
+        "target": analysis.formula.card.target,
+        "formula": str(analysis.formula),
+        "verdict": analysis.verdict.name,
+        "summary": analysis.summary,
+        "instead": analysis.verdict.instead,
+        "advice": analysis.advice,
+        "comparisons": [_scores(comparison) for comparison in analysis.comparisons],
+        "notes": [*analysis.search.screening.notes, *analysis.notes],
     }
 
 
@@ -153,7 +140,8 @@ def _scores(comparison: Comparison) -> dict[str, Any]:
         predictor: {measure: score._asdict() for measure, score in own.items()}
         for predictor, own in comparison.scores.items()
     }
-    return {**dataclasses.asdict(comparison), "scores": scores}
+    formulas = {part: str(formula) for part, formula in comparison.formulas.items()}
+    return {**comparison._asdict(), "scores": scores, "formulas": formulas}
 
 
 def _table(comparisons: list[dict[str, Any]]) -> str:

@@ -7,20 +7,22 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from nas_surrogate._internal.checks import check_choice
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate._internal.imports import import_extra
 
 F = TypeVar("F", bound=Callable[..., Any])
 Counts = NDArray[np.int64]
-DcorMethod = Literal["built-in", "dcor"]
 
+DCOR_VARIABLE = "NAS_SURROGATE_DCOR"
 # Of standardised values. All but one being equal gives a variance of 0, up to rounding.
 _LEAST_VARIANCE = 1e-11
 
@@ -56,11 +58,10 @@ class DistanceCorrelation(NamedTuple):
     chi_square_p: float
 
 
-def distance_correlation(
-    x: Floats, y: Floats, method: DcorMethod = "built-in"
-) -> DistanceCorrelation:
+def distance_correlation(x: Floats, y: Floats) -> DistanceCorrelation:
     """In O(n log n), for four or more rows of two columns that vary."""
-    covariances = _dcor_covariances if method == "dcor" else _distance_covariances
+    method = os.environ.get(DCOR_VARIABLE) or "built-in"
+    covariances = _COVARIANCES[check_choice(DCOR_VARIABLE, method, _COVARIANCES)]
     plain, unbiased = covariances(standardised(x), standardised(y))
     value = math.sqrt(np.clip(plain[0] / math.sqrt(plain[1] * plain[2]), 0.0, 1.0))
     r = 0.0
@@ -102,6 +103,9 @@ def _dcor_covariances(x: Floats, y: Floats) -> tuple[Floats, Floats]:
     both = (f(x, y, method="avl") for f in (dcor.distance_stats_sqr, dcor.u_distance_stats_sqr))
     plain, unbiased = (np.array([s.covariance_xy, s.variance_x, s.variance_y]) for s in both)
     return plain, unbiased
+
+
+_COVARIANCES = {"built-in": _distance_covariances, "dcor": _dcor_covariances}
 
 
 def _distance_sums(x: Floats, order: NDArray[np.intp]) -> Floats:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
@@ -21,21 +21,16 @@ from nas_surrogate.formula.export import MINUS, to_mathml
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.refitting.observations import Labels
-from nas_surrogate.refitting.result import (
-    FORMULA,
-    Comparison,
-    Convergence,
-    Evidence,
-    Findings,
-    FrontPoint,
-    Score,
-)
+from nas_surrogate.refitting.scoring import Score
 from nas_surrogate.surrogates.base import DIRECTION, GUESSED
 from nas_surrogate.surrogates.formula import Formula
 
 if TYPE_CHECKING:
+    from nas_surrogate.refitting.analysis import Analysis, FrontPoint
     from nas_surrogate.refitting.screening import Cell, Screening
+    from nas_surrogate.refitting.searches import Convergence
     from nas_surrogate.refitting.update import Update
+    from nas_surrogate.refitting.validation import Comparison
 
 _Place = tuple[str | None, float | None]
 
@@ -47,10 +42,15 @@ _LEAST_SHOWN = 1e-12
 _LEGEND = {"held out": COLOURS[0], "training": COLOURS[1], "chosen": "ring"}
 
 
-def write_report(evidence: Evidence, path: str | os.PathLike[str]) -> None:
+def write_report(
+    analyses: Sequence[Analysis],
+    pooled: Sequence[Comparison],
+    facts: Mapping[str, Any],
+    path: str | os.PathLike[str],
+) -> None:
     """Write the report of a refit. A failure leaves any old file whole."""
-    cards = [findings.formula.card for findings in evidence.findings]
-    provenance = dict(evidence.settings)
+    cards = [analysis.formula.card for analysis in analyses]
+    provenance = dict(facts["settings"])
     for name, value in cards[0].provenance.items():
         if all(card.provenance.get(name) == value for card in cards):
             provenance.setdefault(name.replace("_", " "), value)
@@ -58,12 +58,14 @@ def write_report(evidence: Evidence, path: str | os.PathLike[str]) -> None:
         path,
         _TEMPLATES / "refit.html",
         f"Refit of {cards[0].target}",
-        evidence=evidence,
+        analyses=analyses,
+        pooled=pooled,
+        facts=facts,
         provenance=provenance,
         unknown=Score(math.nan),
         typeset=_typeset,
         example_code=_example_code,
-        titles=_titles,
+        titles=lambda names: [name[:1].upper() + name[1:] for name in names],
         inner_keys=_inner_keys,
         is_small=_is_small,
         grid=_grid,
@@ -117,10 +119,10 @@ def _width(item: Element) -> float:
     return sum(widths) + len(item.text or "") + (item.tag in ("mo", "msqrt")) / 2
 
 
-def _example_code(findings: Findings, is_grouped: bool) -> str:
+def _example_code(analysis: Analysis, is_grouped: bool) -> str:
     """Code that loads the saved formula, predicts with it and hands it to a search."""
-    formula, card = findings.formula, findings.formula.card
-    pick = f".formulas[{findings.label!r}]" if is_grouped else ""
+    formula, card = analysis.formula, analysis.formula.card
+    pick = f".formulas[{analysis.label!r}]" if is_grouped else ""
     # The top of a range is a value that occurs, even for a flag or a count.
     example = {name: [rounded(card.ranges.get(name, (1.0, 1.0))[1])] for name in formula.inputs}
     lines = [
@@ -142,10 +144,6 @@ def _example_code(findings: Findings, is_grouped: bool) -> str:
     return "\n".join(lines)
 
 
-def _titles(predictors: Iterable[str]) -> list[str]:
-    return ["Formula" if name == FORMULA else name for name in predictors]
-
-
 def _inner_keys(table: Mapping[str, Mapping[str, object]]) -> list[str]:
     return list(dict.fromkeys(key for row in table.values() for key in row))
 
@@ -165,10 +163,10 @@ def _grid(
     return places, Counter(group for group, _ in places), cells
 
 
-def _fit_charts(findings: Findings) -> list[Chart]:
-    title, actual, predicted = "Predicted against actual", findings.actual, findings.predicted
-    scatter = _scatter(title, actual, predicted, findings.scale, findings.groups)
-    return [chart for chart in (_front_chart(findings.front), scatter) if chart]
+def _fit_charts(analysis: Analysis) -> list[Chart]:
+    title, actual, predicted = "Predicted against actual", analysis.actual, analysis.predicted
+    scatter = _scatter(title, actual, predicted, analysis.scale, analysis.groups)
+    return [chart for chart in (_front_chart(analysis.front), scatter) if chart]
 
 
 def _front_chart(front: Sequence[FrontPoint]) -> Chart | None:

@@ -7,7 +7,7 @@ import numbers
 import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -18,8 +18,7 @@ from threadpoolctl import threadpool_limits
 from nas_surrogate import catalog
 from nas_surrogate._internal.checks import check_choice, check_count, check_limit, wrong_field
 from nas_surrogate.refitting.observations import RefitRows, describe_counts
-from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, check_enough, group_levels
-from nas_surrogate.refitting.result import Evidence
+from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, Problem, check_enough, group_levels
 from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.workers import JobRunner
 from nas_surrogate.surrogates.base import Surrogate
@@ -31,11 +30,11 @@ if TYPE_CHECKING:
     from nas_surrogate.refitting.analysis import Analysis
     from nas_surrogate.refitting.searches import SearchSettings
     from nas_surrogate.refitting.update import Update
+    from nas_surrogate.refitting.validation import Comparison
 
 # By device, or under "" if there is one analysis. None stands for all devices together.
 _Parts = dict[str | None, RefitRows]
 
-DCOR_VARIABLE = "NAS_SURROGATE_DCOR"
 DEFAULT_CORE_SECONDS = 170.0
 
 _MIN_NODES, _MAX_NODES = 7, 100
@@ -60,6 +59,7 @@ _MIN_SECONDS_FOR_PROCESSES = 40.0
 _MAX_GAIN_OF_THREADS = 1.3
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Refit:
     """A refitted surrogate, and the evidence for it. ``str()`` gives a summary.
 
@@ -68,25 +68,26 @@ class Refit:
     """
 
     surrogate: Surrogate
-
-    def __init__(self, surrogate: Surrogate, evidence: Evidence) -> None:
-        self.surrogate = surrogate
-        self._evidence = evidence
+    _analyses: Sequence[Analysis]
+    # Those that span the analyses: one formula for all devices.
+    _comparisons: Sequence[Comparison]
+    # The sources, counts, notes, settings, warnings and carried trials, as the user reads them.
+    _facts: Mapping[str, Any]
+    _is_interrupted: bool
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write the whole analysis as one self-contained HTML file."""
         from nas_surrogate.refitting.reports import write_report  # It imports matplotlib.
 
-        write_report(self._evidence, path)
+        write_report(self._analyses, self._comparisons, self._facts, path)
 
     def __str__(self) -> str:
-        evidence = self._evidence
-        blocks = [[describe_counts(evidence.counts), *evidence.notes]]
-        for findings in evidence.findings:
-            where = f" on {findings.label}" if findings.label else ""
-            headline = f"{findings.formula.card.target}{where} = {findings.formula}"
-            blocks.append([headline, *findings.summary, findings.instead, *findings.advice])
-        blocks.append([evidence.carried])
+        blocks = [[describe_counts(self._facts["counts"]), *self._facts["notes"]]]
+        for one in self._analyses:
+            where = f" on {one.label}" if one.label else ""
+            blocks.append([f"{one.formula.card.target}{where} = {one.formula}"])
+            blocks.append([*one.summary, one.verdict.instead, *one.advice])
+        blocks.append([self._facts["carried"]])
         return "\n\n".join("\n".join(filter(None, block)) for block in blocks).strip()
 
     def __repr__(self) -> str:
@@ -119,9 +120,10 @@ def refit(
         source: An Optuna study, its database URL or its file; an NNI experiment's folder, database
             or export; a table or its file; or a list of these. None of them is changed.
         target: The column or objective to predict. A usual name is recognised without it.
-        features: The columns that the formula may read. By default, parameters and model features.
+        features: The columns that the formula may read. By default, parameters and model features,
+            and the epoch. Without the epoch, only final values are read.
         group: The column that names each row's dataset or device. Datasets share one formula,
-            and each device gets its own.
+            and each device gets its own. ``"source"`` tells the sources apart.
         seed: The same log, seed and options give the same formula.
         time_budget: The most seconds to take. The work is scaled to fit, up as well as down.
         family: The column that names each row's family of architectures, to leave one out.
@@ -139,8 +141,6 @@ def refit(
     started = time.time()
     check_choice("engine", engine, ("operon", "pysr"))
     _check_numbers(seed, time_budget, max_nodes, n_jobs)
-    dcor_method = os.environ.get(DCOR_VARIABLE) or "built-in"
-    check_choice(DCOR_VARIABLE, dcor_method, ("built-in", "dcor"))
 
     rows = gather(
         source,
@@ -171,14 +171,13 @@ def refit(
         core_seconds=seconds / len(parts),
         max_nodes=int(max_nodes),
         seed=int(seed),
-        dcor_method="dcor" if dcor_method == "dcor" else "built-in",
     )
     use_threads = engine == "pysr" or seconds < _MIN_SECONDS_FOR_PROCESSES
     runner = JobRunner(n_jobs=int(n_jobs), use_threads=use_threads, progress=progress)
     # In threads, scikit-learn's own catch_warnings blocks overlap and leave wrong filters behind.
     with warnings.catch_warnings(), closing(searcher), threadpool_limits(1), runner.noting_ctrl_c():
         result = _run(rows, parts, refusals, settings, runner, started)
-    _warn(result._evidence.warnings)
+    _warn(result._facts["warnings"])
     return result
 
 
@@ -207,7 +206,8 @@ def _run(
     started: float,
 ) -> Refit:
     """Analyse each part of the rows, and gather the findings."""
-    from nas_surrogate.refitting.analysis import analyse
+    from nas_surrogate.refitting.analysis import Analysis
+    from nas_surrogate.refitting.searches import run_searches
 
     analyses: dict[str | None, Analysis] = {}
     for index, (label, own_rows) in enumerate(parts.items()):
@@ -216,7 +216,9 @@ def _run(
         own = dataclasses.replace(settings, deadline=deadline, use_holdouts=label is not None)
         if label is not None or not deadline.is_over():
             name = "all devices" if label is None else label
-            analyses[label] = analyse(own_rows, own, runner, name)
+            problem = Problem.of(own_rows)
+            searches = run_searches(problem, own, runner, f" {name}".rstrip())
+            analyses[label] = Analysis(problem, searches, own, name)
         if runner.is_interrupted:
             break
 
@@ -231,31 +233,34 @@ def _run(
     elif runner.was_cut_short:
         cautions.append("The time budget cut the search short, so another run may differ.")
     pooled = [
-        dataclasses.replace(one, title=_POOLED, method=f"{_NOT_SAVED} {one.method}")
-        for one in (analyses.pop(None).findings.comparisons if None in analyses else ())
+        one._replace(title=_POOLED, method=f"{_NOT_SAVED} {one.method}")
+        for one in (analyses.pop(None).comparisons if None in analyses else ())
     ]
-    for label, analysis in analyses.items():
-        cautions += [f"{label}: {text}" if label else text for text in analysis.warnings]
+    found = list(analyses.values())
+    for one in found:
+        cautions += [f"{one.label}: {text}" if one.label else text for text in one.warnings]
+    surrogate = found[0].surrogate
+    if found[0].label:
+        name = f"refit of {rows.target_name}"
+        card = dataclasses.replace(surrogate.card, name=name, ranges={}, scores={}, limits=())
+        formulas = {one.label: one.formula for one in found}
+        surrogate = GroupedFormula(str(rows.group_name), formulas, None, card)
+    surrogate._searches = rows.searches
     n_kept = sum(map(len, rows.searches.values()))
-    evidence = Evidence(
-        findings=[analysis.findings for analysis in analyses.values()],
-        sources=rows.sources,
-        counts={"rows used": len(rows), **rows.counts},
-        settings={
+    facts = {
+        "sources": rows.sources,
+        "counts": {"rows used": len(rows), **rows.counts},
+        "notes": rows.notes,
+        "settings": {
             "engine": settings.engine.describe(),
             "seed": str(settings.seed),
             "largest formula": f"{settings.max_nodes} nodes",
             "time taken": f"{time.time() - started:.0f} s",
         },
-        warnings=cautions,
-        notes=rows.notes,
-        comparisons=pooled,
-        carried=_CARRIED.format(n_kept) if n_kept else "",
-        is_interrupted=runner.is_interrupted,
-    )
-    surrogate = _surrogate(analyses, rows)
-    surrogate._searches = rows.searches
-    return Refit(surrogate, evidence)
+        "warnings": cautions,
+        "carried": _CARRIED.format(n_kept) if n_kept else "",
+    }
+    return Refit(surrogate, found, pooled, facts, runner.is_interrupted)
 
 
 def _with_usable_groups(rows: RefitRows) -> RefitRows:
@@ -309,13 +314,3 @@ def _plan_work(
     if seconds < _MIN_SECONDS_FOR_PROCESSES:
         seconds = usable * min(n_workers, _MAX_GAIN_OF_THREADS)
     return seconds, Deadline(started + max((1 - _SCORING_SHARE) * budget - 1, _MIN_DEADLINE))
-
-
-def _surrogate(analyses: dict[str | None, Analysis], rows: RefitRows) -> Surrogate:
-    if "" in analyses or rows.group_name is None:
-        return analyses[""].surrogate
-    formulas = {label: one.findings.formula for label, one in analyses.items() if label}
-    card = next(iter(formulas.values())).card
-    name = f"refit of {card.target}"
-    card = dataclasses.replace(card, name=name, ranges={}, scores={}, limits=())
-    return GroupedFormula(rows.group_name, formulas, None, card)

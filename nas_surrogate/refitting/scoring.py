@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,6 @@ import pandas as pd
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.problem import Problem, from_scale
-from nas_surrogate.refitting.result import Score
 
 R2 = "R²"
 SPEARMAN = "Spearman"
@@ -20,6 +20,14 @@ N_RESAMPLES = 1000
 # Beyond this, units are resampled in random bundles, which gives the same spread.
 _MAX_BUNDLES = 2000
 _MIN_ROWS_TO_RANK = 10
+
+
+class Score(NamedTuple):
+    """A figure and its 95% bootstrap interval, which is NaN if there is none."""
+
+    value: float
+    low: float = float("nan")
+    high: float = float("nan")
 
 
 class GoodRanks:

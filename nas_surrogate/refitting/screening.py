@@ -5,7 +5,7 @@ A cell is one group at one epoch, so that no run counts twice.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -14,15 +14,8 @@ import pandas as pd
 from scipy import special, stats
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.refitting.dependence import (
-    N_PERMUTATIONS,
-    DcorMethod,
-    distance_correlation,
-    from_subsample,
-    mic,
-    permutation_test,
-    standardised,
-)
+from nas_surrogate.refitting import dependence
+from nas_surrogate.refitting.dependence import N_PERMUTATIONS, distance_correlation, standardised
 from nas_surrogate.refitting.observations import Labels, Rows
 
 FALSE_DISCOVERY_RATE = 0.05
@@ -133,7 +126,6 @@ def screen(
     epoch: Floats | None,
     seed: int,
     quick: bool = False,
-    dcor_method: DcorMethod = "built-in",
 ) -> Screening:
     """Measure how the target depends on each input, within groups and epochs.
 
@@ -144,10 +136,9 @@ def screen(
         epoch: Each row's epoch, if known.
         seed: For the subsamples and the permutations.
         quick: Whether to subsample much harder, as is needed inside every fold.
-        dcor_method: What computes distance correlation. The values are the same.
     """
     samples, sample_notes = _choose_samples(inputs, target, group, epoch)
-    cells, cell_notes = _measure_cells(inputs, samples, seed, quick, dcor_method)
+    cells, cell_notes = _measure_cells(inputs, samples, seed, quick)
     pooled, gate_notes = _apply_gates(inputs, cells)
     return Screening(pooled, tuple(cells), [*sample_notes, *cell_notes, *gate_notes])
 
@@ -167,33 +158,30 @@ def _choose_samples(
     """The cells to screen, and notes on how they were chosen."""
     samples, small, notes = [], [], []
     for index, (label, rows) in enumerate(_largest_first(group, len(target))):
-        if epoch is None:
-            found = [CellRows(label, None, rows, target[rows])]
-        else:
-            found = _by_epoch(label, rows, inputs, target, epoch)
+        found = _by_epoch(label, rows, inputs, target, epoch)
         if index < _MAX_GROUPS and len(found[0].rows) >= _MIN_ROWS:
             samples += found
         else:
             small.append(max(found, key=lambda sample: len(sample.rows)))
 
-    if small:
-        merged = small[0] if len(small) == 1 else _merge(small)
-        n_rows = len(merged.rows)
-        if n_rows >= (_MIN_ROWS if samples else _MIN_ROWS_AT_ALL):
-            samples.append(merged)
-            if len(small) > 1:
-                notes.append(
-                    f"The {len(small):,} smallest groups were screened together, with the target "
-                    "standardised within each."
-                )
-            if n_rows < _MIN_ROWS:
-                notes.append(
-                    f"Screening wants {_MIN_ROWS} separate runs but had {n_rows}, so it could find "
-                    "only strong dependence."
-                )
-        else:
-            where = f" in {', '.join(str(sample.group) for sample in small)}" if samples else ""
-            notes.append(f"The {n_rows} separate runs{where} were too few to screen.")
+    n_rows = sum(len(sample.rows) for sample in small)
+    if small and n_rows < (_MIN_ROWS if samples else _MIN_ROWS_AT_ALL):
+        where = f" in {', '.join(str(sample.group) for sample in small)}" if samples else ""
+        notes.append(f"The {n_rows} separate runs{where} were too few to screen.")
+    elif len(small) > 1:
+        targets = np.concatenate([standardised(sample.target) for sample in small])
+        samples.append(CellRows(None, None, np.concatenate([s.rows for s in small]), targets))
+        notes.append(
+            f"The {len(small):,} smallest groups were screened together, with the target "
+            "standardised within each."
+        )
+    else:
+        samples += small
+    if samples and len(samples[-1].rows) < _MIN_ROWS:
+        notes.append(
+            f"Screening wants {_MIN_ROWS} separate runs but had {n_rows}, so it could find only "
+            "strong dependence."
+        )
     if epoch is not None:
         notes += _epoch_notes(samples, n_epochs=len(np.unique(epoch)))
     return sorted(samples, key=lambda sample: (sample.group is None, sample.group or "")), notes
@@ -208,22 +196,24 @@ def _largest_first(group: Labels | None, n_rows: int) -> list[tuple[str | None, 
 
 
 def _by_epoch(
-    label: str | None, rows: Rows, inputs: Mapping[str, Floats], target: Floats, epoch: Floats
+    label: str | None, rows: Rows, inputs: Mapping[str, Floats], y: Floats, epoch: Floats | None
 ) -> list[CellRows]:
     """A group's first, middle and last epochs with enough rows, or else its epochs merged."""
+    if epoch is None:
+        return [CellRows(label, None, rows, y[rows])]
     epochs, counts = np.unique(epoch[rows], return_counts=True)
     runs = _one_row_per_run(rows, inputs.values(), epoch)
     # Runs that report at different epochs would leave most of them out of any one cell.
     if counts.max() < _MIN_ROWS or len(runs) > _N_EPOCHS * counts.max():
         if np.ptp(epoch[runs]) == 0:
-            return [CellRows(label, float(epoch[runs[0]]), runs, target[runs])]
-        return [CellRows(label, None, runs, _without_trend(target[runs], epoch[runs]))]
+            return [CellRows(label, float(epoch[runs[0]]), runs, y[runs])]
+        return [CellRows(label, None, runs, _without_trend(y[runs], epoch[runs]))]
     epochs = epochs[counts >= _MIN_ROWS]
     if len(epochs) > _N_EPOCHS:
         # Curves change most at the start, so the middle is taken on a log scale.
         epochs = epochs[np.rint(np.geomspace(1, len(epochs), _N_EPOCHS)).astype(int) - 1]
     cells = {float(value): rows[epoch[rows] == value] for value in epochs}
-    return [CellRows(label, value, cell, target[cell]) for value, cell in cells.items()]
+    return [CellRows(label, value, cell, y[cell]) for value, cell in cells.items()]
 
 
 def _one_row_per_run(rows: Rows, columns: Iterable[Floats], epoch: Floats) -> Rows:
@@ -242,39 +232,28 @@ def _without_trend(target: Floats, epoch: Floats) -> Floats:
     return np.round(y - x * np.mean(x * y), 12)  # A perfect trend must leave no pattern.
 
 
-def _merge(samples: list[CellRows]) -> CellRows:
-    rows = np.concatenate([sample.rows for sample in samples])
-    return CellRows(None, None, rows, np.concatenate([standardised(s.target) for s in samples]))
-
-
-def _epoch_notes(samples: list[CellRows], n_epochs: int) -> list[str]:
-    notes = []
+def _epoch_notes(samples: list[CellRows], n_epochs: int) -> Iterator[str]:
     epochs = sorted({sample.epoch for sample in samples if sample.epoch is not None})
     if 0 < len(epochs) < n_epochs:
-        notes.append(
+        yield (
             f"Of {n_epochs:,} epochs, screening used {', '.join(f'{e:g}' for e in epochs)}: "
             "the epochs of a run are not independent evidence."
         )
     if n_epochs > 1 and any(sample.epoch is None for sample in samples):
-        notes.append(
+        yield (
             "Where single epochs held too few of the runs, screening took one row per run, less "
             "the target's trend with log(epoch)."
         )
     first = {sample.group: len(sample.rows) for sample in reversed(samples)}
     if any(2 * len(sample.rows) < first[sample.group] for sample in samples):
-        notes.append(
+        yield (
             "Late epochs hold under half of the runs, and survivors are not typical, so each "
             "epoch weighs in screening by its number of rows."
         )
-    return notes
 
 
 def _measure_cells(
-    inputs: Mapping[str, Floats],
-    samples: Sequence[CellRows],
-    seed: int,
-    quick: bool,
-    method: DcorMethod,
+    inputs: Mapping[str, Floats], samples: Sequence[CellRows], seed: int, quick: bool
 ) -> tuple[list[Cell], list[str]]:
     """Every input in every sample where it and the target vary, and notes on subsampling."""
     dcor_work = _QUICK_DCOR_WORK if quick else _DCOR_WORK
@@ -293,7 +272,7 @@ def _measure_cells(
             if x.min() < x.max() and y.min() < y.max():
                 places.append((name, sample.group, sample.epoch, len(rows)))
                 n_mic_rows = min(len(x), max_mic_rows)
-                figures.append(_measure(x, y, n_mic_rows, len(sample.rows), seed, method))
+                figures.append(_measure(x, y, n_mic_rows, len(sample.rows), seed))
 
     notes = []
     if max_rows < max(sizes, default=0):
@@ -325,25 +304,21 @@ def _mic_work(sizes: list[int], n_inputs: int) -> float:
 
 
 def _measure(
-    x: Floats, y: Floats, n_mic_rows: int, n_all_rows: int, seed: int, method: DcorMethod
+    x: Floats, y: Floats, n_mic_rows: int, n_all_rows: int, seed: int
 ) -> tuple[list[float], list[float], float]:
     """dCor, MIC and Spearman of shuffled rows, their p-values, and the strict p-value."""
     x_ranks, y_ranks = stats.rankdata([x, y], axis=1)
-    rho, rho_p = _spearman(x_ranks, y_ranks)
-    information = mic(x[:n_mic_rows], y[:n_mic_rows])
-    information_p = permutation_test(information, n_mic_rows, seed)
-    information = from_subsample(information, n_mic_rows, n_all_rows, seed)
-    # On ranks, since two outliers that meet by chance would pass any test of the values.
-    of_ranks = distance_correlation(x_ranks, y_ranks, method)
-    strict_p = _simes([of_ranks.chi_square_p, information_p, rho_p])
-    dcor = distance_correlation(x, y, method)
-    return [dcor.value, information, rho], [dcor.t_test_p, information_p, rho_p], strict_p
-
-
-def _spearman(x_ranks: Floats, y_ranks: Floats) -> tuple[float, float]:
-    """As ``scipy.stats.spearmanr``, from ranks that we have already, in a tenth of its time."""
+    # As scipy.stats.spearmanr, in a tenth of its time.
     rho = float(np.corrcoef(x_ranks, y_ranks)[0, 1])
-    return rho, float(special.betainc(len(x_ranks) / 2 - 1, 0.5, 1 - rho**2))
+    rho_p = float(special.betainc(len(x) / 2 - 1, 0.5, 1 - rho**2))
+    information = dependence.mic(x[:n_mic_rows], y[:n_mic_rows])
+    information_p = dependence.permutation_test(information, n_mic_rows, seed)
+    information = dependence.from_subsample(information, n_mic_rows, n_all_rows, seed)
+    # On ranks, since two outliers that meet by chance would pass any test of the values.
+    of_ranks = distance_correlation(x_ranks, y_ranks)
+    strict_p = _simes([of_ranks.chi_square_p, information_p, rho_p])
+    dcor = distance_correlation(x, y)
+    return [dcor.value, information, rho], [dcor.t_test_p, information_p, rho_p], strict_p
 
 
 def _pool(groups: Sequence[Sequence[Cell]], corrected_p: float, across_groups: bool) -> Pooled:

@@ -6,7 +6,7 @@ Work is shared out by estimates, never by the clock, so that a refit is repeatab
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,13 +16,11 @@ import numpy as np
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.refitting import splits
 from nas_surrogate.refitting.baselines import predict_baselines
-from nas_surrogate.refitting.dependence import DcorMethod
 from nas_surrogate.refitting.problem import N_FOLDS, Problem
-from nas_surrogate.refitting.result import Convergence
 from nas_surrogate.refitting.scoring import r_squared
 from nas_surrogate.refitting.screening import Screening, screen
 from nas_surrogate.refitting.splits import CVSplit, CVSplits
-from nas_surrogate.refitting.workers import JobRunner, SearchJob
+from nas_surrogate.refitting.workers import JobRunner, Jobs
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.engine import Deadline, Engine
 from nas_surrogate.symbolic.front import ParetoFront, ParetoPoint, terms_of
@@ -115,7 +113,15 @@ class SearchSettings:
     seed: int
     use_holdouts: bool = True
     choose_by_rank: bool = True
-    dcor_method: DcorMethod = "built-in"
+
+
+class Convergence(NamedTuple):
+    """The R² that a search of some length reached."""
+
+    n_iterations: int
+    training_r2: float
+    validation_r2: float
+    is_chosen: bool = False
 
 
 class SplitResult(NamedTuple):
@@ -128,8 +134,7 @@ class SplitResult(NamedTuple):
     n_from_engine: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class SearchResults:
+class SearchResults(NamedTuple):
     """The results. Splits for which there was no time are missing from ``found``.
 
     Attributes:
@@ -139,12 +144,15 @@ class SearchResults:
 
     final: SplitResult
     domain: Domain
-    screening: Screening
     schemes: list[CVSplits]
     found: dict[CVSplit, SplitResult]
     baselines: dict[CVSplit, dict[str, Floats]]
     convergence: list[Convergence]
     notes: list[str]
+
+    def finished(self, scheme: CVSplits) -> list[CVSplit]:
+        """The splits that there was time to search."""
+        return [split for split in scheme.splits if split in self.found]
 
 
 def run_searches(
@@ -166,17 +174,17 @@ def run_searches(
 
     trains = {split: problem.take(split.train) for split in [whole, *tested]}
     compare = {s: partial(searcher.compare, trains[s], problem.take(s.test)) for s in tested}
-    jobs: dict[Hashable, SearchJob] = {}
+    jobs: Jobs = {}
     # Every split gets one search before any gets a second, in case time runs out.
     for restart in range(n_restarts):
         for index, (split, train) in enumerate(trains.items()):
-            search = partial(searcher.search, train, n_iterations, restart)
-            jobs[index, restart] = SearchJob(search, is_needed=restart == 0 and index <= MIN_FOLDS)
-            if restart == 0 and split in compare:
-                jobs[index] = SearchJob(compare[split])
-        if restart == 0 and settings.core_seconds >= _MIN_SECONDS_FOR_FULL_SCREENING:
-            jobs["screening"] = SearchJob(partial(searcher.screen, problem, quick=False))
-    done = runner.run(f"Searching{label}", jobs, settings.deadline)
+            jobs[index, restart] = partial(searcher.search, train, n_iterations, restart)
+            if split in compare:
+                jobs[index] = compare[split]
+        if settings.core_seconds >= _MIN_SECONDS_FOR_FULL_SCREENING:
+            jobs["screening"] = partial(searcher.screen, problem, quick=False)
+    needed = [(index, 0) for index in range(MIN_FOLDS + 1)]
+    done = runner.run(f"Searching{label}", jobs, settings.deadline, needed)
 
     found, baselines = {}, {}
     for index, (split, train) in enumerate(trains.items()):
@@ -186,16 +194,9 @@ def run_searches(
                 baselines[split] = done.get(index) or compare[split]()
     # After an early Ctrl-C the deadline has passed, so this last resort takes only a moment.
     final = found.pop(whole, early) or searcher.search(trains[whole], n_iterations)
-    return SearchResults(
-        final=final,
-        domain=searcher.domain,
-        screening=done.get("screening", final.screening),
-        schemes=schemes,
-        found=found,
-        baselines=baselines,
-        convergence=convergence,
-        notes=[*notes, *_describe_work(budget, n_iterations, len(problem))],
-    )
+    final = final._replace(screening=done.get("screening", final.screening))
+    notes += _describe_work(budget, n_iterations, len(problem))
+    return SearchResults(final, searcher.domain, schemes, found, baselines, convergence, notes)
 
 
 def _describe_work(budget: SearchBudget, n_iterations: int, n_rows: int) -> Iterator[str]:
@@ -243,16 +244,12 @@ def _converge(
     # A slow machine must keep most of its time for the searches that count.
     settings = dataclasses.replace(settings, deadline=settings.deadline.share(0.3))
     search = partial(searcher._replace(settings=settings).search, train)
-    jobs: dict[Hashable, SearchJob] = {n: SearchJob(partial(search, n)) for n in lengths}
-    done = runner.run(f"Convergence{label}", jobs, settings.deadline)
-    tried = []
-    for n_iterations in (n for n in lengths if n in done):
-        largest = done[n_iterations].front[-1].expression
-        seen, unseen = (r_squared(rows, rows.predict(largest)) for rows in (train, test))
-        tried.append(Convergence(n_iterations, seen, unseen, is_chosen=False))
-    if not tried:
+    jobs: Jobs = {n: partial(search, n) for n in lengths}
+    if not (done := runner.run(f"Convergence{label}", jobs, settings.deadline)):
         return [], None
-    tried = choose_length(tried)
+    largest = {n: done[n].front[-1].expression for n in lengths if n in done}
+    scores = {n: [r_squared(p, p.predict(e)) for p in (train, test)] for n, e in largest.items()}
+    tried = choose_length([Convergence(n, *r2) for n, r2 in scores.items()])
     return tried, next(done[one.n_iterations] for one in tried if one.is_chosen)
 
 
@@ -276,15 +273,9 @@ class _Searcher(NamedTuple):
     def screen(self, problem: Problem, *, quick: bool) -> Screening:
         """Screen every input but the epoch, which each search has."""
         rows = problem.rows
-        return screen(
-            {name: x for name, x in rows.inputs.items() if name != rows.epoch_name},
-            problem.y,
-            group=rows.group,
-            epoch=rows.epoch,
-            seed=self.settings.seed,
-            quick=quick,
-            dcor_method=self.settings.dcor_method,
-        )
+        inputs = {name: x for name, x in rows.inputs.items() if name != rows.epoch_name}
+        seed = self.settings.seed
+        return screen(inputs, problem.y, group=rows.group, epoch=rows.epoch, seed=seed, quick=quick)
 
     def search(self, train: Problem, n_iterations: int, restart: int = 0) -> SplitResult:
         """Screen the training rows and search them once."""

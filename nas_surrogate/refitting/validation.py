@@ -21,14 +21,20 @@ from nas_surrogate.refitting.baselines import (
 )
 from nas_surrogate.refitting.observations import Flags, Rows
 from nas_surrogate.refitting.problem import Problem
-from nas_surrogate.refitting.result import FORMULA, Comparison, Score
-from nas_surrogate.refitting.scoring import SPEARMAN, SPEARMAN_OF_GOOD, GoodRanks, Scorer, r_squared
+from nas_surrogate.refitting.scoring import (
+    SPEARMAN,
+    SPEARMAN_OF_GOOD,
+    GoodRanks,
+    Score,
+    Scorer,
+    r_squared,
+)
 from nas_surrogate.refitting.searches import SearchResults, SearchSettings
 from nas_surrogate.refitting.splits import CVSplit, CVSplits
 from nas_surrogate.symbolic.algebra import Sum, as_sum
 from nas_surrogate.symbolic.front import ParetoPoint
 
-FIXED = "Fixed formula, rescaled"
+FORMULA, FIXED = "formula", "Fixed formula, rescaled"
 
 _MAX_SHARE_GIVEN_UP = 0.02
 # Formulas stop being alike at this gap in size, or in log training error times the root of n.
@@ -38,11 +44,30 @@ _UNLIKE_ERROR = 4.0
 _CLEAR_GAIN_IN_RANK = 1.5
 
 
+class Comparison(NamedTuple):
+    """Predictors scored on the same held-out rows.
+
+    Attributes:
+        title: What was held out, such as ``"Leaving one dataset out"``.
+        method: How, in a sentence or two.
+        scores: By predictor, then by measure. ``FORMULA`` is the first predictor, and ``"R²"``
+            the first measure. A figure that could not be had is NaN.
+        parts: By held-out part, such as a dataset's name, each predictor's R².
+        formulas: By held-out part, what the search without it found, on the fitted scale.
+    """
+
+    title: str
+    method: str
+    scores: Mapping[str, Mapping[str, Score]]
+    parts: Mapping[str, Mapping[str, float]] = {}
+    formulas: Mapping[str, Expression] = {}
+
+
 class HeldOut(NamedTuple):
     """A scheme's test rows, each predictor's values for them, and the scores.
 
     Attributes:
-        part: For each row, the place in ``formulas`` of the one that predicted it.
+        part: For each row, the place in the comparison's ``formulas`` of the one that predicted it.
     """
 
     rows: Problem
@@ -50,7 +75,6 @@ class HeldOut(NamedTuple):
     scorer: Scorer
     comparison: Comparison
     part: Rows
-    formulas: Sequence[Expression]
 
 
 class Validation:
@@ -63,7 +87,7 @@ class Validation:
     def __init__(self, problem: Problem, searches: SearchResults, settings: SearchSettings) -> None:
         self._problem, self._searches, self._seed = problem, searches, settings.seed
         self._limits = size_limits(searches.final.front, settings.max_nodes)
-        folds = finished(searches.schemes[0], searches)
+        folds = searches.finished(searches.schemes[0])
         self._rows = np.concatenate([fold.test for fold in folds])
         self._tested = problem.take(self._rows)
         self._by_size = np.hstack([self._predict_by_size(fold) for fold in folds])
@@ -72,38 +96,41 @@ class Validation:
             self._agreement = np.array([good.observed * good.of(own) for own in self._by_size])
         self.choice = self._choose(np.ones(len(self._rows), bool))
 
-    def held_out(self, scheme: CVSplits, chosen: Expression) -> HeldOut | None:
-        """Score a scheme's finished splits, if it has any."""
-        if not (splits := finished(scheme, self._searches)):
-            return None
-        fresh = {split: self._formula(split, scheme.is_by_group) for split in splits}
-        fixed = chosen if scheme.is_by_group else None
-        each = [self._predictors(split, formula, fixed) for split, formula in fresh.items()]
-        order = trial_order(self._problem) if scheme is self._searches.schemes[0] else None
-        if order is not None:
-            for split, own in zip(splits, each, strict=True):
-                own[TRIAL_ORDER] = predict_by_order(self._problem, order, split.train, split.test)
+    def held_out(self, scheme: CVSplits, chosen: Expression) -> HeldOut:
+        """Score a scheme's finished splits. It must have some."""
+        problem, splits = self._problem, self._searches.finished(scheme)
+        order = trial_order(problem) if scheme is self._searches.schemes[0] else None
+        formulas, each = {}, []
+        for split in splits:
+            train, test = problem.take(split.train), problem.take(split.test)
+            formulas[split.name] = self._formula(split, scheme.is_by_group, train.mean)
+            own = {FORMULA: test.predict(formulas[split.name])}
+            if scheme.is_by_group:
+                own[FIXED] = rescaled(train.predict(chosen), train, test.predict(chosen))
+            own |= self._searches.baselines[split] | {MEAN: np.full(len(test), train.mean)}
+            if order is not None:
+                own[TRIAL_ORDER] = predict_by_order(problem, order, split.train, split.test)
+            each.append(own)
         names = [name for name in each[0] if all(name in own for own in each)]
         predicted = {name: np.concatenate([own[name] for own in each]) for name in names}
-        rows = self._problem.take(np.concatenate([split.test for split in splits]))
-        scorer = Scorer(rows, self._seed, _parts(splits))
-        parts = {}
-        for split, own in zip(splits, each, strict=True) if len(splits) > 1 else ():
-            test = self._problem.take(split.test)
-            parts[split.name] = {name: r_squared(test, own[name]) for name in names}
-        method = scheme.method
-        if len(splits) < len(scheme.splits):
-            method += f" Only {len(splits)} of its {len(scheme.splits)} searches ended in time."
+        rows, part = problem.take(np.concatenate([split.test for split in splits])), _parts(splits)
+        scorer = Scorer(rows, self._seed, part)
         scores = {name: scorer.scores(values) for name, values in predicted.items()}
         for name in scores.keys() & {MEAN, MEAN_BY_EPOCH}:
             # They rank nothing, but differ a little between folds.
             for measure in scores[name].keys() & {SPEARMAN, SPEARMAN_OF_GOOD}:
                 scores[name][measure] = Score(math.nan)
-        formulas = {split.name: str(formula) for split, formula in fresh.items()}
+        parts = {}
+        for split, own in zip(splits, each, strict=True) if len(splits) > 1 else ():
+            test = problem.take(split.test)
+            parts[split.name] = {name: r_squared(test, own[name]) for name in names}
+        method = scheme.method
+        if len(splits) < len(scheme.splits):
+            method += f" Only {len(splits)} of its {len(scheme.splits)} searches ended in time."
         comparison = Comparison(scheme.title, method, scores, parts, formulas)
-        return HeldOut(rows, predicted, scorer, comparison, _parts(splits), list(fresh.values()))
+        return HeldOut(rows, predicted, scorer, comparison, part)
 
-    def _formula(self, split: CVSplit, is_by_group: bool) -> Expression:
+    def _formula(self, split: CVSplit, is_by_group: bool, mean: float) -> Expression:
         """The split's own formula. The rows that it is scored on have no say in its size."""
         is_used: Flags = ~np.isin(self._rows, split.test)
         if is_by_group:
@@ -112,7 +139,6 @@ class Validation:
         if not is_used.any():
             return front[0].expression
         *_, factors, index = self._choose(is_used)
-        mean = self._problem.take(split.train).mean
         return shrunk(within(front, self._limits[index]).expression, factors[index], mean)
 
     def _choose(self, is_used: Flags) -> SizeChoice:
@@ -123,23 +149,9 @@ class Validation:
         chosen = choose_by_rank(front, self._agreement * is_used, self._tested, choice.chosen)
         return choice._replace(chosen=chosen)
 
-    def _predictors(
-        self, split: CVSplit, fresh: Expression, fixed: Expression | None
-    ) -> dict[str, Floats]:
-        train, test = self._problem.take(split.train), self._problem.take(split.test)
-        predicted = {FORMULA: test.predict(fresh)}
-        if fixed is not None:
-            predicted[FIXED] = rescaled(train.predict(fixed), train, test.predict(fixed))
-        return predicted | self._searches.baselines[split] | {MEAN: np.full(len(test), train.mean)}
-
     def _predict_by_size(self, split: CVSplit) -> Floats:
         test, front = self._problem.take(split.test), self._searches.found[split].front
         return np.array([test.predict(within(front, limit).expression) for limit in self._limits])
-
-
-def finished(scheme: CVSplits, searches: SearchResults) -> list[CVSplit]:
-    """The splits that there was time to search."""
-    return [split for split in scheme.splits if split in searches.found]
 
 
 def _parts(splits: Sequence[CVSplit]) -> Rows:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,13 +20,23 @@ from nas_surrogate.refitting.baselines import (
 )
 from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.problem import Problem
-from nas_surrogate.refitting.result import FORMULA, Score, VerdictName
-from nas_surrogate.refitting.scoring import R2, SPEARMAN_OF_GOOD
+from nas_surrogate.refitting.scoring import R2, SPEARMAN_OF_GOOD, Score
 from nas_surrogate.refitting.splits import input_size_column
-from nas_surrogate.refitting.validation import HeldOut
+from nas_surrogate.refitting.validation import FORMULA, HeldOut
 from nas_surrogate.reporting.ranges import BEST_SHARE, SearchedRange
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.shapes import spans_decades
+
+VerdictName = Literal[
+    "useful",
+    "uncertain",
+    "only tells bad from good",
+    "no better than shipped",
+    "no better than trial order",
+    "no better than the epoch",
+    "no better than the mean",
+    "not validated",
+]
 
 _ERRORS_IN_INTERVAL = 3.92
 # In a large log, a rank correlation that is of no use can still be beyond chance.
@@ -215,7 +225,7 @@ def _permutation_importance(folds: HeldOut, names: list[str]) -> dict[str, float
     for name in names:
         shuffled = {**inputs, name: inputs[name][order]}
         predicted = np.empty(len(order))
-        for part, formula in enumerate(folds.formulas):
+        for part, formula in enumerate(folds.comparison.formulas.values()):
             is_in = folds.part == part
             predicted[is_in] = formula.evaluate({n: shuffled[n][is_in] for n in formula.inputs})
         if (loss := folds.scorer.gain(folds.predicted[FORMULA], predicted)).low > 0:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import get_active_backend
@@ -17,14 +17,8 @@ from tqdm.auto import tqdm
 
 from nas_surrogate.symbolic.engine import Deadline
 
+Jobs = dict[Hashable, Callable[[], Any]]
 _Outputs = Generator[tuple[Hashable, Any], None, None]
-
-
-class SearchJob(NamedTuple):
-    """A call, and whether to make it even after the deadline."""
-
-    call: Callable[[], Any]
-    is_needed: bool = False
 
 
 class JobRunner:
@@ -64,9 +58,9 @@ class JobRunner:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def run(
-        self, label: str, jobs: Mapping[Hashable, SearchJob], deadline: Deadline
+        self, label: str, jobs: Jobs, deadline: Deadline, needed: Container[Hashable] = ()
     ) -> dict[Hashable, Any]:
-        """The result of each job that ran to its end."""
+        """The result of each job that ended. Those in ``needed`` start after the deadline too."""
         results: dict[Hashable, Any] = {}
         if self.is_interrupted:
             deadline.stop()
@@ -74,7 +68,7 @@ class JobRunner:
         outputs = None
         with tqdm(desc=label, total=len(jobs), leave=False, disable=self._is_hidden) as bar:
             try:
-                outputs = self._start(jobs, deadline)
+                outputs = self._start(jobs, deadline, needed)
                 self._is_waiting = True
                 while not self.is_interrupted and (output := next(outputs, None)):
                     key, result = output
@@ -97,8 +91,8 @@ class JobRunner:
         self.was_cut_short |= deadline.is_over()
         return results
 
-    def _start(self, jobs: Mapping[Hashable, SearchJob], deadline: Deadline) -> _Outputs:
-        calls = [delayed(_run)(key, job, deadline) for key, job in jobs.items()]
+    def _start(self, jobs: Jobs, deadline: Deadline, needed: Container[Hashable]) -> _Outputs:
+        calls = [delayed(_run)(key, job, deadline, key in needed) for key, job in jobs.items()]
         parallel = partial(
             Parallel,
             n_jobs=self._n_jobs,
@@ -122,9 +116,9 @@ def _in_rounds(parallel: Parallel, calls: Sequence[object], n_at_once: int) -> _
             yield from parallel(calls[start : start + n_at_once])
 
 
-def _run(key: Hashable, job: SearchJob, deadline: Deadline) -> tuple[Hashable, Any]:
-    if deadline.is_over() and not job.is_needed:
+def _run(key: Hashable, job: Callable[[], Any], deadline: Deadline, is_needed: bool) -> Any:
+    if deadline.is_over() and not is_needed:
         return key, None
     # One thread each keeps sums in one order, and so the results repeatable.
     with threadpool_limits(1):
-        return key, job.call()
+        return key, job()

@@ -73,9 +73,11 @@ def _interpreted_dcor():
 @pytest.mark.usefixtures("_interpreted_dcor")
 @pytest.mark.filterwarnings("ignore:::numba", "ignore:::dcor")
 @pytest.mark.parametrize("seed", range(4))
-def test_the_dcor_package_agrees(seed):
+def test_the_dcor_package_agrees(seed, monkeypatch):
     x, y = pair(seed, 500)
-    expected = distance_correlation(x, y, "dcor")
+    with monkeypatch.context() as patch:
+        patch.setenv("NAS_SURROGATE_DCOR", "dcor")
+        expected = distance_correlation(x, y)
     assert distance_correlation(x, y) == pytest.approx(expected, rel=1e-7)
 
 

@@ -1,6 +1,7 @@
 import math
 import re
 from html.parser import HTMLParser
+from types import SimpleNamespace
 from typing import get_args
 
 import matplotlib
@@ -8,18 +9,13 @@ import numpy as np
 import pytest
 
 from nas_surrogate._internal.page import figure, svg
+from nas_surrogate.refitting.analysis import FrontPoint
 from nas_surrogate.refitting.reports import rounded, write_report
-from nas_surrogate.refitting.result import (
-    FORMULA,
-    Comparison,
-    Convergence,
-    Evidence,
-    Findings,
-    FrontPoint,
-    Score,
-    VerdictName,
-)
+from nas_surrogate.refitting.scoring import Score
 from nas_surrogate.refitting.screening import Cell, Measure, Pooled, Screening
+from nas_surrogate.refitting.searches import Convergence, SplitResult
+from nas_surrogate.refitting.validation import FORMULA, Comparison
+from nas_surrogate.refitting.verdict import FormulaVerdict, VerdictName
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.formula import Formula
 from nas_surrogate.symbolic.staged import Stage
@@ -109,20 +105,24 @@ def findings(**changes):
         "n_refused": 3,
         "inflation": {"width": 12.5},
         "notes": ["The search saw 500 rows."],
+        "advice": [],
     }
-    return Findings(**usual | changes)
+    own = SimpleNamespace(**usual | changes)
+    own.verdict = FormulaVerdict(own.verdict, own.summary, [], "")
+    own.search = SplitResult([], own.stages, own.screening, own.n_refused, 0)
+    return own
 
 
-def evidence(*items, **changes):
+def evidence(*items, comparisons=(), **changes):
     usual = {
-        "findings": items or [findings()],
         "sources": ["sqlite:///study.db"],
         "counts": {"rows": 12345, "pruned trials": 12},
         "settings": {"engine": "operon"},
         "warnings": ["Late epochs hold only survivors."],
         "notes": ["Two rows had no target."],
+        "carried": "",
     }
-    return Evidence(**usual | changes)
+    return items or [findings()], comparisons, usual | changes
 
 
 class Page(HTMLParser):
@@ -146,7 +146,7 @@ class Page(HTMLParser):
 @pytest.fixture
 def render(tmp_path):
     def render(evidence):
-        write_report(evidence, tmp_path / "report.html")
+        write_report(*evidence, tmp_path / "report.html")
         source = (tmp_path / "report.html").read_text(encoding="utf-8")
         page = Page(source)
         assert not {tag for tag, _ in page.tags} & {"script", "img", "link", "iframe"}
@@ -297,7 +297,7 @@ def test_wild_predictions_are_counted_and_leave_the_scale_alone(render):
 def test_a_failed_write_names_the_file_and_leaves_nothing(tmp_path):
     (tmp_path / "taken").mkdir()
     with pytest.raises(OSError, match="taken"):
-        write_report(evidence(), tmp_path / "taken")
+        write_report(*evidence(), tmp_path / "taken")
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
 
 

@@ -33,7 +33,7 @@ def table_of(n_rows=200, seed=0):
 
 
 def comparisons(result):
-    return {one.title: one for one in result._evidence.findings[0].comparisons}
+    return {one.title: one for one in result._analyses[0].comparisons}
 
 
 def test_the_formula_predicts_new_rows_and_the_same_seed_gives_it_again():
@@ -331,10 +331,10 @@ def test_a_few_architectures_are_learned_and_inputs_that_matter_only_together_ar
 
 def test_the_environment_chooses_what_computes_dcor(monkeypatch):
     monkeypatch.setitem(sys.modules, "dcor", None)
-    monkeypatch.setenv(run.DCOR_VARIABLE, "dcor")
+    monkeypatch.setenv("NAS_SURROGATE_DCOR", "dcor")
     with pytest.raises(ImportError, match="dcor"):
         ns.refit(table_of(60), n_jobs=1)
-    monkeypatch.setenv(run.DCOR_VARIABLE, "avl")
+    monkeypatch.setenv("NAS_SURROGATE_DCOR", "avl")
     with pytest.raises(ValueError, match=r"NAS_SURROGATE_DCOR.*avl"):
         ns.refit(table_of(60), n_jobs=1)
 
@@ -353,8 +353,8 @@ def test_a_formula_for_a_plateau_only_tells_bad_from_good():
 
     with pytest.warns(UserWarning, match="only tells bad trials from good"):
         result = ns.refit(tpe_study(score, 100), n_jobs=1)
-    [findings], card = result._evidence.findings, result.surrogate.card
-    assert findings.verdict == "only tells bad from good"
+    [findings], card = result._analyses, result.surrogate.card
+    assert findings.verdict.name == "only tells bad from good"
     assert card.scores["spearman_good_held_out"] < 0.3 < 0.7 < card.scores["r2_held_out"]
     assert any("only tells bad" in limit for limit in card.limits)
     assert "rank correlation" in findings.summary[0] and "R²" in findings.summary[1]
@@ -368,8 +368,8 @@ def test_drift_under_tpe_is_not_called_an_effect():
         return 0.7 + 0.1 * min(trial.number / 40, 1)
 
     with pytest.warns(UserWarning, match="Trial order alone.*moved the settings together"):
-        [findings] = ns.refit(tpe_study(score, 150), n_jobs=1)._evidence.findings
-    assert (findings.verdict, findings.advice) == ("no better than trial order", [])
+        [findings] = ns.refit(tpe_study(score, 150), n_jobs=1)._analyses
+    assert (findings.verdict.name, findings.advice) == ("no better than trial order", [])
 
 
 @pytest.mark.parametrize(("target", "sign"), [("accuracy", 1), ("loss", -1)])
@@ -378,8 +378,8 @@ def test_advice_names_what_mattered_and_the_ranges_to_change(target, sign, tmp_p
     table = table_of(120).assign(width=rng.uniform(8, 256, 120), dropout=rng.uniform(0, 0.5, 120))
     table[target] = sign * (table.pop("accuracy") + table["width"] / 300 - table["dropout"])
     result = ns.refit(table, n_jobs=1)
-    [findings] = result._evidence.findings
-    assert findings.verdict == "useful"
+    [findings] = result._analyses
+    assert findings.verdict.name == "useful"
     mattered, idle, *ranges = findings.advice
     assert re.findall(r"(\w+) \(", mattered) == ["width", "dropout", "lr"]
     assert idle == "No effect was shown for idle."

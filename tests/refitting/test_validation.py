@@ -8,11 +8,16 @@ from nas_surrogate.formula.parser import parse
 from nas_surrogate.refitting import splits
 from nas_surrogate.refitting.baselines import trial_order
 from nas_surrogate.refitting.problem import Problem
-from nas_surrogate.refitting.result import Comparison, Convergence
 from nas_surrogate.refitting.scoring import SPEARMAN_OF_GOOD, GoodRanks, Scorer
-from nas_surrogate.refitting.searches import LENGTHS, SearchBudget, choose_length
+from nas_surrogate.refitting.searches import LENGTHS, Convergence, SearchBudget, choose_length
 from nas_surrogate.refitting.sources.gather import gather
-from nas_surrogate.refitting.validation import HeldOut, choose_by_rank, choose_size, shrunk
+from nas_surrogate.refitting.validation import (
+    Comparison,
+    HeldOut,
+    choose_by_rank,
+    choose_size,
+    shrunk,
+)
 from nas_surrogate.refitting.verdict import describe_input_size, judge, variance_inflation
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.front import ParetoPoint
@@ -229,12 +234,5 @@ def test_a_likely_gain_is_kept_only_if_screening_agrees(has_dependence, expected
     predicted = {"formula": problem.y + 0.63 * (problem.unit == 0), "Mean": mean}
     scorer = Scorer(problem, 0)
     scores = {name: scorer.scores(values) for name, values in predicted.items()}
-    held_out = HeldOut(
-        problem,
-        predicted,
-        scorer,
-        Comparison(title="", method="", scores=scores),
-        0 * problem.unit,
-        [],
-    )
+    held_out = HeldOut(problem, predicted, scorer, Comparison("", "", scores), 0 * problem.unit)
     assert judge(held_out, is_constant=False, has_dependence=has_dependence).name == expected

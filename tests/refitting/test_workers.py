@@ -8,12 +8,12 @@ from functools import partial
 import joblib
 import pytest
 
-from nas_surrogate.refitting.workers import JobRunner, SearchJob
+from nas_surrogate.refitting.workers import JobRunner
 from nas_surrogate.symbolic.engine import Deadline
 
 SCRIPT = """
 import os, signal
-from nas_surrogate.refitting.workers import JobRunner, SearchJob
+from nas_surrogate.refitting.workers import JobRunner
 from nas_surrogate.symbolic.engine import Deadline
 
 def work():
@@ -24,7 +24,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PYTHONPATH"] = os.getcwd()
 runner = JobRunner(n_jobs=2, use_threads=False, progress=False)
 with runner.noting_ctrl_c():
-    results = runner.run("", dict.fromkeys("ab", SearchJob(work)), Deadline())
+    results = runner.run("", dict.fromkeys("ab", work), Deadline())
 print(sorted(results.items()), runner.is_interrupted)
 """
 # The first worker presses Ctrl-C as it starts. As from a terminal, the whole group gets it.
@@ -55,7 +55,7 @@ def test_ctrl_c_that_kills_a_starting_worker_is_only_an_interruption(tmp_path):
 def test_a_jobs_own_failure_is_raised():
     runner, deadline = JobRunner(n_jobs=1, use_threads=True, progress=False), Deadline()
     with pytest.raises(ValueError, match="invalid literal"):
-        runner.run("", {0: SearchJob(partial(int, "x"))}, deadline)
+        runner.run("", {0: partial(int, "x")}, deadline)
     assert deadline.is_over() and not runner.is_interrupted
 
 
@@ -64,7 +64,7 @@ def test_a_jobs_own_failure_is_raised():
 def test_any_backend_that_the_caller_sets_takes_the_jobs(backend, use_threads):
     runner = JobRunner(n_jobs=2, use_threads=use_threads, progress=False)
     with joblib.parallel_config(backend):
-        results = runner.run("", dict.fromkeys(range(9), SearchJob(os.getpid)), Deadline())
+        results = runner.run("", dict.fromkeys(range(9), os.getpid), Deadline())
     assert sorted(results) == list(range(9))
     assert (os.getpid() in results.values()) == (backend != "multiprocessing")
 
@@ -82,10 +82,10 @@ def test_ctrl_c_keeps_what_had_ended_and_starts_nothing_more():
             signal.raise_signal(signal.SIGINT)
         return number
 
-    jobs = {number: SearchJob(partial(work, number), is_needed=True) for number in range(5)}
+    jobs = {number: partial(work, number) for number in range(5)}
     with runner.noting_ctrl_c():
-        assert runner.run("", jobs, deadline) == {0: 0, 1: 1}
-        assert runner.run("", jobs, Deadline()) == {}
+        assert runner.run("", jobs, deadline, needed=jobs) == {0: 0, 1: 1}
+        assert runner.run("", jobs, Deadline(), needed=jobs) == {}
     assert started == [0, 1, 2]
     assert runner.is_interrupted
     assert deadline.is_over()
@@ -101,8 +101,6 @@ def test_ctrl_c_while_workers_start_cancels_their_jobs_without_a_warning():
 
     with warnings.catch_warnings(record=True) as caught, runner.noting_ctrl_c():
         warnings.simplefilter("always")
-        assert (
-            runner.run("", Interrupting(dict.fromkeys(range(9), SearchJob(int))), Deadline()) == {}
-        )
+        assert runner.run("", Interrupting(dict.fromkeys(range(9), int)), Deadline()) == {}
     assert runner.is_interrupted
     assert not caught
