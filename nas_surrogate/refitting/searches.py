@@ -249,7 +249,7 @@ def _converge(
         return [], None
     largest = {n: done[n].front[-1].expression for n in lengths if n in done}
     scores = {n: [r_squared(p, p.predict(e)) for p in (train, test)] for n, e in largest.items()}
-    tried = choose_length([Convergence(n, *r2) for n, r2 in scores.items()])
+    tried = choose_length([Convergence(n, seen, unseen) for n, (seen, unseen) in scores.items()])
     return tried, next(done[one.n_iterations] for one in tried if one.is_chosen)
 
 

@@ -7,16 +7,15 @@ it are cut into boxes until each box is safe, a real failure shows, or the effor
 
 from __future__ import annotations
 
-import bisect
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from typing import TypeAlias
 
 import numpy as np
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.formula.expression import Expression, Node
+from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.symbolic.algebra import Nodes, Sum, spans
 
@@ -28,13 +27,12 @@ _N_CORNERS, _MAX_OVERSHOOT_IN_CORNER = 100, 100.0
 
 Interval: TypeAlias = tuple[float, float]
 Box: TypeAlias = dict[str, Interval]
-Levels: TypeAlias = Mapping[str, Sequence[float]]
+
+# What the math module raises for a value that is not finite or not defined.
+UNDEFINED = (ArithmeticError, ValueError)
 
 # The effort for one doubtful operator, in nodes evaluated: a few milliseconds.
 _MAX_STEPS = 4_000
-
-
-ZERO_DIVISOR = "a divisor reaches zero"
 
 # numpy's vectorised exp, log and power can differ from the C library's by this many last places.
 _N_ULPS = 8
@@ -70,8 +68,20 @@ class Domain:
             self._probes[name] = np.r_[self._probes[name], rng.choice(ends, _N_CORNERS)]
 
     def has_pole(self, expression: Expression) -> bool:
-        """Whether it may be undefined or infinite somewhere in the box."""
-        return find_pole(expression, self.ranges, levels=self.levels) is not None
+        """Whether it may be undefined or infinite somewhere in the box, between the rows too.
+
+        Example:
+            >>> from nas_surrogate.formula.parser import parse
+            >>> Domain({"x": np.array([0, 0.2, 1])}).has_pole(parse("1/(x - 0.5)"))
+            True
+            >>> Domain({"x": np.array([0, 1])}).has_pole(parse("1/(x - 0.5)"))
+            False
+        """
+        try:
+            enclose(expression.nodes, {n: self.ranges[n] for n in expression.inputs}, self.levels)
+        except UNDEFINED:
+            return True
+        return False
 
     def straighten(self, expression: Expression) -> Expression:
         """The same values, with each function of one two-valued input written as a line."""
@@ -98,132 +108,67 @@ class Domain:
         return not (distance <= (0.5 + overshoot) * (high - low)).all()
 
 
-def find_pole(
-    expression: Expression, ranges: Mapping[str, Interval], *, levels: Levels | None = None
-) -> str | None:
-    """Say why a formula may have no finite value somewhere, or None if it surely has one.
+def enclose(nodes: Nodes, box: Box, levels: Container[str] | None = None) -> Interval:
+    """A finite interval that holds all its values within the box, or else one of ``UNDEFINED``.
 
     Args:
-        expression: The formula.
-        ranges: Each input's least and greatest value. All combinations between them count.
-        levels: The only values that some inputs take, such as 0 and 1 for a flag.
-
-    Example:
-        >>> from nas_surrogate.formula.parser import parse
-        >>> find_pole(parse("1/(x - 0.5)"), {"x": (0, 1)})
-        'a divisor reaches zero'
-        >>> find_pole(parse("1/(x - 0.5)"), {"x": (0, 1)}, levels={"x": [0, 1]}) is None
-        True
+        levels: The inputs that take only the two ends of their ranges. Without them, a doubtful
+            operator gets no closer look.
     """
-    try:
-        enclose(expression, ranges, levels or {})
-    except UndefinedError as error:
-        return str(error)
-    return None
-
-
-def enclose(expression: Expression, ranges: Mapping[str, Interval], levels: Levels) -> Interval:
-    """An interval that holds all its values within the ranges, or else ``UndefinedError``."""
-    levels = {
-        name: sorted(map(float, levels[name])) for name in expression.inputs if name in levels
-    }
-    box = {name: _checked_range(name, ranges, levels) for name in expression.inputs}
     stack: list[Interval] = []
-    for node, span in zip(expression.nodes, spans(expression.nodes), strict=True):
+    for index, node in enumerate(nodes):
         if not isinstance(node, Operator):
             stack.append(box[node] if isinstance(node, str) else (node, node))
             continue
         try:
-            value = apply(node, stack[-node.arity :])
-        except UndefinedError:
-            value = _Subdivision(expression.nodes[span], box, levels).enclose()
+            value = _RULES[node](*stack[-node.arity :])
+            if value[0] == -math.inf or value[1] == math.inf:
+                raise OverflowError
+        except UNDEFINED:
+            if levels is None:
+                raise
+            value = _subdivided(nodes[list(spans(nodes))[index]], box, levels)
         stack[-node.arity :] = [value]
     return stack[0]
 
 
-def _checked_range(name: str, ranges: Mapping[str, Interval], levels: Levels) -> Interval:
-    values = levels.get(name, ranges.get(name, ()))
-    if len(values) == 0 or not all(map(math.isfinite, values)) or values[0] > values[-1]:
-        raise ValueError(
-            f"The input {name!r} needs a finite range (least, greatest) or finite levels, "
-            f"but has {values!r}."
-        )
-    return float(values[0]), float(values[-1])
+def _subdivided(nodes: Nodes, whole: Box, levels: Container[str]) -> Interval:
+    """For a part that ends in a doubtful operator: its hull over safe boxes that cover all."""
+    counts = Counter(node for node in nodes if isinstance(node, str))
+    # The arithmetic is exact in a continuous input that occurs once, so cutting it is no use.
+    names = [name for name, count in counts.items() if count > 1 or name in levels]
+    divisor = nodes[list(spans(nodes))[-2]] if nodes[-1] is Operator.DIVIDE else (1.0,)
+    signs: dict[tuple[Interval, ...], bool] = {}
 
-
-class _Subdivision:
-    """A closer look at the part of a formula that ends in a doubtful operator."""
-
-    def __init__(self, nodes: Sequence[Node], box: Box, levels: Levels) -> None:
-        self._nodes = nodes
-        self._box = box
-        self._levels = levels
-        counts = Counter(node for node in nodes if isinstance(node, str))
-        # The arithmetic is exact in a continuous input that occurs once, so cutting it is no use.
-        self._names = [name for name, count in counts.items() if count > 1 or name in levels]
-        self._n_steps = 0
-        self._divisor_signs: dict[tuple[Interval, ...], bool] = {}
-
-    def enclose(self) -> Interval:
-        """The hull of its values over safe boxes that cover the ranges, or ``UndefinedError``."""
-        for end in (0, 1):
-            self._probe(self._box, {name: self._box[name][end] for name in self._names})
-        low, high = math.inf, -math.inf
-        queue = deque([(self._box, 0)])
-        while queue:
-            box, depth = queue.popleft()
-            try:
-                value, _ = self._evaluate(box)
-            except UndefinedError as error:
-                cuts = dict(self._cuts(box))
-                if not cuts:
-                    raise
-                if self._n_steps > _MAX_STEPS:
-                    raise UndefinedError(f"it cannot be ruled out that {error}") from None
-                self._probe(box, {name: cut[0] for name, cut in cuts.items()})
-                name = list(cuts)[depth % len(cuts)]
-                queue.append((box | {name: (box[name][0], cuts[name][0])}, depth + 1))
-                queue.append((box | {name: (cuts[name][1], box[name][1])}, depth + 1))
-            else:
-                low, high = min(low, value[0]), max(high, value[1])
-        return low, high
-
-    def _cuts(self, box: Box) -> Iterator[tuple[str, Interval]]:
-        """For each input worth cutting, where its lower part ends and its upper part begins."""
-        for name in self._names:
-            low, high = box[name]
-            if low == high:
-                continue
-            middle = _middle(low, high)
-            if name in self._levels:
-                values = self._levels[name]
-                above = bisect.bisect_right(values, middle if low < middle < high else low)
-                yield name, (values[above - 1], values[above])
-            else:
-                yield name, (middle, middle)
-
-    def _probe(self, box: Box, point: Mapping[str, float]) -> None:
+    def probe(box: Box, point: Mapping[str, float]) -> None:
         """Raise on a real failure: with the repeated inputs fixed, nothing is overestimated."""
-        box = box | {name: (value, value) for name, value in point.items()}
-        _, last_operand = self._evaluate(box)
-        if self._nodes[-1] is Operator.DIVIDE:
-            # A divisor that changes sign passes zero, unless it jumps there between levels.
-            piece = tuple(box[name] for name in self._names if name in self._levels)
-            is_positive = last_operand[0] > 0
-            if self._divisor_signs.setdefault(piece, is_positive) != is_positive:
-                raise UndefinedError(ZERO_DIVISOR)
+        enclose(nodes, box := box | {name: (x, x) for name, x in point.items()})
+        # A divisor that changes sign passes zero, unless it jumps there between levels.
+        piece = tuple(box[name] for name in names if name in levels)
+        is_positive = enclose(divisor, box)[0] > 0
+        if signs.setdefault(piece, is_positive) != is_positive:
+            raise ZeroDivisionError
 
-    def _evaluate(self, box: Box) -> tuple[Interval, Interval]:
-        """The enclosures of the last operator's result and of its last operand."""
-        self._n_steps += len(self._nodes)
-        stack: list[Interval] = []
-        for node in self._nodes:
-            if isinstance(node, Operator):
-                operands = stack[-node.arity :]
-                stack[-node.arity :] = [apply(node, operands)]
-            else:
-                stack.append(box[node] if isinstance(node, str) else (node, node))
-        return stack[0], operands[-1]
+    for end in (0, 1):
+        probe(whole, {name: whole[name][end] for name in names})
+    safe: list[float] = []
+    queue, n_evaluated = deque([(whole, 0)]), 2
+    while queue:
+        box, depth = queue.popleft()
+        try:
+            safe += enclose(nodes, box)
+        except UNDEFINED:
+            # For each input worth cutting, where its lower part ends and its upper part begins.
+            wide = [name for name in names if box[name][0] < box[name][1]]
+            cuts = {n: box[n] if n in levels else (_middle(*box[n]),) * 2 for n in wide}
+            if not cuts or (n_evaluated := n_evaluated + 1) * len(nodes) > _MAX_STEPS:
+                raise
+            probe(box, {name: cut[0] for name, cut in cuts.items()})
+            name = wide[depth % len(wide)]
+            queue.append((box | {name: (box[name][0], cuts[name][0])}, depth + 1))
+            queue.append((box | {name: (cuts[name][1], box[name][1])}, depth + 1))
+        n_evaluated += 1
+    return min(safe), max(safe)
 
 
 def _middle(low: float, high: float) -> float:
@@ -235,26 +180,8 @@ def _middle(low: float, high: float) -> float:
     return min(max(math.copysign(math.sqrt(abs(low)) * math.sqrt(abs(high)), low), low), high)
 
 
-class UndefinedError(ArithmeticError):
-    """Some values within the operands' intervals give no finite result. The message says why."""
-
-
-def apply(op: Operator, operands: list[Interval]) -> Interval:
-    """A finite enclosure of the operator's results, or else ``UndefinedError``.
-
-    Rounding is monotone for + - * / and sqrt, so their ends need no margin, and ``sqrt(x - 1)``
-    stays defined from exactly 1.
-    """
-    try:
-        low, high = result = _RULES[op](*operands)
-    except OverflowError:
-        low = high = math.inf
-    if low == -math.inf or high == math.inf:
-        raise UndefinedError("a value overflows")
-    return result
-
-
 def _widened(low: float, high: float) -> Interval:
+    """Not for + - * / and sqrt, whose rounding is monotone: ``sqrt(x - 1)`` holds from 1."""
     return (
         low if low in _EXACT else low - _N_ULPS * math.ulp(low),
         high if high in _EXACT else high + _N_ULPS * math.ulp(high),
@@ -268,7 +195,7 @@ def _multiply(a: Interval, b: Interval) -> Interval:
 
 def _divide(a: Interval, b: Interval) -> Interval:
     if b[0] <= 0 <= b[1]:
-        raise UndefinedError(ZERO_DIVISOR)
+        raise ZeroDivisionError
     corners = a[0] / b[0], a[0] / b[1], a[1] / b[0], a[1] / b[1]
     return min(corners), max(corners)
 
@@ -276,9 +203,9 @@ def _divide(a: Interval, b: Interval) -> Interval:
 def _power(base: Interval, exponent: Interval) -> Interval:
     is_whole = exponent[0] == exponent[1] and exponent[0].is_integer()
     if base[0] < 0 and not is_whole:
-        raise UndefinedError("a negative value is raised to a fractional power")
+        raise ValueError("A negative value has no fractional power.")
     if exponent[0] < 0 and base[0] <= 0 <= base[1]:
-        raise UndefinedError("zero is raised to a negative power")
+        raise ZeroDivisionError
     if is_whole and exponent[0] % 2 == 0:
         base = _abs(base)
     # What is left is monotone in each operand, so its extremes lie at the corners.
@@ -286,25 +213,8 @@ def _power(base: Interval, exponent: Interval) -> Interval:
     return _widened(min(corners), max(corners))
 
 
-def _sqrt(a: Interval) -> Interval:
-    if a[0] < 0:
-        raise UndefinedError("a square root's argument goes below zero")
-    return math.sqrt(a[0]), math.sqrt(a[1])
-
-
-def _log(a: Interval) -> Interval:
-    if a[0] <= 0:
-        raise UndefinedError("a logarithm's argument reaches zero or less")
-    return _widened(math.log(a[0]), math.log(a[1]))
-
-
 def _abs(a: Interval) -> Interval:
     return max(0.0, a[0], -a[1]), max(-a[0], a[1])
-
-
-def _square(a: Interval) -> Interval:
-    low, high = _abs(a)
-    return low * low, high * high
 
 
 _RULES: dict[Operator, Callable[..., Interval]] = {
@@ -314,9 +224,9 @@ _RULES: dict[Operator, Callable[..., Interval]] = {
     Operator.DIVIDE: _divide,
     Operator.NEGATE: lambda a: (-a[1], -a[0]),
     Operator.POWER: _power,
-    Operator.SQRT: _sqrt,
-    Operator.LOG: _log,
+    Operator.SQRT: lambda a: (math.sqrt(a[0]), math.sqrt(a[1])),
+    Operator.LOG: lambda a: _widened(math.log(a[0]), math.log(a[1])),
     Operator.ABS: _abs,
     Operator.EXP: lambda a: _widened(math.exp(a[0]), math.exp(a[1])),
-    Operator.SQUARE: _square,
+    Operator.SQUARE: lambda a: _multiply(_abs(a), _abs(a)),
 }

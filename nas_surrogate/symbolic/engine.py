@@ -90,7 +90,7 @@ class Engine(Protocol):
     """
 
     seconds_per_iteration: float
-    seconds_to_start: float
+    seconds_to_start: float = 0.0
 
     def search(self, task: EngineTask) -> list[Expression]:
         """Its front of size against error. Equal tasks that end in time give equal fronts."""
@@ -100,13 +100,13 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """End any process that it started."""
+        return
 
 
-class OperonEngine:
+class OperonEngine(Engine):
     """Runs Operon on one thread, which makes it repeatable. It frees the GIL meanwhile."""
 
     seconds_per_iteration = 0.0026
-    seconds_to_start = 0.0
 
     def __init__(self) -> None:
         _import_operon()
@@ -137,9 +137,6 @@ class OperonEngine:
     def describe(self) -> str:
         """Its name and version."""
         return f"Operon (pyoperon {version('pyoperon')})"
-
-    def close(self) -> None:
-        """There is no process to end."""
 
 
 def _import_operon() -> ModuleType:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,9 +12,11 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from nas_surrogate._internal.columns import Floats
-from nas_surrogate.formula.expression import Expression, Node
+from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 
+# A part's value, and what turns the whole's derivative by it into those by each of its constants.
+_Value = tuple[Any, Callable[[Floats], list[Floats]]]
 # For each operator, its derivative by each operand, from its result and its operands.
 _SLOPES: dict[Operator, Callable[..., tuple[Any, ...]]] = {
     Operator.ADD: lambda y, a, b: (1.0, 1.0),
@@ -85,64 +87,47 @@ class WeightedSample:
 
 def tune(expression: Expression, sample: WeightedSample, *, n_steps: int = 10) -> Expression:
     """The expression with better constants, or as it was if none are found."""
-    nodes = list(expression.nodes)
-    places = [index for index, node in enumerate(nodes) if isinstance(node, float)]
-    if not places or not np.isfinite(sample.error(expression)):
+    constants = np.array([node for node in expression.nodes if isinstance(node, float)])
+    if not len(constants) or not np.isfinite(sample.error(expression)):
         return expression
     # Constants range over twenty powers of ten, so each is fitted as a multiple of its start.
-    units = np.array([nodes[index] or 1.0 for index in places], dtype=float)
+    units = np.where(constants, constants, 1.0)
     roots = np.sqrt(sample.weights / (sample.variance or 1.0))
 
-    def set_constants(multiples: Floats) -> list[Node]:
-        for index, value in zip(places, (multiples * units).tolist(), strict=True):
-            nodes[index] = value
-        return nodes
+    def evaluate(multiples: Floats) -> _Value:
+        values = iter(multiples * units)
+        return expression.fold(
+            lambda _: (next(values), lambda outer: [outer]),
+            lambda name: (sample.columns[name], lambda _: []),
+            _chained,
+        )
 
     def residuals(multiples: Floats) -> Floats:
-        values, _ = _forward(set_constants(multiples), sample)
-        return roots * (values[-1] - sample.target)
+        return roots * np.subtract(evaluate(multiples)[0], sample.target)
 
     def jacobian(multiples: Floats) -> Floats:
-        slopes = _backward(set_constants(multiples), sample, roots)
-        matrix = np.array([slopes[index] for index in places]).T * units
+        matrix = np.array(evaluate(multiples)[1](roots)).T * units
         matrix[~np.isfinite(matrix)] = 0.0
         return matrix
 
-    start = np.array([float(nodes[index] != 0) for index in places])
+    start = (constants != 0).astype(float)
     try:
         with np.errstate(all="ignore"):
             fit = least_squares(
                 residuals, start, jacobian, x_scale="jac", ftol=1e-5, gtol=None, max_nfev=n_steps
             )
-            return Expression(tuple(set_constants(fit.x)))
+            fitted = iter(fit.x * units)
+        return Expression(tuple(next(fitted) if type(n) is float else n for n in expression.nodes))
     except (ValueError, np.linalg.LinAlgError):
         return expression
 
 
-def _forward(nodes: Sequence[Node], sample: WeightedSample) -> tuple[list[Any], list[list[int]]]:
-    """Each node's value, and the places of its operands."""
-    values: list[Any] = []
-    operands: list[list[int]] = []
-    stack: list[int] = []
-    for index, node in enumerate(nodes):
-        if isinstance(node, Operator):
-            operands.append(stack[-node.arity :])
-            del stack[-node.arity :]
-            values.append(node.compute(*(values[place] for place in operands[-1])))
-        else:
-            operands.append([])
-            values.append(sample.columns[node] if isinstance(node, str) else np.float64(node))
-        stack.append(index)
-    return values, operands
+def _chained(op: Operator, operands: list[_Value]) -> _Value:
+    values = [value for value, _ in operands]
+    result = op.compute(*values)
 
+    def slopes(outer: Floats) -> list[Floats]:
+        pairs = zip(operands, _SLOPES[op](result, *values), strict=True)
+        return [slope for (_, inner), own in pairs for slope in inner(outer * own)]
 
-def _backward(nodes: Sequence[Node], sample: WeightedSample, scale: Floats) -> dict[int, Floats]:
-    """The derivative of the whole by each node, times ``scale``."""
-    values, operands = _forward(nodes, sample)
-    slopes = {len(nodes) - 1: scale}
-    for index in reversed(range(len(nodes))):
-        if isinstance(node := nodes[index], Operator):
-            local = _SLOPES[node](values[index], *(values[place] for place in operands[index]))
-            for place, slope in zip(operands[index], local, strict=True):
-                slopes[place] = slopes[index] * slope
-    return slopes
+    return result, slopes

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import csv
-import functools
 import json
 import math
 import os
@@ -29,7 +28,7 @@ from nas_surrogate._internal.imports import how_to_install
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import FUNCTIONS, INFIX
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.symbolic.engine import EngineTask
+from nas_surrogate.symbolic.engine import Engine, EngineTask
 
 PYTHON_VARIABLE = "NAS_SURROGATE_PYSR_PYTHON"
 
@@ -54,12 +53,12 @@ _GUARD = str(Path(__file__).with_name("pysr_scripts") / "guard.py")
 _POLL_SECONDS = 0.01
 _TAIL_CHARACTERS = 3_000
 # Each Julia holds most of a gigabyte.
-_MAX_WORKERS = 4
+_MAX_WORKERS = min(os.cpu_count() or 1, 4)
 # Nobody closes the copies of an engine in a cluster's processes, so idle workers end by themselves.
 _IDLE_SECONDS = 120.0
 
 
-class PySREngine:
+class PySREngine(Engine):
     """Runs PySR 0.16 or later, on one thread per search, which makes it repeatable.
 
     Julia starts at the first search, within that search's deadline, and is kept for later ones.
@@ -79,15 +78,17 @@ class PySREngine:
 
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
         name = os.environ.get(PYTHON_VARIABLE) if python is None else os.fspath(python)
-        self._chosen = _locate(name) if name else None
-        self._python = self._chosen or sys.executable
+        path = name and shutil.which(os.path.expanduser(name))
+        if path is None and name:
+            raise ImportError(f"The Python for PySR, {name!r}, is not a program. {_WAY_OUT}")
+        # Links stay as they are: a virtual environment's python is one.
+        self._chosen = path and os.path.abspath(path)
         self._version = _version(self._python)
-        self._changed = threading.Condition()
-        self._n_searches = 0
-        self._n_closing = 0
+        self._n_closed = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._chosen,)
+    @property
+    def _python(self) -> str:
+        return self._chosen or sys.executable  # On another machine, a copy takes that one's own.
 
     def search(self, task: EngineTask) -> list[Expression]:
         """The front of size against error, as it stands at the deadline or on ``close``.
@@ -95,29 +96,22 @@ class PySREngine:
         Raises:
             RuntimeError: If PySR fails. The message ends with its output.
         """
-        deadline = math.inf if task.deadline is None else task.deadline
-        with self._changed:
-            self._n_searches += 1
-        try:
-            table = self._run(task, lambda: self._n_closing > 0 or time.time() >= deadline)
-        finally:
-            with self._changed:
-                self._n_searches -= 1
-                self._changed.notify_all()
-        front = read_front(table, list(task.columns))
-        return [expression for expression in front if len(expression.nodes) <= task.max_nodes]
+        deadline, n_closed = task.deadline or math.inf, self._n_closed
 
-    def _run(self, task: EngineTask, should_return: Callable[[], bool]) -> str:
-        if should_return():
-            return ""
-        with pool(self._python).lend(should_return) as worker:
-            # A worker may come free just because the search that had it was ended too.
-            if worker is None or should_return():
-                return ""
-            table = worker.run(_request(task), should_return)
-            if self._n_closing:
-                worker.stop()  # It is in mid-search, so no other engine should get it.
-            return table
+        def should_return() -> bool:
+            return self._n_closed > n_closed or time.time() >= deadline
+
+        slots = _SLOTS.setdefault(self._python, [_Slot() for _ in range(_MAX_WORKERS)])
+        while not should_return():
+            if slot := next((one for one in slots if one.lock.acquire(blocking=False)), None):
+                with slot.lend(self._python) as worker:
+                    table = worker.run(_request(task), should_return)
+                    if self._n_closed > n_closed:
+                        worker.stop()  # It is in mid-search, so no other engine should get it.
+                front = read_front(table, list(task.columns))
+                return [found for found in front if len(found.nodes) <= task.max_nodes]
+            time.sleep(_POLL_SECONDS)
+        return []
 
     def describe(self) -> str:
         """Its name and version."""
@@ -125,26 +119,13 @@ class PySREngine:
 
     def close(self) -> None:
         """End its running searches and the idle processes. A later search starts anew."""
-        with self._changed:
-            self._n_closing += 1
-            try:
-                self._changed.wait_for(lambda: self._n_searches == 0)
-            finally:
-                self._n_closing -= 1
-        pool(self._python).stop_idle()
+        self._n_closed += 1
+        for slot in _SLOTS.get(self._python, ()):
+            slot.stop_if_idle()
 
 
-def _locate(name: str) -> str:
-    path = shutil.which(os.path.expanduser(name))
-    if path is None:
-        raise ImportError(f"The Python for PySR, {name!r}, is not a program. {_WAY_OUT}")
-    # Links stay as they are: a virtual environment's python is one.
-    return os.path.abspath(path)
-
-
-@functools.cache
 def _version(python: str) -> str:
-    """Julia is not started. Cached, since a cluster unpickles an engine for every task."""
+    """Julia is not started."""
     try:
         result = subprocess.run(
             [python, _GUARD],
@@ -169,7 +150,7 @@ def _request(task: EngineTask) -> dict[str, Any]:
     return {
         "columns": [column.tolist() for column in task.columns.values()],
         "target": task.target.tolist(),
-        "deadline": task.deadline if task.deadline != math.inf else None,
+        "deadline": task.deadline,
         "settings": {
             **_SETTINGS,
             "maxsize": int(task.max_nodes),
@@ -221,7 +202,6 @@ class JuliaWorker:
                 start_new_session=True,
             )
         self.stop = weakref.finalize(self, _end, self._guard, self._root)
-        _LIVING.add(self)
 
     def run(self, request: dict[str, Any], should_return: Callable[[], bool]) -> str:
         """PySR's table of equations, when the search ends or as it stands on ``should_return``.
@@ -279,73 +259,48 @@ def _read_table(folder: Path) -> str:
     return ""
 
 
-class JuliaPool:
-    """The workers of one interpreter. Every engine in this process shares them, through `pool`."""
+class _Slot:
+    """Room for one worker, which belongs to whoever holds the lock."""
 
-    def __init__(self, python: str) -> None:
-        self._python = python
-        self._slots = threading.Semaphore(min(os.cpu_count() or 1, _MAX_WORKERS))
-        self._lock = threading.Lock()
-        self._idle: dict[JuliaWorker, threading.Timer] = {}
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.worker: JuliaWorker | None = None
+        self._timer = threading.Timer(_IDLE_SECONDS, self.stop_if_idle)
 
     @contextlib.contextmanager
-    def lend(self, should_return: Callable[[], bool]) -> Iterator[JuliaWorker | None]:
-        """A worker, or None if all stayed busy. An exception, such as Ctrl-C, ends it."""
-        while not self._slots.acquire(timeout=_POLL_SECONDS):
-            if should_return():
-                yield None
-                return
+    def lend(self, python: str) -> Iterator[JuliaWorker]:
+        """The worker, after which the lock is released. An exception, such as Ctrl-C, ends it."""
         try:
-            worker = self._take() or JuliaWorker(self._python)
-            try:
-                yield worker
-            except BaseException:
-                worker.stop()
-                raise
-            if worker.stop.alive:
-                self._keep(worker)
+            self._timer.cancel()
+            self._timer = timer = threading.Timer(_IDLE_SECONDS, self.stop_if_idle)
+            if not (self.worker and self.worker.stop.alive):
+                self.worker = JuliaWorker(python)
+            yield self.worker
+        except BaseException:
+            if self.worker:
+                self.worker.stop()
+            raise
         finally:
-            self._slots.release()
-
-    def stop_idle(self) -> None:
-        """End the workers that are not lent."""
-        while worker := self._take():
-            worker.stop()
-
-    def _take(self) -> JuliaWorker | None:
-        with self._lock:
-            if not self._idle:
-                return None
-            worker, timer = self._idle.popitem()
-        timer.cancel()
-        return worker
-
-    def _keep(self, worker: JuliaWorker) -> None:
-        timer = threading.Timer(_IDLE_SECONDS, self._expire, [worker])
+            self.lock.release()
         timer.daemon = True
-        with self._lock:
-            self._idle[worker] = timer
         timer.start()
 
-    def _expire(self, worker: JuliaWorker) -> None:
-        with self._lock:
-            was_idle = self._idle.pop(worker, None)
-        if was_idle:
-            worker.stop()
-
-
-def pool(python: str) -> JuliaPool:
-    """This process's pool for an interpreter."""
-    return _POOLS.setdefault(python, JuliaPool(python))
+    def stop_if_idle(self) -> None:
+        """End the worker, unless it is lent."""
+        if self.worker and self.lock.acquire(blocking=False):
+            try:
+                self.worker.stop()
+            finally:
+                self.lock.release()
 
 
 def _forget_after_fork() -> None:
-    for worker in _LIVING:
+    for worker in filter(None, (slot.worker for slots in _SLOTS.values() for slot in slots)):
         worker.disown()
-    _POOLS.clear()
+    _SLOTS.clear()
 
 
-_POOLS: dict[str, JuliaPool] = {}
-_LIVING: weakref.WeakSet[JuliaWorker] = weakref.WeakSet()
+# By interpreter. Every engine in this process shares them.
+_SLOTS: dict[str, list[_Slot]] = {}
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forget_after_fork)

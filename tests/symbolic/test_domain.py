@@ -7,41 +7,42 @@ import pytest
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.formula.parser import parse
-from nas_surrogate.symbolic.domain import Domain, UndefinedError, enclose, find_pole
+from nas_surrogate.symbolic.domain import UNDEFINED, Domain, enclose
 
 RANGES = {"x": (-1, 2), "y": (0, 1), "wide": (1e-4, 1e6), "flag": (0, 1), "k": (1, 7)}
-LEVELS = {"flag": [0, 1], "k": [7, 1, 3, 5]}
+LEVELS = {"flag": [0, 1], "k": [1, 7]}
+DOMAIN = Domain({n: np.linspace(*ends, 2 if n in LEVELS else 3) for n, ends in RANGES.items()})
 
 
 @pytest.mark.parametrize(
-    ("text", "reason"),
+    "text",
     [
-        ("1/y", "divisor"),
-        ("1/(x*x - 2)", "divisor"),  # No float is the root.
-        ("1/square(x - 0.123456789)", "divisor"),
-        ("1/(x*x - 0.6*x + 0.09)", "divisor"),  # It touches zero and keeps its sign.
-        ("1/(wide - 1.0001e-4)", "divisor"),
-        ("0*(1/x)", "divisor"),
-        ("1/exp(-wide)", "divisor"),
-        ("1/(k - 3)", "divisor"),
-        ("1/(y + flag - 1.5)", "divisor"),
-        ("1/0", "divisor"),
-        ("log(y)", "logarithm"),
-        ("log(abs(x - 0.3))", "logarithm"),
-        ("sqrt(x)", "square root"),
-        ("sqrt(square(x - 0.3) - 1e-12)", "square root"),
-        ("x^0.5", "fractional power"),
-        ("x^y", "fractional power"),
-        ("x^-2", "negative power"),
-        ("y^x", "negative power"),
-        ("exp(wide)", "overflows"),
-        ("1/(1 + exp(wide))", "overflows"),
-        ("wide^wide", "overflows"),
-        ("wide*1e305", "overflows"),
+        "1/y",
+        "1/(x*x - 2)",  # No float is the root.
+        "1/square(x - 0.123456789)",
+        "1/(x*x - 0.6*x + 0.09)",  # It touches zero and keeps its sign.
+        "1/(wide - 1.0001e-4)",
+        "0*(1/x)",
+        "1/exp(-wide)",
+        "1/(k - 7)",
+        "1/(y + flag - 1.5)",
+        "1/0",
+        "log(y)",
+        "log(abs(x - 0.3))",
+        "sqrt(x)",
+        "sqrt(square(x - 0.3) - 1e-12)",
+        "x^0.5",
+        "x^y",
+        "x^-2",
+        "y^x",
+        "exp(wide)",
+        "1/(1 + exp(wide))",
+        "wide^wide",
+        "wide*1e305",
     ],
 )
-def test_a_pole_is_found_and_named(text, reason):
-    assert reason in find_pole(parse(text), RANGES, levels=LEVELS)
+def test_a_pole_is_found(text):
+    assert DOMAIN.has_pole(parse(text))
 
 
 @pytest.mark.parametrize(
@@ -62,30 +63,23 @@ def test_a_pole_is_found_and_named(text, reason):
     ],
 )
 def test_a_safe_formula_passes(text):
-    assert find_pole(parse(text), RANGES, levels=LEVELS) is None
+    assert not DOMAIN.has_pole(parse(text))
 
 
-def test_a_proved_pole_reads_differently_from_a_doubt():
-    assert find_pole(parse("1/(x*x - 2)"), RANGES) == "a divisor reaches zero"
-    assert find_pole(parse("1/(x - x + 1e-9)"), RANGES).startswith("it cannot be ruled out")
+def test_a_doubt_that_cannot_be_settled_counts_as_a_pole():
+    assert DOMAIN.has_pole(parse("1/(x - x + 1e-9)"))
 
 
-def bounds(expression, ranges):
+def bounds(expression):
     try:
-        return enclose(expression, ranges, {})
-    except UndefinedError:
+        return enclose(expression.nodes, DOMAIN.ranges, LEVELS)
+    except UNDEFINED:
         return -math.inf, math.inf
 
 
 def test_bounds():
-    assert bounds(parse("square(x) - 3*y"), RANGES) == (0 - 3, 4 - 0)
-    assert bounds(parse("1/x"), RANGES) == (-math.inf, math.inf)
-
-
-@pytest.mark.parametrize("ranges", [{}, {"x": (2, 1)}, {"x": (0, math.inf)}, {"x": (math.nan, 1)}])
-def test_a_missing_or_bad_range_is_named(ranges):
-    with pytest.raises(ValueError, match="'x' needs a finite range"):
-        find_pole(parse("x"), ranges)
+    assert bounds(parse("square(x) - 3*y")) == (0 - 3, 4 - 0)
+    assert bounds(parse("1/x")) == (-math.inf, math.inf)
 
 
 def random_nodes(rng, n_nodes):
@@ -116,10 +110,10 @@ def test_random_formulas_that_pass_are_finite_and_within_bounds_on_a_dense_sampl
     n_passed = 0
     for _ in range(1_500):
         expression = Expression(tuple(random_nodes(rng, rng.integers(2, 20))))
-        if find_pole(expression, RANGES, levels=LEVELS) is None:
+        if not DOMAIN.has_pole(expression):
             n_passed += 1
             values = expression.evaluate(table)
-            low, high = bounds(expression, RANGES)
+            low, high = bounds(expression)
             assert np.isfinite(values).all(), expression
             assert low <= values.min() and values.max() <= high, expression
     assert n_passed > 300
@@ -136,7 +130,7 @@ def test_a_pole_planted_between_the_rows_is_never_missed():
             n_planted += 1
             for outer in ("1/({})", "log(abs({}))", "square({})^-0.5"):
                 expression = parse(outer.format(f"{inner} - {float(value)!r}"))
-                assert find_pole(expression, RANGES, levels=LEVELS), expression
+                assert DOMAIN.has_pole(expression), expression
     assert n_planted > 200
 
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -207,8 +208,15 @@ def test_closing_ends_running_and_waiting_searches(python, monkeypatch):
     with ThreadPoolExecutor(2) as threads:
         running = threads.submit(engine.search, task(HANG))
         pids = hanging_pids()
+        sleepers = set()
+
+        def sleep(seconds):
+            sleepers.add(threading.get_ident())
+            time.sleep(seconds)
+
+        monkeypatch.setattr(pysr, "time", SimpleNamespace(sleep=sleep, time=time.time))
         waiting = threads.submit(engine.search, task(HANG))
-        wait_for(lambda: engine._n_searches == 2)
+        wait_for(lambda: len(sleepers) == 2)
         engine.close()
     assert len(running.result()) == 3
     assert waiting.result() == []

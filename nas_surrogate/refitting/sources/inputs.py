@@ -86,7 +86,8 @@ def drop_incomplete_rows(data: TrialTable, names: Sequence[str], units: list[str
 
 def encode(data: TrialTable, names: Sequence[str]) -> tuple[dict[str, Floats], dict[str, float]]:
     """Each column that varies, or an indicator for each of its levels, and what fills its gaps."""
-    inputs, fills, constant = {}, {}, []
+    inputs: dict[str, Floats] = {}
+    fills, constant = {}, []
     for name in names:
         numbers = as_numbers(data.columns[name])
         if numbers is None:

@@ -91,7 +91,8 @@ def pool(parts: Sequence[TrialTable], group: Sequence[str]) -> TrialTable:
     _compare_levels(parts, is_grouped=bool(group))
 
     table = pd.concat([data.columns for data in parts], ignore_index=True)
-    arrays = ("values", "epoch", "is_final", "trial")
+    origin = np.repeat(np.arange(len(parts)), [len(data.values) for data in parts])
+    trial = np.concatenate([data.trial for data in parts])
     pooled = replace(
         first,
         name=listing([data.name for data in parts]),
@@ -101,13 +102,14 @@ def pool(parts: Sequence[TrialTable], group: Sequence[str]) -> TrialTable:
         target=next((s.target for s in parts if s.target.name != "value"), first.target),
         epoch_column=first.epoch_column if len({s.epoch_column for s in parts}) == 1 else None,
         model_column=next((s.model_column for s in parts if s.model_column), None),
-        **{name: np.concatenate([vars(data)[name] for data in parts]) for name in arrays},
+        values=np.concatenate([data.values for data in parts]),
+        epoch=np.concatenate([data.epoch for data in parts]),
+        is_final=np.concatenate([data.is_final for data in parts]),
+        trial=number_rows(pd.DataFrame({"origin": origin, "trial": trial})),
     )
     shared = [n for n in pooled.settings if all(n in data.columns for data in parts)]
     places = (*TASK_NAMES, *MODEL_NAMES, *(name for name in group if name != SOURCE))
     shared += [column for name in places if (column := find_name(table, name))]
-    origin = np.repeat(np.arange(len(parts)), [len(data.values) for data in parts])
-    pooled.trial = number_rows(pd.DataFrame({"origin": origin, "trial": pooled.trial}))
     if shared and len(origin):
         _drop_twins(pooled, origin, shared)
     return pooled
