@@ -16,8 +16,9 @@ from nas_surrogate._internal.columns import Floats
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.latency.profile import as_profile
 from nas_surrogate.names import RUN_NAMES, find_name
-from nas_surrogate.refitting.observations import Rows
+from nas_surrogate.refitting.observations import RefitRows, Rows
 from nas_surrogate.refitting.problem import Problem, to_scale
+from nas_surrogate.surrogates.base import Surrogate
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.shapes import spans_decades
 
@@ -130,19 +131,16 @@ def _mean_by_epoch(train: Problem, test: Problem) -> Floats | None:
 def _shipped(train: Problem, test: Problem) -> Iterator[tuple[str, Floats]]:
     """They only rank, so each gets a fitted line, with a term for the epoch."""
     for name in ("lemur-prior", "universal"):
-        known, unknown = _scores(name, train), _scores(name, test)
-        if np.isfinite(known).all() and np.isfinite(unknown).all() and _is_told(name, train):
-            yield SHIPPED + name, rescaled(known, train, unknown)
+        surrogate, context = catalog.built_in(name), train.rows.context
+        # It has a say only if something that it reads, apart from the epoch, varies in the log.
+        read = (context[n] for n in surrogate.inputs if n in context and n != "epoch")
+        if any(len(np.unique(x[np.isfinite(x)])) > 1 for x in read):
+            known, unknown = _scores(surrogate, train.rows), _scores(surrogate, test.rows)
+            if np.isfinite(known).all() and np.isfinite(unknown).all():
+                yield SHIPPED + name, rescaled(known, train, unknown)
 
 
-def _is_told(name: str, problem: Problem) -> bool:
-    """Whether anything that the surrogate reads, apart from the epoch, varies in the log."""
-    read = [problem.rows.context.get(n) for n in catalog.built_in(name).inputs if n != "epoch"]
-    return any(len(np.unique(x[np.isfinite(x)])) > 1 for x in read if x is not None)
-
-
-def _scores(name: str, problem: Problem) -> Floats:
-    surrogate, rows = catalog.built_in(name), problem.rows
+def _scores(surrogate: Surrogate, rows: RefitRows) -> Floats:
     last = surrogate.card.ranges["epoch"][1]
     epoch = np.full(len(rows), last) if rows.epoch is None else np.nan_to_num(rows.epoch, nan=last)
     table = {column: rows.context.get(column, np.nan) for column in surrogate.inputs}
@@ -173,13 +171,9 @@ def _work(problem: Problem) -> dict[str, Floats]:
 
 def _linear(train: list[Floats], ms: Floats, test: list[Floats]) -> Floats:
     """The test rows' ms by the least-squares line through some columns."""
-    scales = [np.abs(column).max() or 1.0 for column in train]
-
-    def design(columns: list[Floats]) -> Floats:
-        scaled = [column / scale for column, scale in zip(columns, scales, strict=True)]
-        return np.column_stack([np.ones(len(columns[0])), *scaled])
-
-    return design(test) @ np.linalg.lstsq(design(train), ms, rcond=None)[0]
+    known, unknown = (np.column_stack([np.ones(len(own[0])), *own]) for own in (train, test))
+    scales = np.where(known.any(axis=0), np.abs(known).max(axis=0), 1.0)
+    return np.asarray(unknown / scales @ np.linalg.lstsq(known / scales, ms, rcond=None)[0])
 
 
 @functools.cache

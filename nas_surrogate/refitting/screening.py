@@ -5,8 +5,7 @@ A cell is one group at one epoch, so that no run counts twice.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ _MIN_ROWS_AT_ALL = 6
 _MAX_GROUPS = 30
 _N_EPOCHS = 3
 
-_ROW_LIMITS = (50_000, 20_000, 10_000, 5000, 3000, 2000, 1500, 1000, 700, 500, 300, 200, 100)
+_ROW_LIMITS = (100, 200, 300, 500, 700, 1000, 1500, 2000, 3000, 5000, 10_000, 20_000, 50_000)
 
 # Work is counted, never timed, so that a seed gives one result. Each is a few seconds in full.
 _DCOR_WORK, _QUICK_DCOR_WORK = 1.5e6, 6e4  # Rows, over all cells and inputs.
@@ -256,11 +255,8 @@ def _measure_cells(
     inputs: Mapping[str, Floats], samples: Sequence[CellRows], seed: int, quick: bool
 ) -> tuple[list[Cell], list[str]]:
     """Every input in every sample where it and the target vary, and notes on subsampling."""
-    dcor_work = _QUICK_DCOR_WORK if quick else _DCOR_WORK
-    mic_work = _QUICK_MIC_WORK if quick else _MIC_WORK
     sizes = [len(sample.rows) for sample in samples]
-    max_rows = _row_limit(sizes, lambda ns: len(inputs) * sum(ns), dcor_work)
-    max_mic_rows = min(max_rows, _row_limit(sizes, lambda ns: _mic_work(ns, len(inputs)), mic_work))
+    max_rows, max_mic_rows = _row_limits(sizes, len(inputs), quick)
 
     rng = np.random.default_rng(seed)
     places, figures = [], []
@@ -294,13 +290,17 @@ def _measure_cells(
     return cells, notes
 
 
-def _row_limit(sizes: list[int], work: Callable[[list[int]], float], budget: float) -> int:
-    affordable = (n for n in _ROW_LIMITS if work([min(size, n) for size in sizes]) <= budget)
-    return next(affordable, _ROW_LIMITS[-1])
-
-
-def _mic_work(sizes: list[int], n_inputs: int) -> float:
-    return sum(n**1.8 * (n_inputs * sizes.count(n) + N_PERMUTATIONS) for n in set(sizes))
+def _row_limits(sizes: list[int], n_inputs: int, quick: bool) -> tuple[int, int]:
+    """The most rows of a cell that are affordable for dCor, and for MIC."""
+    for_dcor = for_mic = _ROW_LIMITS[0]
+    for limit in _ROW_LIMITS:
+        cut = [min(size, limit) for size in sizes]
+        mic_work = sum(n**1.8 * (n_inputs * cut.count(n) + N_PERMUTATIONS) for n in set(cut))
+        if n_inputs * sum(cut) <= (_QUICK_DCOR_WORK if quick else _DCOR_WORK):
+            for_dcor = limit
+        if mic_work <= (_QUICK_MIC_WORK if quick else _MIC_WORK):
+            for_mic = limit
+    return for_dcor, min(for_dcor, for_mic)
 
 
 def _measure(
@@ -323,23 +323,24 @@ def _measure(
 
 def _pool(groups: Sequence[Sequence[Cell]], corrected_p: float, across_groups: bool) -> Pooled:
     """Pool one input's cells, which come by group, and judge its strength."""
+    n_rows = [[cell.n_rows for cell in group] for group in groups]
+    values = [[(c.dcor.value, c.mic.value, c.spearman.value) for c in group] for group in groups]
+    means = np.array([np.average(own, 0, n) for own, n in zip(values, n_rows, strict=True)])
     # Epochs repeat the same runs: a group knows only as much as its fullest one.
-    sizes = np.array([max(cell.n_rows for cell in group) for group in groups], float)
-    means = np.array([_mean_over_epochs(group) for group in groups])
-    weights, i_squared = random_effects(means[:, 0], sizes)
+    weights, i_squared = random_effects(means[:, 0], np.array([*map(max, n_rows)], float))
     dcor, mic, spearman = np.average(means, axis=0, weights=weights).tolist()
+    bar = _THRESHOLD_ACROSS_GROUPS
     if corrected_p > FALSE_DISCOVERY_RATE:
         verdict = False, "no more dependence than chance gives"
-    elif across_groups:
-        verdict = _strong_across_groups(dcor, mic, chain(*groups))
-    else:
+    elif not across_groups:
         verdict = _strong_at_some_epoch(groups[0])
+    elif dcor > bar:
+        verdict = True, f"pooled dCor above {bar}"
+    elif mic > bar and any(cell.mic.is_significant for group in groups for cell in group):
+        verdict = True, f"pooled MIC above {bar}"
+    else:
+        verdict = False, f"weak: no significant pooled dCor or MIC above {bar}"
     return Pooled(dcor, mic, spearman, i_squared, corrected_p, *verdict)
-
-
-def _mean_over_epochs(cells: Sequence[Cell]) -> Floats:
-    values = [(cell.dcor.value, cell.mic.value, cell.spearman.value) for cell in cells]
-    return np.average(values, axis=0, weights=[cell.n_rows for cell in cells])
 
 
 def random_effects(dcors: Floats, sizes: Floats) -> tuple[Floats, float]:
@@ -392,15 +393,6 @@ def _strong_at_some_epoch(cells: Sequence[Cell]) -> tuple[bool, str]:
         if cell.mic.value > _THRESHOLD and cell.mic.is_significant:
             return True, f"MIC above {_THRESHOLD:.2f}{where}"
     return False, f"weak: no significant dCor or MIC above {_THRESHOLD:.2f}"
-
-
-def _strong_across_groups(dcor: float, mic: float, cells: Iterable[Cell]) -> tuple[bool, str]:
-    threshold = _THRESHOLD_ACROSS_GROUPS
-    if dcor > threshold:
-        return True, f"pooled dCor above {threshold}"
-    if mic > threshold and any(cell.mic.is_significant for cell in cells):
-        return True, f"pooled MIC above {threshold}"
-    return False, f"weak: no significant pooled dCor or MIC above {threshold}"
 
 
 def _heterogeneity_gate(pooled: dict[str, Pooled]) -> tuple[dict[str, Pooled], list[str]]:
