@@ -119,10 +119,10 @@ def _width(item: Element) -> float:
     return sum(widths) + len(item.text or "") + (item.tag in ("mo", "msqrt")) / 2
 
 
-def _example_code(analysis: Analysis, is_grouped: bool) -> str:
+def _example_code(analysis: Analysis) -> str:
     """Code that loads the saved formula, predicts with it and hands it to a search."""
     formula, card = analysis.formula, analysis.formula.card
-    pick = f".formulas[{analysis.label!r}]" if is_grouped else ""
+    pick = f".formulas[{analysis.label!r}]" if analysis.label else ""
     # The top of a range is a value that occurs, even for a flag or a count.
     example = {name: [rounded(card.ranges.get(name, (1.0, 1.0))[1])] for name in formula.inputs}
     lines = [

@@ -309,7 +309,7 @@ def _plan_work(
         for_engine = _MIN_DEFAULT_ITERATIONS * engine.seconds_per_iteration
         return max(DEFAULT_CORE_SECONDS, for_devices, for_engine), Deadline()
     usable = max(budget - _START_UP_SECONDS - engine.seconds_to_start, 0) * _PLANNED_SHARE
-    n_workers = effective_n_jobs(n_jobs)
+    n_workers = min(effective_n_jobs(n_jobs), engine.max_workers)
     seconds = usable * n_workers
     if seconds < _MIN_SECONDS_FOR_PROCESSES:
         seconds = usable * min(n_workers, _MAX_GAIN_OF_THREADS)

@@ -107,6 +107,8 @@ class Scorer:
     def _r2(self, actual: Floats, predicted: Floats) -> Floats:
         centred = actual - self._weights @ actual
         variance = self._means(np.square(centred)) - np.square(self._means(centred))
+        # A resample whose values are all alike has no R². Rounding would give it a huge one.
+        variance[variance <= 1e-12 * variance[0]] = np.nan
         with np.errstate(all="ignore"):
             return 1 - self._means(np.square(predicted - actual)) / variance
 

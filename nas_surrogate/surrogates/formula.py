@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -85,13 +85,20 @@ class Formula(Surrogate):
 
     def predict(self, table: Table) -> Floats:
         """One prediction per row, in the target's own units; NaN where the formula is undefined."""
+        return self._prediction.evaluate(self._filled(table))
+
+    def in_range(self, table: Table) -> NDArray[np.bool_]:
+        """For each row, whether it lies within ``card.ranges``, once defaults fill its gaps."""
+        return super().in_range(self._filled(table))
+
+    def _filled(self, table: Table) -> Table:
         if not self._defaults:
-            return self._prediction.evaluate(table)
+            return table
         columns, n_rows = read_columns(table, self._needed_from(table))
         for name, default in self._defaults.items():
             given = columns.get(name, np.full(n_rows, np.nan))
             columns[name] = np.where(np.isnan(given), default, given)
-        return self._prediction.evaluate(columns)
+        return columns
 
     def _needed_from(self, table: Table) -> list[str]:
         return [n for n in self.inputs if n not in self._defaults or has_column(table, n)]
@@ -156,13 +163,23 @@ class GroupedFormula(Surrogate):
 
     def predict(self, table: Table) -> Floats:
         """One prediction per row, in the target's own units; NaN if its group has no formula."""
+        return self._by_group(Formula.predict, table, np.nan)
+
+    def in_range(self, table: Table) -> NDArray[np.bool_]:
+        """For each row, whether its group has a formula, and it lies within that one's ranges."""
+        return self._by_group(Formula.in_range, table, False)
+
+    def _by_group(
+        self, ask: Callable[[Formula, Table], NDArray[Any]], table: Table, missing: float
+    ) -> NDArray[Any]:
+        """Give each formula only the rows of its group."""
         names = [self.column] if has_column(table, self.column) else self.column.split(_SEPARATOR)
         labels = np.array("")
         if all(has_column(table, name) for name in names):
             labels = read_labels(find_values(table, names[0]))
             for name in names[1:]:
-                own = read_labels(find_values(table, name))
-                labels = np.char.add(np.char.add(labels, _SEPARATOR), own)
+                more = read_labels(find_values(table, name))
+                labels = np.char.add(np.char.add(labels, _SEPARATOR), more)
         by_key = {_key(label): formula for label, formula in self.formulas.items()}
         distinct, codes = np.unique(labels, return_inverse=True)
         chosen = [by_key.get(_key(label), self.fallback) for label in distinct.tolist()]
@@ -174,8 +191,20 @@ class GroupedFormula(Surrogate):
                 f"{', '.join(self.formulas)[:500]}, but {found}. Use one of its .formulas instead."
             )
         if not labels.ndim:
-            return cast(Formula, chosen[0]).predict(table)
-        return _predict_each(chosen, codes, table)
+            return ask(cast(Formula, chosen[0]), table)
+
+        needed = (name for one in filter(None, chosen) for name in one._needed_from(table))
+        columns, n_rows = read_columns(table, dict.fromkeys(needed))
+        if n_rows not in (1, len(codes)):
+            raise ValueError(f"The table names {len(codes)} rows' groups, but has {n_rows} rows.")
+        columns = {name: np.broadcast_to(column, len(codes)) for name, column in columns.items()}
+        order, ends = np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))
+        result = np.full(len(codes), missing)
+        for formula, rows in zip(chosen, np.split(order, ends), strict=False):
+            if formula is not None:
+                own = {name: columns[name][rows] for name in formula.inputs if name in columns}
+                result[rows] = ask(formula, own)
+        return result
 
     def __str__(self) -> str:
         lines = [f"{label}: {formula}" for label, formula in self.formulas.items()]
@@ -197,24 +226,6 @@ class GroupedFormula(Surrogate):
         members = check_mapping("formulas", body["formulas"])
         fallback = None if body["fallback"] is None else _from_json(body["fallback"])
         return cls(body["column"], {k: _from_json(v) for k, v in members.items()}, fallback, card)
-
-
-def _predict_each(
-    formulas: Sequence[Formula | None], codes: NDArray[np.intp], table: Table
-) -> Floats:
-    """Give each formula only the rows whose code is its index."""
-    needed = (name for one in filter(None, formulas) for name in one._needed_from(table))
-    columns, n_rows = read_columns(table, dict.fromkeys(needed))
-    if n_rows not in (1, len(codes)):
-        raise ValueError(f"The table names {len(codes)} rows' groups, but has {n_rows} rows.")
-    columns = {name: np.broadcast_to(column, len(codes)) for name, column in columns.items()}
-    order, ends = np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))
-    result = np.full(len(codes), np.nan)
-    for formula, rows in zip(formulas, np.split(order, ends), strict=False):
-        if formula is not None:
-            own = {name: columns[name][rows] for name in formula.inputs if name in columns}
-            result[rows] = formula.predict(own)
-    return result
 
 
 def _key(label: str) -> str:

@@ -87,10 +87,12 @@ class Engine(Protocol):
     Attributes:
         seconds_per_iteration: Its usual pace on 1,000 rows, by which work is shared out.
         seconds_to_start: What passes before its first search begins.
+        max_workers: The most searches that one machine runs at once.
     """
 
     seconds_per_iteration: float
     seconds_to_start: float = 0.0
+    max_workers: float = math.inf
 
     def search(self, task: EngineTask) -> list[Expression]:
         """Its front of size against error. Equal tasks that end in time give equal fronts."""

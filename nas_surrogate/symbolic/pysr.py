@@ -75,6 +75,7 @@ class PySREngine(Engine):
 
     seconds_per_iteration = 0.2
     seconds_to_start = 25.0
+    max_workers = _MAX_WORKERS
 
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
         name = os.environ.get(PYTHON_VARIABLE) if python is None else os.fspath(python)

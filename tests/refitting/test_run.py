@@ -1,5 +1,6 @@
 """Whole refits. Each is planned for little work and has no deadline, so load changes nothing."""
 
+import html
 import json
 import os
 import pickle
@@ -20,6 +21,8 @@ import nas_surrogate as ns
 from nas_surrogate.cli.main import main
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, gate
 from nas_surrogate.refitting import analysis, run, searches
+from nas_surrogate.symbolic.engine import OperonEngine
+from nas_surrogate.symbolic.pysr import PySREngine
 from tests.studies import follow, rising
 
 pytestmark = pytest.mark.usefixtures("quick_refit")
@@ -187,6 +190,29 @@ def test_a_devices_file_does_not_replace_the_timings_that_it_came_from(tmp_path,
     assert ns.load("ms-phone-0.json").inputs == ("true_macs",)
 
 
+def test_the_pages_code_runs_when_only_one_device_gets_a_formula(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    macs = np.round(np.geomspace(1e5, 1e8, 35))
+    table = {"device": ["phone"] * 32 + ["tv"] * 3, "true_macs": macs, "ms": 2 + macs / 1e6}
+    with pytest.warns(UserWarning, match="device 'tv' has too few rows"):
+        result = ns.refit(table, group="device", n_jobs=1)
+    result.surrogate.save("formula.json")
+    result.report("report.html")
+    [code] = re.findall("<pre><code>(.*?)</code>", (tmp_path / "report.html").read_text(), re.S)
+    exec(html.unescape(code), names := {})
+    assert names["surrogate"].card.name == "refit of ms on phone"
+    rows = {"device": ["phone", "phone", "tv"], "true_macs": [1e6, 1e12, 1e6]}
+    assert result.surrogate.in_range(rows).tolist() == [True, False, False]
+
+
+def test_a_budget_is_planned_for_no_more_workers_than_the_engine_runs():
+    def planned(engine, n_jobs):
+        return run._plan_work(engine, 1, n_jobs, 600, 0.0)[0]
+
+    assert planned(PySREngine, 64) == planned(PySREngine, 4)
+    assert planned(OperonEngine, 64) == 16 * planned(OperonEngine, 4)
+
+
 def objective(trial):
     x = trial.suggest_float("x", 0, 1)
     is_good = trial.suggest_categorical("block", ["plain", "residual"]) == "residual"
@@ -288,6 +314,7 @@ def test_an_export_of_a_minimised_study_predicts_itself_and_does_not_turn_the_ga
     surrogate = (result := ns.refit(export, n_jobs=1)).surrogate
     assert not re.search("Widen|Narrow|better half", str(result)) and "--direction" in str(result)
     assert r2_score(export["value"], surrogate.predict(export)) > 0.99
+    assert surrogate.in_range(export).all() and surrogate.in_range({"x": 0.5, "opt": "adam"})[0]
     study = optuna.create_study(
         sampler=optuna.samplers.RandomSampler(1), pruner=SurrogatePruner(surrogate)
     )

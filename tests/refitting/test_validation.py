@@ -100,6 +100,16 @@ def test_intervals_resample_whole_architectures():
     assert wide.high - wide.low > 1.5 * (narrow.high - narrow.low)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("usual", [0.1, 0.17, 0.3])
+def test_resamples_in_which_all_trials_score_alike_are_left_out_of_an_interval(usual):
+    problem = Problem.of(gather({"x": np.linspace(0, 1, 40), "accuracy": [0.9] + [usual] * 39}))
+    scorer, mean = Scorer(problem, 0), np.full(40, problem.mean)
+    score = scorer.scores(mean)["R²"]
+    assert -1 < score.low <= score.high < 1e-9
+    assert scorer.gain(problem.y, mean).low == pytest.approx(1)
+
+
 def test_rank_correlation_gives_no_credit_for_the_epoch():
     problem = curves()
     scorer, inputs = Scorer(problem, 0), problem.rows.inputs
