@@ -113,16 +113,13 @@ def _as_floats(name: str, values: Any) -> Floats:
     # Dates and durations would silently become nanoseconds on the way through objects.
     if array.dtype.kind in "mM":
         raise ValueError(f"Column {name!r} must be numeric, but holds {array.dtype} values.")
-    # pandas' own missing value can only be here if the caller has imported pandas.
-    not_available = getattr(sys.modules.get("pandas"), "NA", None)
-    numbers = [
-        np.nan if value is None or value is not_available else _as_float(name, value)
-        for value in array.ravel().tolist()
-    ]
-    return np.array(numbers, dtype=np.float64).reshape(array.shape)
+    return np.array([_as_float(name, x) for x in array.ravel().tolist()]).reshape(array.shape)
 
 
 def _as_float(name: str, value: Any) -> float:
+    # pandas' own missing value can only be here if the caller has imported pandas.
+    if value is None or value is getattr(sys.modules.get("pandas"), "NA", None):
+        return np.nan
     if not isinstance(value, str | bytes):
         with suppress(TypeError, ValueError, OverflowError):
             return float(value)

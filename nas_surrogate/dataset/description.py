@@ -123,8 +123,13 @@ def describe_dataset(
     notes = _sampling_notes(sample)
     if measured is None:
         measured = measure(sample, seed)
-        if path and (problem := _write_cache(path, measured)):
-            notes.append(problem)
+    if path and not is_cached:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _CACHE_FORMAT.write(path, measured._asdict())
+        except OSError as error:
+            cure = f"Set {_CACHE_VARIABLE} to a writable folder."
+            notes.append(f"The measures were not cached: {error}. {cure}")
 
     start = time.perf_counter()
     row = inputs_of(sample, measured, n_train)
@@ -244,16 +249,6 @@ def _cache_path(sample: Images, seed: int) -> Path:
     shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = os.environ.get(_CACHE_VARIABLE) or os.path.join(shared, "nas-surrogate")
     return Path(os.path.expanduser(folder), "measures", f"{digest.hexdigest()[:32]}.json")
-
-
-def _write_cache(path: Path, measured: TimedMeasures) -> str | None:
-    """Keep the entry, or say why it could not be kept."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _CACHE_FORMAT.write(path, measured._asdict())
-    except OSError as error:
-        return f"The measures were not cached: {error}. Set {_CACHE_VARIABLE} to a writable folder."
-    return None
 
 
 def _parse_cache(document: Mapping[str, Any]) -> TimedMeasures:

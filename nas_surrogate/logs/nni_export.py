@@ -28,14 +28,15 @@ _RESULTS = (DEFAULT, "reward", "value", _CURVE)
 
 def is_nni_export(table: pd.DataFrame) -> bool:
     """Whether a table has NNI's names for a trial and for its results."""
-    return bool(find_name(table, _ID) and find_name((c.split(".")[0] for c in table), *_RESULTS))
+    groups = (name.split(".")[0] for name in table.columns)
+    return bool(find_name(table, _ID) and find_name(groups, *_RESULTS))
 
 
 def read_nni_export(table: pd.DataFrame, name: str) -> TrialLog:
     """An export holds only the trials that succeeded."""
     own = {find_name(table, key): key for key in (_ID, METADATA_KEY, *_RESULTS)}
     rows = filled_cells(table.rename(columns=own))
-    is_json = any(column.startswith(_JSON_PARAMETER) for column in table)
+    is_json = any(column.startswith(_JSON_PARAMETER) for column in table.columns)
     trials: dict[str, LoggedTrial] = {}
     is_mixed, has_metadata = False, True
     for row in (row for row in rows if _ID in row):

@@ -11,6 +11,7 @@ from typing import Any
 from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from nas_surrogate.logs.nni_metrics import flatten
 from nas_surrogate.logs.record import DECISION_KEY, MEASURED_PREFIX, Record, is_own_key, read_curve
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import Direction, State
@@ -102,13 +103,9 @@ def _constraints(system_attrs: Mapping[str, Any]) -> Iterator[tuple[str, float]]
                 yield name, float(one)
 
 
-def _users_attrs(attrs: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _users_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes that are not ours, with nested ones joined by dots."""
-    flat: dict[str, Any] = {}
-    for key, value in attrs.items():
-        if not is_own_key(name := f"{prefix}{key}"):
-            flat |= _users_attrs(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
-    return flat
+    return flatten({key: value for key, value in attrs.items() if not is_own_key(str(key))})
 
 
 def _seconds(trial: FrozenTrial) -> float | None:

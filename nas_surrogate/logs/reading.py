@@ -191,11 +191,11 @@ def cautions(log: TrialLog) -> list[str]:
         found += doubts_on_direction(name, results)
     params = pd.DataFrame([trial.params for trial in log.trials if not trial.distributions])
     rows = log.table.long.rows[params.columns] if isinstance(log, TableLog) else params
-    for name, cells in rows.items():
+    for column, cells in rows.items():
         if word := stray_word(cells):
             row = int(cells.map(str).str[:40].eq(word).argmax()) + 1
             found.append(
-                f"{name} has {word!r} among its numbers, so it is text. If that is a slip, "
+                f"{column} has {word!r} among its numbers, so it is text. If that is a slip, "
                 f"correct it in row {row}."
             )
     return found

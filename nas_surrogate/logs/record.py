@@ -25,8 +25,10 @@ _VERSION = 1
 _FORECAST_FIELDS = ("forecast_low", "forecast", "forecast_high")
 # The first release wrote these, and nothing needs them.
 _UNUSED_FIELDS = ("n_gated_params", "gated_params")
-_VIOLATION, _OPTIMIZER, _LIMIT = "violation_", "optimizer_", "limit_"
-_FIGURE, _ERROR, _TIMING, _CALLS = "figure_", "error_", "timing_", "timed_calls"
+# Each group of numbers by the start of its keys. The features are all that is left.
+_GROUPS = {"violation_": "violations", "optimizer_": "optimizer", "limit_": "limits"}
+_GROUPS |= {"timing_": "timings", "": "features"}
+_FIGURE, _ERROR, _CALLS = "figure_", "error_", "timed_calls"
 # The figures that are among the features.
 COUNTS = {"params": "nn_total_params", "macs": "true_macs"}
 # Not every name with our prefix, since a user's ns_per_step is in nanoseconds.
@@ -154,15 +156,9 @@ class Record:
             fields["gate"] = self.gate
         if not self.is_verified:
             fields["verified"] = False
-        groups = {
-            _VIOLATION: self.violations,
-            _OPTIMIZER: self.optimizer,
-            "": self.features,
-            _LIMIT: self.limits,
-            _FIGURE: {key: one.value for key, one in self.figures.items()},
-            _ERROR: {key: one.error for key, one in self.figures.items() if one.error is not None},
-            _TIMING: self.timings,
-        }
+        groups = {prefix: getattr(self, name) for prefix, name in _GROUPS.items()}
+        groups[_FIGURE] = {key: one.value for key, one in self.figures.items()}
+        groups[_ERROR] = {k: one.error for k, one in self.figures.items() if one.error is not None}
         for prefix, group in groups.items():
             fields.update({prefix + name: _plain(value) for name, value in group.items()})
         if self.timed_calls:
@@ -186,13 +182,9 @@ class Record:
                 gate=fields.pop("gate", None),
                 is_verified=bool(fields.pop("verified", True)),
                 forecast=Forecast(*bounds) if bounds else None,
-                violations=_pop_group(fields, _VIOLATION),
                 figures={name: Figure(value, errors.get(name)) for name, value in figures.items()},
-                limits=_pop_group(fields, _LIMIT),
-                timings=_pop_group(fields, _TIMING),
                 timed_calls=str(fields.pop(_CALLS, "")),
-                optimizer=_pop_group(fields, _OPTIMIZER),
-                features=_pop_group(fields, ""),
+                **{name: _pop_group(fields, prefix) for prefix, name in _GROUPS.items()},
             )
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"Cannot read a trial's {key} attribute: {error}.") from error
@@ -231,12 +223,6 @@ def timed_records(attributes: Iterable[Mapping[str, Any]]) -> list[Record]:
 def decision_text(outcome: str, reason: str) -> str:
     """The decision as a person reads it, in a log or in optuna-dashboard."""
     return f"{outcome}: {reason}."
-
-
-def split_decision(user_attrs: Mapping[str, Any]) -> tuple[str, str]:
-    """The outcome and the reason among a trial's attributes. Both are empty if there are none."""
-    outcome, _, reason = str(user_attrs.get(DECISION_KEY, "")).partition(": ")
-    return outcome, reason
 
 
 def read_curve(user_attrs: Mapping[str, Any]) -> dict[int, float]:

@@ -25,7 +25,6 @@ from nas_surrogate.dataset.images.source import (
     Picture,
     shrink,
     stack,
-    to_unit_range,
 )
 
 _DEFAULT_CACHE = "~/.cache/nas-surrogate/datasets"
@@ -118,16 +117,7 @@ def load_images(
         raise ValueError(f"{name} has NaN or infinite pixels. Replace them with numbers.")
     height, width = np.median(np.array([picture.size for picture in sample]), axis=0)
     y, counts, size = y.astype(np.int64), counts.astype(np.int64), (int(height), int(width))
-    return Images(stack(_on_one_scale(sample)), y, classes, counts, size, is_stratified)
-
-
-def _on_one_scale(sample: Sequence[Picture]) -> list[Array]:
-    """Beside 8-bit images, float ones may run to 1 or to 255, so each type is judged alone."""
-    scaled = {
-        dtype: iter(to_unit_range([p.pixels for p in sample if p.dtype == dtype]))
-        for dtype in {picture.dtype for picture in sample}
-    }
-    return [next(scaled[picture.dtype]) for picture in sample]
+    return Images(stack(sample), y, classes, counts, size, is_stratified)
 
 
 def _is_stream(source: Any) -> bool:

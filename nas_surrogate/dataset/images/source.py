@@ -155,8 +155,12 @@ def _resize(image: Array, height: int, width: int) -> Array:
     )
 
 
-def stack(images: list[Array]) -> NDArray[np.float32]:
-    """One array, at the median size."""
+def stack(sample: Sequence[Picture]) -> NDArray[np.float32]:
+    """One array, at the median size and with pixels from 0 to 1."""
+    # Beside 8-bit images, float ones may run to 1 or to 255, so each type is judged alone.
+    types = {picture.dtype for picture in sample}
+    ranges = {one: _range([p.pixels for p in sample if p.dtype == one]) for one in types}
+    images = [((p.pixels - ranges[p.dtype][0]) / ranges[p.dtype][1]).clip(0, 1) for p in sample]
     if len({len(image) for image in images}) > 1:  # Only some have an alpha channel, if any.
         images = [image[: 1 if len(image) < 3 else 3] for image in images]
     shapes = np.array([image.shape for image in images])
@@ -167,25 +171,15 @@ def stack(images: list[Array]) -> NDArray[np.float32]:
     return x
 
 
-def to_unit_range(images: list[Array]) -> list[Array]:
-    """Float images that share one scale, with pixels from 0 to 1."""
+def _range(images: list[Array]) -> tuple[np.float32, np.float32]:
+    """The pixel that becomes 0, and how far above it is the one that becomes 1."""
     pixels = np.concatenate([image.ravel() for image in images])
     low, high = float(pixels.min()), float(pixels.max())
     top = 1 if high < 1 + _OVERSHOOT else 255
-    if _fills(pixels, low, high, top):
-        low, high = 0, top
+    # They may run from 0 to the top, but for the overshoot that interpolation leaves.
+    if low > -_OVERSHOOT * top and _LEAST_PEAK * top < high < (1 + _OVERSHOOT) * top:
+        lost = np.square(pixels - pixels.clip(0, top)).mean() ** 0.5 if low < 0 or high > top else 0
+        if not lost or lost < _OVERSHOOT_IN_SDS * pixels.std():
+            low, high = 0, top
     # Standardised or 16-bit pixels have no agreed range.
-    pixels -= np.float32(low)
-    pixels /= np.float32(high - low or 1)
-    parts = np.split(pixels.clip(0, 1, out=pixels), np.cumsum([image.size for image in images]))
-    return [part.reshape(image.shape) for image, part in zip(images, parts, strict=False)]
-
-
-def _fills(pixels: Array, low: float, high: float, top: int) -> bool:
-    """Whether they run from 0 to ``top``, but for the overshoot that interpolation leaves."""
-    if low <= -_OVERSHOOT * top or not _LEAST_PEAK * top < high < (1 + _OVERSHOOT) * top:
-        return False
-    if low >= 0 and high <= top:
-        return True
-    lost = np.square(pixels - pixels.clip(0, top)).mean() ** 0.5
-    return bool(lost < _OVERSHOOT_IN_SDS * pixels.std())
+    return np.float32(low), np.float32(high - low or 1)
