@@ -42,6 +42,10 @@ def main() -> None:
         "A log with words and gaps": (log, {}),
         "The same with semicolons and decimal commas": (log, {"sep": ";", "decimal": ","}),
         "The same with every cell in quotes": (log, {"quoting": csv.QUOTE_ALL}),
+        "The same with a hash in each row": (
+            log.assign(id=[rng.bytes(8).hex() for _ in log.a]),
+            {},
+        ),
     }
     print("| Table | pandas, ms | read_table, ms | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:

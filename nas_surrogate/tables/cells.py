@@ -45,9 +45,8 @@ def is_number(text: str) -> bool:
 
 def clean(text: str) -> str:
     """Strip padding, and spell accents, digits and spaces one way, whichever system saved them."""
-    return (
-        text if text.isascii() else unicodedata.normalize("NFC", text).translate(_ASCII)
-    ).strip()
+    text = text if text.isascii() else unicodedata.normalize("NFC", text).translate(_ASCII)
+    return text.strip()
 
 
 def shapes(texts: Sequence[str]) -> list[bytes]:

@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice, takewhile
+from itertools import islice, takewhile, zip_longest
 from typing import NamedTuple
 
 import pandas as pd
@@ -69,7 +69,8 @@ def parse_delimited(text: str, notes: list[str]) -> pd.DataFrame:
 
     def parse(n_rows: int) -> pd.DataFrame:
         end = rows[n_rows].line - 1 if n_rows < len(rows) else None
-        examples = {n: [r.cells[i] for r in rows[:n_rows]] for i, n in enumerate(sheet.columns)}
+        cells = zip_longest(*(row.cells for row in rows[:n_rows]), fillvalue="")
+        examples = {name: next(cells, ()) for name in sheet.columns}
         return parse_columns("\n".join(body[:end]), examples, delimiter, sheet.locate)
 
     # The last rows may be totals or averages, which only the rows above them can tell.
@@ -244,7 +245,7 @@ def _body(sheet: _Sheet, notes: list[str]) -> tuple[list[str], list[_Row]]:
             continue
         elif is_whole:
             body[row.line - 1 : row.last_line] = lines[row.line - 1 : row.last_line]
-            rows.append(row._replace(cells=cells + [""] * (n_columns - len(cells))))
+            rows.append(row)
             if row.line == row.last_line:
                 known.add(shape_of[row.line - 1])
         else:
