@@ -102,6 +102,14 @@ def test_an_unreadable_item_is_named_and_left_out():
     with pytest.warns(UserWarning, match="item 7 of the Items: ZeroDivisionError"):
         images = load(Items(lambda i: (NCHW[i], Y[i] + 0 // (i - 7)), targets=Y), 60)
     assert images.counts.tolist() == [29, 20, 10]
+    with pytest.warns(UserWarning, match="image 59 of the pair"):
+        assert load(([*NHWC[:59], None], Y), 60).counts.tolist() == [30, 20, 9]
+
+
+def test_a_dataset_whose_items_all_fail_is_refused_without_trying_them_all():
+    with pytest.raises(ValueError, match="item 0 of the Items: ZeroDivisionError"):
+        load(dataset := Items(lambda i: 1 / 0, targets=Y), 60)
+    assert dataset.n_read == 20
 
 
 @pytest.mark.parametrize(
