@@ -7,6 +7,7 @@ import functools
 import textwrap
 import time
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -158,10 +159,11 @@ def _search(
 
     from nas_surrogate.cli.cnn_search import build_model, objective
     from nas_surrogate.features import extract_features
-    from nas_surrogate.optuna import explain
+    from nas_surrogate.logs.optuna_study import read_study
+    from nas_surrogate.reporting.savings import Ledger, fate_of
 
     started = time.perf_counter()
-    with tqdm(total=n_trials, desc=name, unit="trial", leave=False, mininterval=0.5) as bar:
+    with tqdm(total=n_trials, desc=name, unit="trial", leave=False, disable=None) as bar:
         study.optimize(
             lambda trial: objective(trial, data, args.epochs, args.seed),
             n_trials=n_trials,
@@ -169,10 +171,10 @@ def _search(
         )
     seconds = time.perf_counter() - started
 
-    table, best, shape = explain(study), study.best_trial, data.x_train.shape[1:]
+    trials, best, shape = read_study(study).trials, study.best_trial, data.x_train.shape[1:]
     features = extract_features(build_model(best.params, shape, data.n_classes), shape)
-    is_pruned, spent = table["state"] == "PRUNED", int(table["steps"].sum())
-    samples = table[is_pruned].drop_duplicates("decision", keep="last")
+    savings, fates = Ledger(trials).savings(), Counter(map(fate_of, trials))
+    samples = {fate_of(one): one for one in trials if one.state == "pruned" and one.decision}
     return {
         "best": {
             "trial": best.number,
@@ -181,14 +183,9 @@ def _search(
             "macs": features.macs,
             "settings": best.params,
         },
-        "epochs_spent": spent,
-        "epochs_avoided": n_trials * args.epochs - spent,
-        "n_rejected": int((table["steps"] == 0).sum()),
-        "n_stopped": int((is_pruned & (table["steps"] > 0)).sum()),
-        "n_finished": int((table["state"] == "COMPLETE").sum()),
+        "epochs_spent": savings.spent,
+        "epochs_avoided": max(savings.total - savings.spent, 0),
+        **{f"n_{fate}": fates[fate] for fate in ("rejected", "stopped", "finished")},
         "seconds": seconds,
-        "sample_reasons": {
-            row["number"]: f"{row['decision']}: {row['reason']}"
-            for row in samples[samples["decision"] != "kept"].to_dict("records")
-        },
+        "sample_reasons": {one.number: one.decision for one in samples.values()},
     }

@@ -14,10 +14,15 @@ def in_a_folder_for_the_report(tmp_path, monkeypatch):
 
 def test_really_trains_on_digits_beside_optunas_pruner(tmp_path, capsys):
     assert main(["demo", "--trials", "16", "--epochs", "3", "--compare", "--json"]) == 0
-    searches = json.loads(capsys.readouterr().out)["searches"]
+    result = json.loads((output := capsys.readouterr()).out)
+    searches = result["searches"]
     ours, median = searches["surrogate"], searches["median"]
     assert ours["best"]["accuracy"] > 0.5
-    assert ours["epochs_spent"] + ours["epochs_avoided"] == 16 * 3
+    # A second look is no further trial to have trained to the end.
+    n_second_looks, rest = divmod(16 * 3 - ours["epochs_spent"] - ours["epochs_avoided"], 3)
+    assert rest == 0 and (n_second_looks > 0) == (result["saved"]["repeated"] > 0)
+    assert f" {ours['epochs_avoided']} of " in result["saved"]["summary"][0]
+    assert "trial/s" not in output.err
     assert ours["n_rejected"] + ours["n_stopped"] + ours["n_finished"] == 16
     assert ours["epochs_spent"] < median["epochs_spent"]
     assert median["n_rejected"] == 0
