@@ -83,6 +83,10 @@ class ModuleCounter:
             self._flops += 2 * output.numel()
 
     def _on_scripted(self, name: str, args: Args, output: Tensor) -> None:
+        if "quantized" in name and self._scripts.n_open:
+            given = (one for arg in args for one in (arg if isinstance(arg, list) else [arg]))
+            packs = (one for one in given if isinstance(one, torch.ScriptObject))
+            self._sizes.update({hash(pack): _n_packed_elements(pack) for pack in packs})
         if (module := self._scripts.layer_of(name, args)) is None:
             return
         cls = self._classes[module]
@@ -145,6 +149,15 @@ def _n_packed_params(module: nn.Module) -> int:
     return sum(t.numel() for get in getters if inspect.ismethod(get) for t in tensors_in(get()))
 
 
+def _n_packed_elements(value: Any) -> int:
+    """The weights in what TorchScript hands a quantised operator. Integers are its settings."""
+    if isinstance(value, Tensor):
+        return value.numel() * (value.is_quantized or value.is_floating_point())
+    if isinstance(value, torch.ScriptObject):
+        return _n_packed_elements(value.__getstate__())
+    return sum(map(_n_packed_elements, value)) if isinstance(value, list | tuple) else 0
+
+
 def original_class(module: Any) -> type:
     """Return the class that a script module was compiled from, or a stand-in with its name."""
     *path, name = _compat.original_class_name(module)
@@ -163,7 +176,7 @@ class ScriptWatcher:
     """
 
     def __init__(self, classes: dict[nn.Module, type]) -> None:
-        self._n_open = 0
+        self.n_open = 0
         self._owners: dict[int, nn.Module] = {}
         self._namesakes: dict[str, nn.Module] = {}
         for module, cls in classes.items():
@@ -178,14 +191,14 @@ class ScriptWatcher:
                     self._namesakes[_OPERATOR_OF_CLASS.get(name, name)] = module
 
     def _enter(self, *_: Any) -> None:
-        self._n_open += 1
+        self.n_open += 1
 
     def _leave(self, *_: Any) -> None:
-        self._n_open -= 1
+        self.n_open -= 1
 
     def layer_of(self, name: str, args: Args) -> nn.Module | None:
         """The scripted layer that is running this operator, if any."""
-        if not self._n_open:
+        if not self.n_open:
             return None
         layer = self._namesakes.get(name.replace("_", ""))
         for arg in args[:1] if name == "embedding" else args[1:]:

@@ -162,7 +162,7 @@ class SizeConstraint(Constraint):
     def _check(self, subject: Subject) -> Iterator[ConstraintResult]:
         features, gap, rule = subject.features, subject.uncounted, self.on_unknown
         if self.max_params is not None:
-            # An unknown operator may hold weights of its own, as a scripted quantised one does.
+            # An unknown operator may hold weights of its own.
             hidden = "" if features.params else gap
             yield judge("params", "parameters", features.params, self.max_params, hidden, rule)
         if self.max_macs is not None:

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from nas_surrogate.features import extract_features
 from nas_surrogate.features.record import Call, Convolution
+from tests.torchscript import jit
 
 
 def torchvision_model(name):
@@ -261,6 +262,18 @@ def test_a_dynamically_quantised_model_keeps_its_parameters(build, shape):
     quantised = torch.ao.quantization.quantize_dynamic(model)
     assert not list(quantised.parameters())
     assert extract_features(quantised, shape).params == extract_features(model, shape).params
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("last", "n_twice"), [(nn.Linear, 0), (nn.LSTM, 2 * 4 * 8)])
+def test_so_does_one_that_is_scripted_and_quantised_in_part(last, n_twice):
+    """A packed recurrent layer holds its biases twice."""
+    model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), last(8, 8))
+    quantised = torch.ao.quantization.quantize_dynamic(model)
+    quantised.insert(1, quantised[1])
+    traced = jit().trace(quantised, torch.ones(1, 5, 8))
+    expected = extract_features(model, (5, 8)).params + n_twice
+    assert extract_features(traced, (5, 8)).params == expected
 
 
 @pytest.mark.filterwarnings("ignore")
