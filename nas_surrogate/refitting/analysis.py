@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from nas_surrogate.formula.expression import Expression
-from nas_surrogate.refitting.baselines import SHIPPED
 from nas_surrogate.refitting.observations import EPOCH
 from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, Problem, from_scale, to_scale
 from nas_surrogate.refitting.scoring import R2, SPEARMAN, SPEARMAN_OF_GOOD
@@ -26,8 +25,6 @@ from nas_surrogate.surrogates.formula import Formula, GroupedFormula
 from nas_surrogate.symbolic.domain import Domain
 from nas_surrogate.symbolic.fitting import tune
 
-# On the card, beside the scores that surrogates.base names.
-_OF_GOOD = "spearman_good_held_out"
 _N_PLOTTED = 2000
 
 _DIGITS = (4, 6, 9)
@@ -71,18 +68,15 @@ class Analysis:
     ) -> None:
         self.label, self.search, self.convergence = label, searches.final, searches.convergence
         front, domain = self.search.front, searches.domain
-        index, scored, errors = len(front) - 1, [], np.full((3, len(front)), math.nan)
-        errors[0] = [point.error for point in front]
+        schemes = [scheme for scheme in searches.schemes if searches.finished(scheme)]
+        validation = None
         if len(searches.finished(searches.schemes[0])) >= MIN_FOLDS:
             validation = Validation(problem, searches, settings)
-            errors[1], errors[2], factors, index = validation.choice
-            chosen = _refined(front[index].expression, problem, domain, settings.seed)
-            chosen = shrunk(chosen, factors[index], problem.mean)
-            scored = [
-                validation.held_out(s, chosen) for s in searches.schemes if searches.finished(s)
-            ]
-        else:
-            chosen = _refined(front[index].expression, problem, domain, settings.seed)
+        index = validation.choice.chosen if validation else len(front) - 1
+        chosen = _refined(front[index].expression, problem, domain, settings.seed)
+        if validation:
+            chosen = shrunk(chosen, validation.choice.factors[index], problem.mean)
+        scored = [validation.held_out(scheme, chosen) for scheme in schemes] if validation else []
         folds = scored[0] if scored else None
         self.comparisons = [held_out.comparison for held_out in scored]
         has_dependence = bool(self.search.screening.significant)
@@ -99,10 +93,13 @@ class Analysis:
         if members := {group: as_formula(chosen, group) for group in problem.levels}:
             column = str(problem.rows.group_name)
             self.surrogate = GroupedFormula(column, members, self.formula, self.formula.card)
+        unknown, variance = np.full(len(front), math.nan), front[0].error or 1.0
+        errors, margins = validation.choice[:2] if validation else (unknown, unknown)
         self.front = []
-        for place, shares in enumerate((errors.T / (front[0].error or 1.0)).tolist()):
-            formula = self.formula if place == index else as_formula(front[place].expression)
-            self.front.append(FrontPoint(front[place].n_nodes, formula, place == index, *shares))
+        for place, point in enumerate(front):
+            formula = self.formula if place == index else as_formula(point.expression)
+            shares = (float(x) / variance for x in (point.error, errors[place], margins[place]))
+            self.front.append(FrontPoint(point.n_nodes, formula, place == index, *shares))
 
         plotted = folds.rows.thin(_N_PLOTTED, 0) if folds else np.arange(0)
         shown = (folds.rows if folds else problem).take(plotted)
@@ -139,17 +136,13 @@ def _refined(expression: Expression, problem: Problem, domain: Domain, seed: int
 
 def _card_scores(folds: HeldOut, chosen: Expression) -> dict[str, float]:
     """A constant ranks nothing, whatever the folds' formulas did."""
-    scores, rows = folds.comparison.scores, folds.rows
-    own = scores[FORMULA] if chosen.inputs else {R2: scores[FORMULA][R2]}
+    own, rows = folds.comparison.scores[FORMULA], folds.rows
+    ranks = {"spearman_good_held_out": SPEARMAN_OF_GOOD, "spearman_held_out": SPEARMAN}
     found = {
         key + end: value
-        for key, measure in ((_OF_GOOD, SPEARMAN_OF_GOOD), (base.R2, R2))
+        for key, measure in {base.R2: R2, **(ranks if chosen.inputs else {})}.items()
         for end, value in zip(("", "_low", "_high"), own.get(measure, ()), strict=False)
     }
-    if SPEARMAN in own:
-        found[base.SPEARMAN] = own[SPEARMAN].value
-    if prior := scores.get(f"{SHIPPED}lemur-prior"):
-        found[base.PRIOR_SPEARMAN] = prior[SPEARMAN].value
     if rows.rows.is_latency:
         ratios = from_scale(folds.predicted[FORMULA], rows.link) / rows.rows.target
         found["log_error_sd"] = math.sqrt(np.mean(np.square(np.log(np.maximum(ratios, 0.01)))))

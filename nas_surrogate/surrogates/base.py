@@ -36,10 +36,8 @@ _FORMAT = FileFormat("nas-surrogate", "a surrogate", ("kind", "card", "model"), 
 EPOCH_COLUMN = "epoch_column"
 # The entry that says that a log did not tell which way its target is better.
 DIRECTION, GUESSED = "direction", "guessed"
-# The scores on a refitted formula's card: R², rank correlation, and the prior's on those rows.
+# The score that tells a refitted formula's card from others.
 R2 = "r2_held_out"
-SPEARMAN = "spearman_held_out"
-PRIOR_SPEARMAN = "spearman_held_out_of_prior"
 
 
 @dataclass(frozen=True, kw_only=True)
