@@ -170,8 +170,11 @@ def _searches(
             continue
         model = model_of(dataclasses.replace(log, objectives={target: way}), 1, Options())
         trials = for_surrogate(model.evidence())
+        # Pooling gave each column its first source's spelling.
+        names = {name for trial in trials for name in trial["params"]}
+        kept = {name for name in names if name in used or find_name(used, name)}
         for trial in trials:
-            trial["params"] = {name: x for name, x in trial["params"].items() if name in used}
+            trial["params"] = {name: x for name, x in trial["params"].items() if name in kept}
         n_values += sum(len(trial["params"]) + _N_OTHER_FIELDS for trial in trials)
         if trials and n_values <= _MAX_KEPT_VALUES:
             searches[log.name] = trials

@@ -329,6 +329,12 @@ def test_sources_are_pooled_unless_their_scales_differ():
     )
 
 
+def test_carried_trials_keep_a_parameter_that_their_source_spells_otherwise():
+    searches = gather([TRIALS[:20], TRIALS[20:].rename(columns={"lr": "LR"})]).searches
+    kept = {name: set(trials[0]["params"]) for name, trials in searches.items()}
+    assert kept == {"table 1": {"lr", "units"}, "table 2": {"LR", "units"}}
+
+
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
