@@ -90,8 +90,10 @@ def with_stops(log: TrialLog) -> TrialLog:
         return log
     # Ray leaves out a trial's last report, so one that it stopped at once has only its result.
     first, longest = min(map(min, curves.values())), max(done[i].seconds or 0 for i in curves)
+    # One that took far less than any report did not train, as when a guard returns at once.
+    least = min((done[i].seconds or 0) / (len(curve) + 1) for i, curve in curves.items()) / 4
     for i, trial in done.items():
-        if not trial.curve and trial.results and 0 < (trial.seconds or 0) < longest / 2:
+        if not trial.curve and trial.results and least < (trial.seconds or 0) < longest / 2:
             curves[i] = {first: next(iter(trial.results.values()))}
     if len({*map(len, curves.values())}) < 2:
         return log

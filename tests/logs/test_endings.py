@@ -95,7 +95,7 @@ def test_runs_that_a_scheduler_ended_count_as_stopped(direction):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "state"), [(10, "pruned"), (None, "complete"), (90, "complete")]
+    ("seconds", "state"), [(10, "pruned"), (None, "complete"), (90, "complete"), (0.01, "complete")]
 )
 def test_a_run_that_ray_ended_at_its_first_report_has_only_its_result(seconds, state):
     def trial(level, n_steps):
