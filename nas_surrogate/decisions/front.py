@@ -39,14 +39,17 @@ def figure_of(model: SearchModel, objective: int) -> str | None:
     """The name of the gate's figure that an objective is, in any unit, or None."""
     finished = [one for one in model.evidence() if one.results]
     results = np.array([[*one.results.values()][objective] for one in finished])
-    for name, values in figures_of(finished).items():
-        with np.errstate(all="ignore"):
-            ratios = results / values
+    return next((k for k, values in figures_of(finished).items() if unit_of(results, values)), None)
+
+
+def unit_of(results: Floats, values: Floats) -> float | None:
+    """The factor that turns a figure's values into these results, but for a few penalties."""
+    with np.errstate(all="ignore"):
+        ratios = results / values
         # One model cannot show a unit.
-        unit = ratios[0] if np.ptp(values) > 0 else 1.0
-        if 0 < unit < math.inf and np.allclose(ratios, unit, rtol=1e-3):
-            return name
-    return None
+        unit = float(np.median(ratios)) if np.ptp(values) > 0 else 1.0
+    is_match = 0 < unit < math.inf and np.isclose(ratios, unit, rtol=1e-3).mean() >= 0.8
+    return unit if is_match else None
 
 
 class _OtherObjective:
@@ -138,6 +141,8 @@ class Front:
         self, points: Points, figures: FeatureColumns, mean: Floats, deviation: Floats
     ) -> Floats:
         """For each candidate, that none of these trials would beat it on every objective."""
+        if not self._others:
+            return chance_above(mean, deviation, self._scores.max(initial=-1e3))
         places, errors = self._place(points, figures)
         noise = np.random.default_rng(0).standard_normal((_N_LIMITS, 1, 1, len(self._others)))
         is_within = (self._places <= places[:, None] + noise * errors[:, None] + 1e-5).all(axis=3)

@@ -105,14 +105,14 @@ class Posterior:
         """Those of the finished trials."""
         return self.scores[~np.isnan(self.values[:, -1]), -1]
 
-    @property
+    @cached_property
     def best_score(self) -> float:
         """That of the best finished trial, or -inf."""
         return float(self.final_scores.max(initial=-math.inf))
 
     def forecast(self, mean: float, deviation: float, sign: int) -> Forecast | None:
         """A final score and its 90% interval in the metric's units, once trials set a scale."""
-        values, scores = (np.sort(one[:, -1]) for one in self._scale)
+        values, scores = self._scale.in_order[-1]
         if len(scores) < 3 or self.best_score == -math.inf or scores[0] == scores[-1]:
             return None
         wanted = mean + deviation * np.array([-_Z_90, 0, _Z_90])
@@ -134,6 +134,7 @@ class SearchModel:
         options: What the user chose.
         signs: For each objective, 1 if it is maximised and -1 if it is minimised.
         sources: The knowledge that the user brought.
+        trials: Those to begin with.
 
     Attributes:
         ended: The feasible trials that ended after some training, in order of number.
@@ -146,7 +147,11 @@ class SearchModel:
     """
 
     def __init__(
-        self, options: Options, signs: Sequence[int], sources: Sequence[Source] = ()
+        self,
+        options: Options,
+        signs: Sequence[int],
+        sources: Sequence[Source] = (),
+        trials: Iterable[LoggedTrial] = (),
     ) -> None:
         self.options, self.signs, self.sources = options, signs, sources
         self.space = Space()
@@ -166,6 +171,8 @@ class SearchModel:
         self._fixed: dict[str, Any] = {}
         self._modelled: set[int] = set()
         self._kept: dict[object, tuple[object, object]] = {}
+        for trial in trials:
+            self.update(trial)
 
     def update(self, trial: LoggedTrial) -> None:
         """Add a trial, or replace its running self. An ended trial is given only once."""
@@ -221,11 +228,14 @@ class SearchModel:
     def prior(self) -> Prior:
         """The prior, as scaled to what is known of the space."""
         options, n_steps = self.options, self.timeline.n_steps
-        n_models = 2 ** len(self.models).bit_length() // 2
+        # Counts are rounded down to a power of two, so that it is seldom made again.
+        n_ended = len(self.ended) * any(source.is_search for source in self.sources)
+        n_models, n_ended = (2 ** n.bit_length() // 2 for n in (len(self.models), n_ended))
+        version = self.space.version, n_models, n_ended, n_steps, len(self._fixed)
         columns = {**self._fixed, **options.columns}
         return self.keep(
             "prior",
-            (self.space.version, n_models, n_steps, len(self._fixed), self.timeline.has_curves),
+            (*version, self.timeline.has_curves),
             lambda: Prior(
                 options.knowledge,
                 options.default_share,
@@ -234,6 +244,7 @@ class SearchModel:
                 self.space,
                 self.models[:n_models],
                 n_steps,
+                n_ended,
             ),
         )
 

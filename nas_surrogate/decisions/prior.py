@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,8 +25,9 @@ _N_REFERENCE = 96
 _MAX_STANDARD_SCORE = 2.5
 _MIN_SIZE_SPREAD = 0.25
 _SIZE = TERMS.index("size")
-# In scores: what one standard deviation of a fully believed source is worth.
-_SOURCE_WEIGHT = 0.7
+# In scores: what one standard deviation of a fully believed source is worth. An earlier search
+# says half as much after so many trials, or it would hold the search at its own lucky peak.
+_SOURCE_WEIGHT, _N_TO_HALVE = 0.7, 10
 
 
 def feature_table(records: Sequence[Mapping[str, float]]) -> dict[str, Floats]:
@@ -43,11 +44,13 @@ class Source(ABC):
         share: The chance that a search starts with, that it is the right one among the sources.
         is_chosen: False if it is there by default. It then protects no candidate that it cannot
             score, since the rest of the default prior still can.
+        is_search: Whether it is a model like the search's own, whose details are partly luck.
     """
 
     name: str
     share: float
     is_chosen: bool = True
+    is_search: bool = False
 
     def leaders(self, space: Space) -> Sequence[Mapping[str, Any]]:
         """The parameters that it recommends, best first."""
@@ -74,6 +77,7 @@ class Prior:
         space: The search space.
         models: The features of some of its models, which set the terms' scales.
         n_steps: The length of a full run.
+        n_trials: How many the search has trained.
     """
 
     def __init__(
@@ -85,9 +89,11 @@ class Prior:
         space: Space,
         models: Sequence[Mapping[str, float]],
         n_steps: int | None,
+        n_trials: int = 0,
     ) -> None:
         self.space, self.columns, self.n_steps = space, columns, n_steps
         self._share, self._sources, self._usual = share, sources, knowledge.kernel
+        self._fades = [1 / (1 + one.is_search * n_trials / _N_TO_HALVE) for one in sources]
         rows = space.draw(_N_REFERENCE, np.random.default_rng(0))
         self.hyperparameters = Hyperparameters(space, columns, knowledge.rate, rows)
         features = {k: np.resize(v, _N_REFERENCE) for k, v in feature_table(models).items()}
@@ -124,7 +130,7 @@ class Prior:
             source.share * self._advice(one, moments).any()
             for source, one, moments in zip(sources, scores, self._moments, strict=True)
         )
-        self.kernel = dataclasses.replace(self._usual_kernel(), shares=tuple(shares))
+        self.kernel = self._kernel(tuple(shares))
 
     def points(self, rows: Floats, features: FeatureColumns) -> Points:
         """The points for some rows, given whatever is known of their models' features."""
@@ -141,16 +147,15 @@ class Prior:
         own = used @ weights[:, :2]
         mean = (self._share or 0.0) * own
         advice = [
-            self._advice(source.scores(self, rows, features), moments) - overlap * mean
-            for source, moments, overlap in zip(
-                self._sources, self._moments, self._overlaps, strict=True
+            fade * (self._advice(source.scores(self, rows, features), moments) - overlap * mean)
+            for source, moments, overlap, fade in zip(
+                self._sources, self._moments, self._overlaps, self._fades, strict=True
             )
         ]
         doubts = self._usual["prior_doubt"] * own[:, :1], used * weights[:, 2]
         return Points(
             np.column_stack([inputs, 0.5 + terms[:, _SIZE] / self._size_range]),
-            # What a source has settled is in less doubt.
-            np.hstack(doubts) * (1 - max(self.kernel.shares, default=0) / 2),
+            np.hstack(doubts) * _doubt_left(self.kernel.shares),
             mean - edges[:, None],
             np.hstack([own[:, :0], *advice]),
             centred @ self._cost,
@@ -189,7 +194,7 @@ class Prior:
         standard = standard.clip(-_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE)
         return np.asarray(_SOURCE_WEIGHT * standard * (spread > 1e-9 * np.abs(centre)))
 
-    def _usual_kernel(self) -> Kernel:
+    def _kernel(self, shares: tuple[float, ...]) -> Kernel:
         usual: dict[str, Any] = dict(self._usual)
         dimensions = self.space.dimensions.values()
         breadth = math.sqrt(len(dimensions) or 1)
@@ -198,7 +203,15 @@ class Prior:
         scales = usual.pop("scale") * breadth * np.array([*scales, 1])
         scales[self.hyperparameters.lr_columns[:1]] = usual.pop("lr_scale")
         del usual["prior_doubt"], usual["edge"]
-        return Kernel(scales=scales, is_category=np.append(self.space.is_category, False), **usual)
+        of_searches = compress(shares, (source.is_search for source in self._sources))
+        usual["shared_variance"] *= _doubt_left(of_searches)
+        is_category = np.append(self.space.is_category, False)
+        return Kernel(scales=scales, is_category=is_category, shares=shares, **usual)
+
+
+def _doubt_left(shares: Iterable[float]) -> float:
+    """What a source has settled is in less doubt."""
+    return 1 - max(shares, default=0) / 2
 
 
 def _moments(values: Floats) -> tuple[Floats, Floats]:

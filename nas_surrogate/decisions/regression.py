@@ -32,10 +32,11 @@ class Regression:
     ) -> None:
         scales = np.full(len(is_category), math.sqrt(len(is_category)) / 2)
         self._kernel = dataclasses.replace(usual, scales=scales, is_category=is_category)
-        self._inputs = inputs
-        precision = np.linalg.inv(self._covariance(inputs) + noise * np.eye(len(inputs)))
-        self._weights = precision @ targets
-        self.misses = self._weights / precision.diagonal()[:, None]
+        self._inputs, self._noise = inputs, noise
+        covariance = self._covariance(inputs, inputs) + noise * np.eye(len(inputs))
+        self._precision = np.linalg.inv(covariance)
+        self._weights = self._precision @ targets
+        self.misses = self._weights / self._precision.diagonal()[:, None]
 
     @property
     def errors(self) -> Floats:
@@ -44,10 +45,16 @@ class Regression:
 
     def predict(self, inputs: Floats) -> Floats:
         """A row of targets for each row."""
-        return self._covariance(inputs) @ self._weights
+        return self._covariance(inputs, self._inputs) @ self._weights
 
-    def _covariance(self, inputs: Floats) -> Floats:
+    def errors_at(self, inputs: Floats) -> Floats:
+        """The errors to expect of :meth:`predict`, which grow far from the rows that it knows."""
+        between = self._covariance(inputs, self._inputs)
+        explained = (between @ self._precision * between).sum(axis=1)
+        variances = self._covariance(inputs, inputs).diagonal() - explained + self._noise
+        return np.sqrt(np.outer(variances, (self.misses * self._weights).mean(axis=0)))
+
+    def _covariance(self, a: Floats, b: Floats) -> Floats:
         n = len(self._kernel.scales)
-        own, seen = inputs[:, :n], self._inputs[:, :n]
-        trends = self._kernel.linear(own, seen) + inputs[:, n:] @ self._inputs[:, n:].T
-        return np.asarray(trends + 0.3 * self._kernel.matern(own, seen))
+        trends = self._kernel.linear(a[:, :n], b[:, :n]) + a[:, n:] @ b[:, n:].T
+        return np.asarray(trends + 0.3 * self._kernel.matern(a[:, :n], b[:, :n]))

@@ -8,7 +8,8 @@ trials that go far would be scored only against each other.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtri
@@ -19,7 +20,8 @@ from nas_surrogate._internal.columns import Floats
 _RESOLUTION = 0.2
 
 
-class Scores(NamedTuple):
+@dataclass
+class Scores:
     """Both have a row per trial, then some that only set the scale, and a column per rung.
 
     Attributes:
@@ -30,12 +32,17 @@ class Scores(NamedTuple):
     values: Floats
     scores: Floats
 
+    @cached_property
+    def in_order(self) -> list[Floats]:
+        """For each rung, its known values and their scores, as two rising rows."""
+        by_rung = np.sort([self.values.T, self.scores.T]).transpose(1, 0, 2)
+        return [pair[:, ~np.isnan(pair[0])] for pair in by_rung]
+
     def of(self, rung: int, value: float) -> float:
         """The score that one more trial would have, with this value at a rung."""
-        is_known = ~np.isnan(self.values[:, rung])
-        if not is_known.any():
+        values, scores = self.in_order[rung]
+        if not len(values):
             return 0.0
-        values, scores = np.sort([self.values[is_known, rung], self.scores[is_known, rung]])
         inside = min(max(value, values[0]), values[-1])
         score = float(np.interp(inside, values, scores))
         if inside == value:

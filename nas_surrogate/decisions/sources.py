@@ -51,11 +51,12 @@ def sources_of(options: Options, sign: int, *, for_gate: bool = False) -> list[S
 def model_of(log: TrialLog, sign: int, options: Options) -> SearchModel:
     """The model of a search that has ended. ``sign`` is for a log that has no direction."""
     direction = next(iter(log.objectives.values()), None)
-    model = SearchModel(options, [{"maximize": 1, "minimize": -1, None: sign}[direction]])
-    for number, trial in enumerate(log.trials):
-        state = "pruned" if trial.state == "running" else trial.state
-        model.update(dataclasses.replace(trial, number=number, state=state))
-    return model
+    trials = (
+        dataclasses.replace(t, number=number, state="pruned" if t.state == "running" else t.state)
+        for number, t in enumerate(log.trials)
+    )
+    sign = {"maximize": 1, "minimize": -1, None: sign}[direction]
+    return SearchModel(options, [sign], trials=trials)
 
 
 class SurrogateSource(Source):
@@ -152,6 +153,8 @@ class EarlierSearch(Source):
     Parameters are matched by name, whatever its case and punctuation. Only ranks carry over, so the
     metric and the length may differ.
     """
+
+    is_search = True
 
     def __init__(self, log: TrialLog, options: Options, sign: int) -> None:
         self.name = f"the earlier search {log.name!r}"

@@ -148,7 +148,8 @@ class Timeline:
         """Its value at each rung with greater as better: NaN if not reached, -inf if diverged.
 
         That is the better of its last two reports, so that one bad report says nothing, or its best
-        so far if results follow the peak. The last rung is only for finished trials.
+        so far if results follow the peak. A collapse does not wait for the next rung to show
+        there. The last rung is only for finished trials.
         """
         rungs = np.array(self.rungs)
         if not trial.curve:
@@ -163,8 +164,8 @@ class Timeline:
         nearest = ((times[1:] + times[:-1]) / 2).searchsorted(rungs)
         is_reached = (rungs <= times[-1] + 1e-6) & (rungs * _RUNG_RATIO > times[0])
         result = np.where(is_reached, held[nearest], math.nan)
-        if held[-1] == -math.inf:
-            result[min(rungs.searchsorted(times[-1]), len(rungs) - 1)] = -math.inf
+        if trial.state != "complete" and _has_collapsed(held):
+            result[min(rungs.searchsorted(times[-1]), len(rungs) - 2)] = held[-1]
         last = held[-1] if self.follows_peak else values[-1]
         result[-1] = last if trial.state == "complete" else math.nan
         return result
@@ -269,6 +270,15 @@ class Timeline:
         """Its number of epochs and its batch size, where those are parameters."""
         values = (trial.params.get(str(name)) for name in self._names_in(trial))
         return [value if value and is_number(value) and value > 0 else None for value in values]
+
+
+def _has_collapsed(values: Floats) -> bool:
+    """Whether a curve has diverged, or has lost nearly all its gain, by far more than its noise."""
+    if values[-1] in (-math.inf, values.max()):
+        return bool(values[-1] == -math.inf)
+    values = values[values > -math.inf]
+    gain, fall = values.max() - values[0], values.max() - values[-2:].max()
+    return bool(fall > 0.9 * gain and fall > 4 * np.abs(np.diff(values)).mean())
 
 
 def _seniority(trial: LoggedTrial) -> tuple[bool, int, int]:

@@ -17,7 +17,8 @@ def test_the_metrics_scale_does_not_matter():
 
 
 def test_a_stopped_trial_keeps_its_place_among_those_that_went_on():
-    values, scores = standard_scores(CURVES)
+    scale = standard_scores(CURVES)
+    values, scores = scale.values, scale.scores
     assert values[:2, 1] == pytest.approx([0.1, 0.3 + 0.15 / 2])
     assert list(np.argsort(scores[:5, -1])) == [0, 1, 3, 2, 4]
     assert scores[2, -1] > 0  # The worst of those that finished is still a good trial.
