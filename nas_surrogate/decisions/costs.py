@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import expit, ndtr
 
 from nas_surrogate._internal.columns import Floats
 from nas_surrogate.decisions.gp import Points
@@ -48,7 +48,12 @@ class Costs:
 
     def chance_in_time(self, costs: Floats) -> Floats:
         """That new runs of these costs would end by the deadline."""
-        if self._model.deadline is None or self._regression is None:
+        if self._model.deadline is None:
+            return np.ones(len(costs))
+        if self._model.timeline.n_steps is None and self._model.best is None:
+            # Nothing tells what will fit until a run has ended, so that one had better be cheap.
+            return np.asarray(expit(-4 * (np.log(costs) - self._level + 1)))
+        if self._regression is None:
             return np.ones(len(costs))
         left = max(self._model.deadline - time.time() - self._start_up, 0.01 * costs.min())
         return np.asarray(np.maximum(ndtr(np.log(left / costs) / self._error), 1e-100))

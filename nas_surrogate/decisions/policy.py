@@ -21,8 +21,8 @@ from nas_surrogate.decisions.model import SearchModel
 from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.prior import feature_table
 from nas_surrogate.decisions.sources import sources_of
-from nas_surrogate.decisions.worth import Outlook
-from nas_surrogate.logs.record import Forecast
+from nas_surrogate.decisions.worth import TO_RUN_AGAIN, Outlook
+from nas_surrogate.logs.record import Forecast, name_in
 from nas_surrogate.logs.trial import LoggedTrial
 from nas_surrogate.names import LATENCY
 
@@ -33,7 +33,7 @@ Sampling: TypeAlias = Literal["blind", "adaptive", "exhaustive", "ours"]
 # How many times the worth of a recent candidate a trial needs at the end of its run, in safe and
 # in fast mode. Ours promise most, unless they have just joined a front, and the gate sifts blind
 # draws at no cost. Earlier, when reports often mislead, that is times a power of the share done.
-_PRICES = {"ours": (2.9, 2.5), "front": (6, 6), "adaptive": (3.75, 6), "blind": (3.75, 12)}
+_PRICES = {"ours": (3.5, 2.5), "front": (6, 6), "adaptive": (4, 6), "blind": (4, 12)}
 _STRICTNESS = 0.4
 # The share of recent candidates' promise that a candidate needs to pass the gate.
 _GATE_SHARE = {"safe": 0.15, "fast": 1.3}
@@ -71,7 +71,8 @@ class PruningPolicy:
         kind = "front" if sampling == "ours" and len(signs) > 1 else sampling
         self._price = _PRICES.get(kind, _PRICES["adaptive"])[options.mode == "fast"]
         self._n_gated = self._n_rejected = self._n_checked = 0
-        self._kept_at: dict[int, int] = {}
+        self._least_needed = math.inf
+        self._kept_at: dict[int, object] = {}
         self._first_heard: dict[int, tuple[float, int]] = {}
         self._tried: set[str] = set()
         self._mentioned: set[str] = set()
@@ -127,12 +128,14 @@ class PruningPolicy:
             return Verdict("kept")
         if reason := self._has_failed(trial):
             return Verdict("stopped", f"{timeline.moment(trial)} {reason}")
-        reached = np.flatnonzero(self.model.at_rungs(trial) > -math.inf)
-        if is_at_end or not len(reached) or self._kept_at.get(trial.number) == reached[-1]:
+        values = self.model.at_rungs(trial)
+        reached = np.flatnonzero(values > -math.inf)
+        standing = [(rung, values[rung]) for rung in reached[-1:]]
+        if is_at_end or not standing or standing == self._kept_at.get(trial.number):
             return Verdict("kept")
         verdict = self._stop_by_worth(trial, int(reached[-1]))
         if verdict.outcome == "kept":
-            self._kept_at[trial.number] = reached[-1]
+            self._kept_at[trial.number] = standing
         return verdict
 
     def forecast(self, trial: LoggedTrial) -> Forecast | None:
@@ -147,7 +150,7 @@ class PruningPolicy:
         model, n_ended = self.model, len(self.model.ended)
         running = [one for one in model.alive(trial.number) if one.curve and not trial.is_enqueued]
         # In a long search, one more trial changes too little to fit the model again.
-        return Outlook.of(model, running, 2 ** max(n_ended.bit_length() - 7, 0))
+        return Outlook.of(model, running, n_ended // 128 * 2 or 1)
 
     def _promise_beside_recent(self, outlook: Outlook, trial: LoggedTrial) -> float:
         """Its expected improvement over that of the recent candidates, as the gate saw them."""
@@ -183,10 +186,9 @@ class PruningPolicy:
             return ""
         # Until a run has finished, its length is a guess: it may well stop itself much sooner.
         is_overdue = len(model.ended) >= 10 or left < 2 / 3 * (self._options.time_budget or 0)
-        if model.best is None and model.ended and is_overdue:
-            usual = np.median([length_of(one) for one in model.ended])
-            if length_of(trial) <= usual:
-                return ""
+        self._least_needed = min(self._least_needed, needed)
+        if model.best is None and model.ended and is_overdue and needed < 1.2 * self._least_needed:
+            return ""
         return f"it needs about {needed:.3g} s more, and {left:.3g} s of the time budget are left"
 
     def _is_worth_a_return(self, trial: LoggedTrial) -> bool:
@@ -213,10 +215,14 @@ class PruningPolicy:
         n_needed = max(length / 3, 10) * (len(model.ended) + 1)
         if model.best or trial.is_enqueued or len(values) < n_needed:
             return ""
-        values = values[np.isfinite(values)]
-        if np.sort(values)[-2] > values[:2].min() + 4 * np.median(np.abs(np.diff(values))):
-            return ""
-        return f"it had {trial.curve[max(trial.curve)]:.4g}, which is no better than at its start"
+        values, had = values[np.isfinite(values)], f"it had {trial.curve[max(trial.curve)]:.4g}"
+        if np.sort(values)[-2] <= values[:2].min() + 4 * np.median(np.abs(np.diff(values))):
+            return f"{had}, which is no better than at its start"
+        # A dead network settles at chance: a high loss, or a low share or percentage.
+        last = values[-1]
+        is_poor = last < -0.4 or 0 < last < 0.6 or 1 < last < 60
+        is_stuck = values.max() - values[len(values) // 10 :].min() < 0.01 * abs(last)
+        return f"{had}, as it has had almost from its start" if is_poor and is_stuck else ""
 
     def _stop_by_worth(self, trial: LoggedTrial, rung: int) -> Verdict:
         model, timeline, kept = self.model, self.model.timeline, Verdict("kept")
@@ -226,6 +232,8 @@ class PruningPolicy:
         if trial.is_enqueued if model.best is None else not timeline.has_seen_a_run_out:
             return kept
         value, outlook = model.at_rungs(trial)[rung], self._outlook(trial)
+        # A second look was proposed at the price of a new trial, and would be wasted at a higher.
+        price = min(self._price * done**_STRICTNESS, 1 if first else math.inf)
         found = outlook.front.rival(model.points_of([trial]), figures_of([trial]))
         if found is None:
             is_a_look = self._sampling == "ours" and outlook.waits_to_finish and not first
@@ -235,15 +243,15 @@ class PruningPolicy:
             # The model expects smooth effects, and would take a lone peak for luck.
             value >= np.fmin(*model.at_rungs(found[0])[[rung, -1]])
             or outlook.belief_in(trial).mean[0, -1] >= found[1]
-            or outlook.of_going_on(trial, done) >= self._price * done**_STRICTNESS * outlook.usual()
+            or outlook.of_going_on(trial, done) >= price * outlook.usual()
         ):
             return kept
         had = "had" if model.signs[0] * value == trial.curve[max(trial.curve)] else "had reached"
         reason = f"{timeline.moment(trial)} it {had} {model.signs[0] * value:.4g}"
         if found is None:
-            return Verdict("stopped", f"{reason}, and may run again after a look at a few more")
+            return Verdict("stopped", f"{reason}, and {TO_RUN_AGAIN}")
         if math.isfinite(pace := model.at_rungs(found[0])[rung]):
-            reason += f", where {self._name(found[0])} had {model.signs[0] * pace:.4g}"
+            reason += f", where {self._name(found[0], trial)} had {model.signs[0] * pace:.4g}"
         if len(model.signs) == 1:
             chance, in_words = self._chance(outlook, trial)
             reason += f". It has {in_words}" + ", but a new trial promises more" * (chance > 0.2)
@@ -273,7 +281,7 @@ class PruningPolicy:
         [row] = model.space.encode([trial.params])
         return model.prior.unreliable_reason(row, feature_table([trial.features]))
 
-    def _name(self, rival: LoggedTrial) -> str:
+    def _name(self, rival: LoggedTrial, trial: LoggedTrial) -> str:
         model = self.model
         if rival is model.best and len(model.signs) == 1:
             return "the best trial"
@@ -284,10 +292,12 @@ class PruningPolicy:
             len(model.ended),
             lambda: {figure_of(model, k) for k in range(1, len(model.signs))},
         )
-        if figures == {LATENCY}:
-            return f"trial {rival.number}, which is quicker,"
         if None not in figures and max(model.signs[1:]) < 0:
-            return f"trial {rival.number}, which is smaller,"
+            known = figures_of([rival, trial])
+            is_level = all(np.ptp(known[str(name)]) == 0 for name in figures)
+            is_time = all(name_in(str(name)) == LATENCY for name in figures)
+            words = [["smaller", "as small"], ["quicker", "as quick"]][is_time][is_level]
+            return f"trial {rival.number}, which is {words},"
         others = "objective" + "s" * (len(model.signs) > 2)
         return f"trial {rival.number}, which should be no worse on the other {others},"
 

@@ -11,6 +11,7 @@ import numpy as np
 from optuna.distributions import BaseDistribution
 
 from nas_surrogate._internal.columns import Floats
+from nas_surrogate.decisions.faults import Faults
 from nas_surrogate.decisions.front import figures_in
 from nas_surrogate.decisions.gp import expected_improvement
 from nas_surrogate.decisions.model import SearchModel
@@ -63,6 +64,7 @@ class Proposer:
     ) -> None:
         self._model, self._build = model, build
         self._sizes = SizeRegression(model, is_limited=bool(getattr(build, "constraints", ())))
+        self._faults = Faults(model)
         # The latest trials with each set of names, which show what the conditional ones depend on.
         self._shapes: dict[frozenset[str], list[Mapping[str, Any]]] = {}
         self._name_sets: set[frozenset[str]] = set()
@@ -89,7 +91,9 @@ class Proposer:
         is_fault = trial.state == "failed" or not (
             is_explained or (trial.miss or 0) > 0 or (trial.is_feasible and not is_guarded)
         )
-        self._sizes.learn(trial.params, trial.record, miss=trial.miss, is_fault=is_fault)
+        self._sizes.learn(trial.params, trial.record, trial.miss)
+        if is_fault or trial.curve or trial.results:
+            self._faults.learn(trial.params, is_fault=is_fault)
         if is_fault and trial.state != "failed":
             return
         if trial.params and (trial.curve or trial.results or trial.record.is_infeasible):
@@ -124,13 +128,19 @@ class Proposer:
                     self._sizes.learn(params, built)
                     model.models.append(built.features)
 
-        outlook = Outlook.of(model, [one for one in model.alive(number) if one.params])
+        others = model.alive(number)
+        outlook = Outlook.of(model, [one for one in others if one.params])
+        # Workers may start together. What an earlier trial may be about to take is left to it.
+        begun = [one.params for one in others if one.params or one.number < number]
         ranges = {name: one.distribution for name, one in space.dimensions.items()}
         taken = {key_of(t.params) for t in model.running.values() if t.number != number}
         [settled] = space.encode([fixed])
-        if (again := self._second_look(outlook, settled, taken, rng)) is not None:
+        if (again := self._second_look(outlook, settled, begun, rng)) is not None:
             return Proposal({**again, **fixed}, ranges)
-        acquisition, rows = _Acquisition(model, outlook), self._candidates(outlook, rng)
+        acquisition, rows = (
+            _Acquisition(model, outlook),
+            self._candidates(outlook, len(begun), fixed, rng),
+        )
         rows = self._within_constraints(rows, rng) if self._has_missed else rows
         best = _Choice(False, -math.inf, rows[0])
         for n_rounds in range(1, _MAX_ROUNDS + 1):
@@ -155,21 +165,26 @@ class Proposer:
         return rows
 
     def _second_look(
-        self, outlook: Outlook, settled: Floats, taken: set[object], rng: np.random.Generator
+        self,
+        outlook: Outlook,
+        settled: Floats,
+        begun: list[Mapping[str, Any]],
+        rng: np.random.Generator,
     ) -> dict[str, Any] | None:
         """The parameters of a stopped trial, if one is now worth more than a new candidate."""
         model, space = self._model, self._model.space
         stopped = [one for one in outlook.posterior.trials if model.may_run_again(one)]
         if not stopped or outlook.waits_to_finish:
             return None
-        # A search needs a result, so until it has one any look that can end in time will do.
-        price = outlook.usual() * (1 if model.best or outlook.running else 1e-3)
-        worth = outlook.of_second_looks(stopped)
+        if model.best or outlook.running:
+            worth, price = outlook.of_second_looks(stopped), outlook.usual()
+        else:
+            worth, price = outlook.as_first_result(stopped), 0.0
         for index in np.argsort(-worth)[: (worth > price).sum()]:
             [row] = space.encode([params := stopped[index].params])
             [allowed] = space.allowed(row[None], rng)
             is_other = np.abs(row - [allowed, settled]) > 1e-9 * np.abs(row)
-            if not is_other.any() and key_of(params) not in taken:
+            if not is_other.any() and not any(one.items() <= params.items() for one in begun):
                 return space.decode(np.where(np.isnan(row), allowed, row))
         return None
 
@@ -185,6 +200,7 @@ class Proposer:
         """Build the worthiest rows, until one that fits is still ahead with its true size."""
         space, active = self._model.space, self._active(rows)
         features, chance = self._sizes.predict(active)
+        chance *= self._faults.discount(active)
         is_hard_to_fit = n_rounds > _MAX_ROUNDS // 2
         worth = chance if is_hard_to_fit else acquisition(active, features, chance)
         n_fits = n_misfits = 0
@@ -200,7 +216,7 @@ class Proposer:
             taken.add(key)
             built = self._build(whole) if self._build else Record()
             if built is None:
-                self._sizes.learn(params, Record(), is_fault=True)
+                self._faults.learn(params, is_fault=True)
                 choice = _Choice(False, -math.inf, rows[index])
             elif not built.features:
                 choice = _Choice(True, worth[index], rows[index])
@@ -209,7 +225,9 @@ class Proposer:
                 merit = -max(built.violations.values(), default=0.0)
                 if not built.is_infeasible:
                     figures = feature_table([figures_in(built)])
-                    [merit] = acquisition(active[[index]], figures, np.ones(1))
+                    [merit] = acquisition(
+                        active[[index]], figures, self._faults.discount(active[[index]])
+                    )
                 choice = _Choice(not built.is_infeasible, merit, rows[index])
             n_fits, n_misfits = n_fits + choice.fits, n_misfits + (not choice.fits)
             best = max(best, choice, key=lambda one: one[:2])
@@ -227,17 +245,23 @@ class Proposer:
         seen = space.encode(params for alike in self._shapes.values() for params in alike)
         return without_inactive(rows, seen, space.is_category.tolist())
 
-    def _candidates(self, outlook: Outlook, rng: np.random.Generator) -> Floats:
+    def _candidates(
+        self, outlook: Outlook, n_begun: int, fixed: Mapping[str, Any], rng: np.random.Generator
+    ) -> Floats:
         """Uniform draws, and neighbours of the leading trials of this and earlier searches."""
         model, space, posterior = self._model, self._model.space, outlook.posterior
         weights = posterior.process.source_weights
         believed = (one for one, weight in zip(model.sources, weights, strict=True) if weight > 0.4)
         leaders = [params for source in believed for params in source.leaders(space)]
-        # The first trials repeat those, which beats trusting their models further.
-        if leaders and len(model.ended) + len(outlook.running) < 3:
-            return space.allowed(space.encode(leaders), rng)
+        # The first three trials share those out, which beats trusting their models further.
+        if (n_before := len(model.ended) + n_begun) < min(len(leaders), 3):
+            own = leaders[n_before::3]
+            # A first trial is asked for one value at a time, and keeps to the one that it began.
+            begun = [one for one in own if all(one.get(k, v) == v for k, v in fixed.items())]
+            return space.allowed(space.encode(begun or own), rng)
         # The first trial is chosen among few, or every search would open at the same point.
-        draws = space.draw(_N_CANDIDATES if model.ended or outlook.running else 4, rng)
+        is_free = not n_before and (model.deadline is None or model.timeline.n_steps)
+        draws = space.draw(4 if is_free else _N_CANDIDATES, rng)
         if len(model.ended) >= 3:
             expected = posterior.process.predict_own(np.arange(len(posterior.trials)))[0]
             ranked = (posterior.trials[row] for row in np.argsort(-expected))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +26,11 @@ _OUTCOMES = np.linspace(3.5, -2, 12)
 _CHANCES = np.exp(-(_OUTCOMES**2) / 2) / np.exp(-(_OUTCOMES**2) / 2).sum()
 # In scores: by how much a new best is expected to lead, at the least.
 _LEAST_GAIN = 0.15
-# The chance that early reports mislead, so that only a whole run can show what a trial is worth.
-_MISLED = 0.06
+# The chance that early reports mislead, so that only a whole run can show what a trial is worth,
+# and the same for a run that had learned nothing by its first report, as it may be a late starter.
+_MISLED, _MISLED_IF_FLAT = 0.05, 0.2
+
+TO_RUN_AGAIN = "may run again after a look at a few more"
 
 
 def gain_per_cost(belief: Belief, bar: Floats, spent: Floats) -> Floats:
@@ -125,8 +129,16 @@ class Outlook:
             figures_of(stopped),
             process.own_belief(rows, slice(None)),
             np.where(is_seen, 1, self._shares),
+            self._chance_misled(stopped),
         )
         return worth * self.costs.chance_in_time(runs)
+
+    def as_first_result(self, stopped: Sequence[LoggedTrial]) -> Floats:
+        """Ranks these by their expected ends. It is 0 for one that failed or is too late."""
+        rows, process = self.posterior.rows_of(stopped), self.posterior.process
+        is_in_time = self.costs.chance_in_time(self.costs.of(process.points.take(rows))) > 0.5
+        is_waiting = [TO_RUN_AGAIN in one.decision for one in stopped]
+        return np.asarray(np.exp(process.predict_own(rows)[0]) * is_in_time * is_waiting)
 
     def of_going_on(self, trial: LoggedTrial, done: float) -> float:
         """The worth of a running trial that has made this share of its run."""
@@ -134,7 +146,9 @@ class Outlook:
         first = min(self._shares.searchsorted(done + 1e-9), len(self._shares) - 1)
         ahead = Belief(mean[:, first:], covariance[:, first:, first:])
         spent = self.costs.of(points)[:, None] * (self._shares[first:] - done).clip(1e-3)
-        return float(self._worth(points, figures_of([trial]), ahead, spent)[0])
+        return float(
+            self._worth(points, figures_of([trial]), ahead, spent, self._chance_misled([trial]))[0]
+        )
 
     def belief_in(self, trial: LoggedTrial) -> Belief:
         """The scores of a trial that it does not hold, given its reports."""
@@ -148,6 +162,23 @@ class Outlook:
             (version, len(trial.curve)),
             lambda: self.posterior.given(before, model.at_rungs(trial)),
         )
+
+    def _chance_misled(self, trials: Sequence[LoggedTrial]) -> Floats:
+        floor, climb = self._climb
+        is_flat = np.abs(self._first_values(trials) - floor) < climb / 20
+        return np.where(is_flat, _MISLED_IF_FLAT, _MISLED)
+
+    @cached_property
+    def _climb(self) -> tuple[float, float]:
+        """Where the worst runs began, and how far above that the best has come."""
+        firsts, values = self._first_values(self.posterior.trials), self.posterior.values
+        firsts = np.sort(firsts[np.isfinite(firsts)])
+        floor = firsts[len(firsts) // 10] if len(firsts) else 0.0
+        return floor, values[np.isfinite(values)].max(initial=floor) - floor
+
+    def _first_values(self, trials: Sequence[LoggedTrial]) -> Floats:
+        firsts = [one.curve[min(one.curve)] if one.curve else np.nan for one in trials]
+        return self._model.signs[0] * np.array(firsts)
 
     @cached_property
     def _first_report(self) -> float:
@@ -166,20 +197,22 @@ class Outlook:
     ) -> tuple[Floats, Floats]:
         first_report = (self._first_report * np.exp(-points.cost[:, :1])).clip(max=1)
         shares = np.maximum(self._shares[self._looks], first_report)
-        return self._of_starting(points, figures, process.belief(points, self._looks), shares)
+        return self._of_starting(
+            points, figures, process.belief(points, self._looks), shares, _MISLED
+        )
 
     def _of_starting(
-        self, points: Points, figures: FeatureColumns, belief: Belief, shares: Floats
+        self, points: Points, figures: FeatureColumns, belief: Belief, shares: Floats, misled: Any
     ) -> tuple[Floats, Floats]:
         """Each one's worth if there is time for it, and the cost of its whole run."""
         runs = self.costs.of(points)
         spent = self.costs.overhead + runs[:, None] * shares
-        return self._worth(points, figures, belief, spent), runs
+        return self._worth(points, figures, belief, spent, misled), runs
 
     def _worth(
-        self, points: Points, figures: FeatureColumns, belief: Belief, spent: Floats
+        self, points: Points, figures: FeatureColumns, belief: Belief, spent: Floats, misled: Any
     ) -> Floats:
         bar, share = self.front.stakes(points, figures, *belief.final)
         if_misled = expected_improvement(*self.posterior.by_results.predict(points), bar)
         by_curves = gain_per_cost(belief, bar, spent)
-        return np.asarray(share * np.maximum(by_curves, _MISLED * if_misled / spent[:, -1]))
+        return np.asarray(share * np.maximum(by_curves, misled * if_misled / spent[:, -1]))

@@ -126,6 +126,28 @@ def test_a_collapse_is_stopped_soon_unless_results_follow_the_peak(result, is_st
     assert n_reports <= 8 if is_stopped else n_reports == 50
 
 
+@pytest.mark.parametrize("falls_at", [60, 100, 150, 190])
+def test_a_collapse_does_not_wait_for_the_next_rung(falls_at):
+    search = Search(max_steps=200)
+    for x in (0.7, 0.6, 0.75):
+        search.run(rising(x, 200, 20), x, record=Record(gate="forced"))
+    assert search.run(rising(0.95, 200, 10)[:falls_at] + [0.1] * (200 - falls_at)) == falls_at + 3
+
+
+@pytest.mark.parametrize(
+    ("sign", "start", "level", "n_reports"),
+    [
+        (-1, [9.0, 2.31], 2.3026, 30),
+        (1, [0.098], 0.1135, 30),
+        (1, [9.8], 11.35, 30),
+        (1, [0.6, 0.9], 0.9667, 89),
+        (-1, [0.4, 0.1], 0.0333, 89),
+    ],
+)
+def test_a_first_run_that_settles_is_given_up_only_at_a_poor_level(sign, start, level, n_reports):
+    assert Search(sign, max_steps=89).run(start + [level] * (89 - len(start))) == n_reports
+
+
 @pytest.mark.parametrize("max_steps", [89, None])
 def test_a_first_run_that_never_learns_is_given_up(max_steps):
     search, rng = Search(max_steps=max_steps), random.Random(0)

@@ -8,10 +8,11 @@ import optuna
 import pandas as pd
 import pytest
 import time_machine
+import torch
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import TrialState
 
-from nas_surrogate import Features
+from nas_surrogate import Features, LatencyConstraint
 from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, explain, gate, prunable
 from nas_surrogate.optuna._compat import HAS_TRIAL_CONSTRAINTS
 from tests.studies import follow, messages, rising
@@ -66,11 +67,37 @@ def test_it_keeps_away_from_a_guard_of_the_objective(guard):
     assert min(study.best_value for study in studies) > 0.935
 
 
+@pytest.mark.parametrize(
+    "fails",
+    [
+        lambda trial, hidden, batch, act: hidden * batch > 12_000,
+        lambda trial, hidden, batch, act: act == "gelu",
+        lambda trial, hidden, batch, act: hidden % 4,
+        lambda trial, hidden, batch, act: trial.number < 3,
+    ],
+    ids=["a product", "a choice", "a remainder", "an outage"],
+)
+def test_a_guard_of_another_kind_is_not_blamed_on_size(fails):
+    def objective(trial):
+        hidden = trial.suggest_int("hidden_size", 32, 1024, log=True)
+        batch = trial.suggest_categorical("batch_size", [16, 32, 64, 128])
+        act = trial.suggest_categorical("act", ["relu", "gelu", "tanh"])
+        final = quality(trial) + 0.04 * math.log(hidden / 1024)
+        if fails(trial, hidden, batch, act):
+            raise optuna.TrialPruned
+        return follow(trial, rising(final))
+
+    studies = [searched(ours(seed), objective) for seed in range(3)]
+    assert max(sum(not t.intermediate_values for t in one.trials) for one in studies) <= 9
+    assert np.mean([one.best_value for one in studies]) > mean_best(plain, objective, 3) - 0.002
+
+
 @pytest.mark.skipif(not HAS_TRIAL_CONSTRAINTS, reason="Needs Optuna 5.")
-def test_it_learns_from_how_far_a_constraint_is_missed():
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_it_learns_from_how_far_a_constraint_is_missed(unit):
     def objective(trial):
         xs = [trial.suggest_float(f"x{index}", 0, 1) for index in range(5)]
-        trial.set_constraint("c", sum(xs) - 0.8)
+        trial.set_constraint("c", unit * (sum(xs) - 0.8))
         return xs[0] + xs[1]
 
     def outcome(make):
@@ -101,6 +128,15 @@ def test_deep_models_that_lie_flat_at_first_are_found_as_well_as_by_the_defaults
 
     found = mean_best(lambda seed: ours(seed, max_steps=20), objective)
     assert found > mean_best(plain, objective) - 0.002
+
+
+def test_slow_starters_that_no_name_gives_away_are_found_as_well_as_by_the_defaults():
+    def objective(trial):
+        a, b = (trial.suggest_float(name, 0, 1) for name in "ab")
+        curve = [0.1] * int(8 * a) + rising(0.6 + 0.35 * a - 0.3 * (b - 0.4) ** 2, 20 - int(8 * a))
+        return follow(trial, curve + np.random.default_rng(trial.number).normal(0, 0.002, 20))
+
+    assert mean_best(lambda seed: ours(seed, max_steps=20), objective) > mean_best(plain, objective)
 
 
 class Clock:
@@ -135,6 +171,52 @@ def test_fast_mode_looks_at_a_few_long_runs_and_then_runs_the_best_again():
         *looks, last = Clock(ours(seed, mode="fast"), lambda trial: 60).run(n_trials=5).study.trials
         assert [len(trial.intermediate_values) for trial in [*looks, last]] == [2, 1, 1, 1, 10]
         assert last.params == max(looks, key=lambda trial: trial.intermediate_values[0]).params
+
+
+def test_the_best_look_is_finished_first_although_a_worse_one_is_far_cheaper():
+    def pace(trial):
+        return 60 * 20 ** quality(trial)
+
+    for seed in range(3):
+        *looks, last = Clock(ours(seed, mode="fast"), pace).run(n_trials=5).study.trials
+        looks.sort(key=lambda trial: trial.intermediate_values[0])
+        assert last.params in [trial.params for trial in looks[2:]]
+
+
+def test_a_first_run_that_was_given_up_is_not_the_next_to_run():
+    def objective(trial):
+        return follow(trial, rising(quality(trial) * trial.number, 60))
+
+    first, second = searched(ours(max_steps=60), objective, 2).trials
+    assert first.state == TrialState.PRUNED and second.params != first.params
+
+
+@pytest.mark.parametrize("has_history", [False, True])
+def test_workers_that_start_together_never_take_the_same_trial(has_history, still_clock):
+    """Each has made its choice before any has stored a value, as when they race."""
+    earlier = searched(plain(0), lambda trial: quality(trial), 30) if has_history else None
+    study = ours(history=earlier, mode="fast")
+    if not has_history:
+        Clock(study, lambda trial: 60).run(n_trials=4)
+    trials = [study.ask() for _ in range(3)]
+    rate = optuna.distributions.FloatDistribution(1e-4, 1, log=True)
+    frozen = [study.trials[trial.number] for trial in trials]
+    assert len({study.sampler.sample_independent(study, one, "lr", rate) for one in frozen}) == 3
+
+
+@pytest.mark.parametrize("directions", [["maximize"], ["maximize", "minimize"]])
+def test_a_tight_budget_has_a_result_although_the_length_of_a_run_is_unknown(directions):
+    class Widths(Clock):
+        def objective(self, trial):
+            value = super().objective(prunable(trial))
+            return [value, trial.params["width"]][: len(directions)]
+
+    def pace(trial):
+        return trial.suggest_int("width", 16, 512, log=True) / 16
+
+    for seed in range(4):
+        study = ours(seed, max_steps=None, time_budget=90, directions=directions)
+        assert finished(Widths(study, pace, lambda trial: 30).run(timeout=90).study)
 
 
 @pytest.mark.parametrize(("epoch_seconds", "start_up"), [(1, 0), (10, 300)])
@@ -343,6 +425,21 @@ def test_a_small_model_is_stopped_only_for_trailing_one_that_is_no_bigger():
     assert list(table["state"]) == ["COMPLETE"] * 4 + ["PRUNED"]
     assert table["reason"][4].startswith(f"at epoch {table['steps'][4]} of 20 it had 0.")
     assert "where trial 1, which is smaller, had 0." in table["reason"][4]
+
+
+@pytest.mark.parametrize(("width", "words"), [(20, "quicker"), (10, "as quick")])
+def test_a_reason_says_how_the_rival_stands_on_latency(width, words):
+    def objective(trial):
+        trial = prunable(trial)
+        limit = LatencyConstraint(1e9, "sm-f926b-cpu", on_unknown="keep")
+        model = torch.nn.Conv2d(3, trial.suggest_int("width", 1, 100), 3)
+        ms = gate(trial, model, (3, 96, 96), constraints=[limit]).ms
+        return follow(trial, rising(quality(trial))), ms
+
+    study = ours(directions=["maximize", "minimize"])
+    for params in [{"width": 10, "lr": 3e-3}, {"width": width, "lr": 1.0}]:
+        study.enqueue_trial({**params, "dropout": 0.2})
+    assert f"trial 0, which is {words}," in explain(searched(study, objective, 2))["reason"][1]
 
 
 def test_a_second_objective_that_never_varies_protects_no_trial():
