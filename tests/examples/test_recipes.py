@@ -96,6 +96,11 @@ def test_several_machines(tmp_path):
     workers = [start("several_machines.py", url, "--trials", "16", cwd=tmp_path) for _ in range(2)]
     for worker in workers:
         output_of(worker)
-    assert len({str(trial.params) for trial in study.trials}) >= 16
+    # Both have one seed, yet nothing runs twice but for a second look at a stopped trial.
+    states = {}
+    for trial in study.trials:
+        states.setdefault(str(trial.params), []).append(trial.state.name)
+    assert len(study.trials) >= 16
+    assert all(earlier in ([], ["PRUNED"]) for *earlier, _ in states.values())
     assert "stopped" in set(explain(study)["decision"])
     assert study.best_value > 0.95
