@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -88,7 +88,7 @@ def prospects(
     """The leading ones of the ``unfinished`` trials, the likeliest to have won first."""
     if not unfinished:
         return []
-    model, front = _model_of(trials, signs, Options()), evenly(front, _N_OF_FRONT)
+    model, front = SearchModel(Options(), signs, trials=trials), evenly(front, _N_OF_FRONT)
     while (n_heats := math.ceil(len(unfinished) / _N_IN_HEAT)) > 1:
         heats = (_judge(model, unfinished[start::n_heats], front) for start in range(n_heats))
         unfinished = [one.trial for heat in heats for one in heat[:_N_THROUGH_HEAT]]
@@ -117,7 +117,7 @@ class Effects:
     def __init__(self, trials: Sequence[LoggedTrial], signs: Sequence[int]) -> None:
         self._trials = trials
         bare = (dataclasses.replace(one, features={}) for one in trials if one.state != "running")
-        self._model = _model_of(bare, signs, Options(surrogate="none"))
+        self._model = SearchModel(Options(surrogate="none"), signs, trials=bare)
         self._rows = self._model.space.encode(trial.params for trial in self._model.ended)
         self._misfits = self._model.space.encode(t.params for t in trials if not t.is_feasible)
 
@@ -253,10 +253,3 @@ def _effect(
         places=dimension.position(marks).tolist(),
         changes=changes,
     )
-
-
-def _model_of(trials: Iterable[LoggedTrial], signs: Sequence[int], options: Options) -> SearchModel:
-    model = SearchModel(options, signs)
-    for trial in trials:
-        model.update(trial)
-    return model

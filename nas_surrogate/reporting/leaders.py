@@ -15,6 +15,7 @@ import numpy as np
 
 from nas_surrogate._internal.checks import is_number
 from nas_surrogate._internal.page import duration, quantity
+from nas_surrogate.decisions.front import unit_of
 from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.limits.standings import standings
 from nas_surrogate.logs.endings import settled
@@ -27,20 +28,13 @@ SECONDS = "seconds"
 PREDICTED = "\N{ALMOST EQUAL TO}\N{NO-BREAK SPACE}"
 
 _USUAL_FIGURES = ("file_bytes@fp32", "ram_bytes@fp32")
-_LABELS = {
-    "params": "Size",
-    "macs": "MACs",
-    "file_bytes": "File",
-    "ram_bytes": "RAM",
-    LATENCY: "Latency",
-    SECONDS: "Time to train",
-}
-_UNITS = {
-    "params": "params",
-    "file_bytes": "bytes",
-    "ram_bytes": "bytes",
-    LATENCY: "ms",
-    SECONDS: "s",
+_LABELS_AND_UNITS = {
+    "params": ("Size", "params"),
+    "macs": ("MACs", ""),
+    "file_bytes": ("File", "bytes"),
+    "ram_bytes": ("RAM", "bytes"),
+    LATENCY: ("Latency", "ms"),
+    SECONDS: ("Time to train", "s"),
 }
 _MAX_TRADE_OFFS = 4
 # A value beyond this stands for infinity, and would overflow when it is squared.
@@ -162,7 +156,7 @@ class JudgedSearch:
         if objective in ("value", "default"):
             return "score"
         key, factor = self.figures.get(objective, ("", 0))
-        if factor == 1 and objective.startswith("values_"):
+        if round(factor, 2) == 1 and objective.startswith("values_"):
             return name_in(key)
         # A bare number would run into the figure that follows it in a sentence.
         return re.sub(r"^values_(\d+)$", r"objective[\1]", objective)
@@ -248,24 +242,18 @@ class JudgedSearch:
         figure, source = dict(self._figures(trial) if key else ()).get(key or "", (math.nan, ""))
         value = trial.results.get(name, factor * figure)
         # A trial that was measured after it had ended has returned the prediction.
-        is_outdated = source == "measured" and not math.isclose(
-            value, factor * figure, rel_tol=1e-5
-        )
-        return value, source == "predicted" or is_outdated
+        is_same = math.isclose(value, factor * figure, rel_tol=1e-3)
+        return value, source == "predicted" or (source == "measured" and not is_same)
 
     def _figure_of(self, objective: str) -> tuple[str, float] | None:
-        """The cost that a minimised objective equals, or is a multiple of in several trials."""
-        matches = defaultdict(set)
+        """The cost that a minimised objective is, in any unit, and the factor between them."""
+        # By source too, as a model that was measured afterwards has returned its prediction.
+        pairs = defaultdict(list)
         for one in self.ranked if self.signs[objective] < 0 else ():
-            for key, (value, _) in self._figures(one.trial):
-                if (
-                    value
-                    and key != SECONDS
-                    and 0 < (result := one.trial.results[objective]) < _HUGE
-                ):
-                    matches[key, float(f"{result / value:.7g}")].add(value)
-        found = [match for match, values in matches.items() if len(values) > 1 or match[1] == 1]
-        return max(found, key=lambda match: len(matches[match]), default=None)
+            for key, (value, source) in _recorded_figures(one.trial, self.limits):
+                pairs[key, source].append((one.trial.results[objective], value))
+        units = ((key, unit_of(*np.transpose(own))) for (key, _), own in pairs.items())
+        return next(((key, unit) for key, unit in units if unit and key != SECONDS), None)
 
     def _figures(self, trial: LoggedTrial) -> Iterator[tuple[str, tuple[float, str]]]:
         """What was recorded, and after it what today's limits made of that."""
@@ -348,8 +336,9 @@ def _cost(key: str, value: float, source: Any) -> Cost:
     if key.endswith(("@user", "@custom")):
         return Cost(label=name, value=value, source=source)
     precision = key.partition("@")[2].partition("*")[0].upper() if name.endswith("bytes") else ""
-    label = _LABELS.get(name, name) + f" in {precision}" * bool(precision)
-    return Cost(label=label, value=value, unit=_UNITS.get(name, ""), source=source)
+    label, unit = _LABELS_AND_UNITS.get(name, (name, ""))
+    label += f" in {precision}" * bool(precision)
+    return Cost(label=label, value=value, unit=unit, source=source)
 
 
 def _pareto_rows(merits: Sequence[Sequence[float]]) -> list[int]:

@@ -17,8 +17,10 @@ from optuna.trial import TrialState
 import nas_surrogate as ns
 from nas_surrogate._internal.page import svg
 from nas_surrogate.cli.output import to_json
+from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.logs.record import Record
 from nas_surrogate.optuna import SurrogatePruner, gate, prunable, report
+from nas_surrogate.reporting.leaders import JudgedSearch
 from tests.reporting.pages import add, sized, unpruned
 from tests.studies import EPOCHS, follow, new_study, rising
 
@@ -250,6 +252,16 @@ def test_the_curves_of_a_prunable_trial_are_seen_and_its_code_runs(read):
     facts, _ = read(study)
     assert len(facts["trade_off"]["fronts"][0]["front"]) == 4
     assert (facts["saved"]["repeated"], facts["lost"]["candidates"]) == (4, [])
+
+
+def test_an_objective_is_known_for_a_figure_though_it_is_rounded_or_a_penalty():
+    study = optuna.create_study(directions=["maximize", "minimize"])
+    for n in range(10):
+        size = 1_000_003 + 123_457 * n
+        gate(trial := study.ask(), ns.Features(params=size, macs=1))
+        study.tell(trial, [0.5 + n / 100, 99.0 if n == 4 else round(size / 1e6, 3)])
+    [(key, factor)] = JudgedSearch(read_study(study)).figures.values()
+    assert key == "params" and factor == pytest.approx(1e-6, rel=1e-3)
 
 
 def test_an_empty_study_and_one_where_nothing_finished(read):
