@@ -48,7 +48,7 @@ def unit_of(results: Floats, values: Floats) -> float | None:
         ratios = results / values
         # One model cannot show a unit.
         unit = float(np.median(ratios)) if np.ptp(values) > 0 else 1.0
-    is_match = 0 < unit < math.inf and np.isclose(ratios, unit, rtol=1e-3).mean() >= 0.8
+    is_match = 0 < unit < math.inf and np.isclose(ratios, unit, 1e-3, atol=0).mean() >= 0.8
     return unit if is_match else None
 
 
