@@ -144,6 +144,7 @@ class SearchModel:
         models: The features of the first models seen, which set the scale of sizes.
         n_trials: How many it has heard of, whatever became of them.
         deadline: The Unix time by which the search is to end, if it has a time budget.
+        n_trials_left: How many more trials may follow the present one.
     """
 
     def __init__(
@@ -157,6 +158,7 @@ class SearchModel:
         self.space = Space()
         self.timeline = Timeline(options.max_steps, options.align, options.columns, signs[0])
         self.deadline: float | None = None
+        self.n_trials_left = math.inf
         self.ended: list[LoggedTrial] = []
         self.candidates: list[LoggedTrial] = []
         self.running: dict[int, LoggedTrial] = {}

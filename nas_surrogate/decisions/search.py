@@ -89,6 +89,7 @@ class Search:
         history: The sampler's earlier searches.
         lock: Held while it decides. It is not held while a model is timed.
         began: The start of the first trial that it was asked about, in Unix seconds.
+        n_trials_left: How many more may follow the present one, as far as the adapter knows.
         trials: Each trial as it was last told, by number.
         proposals: The latest for each trial, by number, until it ends.
     """
@@ -101,6 +102,7 @@ class Search:
         self.history: Sequence[TrialLog] = ()
         self.notices, self.lock = notices, threading.RLock()
         self.began: float | None = None
+        self.n_trials_left = math.inf
         self.trials: dict[int, LoggedTrial] = {}
         self.reset()
 
@@ -125,6 +127,7 @@ class Search:
                 policy.update(self._held(trial))
             self._policy, self._proposer = policy, None
         self._policy.model.deadline = self.deadline
+        self._policy.model.n_trials_left = self.n_trials_left
         return self._policy
 
     @property

@@ -102,6 +102,7 @@ class Outlook:
             and not self.running
             and len(model.signs) == 1 < len(self._looks)
             and len(model.ended) < model.options.n_first_looks
+            and model.n_trials_left > 0
             and sum(map(model.timeline.share_done, model.ended)) < 0.5
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -73,15 +74,20 @@ def without_fixed(sampler: BaseSampler) -> tuple[BaseSampler, dict[str, Any]]:
     return sampler, fixed
 
 
-def running_timeout(study: Study) -> tuple[float, float] | None:
-    """The ``timeout`` of the ``optimize`` that this thread is in, if any, and its Unix start."""
+def running_optimize(study: Study) -> tuple[float, float | None, float]:
+    """Of the ``optimize`` that this thread is in: its Unix start, timeout and further trials."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code is _optimize_sequential.__code__ and frame.f_locals["study"] is study:
-            timeout, start = frame.f_locals["timeout"], frame.f_locals["time_start"]
-            return None if timeout is None else (timeout, start.timestamp())
+        if (
+            frame.f_code is _optimize_sequential.__code__
+            and (of := frame.f_locals)["study"] is study
+        ):
+            # With n_jobs, each thread is reseeded, and is given its trials one by one.
+            is_counted = of["n_trials"] is not None and not of["reseed_sampler_rng"]
+            n_left = of["n_trials"] - of["i_trial"] if is_counted else math.inf
+            return of["time_start"].timestamp(), of["timeout"], n_left
         frame = frame.f_back
-    return None
+    return math.nan, None, math.inf
 
 
 def whole_study(study: Study) -> Study:

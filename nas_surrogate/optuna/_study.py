@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from optuna import Study, samplers
 from optuna.logging import get_logger
@@ -100,8 +100,8 @@ class StudySearch(Search):
             self._parts = [part and weakref.ref(part) for part in parts]
             self.options = pruner._options if pruner else None
             self.sampling = _sampling(study.sampler, self.options)
-            builder: Any = sampler and sampler._builder
-            self.builder = builder and weakref.proxy(builder)
+            builder = sampler._builder if sampler else None
+            self.builder = cast(Any, builder and weakref.proxy(builder))
             self.history = sampler._history if sampler else ()
             self.reset()
         if pruner is not None:
@@ -116,8 +116,10 @@ class StudySearch(Search):
     def refresh(self, study: Study) -> None:
         """Take in what has changed."""
         with self.lock:
-            if self.deadline is not None and (run := _compat.running_timeout(study)):
-                self.run_for(*run)
+            if self.options is not None and self.options.mode == "fast":
+                start, timeout, self.n_trials_left = _compat.running_optimize(study)
+                if timeout is not None:
+                    self.run_for(timeout, start)
             stored = study.get_trials(deepcopy=False)
             self._open.update(dict.fromkeys(range(self._n_read, len(stored))))
             self._n_read = len(stored)

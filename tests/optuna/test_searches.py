@@ -173,6 +173,14 @@ def test_fast_mode_looks_at_a_few_long_runs_and_then_runs_the_best_again():
         assert last.params == max(looks, key=lambda trial: trial.intermediate_values[0]).params
 
 
+@pytest.mark.parametrize("n_trials", [1, 2, 3, 4])
+def test_a_short_fast_search_finishes_its_last_trial(n_trials):
+    *looks, last = Clock(ours(mode="fast"), lambda trial: 60).run(n_trials=n_trials).study.trials
+    assert [trial.state for trial in looks] == [TrialState.PRUNED] * (n_trials - 1)
+    assert last.state == TrialState.COMPLETE
+    assert (last.params in [trial.params for trial in looks]) == (n_trials > 1)
+
+
 def test_the_best_look_is_finished_first_although_a_worse_one_is_far_cheaper():
     def pace(trial):
         return 60 * 20 ** quality(trial)
