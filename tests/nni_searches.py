@@ -75,6 +75,8 @@ def run_trials(tuner, ids, score, assessor=None, database=None, **kwargs):
         [parameters] = tuner.generate_multiple_parameters([number], **kwargs)
         trials.append(parameters)
         curve = rising(score(parameters))
+        if database is not None:  # NNI's manager stores a report before it passes it on.
+            database.trial(f"job{number}", number, parameters, curve[:1], end=None)
         n_reports = len(curve) if assessor is None else follow(assessor, f"job{number}", curve)
         is_whole = n_reports == len(curve)
         if database is not None:

@@ -58,6 +58,7 @@ def test_it_closes_in_on_the_best_with_any_assessor_or_none(experiment, mode, ma
     database, sign = Database(experiment), 1 if mode == "maximize" else -1
     tuner, assessor = tuned(mode), make_assessor()
     trials = run_trials(tuner, range(24), lambda one: sign * peak(one), assessor, database)
+    assert len(explain(tuner)) == 24
     at_random = 0.25
     assert statistics.median(abs(trial["x"] - 0.3) for trial in trials[12:]) < at_random / 2
 
