@@ -234,6 +234,8 @@ def sample_rows(n_rows: int) -> NDArray[np.intp]:
 _FORMS = [(1, 0), (-1, 0), (-1, 1), (-1, 100), (0.01, 0), (100, 0), (-0.01, 1), (1e-3, 0), (1e3, 0)]
 # Shares of the result's own spread: for a copy, and for what may be another score.
 _NEAR, _SUSPICIOUSLY_NEAR = 0.02, 0.25
+# A rank correlation above what an adaptive sampler leaves between its parameters.
+_RELATED = 0.5
 _MIN_RESULTS = 10
 # Beyond this, sums overflow.
 _HUGE = 1e100
@@ -259,7 +261,8 @@ def without_suspects(
     """Without the columns that behave like scores, whatever their names. Each trial has one row.
 
     A setting seldom has the result's own values, nor do several have it as their average, as
-    sensitivity and specificity have accuracy. One that only ranks like it stays, with a warning.
+    sensitivity and specificity have accuracy, nor do the other settings foretell it. One that only
+    ranks like the result may be the setting that decides it, and stays, with a warning.
     """
     final, names = results.iloc[:, 0], list(map(str, settings))
     if final.nunique() < _MIN_RESULTS:
@@ -273,7 +276,11 @@ def without_suspects(
     worded = [n for n in map(str, table) if len(re.sub(r"[\W\d_]", "", n)) > 2]
     suspects = [n for n in worded if any(_near_forms(numbers[n], results, _SUSPICIOUSLY_NEAR))]
     likeliest = likeness[worded].nlargest(min(10, len(table) // 3)).index
-    suspects = suspects or _averaged(table[likeliest], final)
+    # Unlike a size or a count, another score is a fraction on the result's scale.
+    is_score = table.abs().median() <= max(1, 3 * final.abs().clip(upper=_HUGE).median())
+    is_score &= (table % 1 > 0).any() & table.columns.isin(worded) & (not _is_cost(target))
+    foretold = _foretold(settings, list(table.columns[is_score & (likeness > _RELATED)]), final)
+    suspects = list(dict.fromkeys((suspects or _averaged(table[likeliest], final)) + foretold))
     how = f"with {spelled(option)}" if option else "as a group of columns, such as params.lr"
     cure = f"If that is wrong, name the inputs {how}."
     if suspects and any(settings[n].nunique() > 1 for n in names if n not in suspects):
@@ -282,7 +289,6 @@ def without_suspects(
             f"{cure}"
         )
         return [name for name in names if name not in suspects]
-    is_score = (table.abs().max() <= 1) & table.columns.isin(worded) & is_metric_name(target)
     alike = likeness.index[likeness > np.where(is_score, 0.9, 0.9995)]
     if len(names) > 1 and (suspects := list(dict.fromkeys([*suspects, *alike]))):
         diagnostics.warnings.append(
@@ -290,6 +296,32 @@ def without_suspects(
             f"training. {cure}"
         )
     return names
+
+
+def _is_cost(target: str) -> bool:
+    """A time or a size rightly follows from amounts of work that other settings foretell."""
+    return is_latency_name(target) or bool(direction_of(target) and not is_metric_name(target))
+
+
+def _foretold(settings: pd.DataFrame, scores: list[str], result: pd.Series[Any]) -> list[str]:
+    """Those of ``scores`` that follow the result which the other settings lead one to expect.
+
+    A setting does not, however much it matters, since it is chosen apart from the others.
+    """
+    others = settings.drop(columns=[*scores, *find_feature_columns(settings).values()])
+    if not scores or others.empty:
+        return []
+    from sklearn.ensemble import ExtraTreesRegressor  # It is slow to import, and seldom needed.
+
+    numbers = (pd.factorize(c)[0] if (x := as_numbers(c)) is None else x for _, c in others.items())
+    is_known = result.notna().to_numpy()
+    inputs = pd.DataFrame(dict(enumerate(numbers)))[is_known].rank().fillna(0)
+    forest = ExtraTreesRegressor(40, min_samples_leaf=2, bootstrap=True, oob_score=True)
+    forest.set_params(random_state=0).fit(inputs, result[is_known].rank())
+    ranks = settings[scores][is_known].astype(float).rank()
+    expected = pd.Series(forest.oob_prediction_, ranks.index)
+    agreement = ranks.corrwith(expected) * np.sign(ranks.corrwith(result.rank()))
+    return list(ranks.columns[agreement > np.maximum(_RELATED, 2.5 / np.sqrt(ranks.count()))])
 
 
 def _averaged(table: pd.DataFrame, result: pd.Series[Any]) -> list[str]:

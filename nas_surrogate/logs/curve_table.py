@@ -154,7 +154,8 @@ class CurveTable:
         ends = ends if self.has_curves else ends[["last"]]
         order, self.is_order_known, started = order_in_time(firsts.reset_index(drop=True), ends)
         self.trial, self.started = np.argsort(order)[trial], started[order]
-        firsts, ends = (part.take(order[sample_rows(len(order))]) for part in (firsts, ends))
+        some = order[sample_rows(len(order))]
+        firsts, ends = (part.take(some).reset_index(drop=True) for part in (firsts, ends))
         if self.has_curves:
             copies = [name for name in settings if is_copy(firsts[name], ends)]
             diagnostics.left_out("for repeating a run's result", copies)

@@ -9,7 +9,7 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from nas_surrogate._internal.checks import is_number
 from nas_surrogate._internal.columns import Floats
@@ -21,6 +21,8 @@ _SIGNS = {"maximize": 1, "minimize": -1, None: 0}
 _FAR, _FAR_ALONE = 10, 100
 # No model's result is that large, but the greatest integers and floats are.
 _HUGE = 1e18
+# A smaller penalty is one of these, in so many trials, beside so many different results.
+_SMALL, _MIN_TRIALS, _MIN_RESULTS = (0, 1, 10, 100), 3, 5
 # The share of its whole rise that a run which has levelled off gains in its last quarter.
 _LEVEL = 0.05
 
@@ -29,18 +31,27 @@ def settled(log: TrialLog) -> TrialLog:
     """With penalties as failures and short runs as stopped. The directions must be final."""
     log = with_stops(log)
     trials, notes = list(log.trials), list(log.notes)
-    for name, direction in log.objectives.items():
-        results = np.array([trial.results.get(name, math.nan) for trial in trials], float)
-        if penalties := find_penalties(results, direction):
+    for name in log.objectives:
+        if penalties := _penalties_in(log, name):
+            results = np.array([trial.results.get(name, math.nan) for trial in trials], float)
             notes.append(describe_penalties(name, results, penalties))
             trials = [_without(penalties, name, trial) for trial in trials]
     return replace(log, trials=trials, notes=notes)
 
 
-def find_penalties(results: Floats, direction: Direction | None) -> list[float]:
-    """The values that an objective returned in place of a result, such as 1e6 or -1.
+def _penalties_in(log: TrialLog, name: str) -> list[float]:
+    results = np.array([trial.results.get(name, math.nan) for trial in log.trials], float)
+    reports = [x for t in log.trials for x in [*t.curve.values()][: -1 if t.results else None]]
+    return find_penalties(results, log.objectives[name], reports)
 
-    They are round, on the bad side, and far from all but a few real results.
+
+def find_penalties(
+    results: Floats, direction: Direction | None, reports: ArrayLike = ()
+) -> list[float]:
+    """The values that an objective returned in place of a result, such as 1e6, -1 or 0.
+
+    They are round, on the bad side, and far from all but a few real results. A score can really
+    be 0 or 1, and is if that is among the ``reports`` that came before any result.
     """
     values, counts = np.unique(results[~np.isnan(results)], return_counts=True)
     if not values.any():
@@ -56,6 +67,14 @@ def find_penalties(results: Floats, direction: Direction | None) -> list[float]:
     is_penalty |= is_suspect & (n_near < np.minimum(counts, len(real) / 4))
     if direction == "maximize" and values[~is_penalty & (values != -1)].min(initial=1) > 0:
         is_penalty |= (values == -1) & (len(values) > 1)
+    is_reached = np.isin(values, (0, 1)) & np.isin(values, reports)
+    is_small = is_bad & np.isin(sizes, _SMALL) & (counts >= _MIN_TRIALS) & ~is_reached
+    scores = _SIGNS[direction] * values
+    others = scores[~is_penalty & ~is_small & np.isfinite(values)]
+    # Whole results, such as counts, recur and leave gaps by themselves.
+    if len(others) >= _MIN_RESULTS and (others % 1).any():
+        gap = max(0.1, 3 / len(others)) * np.ptp(others)
+        is_penalty |= is_small & (scores < others.min() - gap)
     return [float(value) for value in values[is_penalty]]
 
 
@@ -95,6 +114,9 @@ def with_stops(log: TrialLog) -> TrialLog:
     for i, trial in done.items():
         if not trial.curve and trial.results and least < (trial.seconds or 0) < longest / 2:
             curves[i] = {first: next(iter(trial.results.values()))}
+    for name in log.objectives:
+        penalties = _penalties_in(log, name)
+        curves = {i: own for i, own in curves.items() if done[i].results.get(name) not in penalties}
     if len({*map(len, curves.values())}) < 2:
         return log
     cells = [{**done[i].attrs, **done[i].params} for i in curves]

@@ -8,6 +8,7 @@ import pytest
 from nas_surrogate.logs.endings import find_penalties, settled
 from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
+from nas_surrogate.refitting.sources.gather import gather
 
 LOSSES = np.random.default_rng(0).uniform(0.2, 2.5, 20).tolist()
 
@@ -24,6 +25,9 @@ LOSSES = np.random.default_rng(0).uniform(0.2, 2.5, 20).tolist()
         ("maximize", [-1e6] * 25),
         ("maximize", [-1, -sys.float_info.max]),
         (None, [1e6] * 3),
+        ("minimize", [10] * 25),
+        ("minimize", [10, 10, 10, 1e6]),
+        ("maximize", [-10] * 3),
     ],
 )
 def test_penalties_are_found(direction, made_up):
@@ -48,6 +52,49 @@ def test_penalties_are_found(direction, made_up):
 )
 def test_real_results_are_no_penalties(direction, results):
     assert find_penalties(np.array(results, float), direction) == []
+
+
+SCORES = np.random.default_rng(0).uniform(0.2, 0.6, 20)
+
+
+@pytest.mark.parametrize(
+    ("direction", "results", "value", "is_penalty"),
+    [
+        ("maximize", SCORES, 0, True),
+        ("maximize", 100 * SCORES, 0, True),
+        ("minimize", -SCORES, 0, True),
+        ("minimize", SCORES, 1, True),
+        ("maximize", np.linspace(0.1, 0.95, 40), 0, True),
+        ("maximize", [*SCORES, 0.01, 0.04], 0, False),
+        ("maximize", [0.2, 0.4, 0.6, 0.8, 1], 0, False),
+        ("maximize", 100 * SCORES, 10, False),
+        ("minimize", 10 * SCORES, 90, False),
+        ("minimize", SCORES, 0, False),
+        ("maximize", SCORES, 1, False),
+        ("minimize", range(1, 7), 10, False),
+        (None, SCORES, 0, False),
+    ],
+)
+def test_a_small_value_is_a_penalty_if_it_recurs_apart_from_the_results(
+    direction, results, value, is_penalty
+):
+    assert find_penalties(np.r_[results, [value] * 8], direction) == [value] * is_penalty
+    assert find_penalties(np.r_[results, [value] * 2], direction) == []
+
+
+@pytest.mark.parametrize(
+    ("reports", "n_failed"), [([], 8), ([0], 8), ([0.1, 0.2], 8), ([0, 0, 0], 0), ([0.1, 0, 0], 0)]
+)
+def test_an_accuracy_of_0_is_real_if_training_reported_it(reports, n_failed):
+    study = optuna.create_study(direction="maximize")
+    for value in [*SCORES, *[0] * 8]:
+        trial = study.ask({"x": optuna.distributions.FloatDistribution(0, 1)})
+        for step, report in enumerate([value / 3, value / 2, value] if value else reports):
+            trial.report(report, step)
+        study.tell(trial, value)
+    log, rows = settled(read_study(study)), gather(study)
+    assert sum(trial.state == "complete" for trial in log.trials) == 28 - n_failed
+    assert (rows.is_final.sum(), rows.counts.get("failed trials", 0)) == (28 - n_failed, n_failed)
 
 
 def test_a_studys_penalties_become_failures_once():

@@ -213,6 +213,45 @@ def test_scores_that_average_to_the_result_are_no_inputs_unless_named(weight):
     assert (list(rows.inputs), rows.warnings) == (["lr", "sensitivity"], [])
 
 
+def sweep(seed, weight=0.0):
+    """Its accuracy peaks in lr, and rises with keep by ``weight``."""
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame({"lr": 10 ** random.uniform(-5, -1, 60), "keep": random.random(60)})
+    table["optimizer"] = random.choice(["adam", "sgd"], 60)
+    accuracy = 0.5 + weight * table.keep - 0.04 * (np.log10(table.lr) + 3) ** 2
+    return table.assign(val_accuracy=accuracy + random.normal(0, 0.005, 60)), random
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "scores",
+    [
+        lambda v, noise: {"kappa": 2 * v - 1 + noise},
+        lambda v, noise: {"brier": (1 - v) ** 2 + noise / 2},
+        lambda v, noise: {"ppv": v + noise / 2, "npv": v + noise[::-1] / 2},
+        lambda v, noise: {"youden": 100 * (v + noise / 2), "val_accuracy": 100 * v},
+    ],
+)
+def test_a_noisy_score_under_an_unknown_name_is_no_input(scores, seed):
+    table, random = sweep(seed)
+    table = table.assign(**scores(table.val_accuracy, random.normal(0, 0.05, 60)))
+    rows = gather(table)
+    assert list(rows.inputs) == ["lr", "keep", "optimizer=adam"]
+    assert "likely outcomes" in rows.warnings[0] and "--features" in rows.warnings[0]
+    assert list(read(table).trials[0].params) == ["lr", "keep", "optimizer"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("weight", [0.2, 0.5, 5])
+def test_a_setting_that_decides_the_result_stays_and_so_does_a_size(weight, seed):
+    table, _ = sweep(seed, weight)
+    assert "keep" in gather(table.assign(macs=1e6 * table.keep)).inputs
+    table, _ = sweep(seed)
+    assert "storage" in gather(table.assign(storage=20.5 * np.exp(table.val_accuracy))).inputs
+    times = table.assign(traffic=table.val_accuracy**2).rename(columns={"val_accuracy": "ms"})
+    assert "traffic" in gather(times).inputs
+
+
 @pytest.mark.parametrize("name", ["brier_score", "val_fid_score", "accuracy_drop"])
 def test_a_direction_is_not_guessed(name):
     table = TRIALS.rename(columns={"val_accuracy": name})

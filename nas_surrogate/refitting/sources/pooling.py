@@ -63,7 +63,8 @@ def choose_direction(parts: Sequence[TrialTable], given: Direction | None) -> Di
 
 def without_penalties(data: TrialTable, direction: Direction | None) -> TrialTable:
     """The trials that returned one count as failed. What is not finite is dropped later."""
-    if not (penalties := find_penalties(results := _results(data), direction)):
+    results = _results(data)
+    if not (penalties := find_penalties(results, direction, data.values[~data.is_final])):
         return data
     data.diagnostics.notes.append(describe_penalties(data.target.name, results, penalties))
     n_failed = int(np.isin(results, penalties).sum())
