@@ -22,9 +22,9 @@ from benchmarks.output import print_table
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.refitting import splits
+from nas_surrogate.refitting.gather import gather
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.scoring import r_squared
-from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.symbolic import shapes
 from nas_surrogate.symbolic.algebra import simplify, substitute
 from nas_surrogate.symbolic.domain import Domain

@@ -18,7 +18,7 @@ from benchmarks.lemur import ELEVEN
 from benchmarks.output import print_table
 from benchmarks.refit.common import by_row, comparison, findings_for, kept, read_lemur, score
 from nas_surrogate.refitting.analysis import Analysis
-from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.gather import gather
 from nas_surrogate.refitting.validation import FIXED, FORMULA
 
 BASELINES = ["Linear", "Ridge", "Random forest", "Boosting"]

@@ -21,7 +21,7 @@ import nas_surrogate as ns
 from benchmarks.lemur import ELEVEN, read_three_epochs
 from benchmarks.output import print_table
 from benchmarks.refit.common import findings_for, kept
-from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.gather import gather
 
 
 def has_same_form(predicted: np.ndarray, rows: pd.DataFrame) -> bool:

@@ -16,7 +16,7 @@ import pandas as pd
 
 from benchmarks.output import print_table
 from benchmarks.refit.common import comparison, findings_for, kept
-from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.gather import gather
 from nas_surrogate.refitting.validation import FORMULA
 
 FEATURES = ["infer_gmacs", "infer_macts", "param_count", "infer_img_size", "infer_batch_size"]

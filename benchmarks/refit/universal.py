@@ -19,9 +19,9 @@ from nas_surrogate import catalog
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.refitting.analysis import Analysis
+from nas_surrogate.refitting.gather import gather
 from nas_surrogate.refitting.observations import RefitRows
 from nas_surrogate.refitting.problem import Problem
-from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.validation import FIXED, FORMULA
 from nas_surrogate.surrogates.base import Card
 from nas_surrogate.surrogates.formula import Formula

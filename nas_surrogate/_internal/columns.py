@@ -6,7 +6,7 @@ import reprlib
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,9 +16,30 @@ if TYPE_CHECKING:
 
 Table: TypeAlias = "pd.DataFrame | Mapping[str, ArrayLike]"
 Floats: TypeAlias = NDArray[np.float64]
+Rows: TypeAlias = NDArray[np.intp]
+Flags: TypeAlias = NDArray[np.bool_]
 
 # Exports of trial logs put these before a parameter's name.
 _EXPORT_PREFIXES = ("", "params_", "params.", "config/", "user_attrs_")
+
+
+class Rowwise:
+    """A dataclass whose arrays and tables, also those within its dicts, all have the same rows."""
+
+    def take(self, rows: Rows | Flags) -> Self:
+        """Some of the rows. All else stays that of the whole, so an input may become constant."""
+
+        def taken(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: taken(item) for name, item in value.items()}
+            if hasattr(value, "iloc"):
+                return value.iloc[rows].reset_index(drop=True)
+            return value.take(rows) if isinstance(value, np.ndarray | Rowwise) else value
+
+        if rows.dtype == bool and rows.all():
+            return self
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        return type(self)(**taken(vars(self)))
 
 
 def read_columns(table: Table, names: Iterable[str]) -> tuple[dict[str, Floats], int]:

@@ -14,8 +14,7 @@ from nas_surrogate.names import effect_of
 from nas_surrogate.surrogates.base import DIRECTION, GUESSED, KeptTrial, Surrogate
 
 _STORED = "nas-surrogate history"
-# What a pickle holds of a trial, beyond the ``KeptTrial`` of a surrogate's file and its steps.
-_FURTHER = ("state", "distributions", "results", "seconds")
+_PICKLED = ("state", "params", "distributions", "features", "curve", "results", "seconds")
 _PRIOR_FEATURES = ("nn_total_params", "true_macs", "norm_count")
 _MAX_REPORTS = 50
 
@@ -36,7 +35,7 @@ def read_history(history: Any) -> Sequence[TrialLog]:
         if not history:
             _logger.warning("history holds no trial that trained, so the search starts without it.")
             return ()
-    return tuple(_restored(*search) for search in history[_STORED])
+    return tuple(_log(*search) for search in history[_STORED])
 
 
 def stored_history(logs: Sequence[TrialLog]) -> dict[str, Any] | None:
@@ -44,10 +43,7 @@ def stored_history(logs: Sequence[TrialLog]) -> dict[str, Any] | None:
     stored = []
     for log in logs:
         trained = [t for t in log.trials if t.is_feasible and (t.curve or t.results)]
-        trials = [
-            {**_kept(t), "steps": sorted(t.curve), **{f: copy(getattr(t, f)) for f in _FURTHER}}
-            for t in trained
-        ]
+        trials = [{field: copy(getattr(t, field)) for field in _PICKLED} for t in trained]
         # A text that never varies teaches nothing, and may be a secret.
         for name, text in trained[0].params.items() if trained else ():
             is_unused = isinstance(text, str) and not effect_of(name)
@@ -59,50 +55,46 @@ def stored_history(logs: Sequence[TrialLog]) -> dict[str, Any] | None:
     return {_STORED: stored} if stored else None
 
 
-def for_surrogate(trials: Iterable[LoggedTrial]) -> list[KeptTrial]:
+def for_surrogate(trials: Sequence[LoggedTrial]) -> list[KeptTrial]:
     """Trials as a surrogate's file holds them: in JSON's values, and with long curves thinned."""
-    kept = [*map(_kept, trials)]
-    stride = math.ceil(max((len(trial["curve"]) for trial in kept), default=0) / _MAX_REPORTS) or 1
-    for trial in kept:
-        trial["curve"] = trial["curve"][stride - 1 :: stride] or trial["curve"][-1:]
-        trial["params"] = {name: x for name, x in trial["params"].items() if _is_plain(x)}
-        trial["features"] = {n: x for n, x in trial["features"].items() if n in _PRIOR_FEATURES}
-    return kept
+    stride = math.ceil(max((len(trial.curve) for trial in trials), default=0) / _MAX_REPORTS) or 1
+    curves = ([_finite(x) for _, x in sorted(trial.curve.items())] for trial in trials)
+    return [
+        KeptTrial(
+            params={name: x for name, x in trial.params.items() if _is_plain(x)},
+            features={name: x for name, x in trial.features.items() if name in _PRIOR_FEATURES},
+            curve=curve[stride - 1 :: stride] or curve[-1:],
+            result=_finite(next(iter(trial.results.values()), math.nan)),
+        )
+        for trial, curve in zip(trials, curves, strict=True)
+    ]
 
 
 def history_in(surrogate: Surrogate) -> list[TrialLog]:
     """The searches that a refit kept with its formula."""
     card = surrogate.card
-    objectives = {
-        card.target: None if card.provenance.get(DIRECTION) == GUESSED else card.direction
-    }
-    return [_restored(name, objectives, trials) for name, trials in surrogate._searches.items()]
+    direction = None if card.provenance.get(DIRECTION) == GUESSED else card.direction
+
+    def fields(kept: KeptTrial) -> dict[str, Any]:
+        return {
+            "state": "pruned" if kept["result"] is None else "complete",
+            "params": kept["params"],
+            "features": kept["features"],
+            "curve": {step: math.nan if x is None else x for step, x in enumerate(kept["curve"])},
+            "results": {} if kept["result"] is None else {card.target: kept["result"]},
+        }
+
+    searches = surrogate._searches.items()
+    return [_log(name, {card.target: direction}, map(fields, kept)) for name, kept in searches]
 
 
-def _kept(trial: LoggedTrial) -> KeptTrial:
-    values = [
-        *(x for _, x in sorted(trial.curve.items())),
-        next(iter(trial.results.values()), None),
-    ]
-    *curve, result = (float(x) if x is not None and math.isfinite(x) else None for x in values)
-    return KeptTrial(
-        params={**trial.params}, features={**trial.features}, curve=curve, result=result
-    )
-
-
-def _restored(name: str, objectives: Any, stored: Iterable[Mapping[str, Any]]) -> TrialLog:
-    trials: list[LoggedTrial] = []
-    for one in map(dict, stored):
-        if "result" in one:  # In a pickle of release 0.1, the fields are a LoggedTrial's already.
-            result, values = one.pop("result"), one["curve"]
-            steps = one.pop("steps", range(len(values)))
-            one["curve"] = {
-                s: math.nan if x is None else x for s, x in zip(steps, values, strict=True)
-            }
-            one.setdefault("state", "pruned" if result is None else "complete")
-            one.setdefault("results", {} if result is None else dict.fromkeys(objectives, result))
-        trials.append(LoggedTrial(**{"name": str(len(trials)), **one}))
+def _log(name: str, objectives: Any, stored: Iterable[Mapping[str, Any]]) -> TrialLog:
+    trials = [LoggedTrial(**{"name": str(i), **fields}) for i, fields in enumerate(stored)]
     return TrialLog(name=name, objectives=objectives, trials=trials)
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
 
 
 def _is_plain(value: Any) -> bool:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.columns import Floats, Rows
 from nas_surrogate.features.record import Features
 from nas_surrogate.names import (
     COUNT_NAMES,
@@ -62,10 +62,20 @@ _STATISTICS = {"min", "max", "mean", "median", "avg", "std", "sd", "var", "log",
 
 @dataclass
 class Diagnostics:
-    """What the user is told about a reading. Warnings call a result into question."""
+    """What the user is told about a reading. Warnings call a result into question.
+
+    Trials by state and dropped rows by cause are in ``counts``. The trials that lose their value
+    are in ``lost`` too.
+    """
 
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    lost: Counter[str] = field(default_factory=Counter)
+
+    def count(self, what: str, number: SupportsInt) -> None:
+        """Add to a count. One that comes to zero is not shown."""
+        self.counts += Counter({what: int(number)})
 
     def left_out(self, why: str, columns: Sequence[str]) -> None:
         """Say why some columns are no inputs, if there are any."""
@@ -223,7 +233,7 @@ def _is_statistic(name: str, target: str) -> bool:
     return is_related and bool(words & _STATISTICS)
 
 
-def sample_rows(n_rows: int) -> NDArray[np.intp]:
+def sample_rows(n_rows: int) -> Rows:
     """Enough rows to compare columns on, evenly spaced."""
     return np.linspace(0, n_rows - 1, min(n_rows, _N_SAMPLE_ROWS)).astype(np.intp)
 

@@ -5,23 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.columns import Flags, Floats, Rows
 from nas_surrogate.logs.columns import (
     Diagnostics,
     input_columns,
     is_copy,
     sample_rows,
-    spelled,
     without_suspects,
 )
 from nas_surrogate.logs.endings import describe_stops, find_stopped
-from nas_surrogate.logs.layouts import ColumnChoice, LongTable, to_long
+from nas_surrogate.logs.layouts import ColumnChoice, LongTable
 from nas_surrogate.logs.times import as_seconds, order_in_time
 from nas_surrogate.logs.typos import with_steady_settings
 from nas_surrogate.names import (
@@ -38,10 +37,7 @@ from nas_surrogate.names import (
     state_of,
     words_of,
 )
-from nas_surrogate.tables.columns import as_numbers, number_rows, numeric_column
-
-Rows: TypeAlias = NDArray[np.intp]
-Flags: TypeAlias = NDArray[np.bool_]
+from nas_surrogate.tables.columns import as_numbers, number_rows
 
 MAX_LEVELS = 12
 SPREAD = "each run's total, spread evenly over its steps"
@@ -60,14 +56,10 @@ _FLAGS: dict[str, tuple[State, bool]] = {
 _ANSWERS = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
 
 
-class CurveTable:
+class CurveTable(LongTable):
     """A plain table's trials as columns, in which half a million reports are quick to work on.
 
-    The table may have a row per trial, per report, or per trial with its curve as a list.
-
     Attributes:
-        long: The rows, and the column for each part of a curve.
-        values: Each row's value.
         trial: The number of each row's trial, from 0 in the order of time.
         ids: A number that the rows of one name share. It may join a run's repeats.
         has_curves: Whether some trial has several steps.
@@ -85,86 +77,94 @@ class CurveTable:
             is missing or unusable.
     """
 
-    def __init__(self, rows: pd.DataFrame, choice: ColumnChoice, diagnostics: Diagnostics) -> None:
-        self.long = long = to_long(rows, choice, diagnostics)
-        self.values = _numbers(long.rows, long.value, choice.value_option)
-        if choice.needs_curves and long.seconds and as_seconds(long.rows[long.seconds]) is None:
-            _numbers(long.rows, long.seconds, "--seconds")
-        table, step = self._others, long.step
-        self.model = find_name(table, *MODEL_NAMES)
+    def __init__(self, table: pd.DataFrame, choice: ColumnChoice, diagnostics: Diagnostics) -> None:
+        super().__init__(table, choice, diagnostics)
+        rows, step, values = self.rows, self.step, self.values
+        if choice.needs_curves and self.seconds and as_seconds(rows[self.seconds]) is None:
+            self.numbers(self.seconds, "--seconds")
+        self.model = find_name(rows, *MODEL_NAMES)
         # Names start again for each dataset, device or model.
-        places = _found(table, *TASK_NAMES, *DEVICE_NAMES, *choice.group, *MODEL_NAMES, "family")
-        self.ids = None if long.run is None else _ids(table, [long.run, *places])
+        places = _found(rows, *TASK_NAMES, *DEVICE_NAMES, *choice.group, *MODEL_NAMES, "family")
+        self.ids = None if self.run is None else _ids(rows, [self.run, *places])
         # Where the user names the settings nothing is left out, so remarks on that would mislead.
         chosen = diagnostics if choice.params is None else Diagnostics()
-        parts = (long.run, long.seconds) if choice.needs_curves else ()
+        parts = (self.run, self.seconds) if choice.needs_curves else ()
         roles = [column for column in (step, self.model, *parts) if column is not None]
-        self.settings = input_columns(table, self.values, long.value, roles, long.declared, chosen)
+        self.settings = input_columns(rows, values, self.value, roles, self.declared, chosen)
 
-        self.trial = np.arange(len(table)) if long.owners is None else long.owners
-        self.steps = self.epoch = np.full(len(table), np.nan)
-        self.has_curves, self.is_report = False, np.ones(len(table), bool)
-        is_latency = is_latency_name(long.value)  # It has no epoch.
+        self.trial = np.arange(len(rows)) if self.owners is None else self.owners
+        self.steps = self.epoch = np.full(len(rows), np.nan)
+        self.has_curves, self.is_report = False, np.ones(len(rows), bool)
+        is_latency = is_latency_name(self.value)  # It has no epoch.
         if step is not None and (choice.needs_curves or not is_latency):
-            self.steps = _numbers(table, step, "--step" if choice.needs_curves else None)
+            self.steps = self.numbers(step, "--step" if choice.needs_curves else None)
             self._join_curves(step, places, choice, diagnostics)
         self._order_trials(choice.params_option, chosen)
-        self.states = states = _trial_states(self._others, self.trial, self.steps, diagnostics)
-        if step is not None and not self.has_curves and not is_latency:
+        self.states = states = _trial_states(self.rows, self.trial, self.steps, diagnostics)
+        if self.has_curves:
+            self._mark_stops(diagnostics)
+        elif step is not None and not is_latency:
             if find_name([step], *EPOCH_NAMES) or (states is not None and "pruned" in states):
                 self.epoch = _ordinals(self.steps, self.trial, step)
             else:  # A "step" without curves may be that of a schedule.
-                self.settings += input_columns(
-                    table[[step]], self.values, long.value, (), (), chosen
-                )
-        if self.has_curves:
-            self._mark_stops(diagnostics)
-
-    @property
-    def _others(self) -> pd.DataFrame:
-        return self.long.rows.drop(columns=self.long.value)
+                self.settings += input_columns(rows[[step]], values, self.value, (), (), chosen)
 
     def _join_curves(
         self, step: str, places: Sequence[str], choice: ColumnChoice, diagnostics: Diagnostics
     ) -> None:
         """Make one trial of the rows of each curve, if there are curves."""
-        long, table, steps = self.long, self._others, self.steps
-        named = [column for column in _found(table, *choice.params or ()) if column != step]
-        alike = [c for c in named or self.settings if c not in places and _is_setting(table[c])]
-        if (trial := long.owners) is None:
-            trial = _find_curves(long, alike, places, steps, ~np.isnan(self.values), choice)
+        rows, steps = self.rows, self.steps
+        named = [column for column in _found(rows, *choice.params or ()) if column != step]
+        alike = [c for c in named or self.settings if c not in places and _is_setting(rows[c])]
+        trial = self._find_curves(alike, places, choice) if self.owners is None else self.owners
         if not (pd.Series(steps).groupby(trial).nunique() > 1).any():
             return
         self.has_curves, self.trial = True, trial
         self.is_report = _are_reports(trial, steps, self.values)
         self.epoch = _ordinals(np.where(self.is_report, steps, np.nan), trial, step)
-        changing = [] if named else _changing_columns(table[alike], trial)
-        if choice.params is None:
-            diagnostics.left_out("for changing within a run", changing)
+        changing = [] if named else _changing_columns(rows[alike], trial)
+        diagnostics.left_out("for changing within a run", changing if choice.params is None else [])
         self.settings = [column for column in self.settings if column not in changing]
-        steady = with_steady_settings(long.rows, named or self.settings, trial, diagnostics)
-        self.long = long._replace(rows=steady)
+        self.rows = with_steady_settings(rows, named or self.settings, trial, diagnostics)
+
+    def _find_curves(self, alike: list[str], places: Sequence[str], choice: ColumnChoice) -> Rows:
+        """A number for each curve, by its name if that has each step once, or else by settings."""
+        rows, steps, keys = self.rows, self.steps, [*_found(self.rows, *_REPEAT_NAMES), *places]
+
+        def share_repeated(ids: Rows) -> float:
+            repeats = pd.DataFrame({"id": ids, "step": steps})[~np.isnan(self.values)].duplicated()
+            return float(repeats.sum() / max(len(repeats), 1))
+
+        if self.run is not None and rows[self.run].dropna().duplicated().any():
+            # Where there must be curves, a name that has each step once needs no more to go by.
+            if choice.needs_curves and share_repeated(ids := _ids(rows, [self.run])) == 0:
+                return pd.factorize(ids)[0]
+            if share_repeated(ids := _ids(rows, [self.run, *keys])) < 0.1 or choice.run:
+                return pd.factorize(ids)[0]
+        # Where curves are written one after another, what was measured along them shows.
+        starts = np.flatnonzero(np.diff(steps, prepend=np.inf) <= 0)
+        if len(starts) and (steps[starts] == steps[0]).all():
+            blocks = np.searchsorted(starts, np.arange(len(steps)), side="right")
+            changing = _changing_columns(rows[alike], blocks)
+            alike = [name for name in alike if name not in changing]
+        return number_rows(rows[list(dict.fromkeys([*keys, *alike]))])
 
     def _order_trials(self, option: str, diagnostics: Diagnostics) -> None:
         """Number the trials as they ran, and leave out the settings that give their results."""
-        trial, settings = self.trial, self.settings
+        trial = self.trial
         by_step = np.lexsort((np.nan_to_num(self.steps, nan=np.inf), trial))
-        firsts = self._others.take(by_step[np.unique(trial[by_step], return_index=True)[1]])
+        firsts = self.rows.take(by_step[np.unique(trial[by_step], return_index=True)[1]])
         ends = pd.Series(self.values[by_step]).groupby(trial[by_step]).agg(["last", "max", "min"])
         ends = ends if self.has_curves else ends[["last"]]
         order, self.is_order_known, started = order_in_time(firsts.reset_index(drop=True), ends)
         self.trial, self.started = np.argsort(order)[trial], started[order]
         some = order[sample_rows(len(order))]
         firsts, ends = (part.take(some).reset_index(drop=True) for part in (firsts, ends))
-        if self.has_curves:
-            copies = [name for name in settings if is_copy(firsts[name], ends)]
-            diagnostics.left_out("for repeating a run's result", copies)
-            settings = [name for name in settings if name not in copies]
-        if not self.long.declared:
-            settings = without_suspects(
-                firsts[settings], ends, self.long.value, option, diagnostics
-            )
-        self.settings = settings
+        copies = [name for name in self.settings if self.has_curves and is_copy(firsts[name], ends)]
+        diagnostics.left_out("for repeating a run's result", copies)
+        self.settings = kept = [name for name in self.settings if name not in copies]
+        if not self.declared:
+            self.settings = without_suspects(firsts[kept], ends, self.value, option, diagnostics)
 
     def _mark_stops(self, diagnostics: Diagnostics) -> None:
         """Count the complete trials that a scheduler cut short as pruned."""
@@ -175,7 +175,7 @@ class CurveTable:
         trials, starts = np.unique(self.trial[rows], return_index=True)
         params = {str(name): cells.tolist() for name, cells in self.constants.loc[trials].items()}
         curves = np.split(self.values[rows], starts)[1:]
-        if (is_stopped := find_stopped(curves, params, direction_of(self.long.value))).any():
+        if (is_stopped := find_stopped(curves, params, direction_of(self.value))).any():
             diagnostics.notes.append(describe_stops(is_stopped))
             states[trials[is_stopped]] = "pruned"
             self.states = states
@@ -183,9 +183,8 @@ class CurveTable:
     @cached_property
     def constants(self) -> pd.DataFrame:
         """A row per trial, of the columns that no trial changes and that are no part of a curve."""
-        long = self.long
-        parts = {long.value, long.run, long.seconds, long.step if self.has_curves else None}
-        groups = long.rows[[name for name in long.rows if name not in parts]].groupby(self.trial)
+        parts = {self.run, self.seconds, self.step if self.has_curves else None}
+        groups = self.rows[[name for name in self.rows if name not in parts]].groupby(self.trial)
         return groups.first().loc[:, groups.nunique().max() <= 1]
 
     @cached_property
@@ -197,9 +196,8 @@ class CurveTable:
     @cached_property
     def clock(self) -> tuple[Floats, str]:
         """The time since its trial's start at each of ``reports``, and what the column held."""
-        rows, column = self.reports, self.long.seconds
-        seconds = None if column is None else as_seconds(self.long.rows[column])
-        if column is None or seconds is None:
+        rows, column = self.reports, self.seconds
+        if column is None or (seconds := as_seconds(self.rows[column])) is None:
             return np.full(len(rows), np.nan), ""
         trials, times = self.trial[rows], pd.Series(seconds[rows])
         times = times.where(times.between(0, math.inf, inclusive="left"))
@@ -219,17 +217,8 @@ class CurveTable:
     def names(self) -> list[str]:
         """Each trial's name, or else its number."""
         firsts = np.unique(self.trial, return_index=True)[1]
-        if self.long.run is None:
-            return list(map(str, range(len(firsts))))
-        return list(map(str, self.long.rows[self.long.run].take(firsts)))
-
-
-def _numbers(table: pd.DataFrame, column: str, option: str | None) -> Floats:
-    try:
-        return numeric_column(table, column)
-    except ValueError as error:
-        cure = f" If it is the wrong column, use {spelled(option)}." if option else ""
-        raise ValueError(f"{error}{cure}") from error
+        names = range(len(firsts)) if self.run is None else self.rows[self.run].take(firsts)
+        return list(map(str, names))
 
 
 def _found(table: pd.DataFrame, *names: str) -> list[str]:
@@ -249,37 +238,6 @@ def _ids(table: pd.DataFrame, columns: Sequence[str]) -> Rows:
     """A row that lacks the first of the columns is on its own."""
     ids = number_rows(table[list(dict.fromkeys(columns))])
     return np.where(table[columns[0]].isna(), len(table) + np.arange(len(table)), ids)
-
-
-def _find_curves(
-    long: LongTable,
-    settings: Sequence[str],
-    places: Sequence[str],
-    steps: Floats,
-    is_filled: Flags,
-    choice: ColumnChoice,
-) -> Rows:
-    """A number for each curve, by its name if that has each step once, or else by its settings."""
-    table = long.rows
-    keys = [*_found(table, *_REPEAT_NAMES), *places]
-
-    def share_repeated(ids: Rows) -> float:
-        repeats = pd.DataFrame({"id": ids, "step": steps})[is_filled].duplicated()
-        return float(repeats.sum() / max(len(repeats), 1))
-
-    if long.run is not None and table[long.run].dropna().duplicated().any():
-        # Where there must be curves, a name that has each step once needs no more to go by.
-        if choice.needs_curves and share_repeated(ids := _ids(table, [long.run])) == 0:
-            return pd.factorize(ids)[0]
-        if share_repeated(ids := _ids(table, [long.run, *keys])) < 0.1 or choice.run:
-            return pd.factorize(ids)[0]
-    # Where curves are written one after another, what was measured along them shows.
-    starts = np.flatnonzero(np.diff(steps, prepend=np.inf) <= 0)
-    if len(starts) and (steps[starts] == steps[0]).all():
-        blocks = np.searchsorted(starts, np.arange(len(steps)), side="right")
-        changing = _changing_columns(table[list(settings)], blocks)
-        settings = [name for name in settings if name not in changing]
-    return number_rows(table[list(dict.fromkeys([*keys, *settings]))])
 
 
 def _changing_columns(settings: pd.DataFrame, curve: Rows) -> list[str]:

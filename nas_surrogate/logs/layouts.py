@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from nas_surrogate.logs.columns import Diagnostics, find_value, unclear_value
+from nas_surrogate._internal.columns import Floats, Rows
+from nas_surrogate.logs.columns import Diagnostics, find_value, spelled, unclear_value
 from nas_surrogate.names import (
     EPOCH_NAMES,
     PARAMS_GROUP,
@@ -24,7 +24,13 @@ from nas_surrogate.names import (
     listing,
     named_column,
 )
-from nas_surrogate.tables.columns import holds_lists, list_text, lists_as_text, number_lists
+from nas_surrogate.tables.columns import (
+    holds_lists,
+    list_text,
+    lists_as_text,
+    number_lists,
+    numeric_column,
+)
 
 _KEY_NAMES = ["key", "metric", "metric_name", "tag", "variable"]
 # As Weights & Biases heads the columns of a chart's export.
@@ -59,59 +65,58 @@ class ColumnChoice:
     needs_curves: bool = False
 
 
-class LongTable(NamedTuple):
-    """A row per report, or per run where there are no curves.
+class LongTable:
+    """A table in any layout as a row per report, or per run where there are no curves.
 
     Attributes:
-        rows: All columns, with ``params.lr`` as ``lr`` and lists as text.
         value, run, step, seconds: The column for each part of a curve.
+        values: Each row's value. If ``is_duration``, that is in seconds.
+        rows: All other columns, with ``params.lr`` as ``lr`` and lists as text.
         declared: The columns that the table groups as parameters.
         owners: If the curves were lists, the row that each report was in.
     """
 
-    rows: pd.DataFrame
-    value: str
-    run: str | None
-    step: str | None
-    seconds: str | None
-    declared: Sequence[str]
-    owners: NDArray[np.intp] | None
+    def __init__(self, table: pd.DataFrame, choice: ColumnChoice, diagnostics: Diagnostics) -> None:
+        table = _of_one_key(_stack_runs(_select(table, choice.where)), choice, diagnostics)
+        table, self.declared = _without_groups(table)
+        given = {"--run": choice.run, "--step": choice.step, "--seconds": choice.seconds}
+        given[value_option := choice.value_option or "value"] = choice.value
+        named = {flag: named_column(table, flag, n) for flag, n in given.items() if n is not None}
+        if len(set(named.values())) < len(named):
+            flags = " ".join(f"{flag} {column}" for flag, column in named.items())
+            raise ValueError(f"Two flags name one column in '{flags}'. Give each its own.")
+        free = [name for name in map(str, table) if name not in named.values()]
+        step = named.get("--step") or find_name(free, *STEP_NAMES)
+        free = [name for name in free if name not in (*self.declared, step)]
+        self.run = named.get("--run") or find_name(free, *RUN_NAMES)
+        seconds = named.get("--seconds") or find_name(free, *SECONDS_NAMES)
+        value = named.get(value_option) or _find_value(table[free], step, choice)
 
-
-def to_long(table: pd.DataFrame, choice: ColumnChoice, diagnostics: Diagnostics) -> LongTable:
-    """Find the columns of a curve's parts, whatever the layout."""
-    table = _of_one_key(_stack_runs(_select(table, choice.where)), choice, diagnostics)
-    table, declared = _without_groups(table)
-    given = {"--run": choice.run, "--step": choice.step, "--seconds": choice.seconds}
-    value_option = choice.value_option or "value"
-    given[value_option] = choice.value
-    named = {flag: named_column(table, flag, n) for flag, n in given.items() if n is not None}
-    if len(set(named.values())) < len(named):
-        flags = " ".join(f"{flag} {column}" for flag, column in named.items())
-        raise ValueError(f"Two flags name one column in '{flags}'. Give each its own.")
-    free = [name for name in map(str, table) if name not in named.values()]
-    step = named.get("--step") or find_name(free, *STEP_NAMES)
-    free = [name for name in free if name not in (*declared, step)]
-    run = named.get("--run") or find_name(free, *RUN_NAMES)
-    seconds = named.get("--seconds") or find_name(free, *SECONDS_NAMES)
-    value = named.get(value_option) or _find_value(table[free], step, choice)
-
-    owners = None
-    if holds_lists(table[value]):
-        if step is not None and not holds_lists(table[step]):
-            if choice.step is not None:
+        self.owners = None
+        if holds_lists(table[value]):
+            if choice.step is not None and not holds_lists(table[step]):
                 raise ValueError(f"--step {step} must hold lists, as {value} does. Leave it out.")
-            step = None
-        if seconds is not None and holds_lists(table[seconds]) and not choice.needs_curves:
-            seconds = None
-        table, owners = _unpack_lists(table, value, step, seconds)
-        step = step or "epoch"
-    elif choice.needs_curves and step is None:
-        raise ValueError(
-            f"No column has a usual name for the epoch, and {value} holds single values instead "
-            f"of curves. Name it with --step, out of: {listing(list(table))}."
-        )
-    return LongTable(lists_as_text(table), value, run, step, seconds, declared, owners)
+            step = step if step is not None and holds_lists(table[step]) else None
+            if seconds is not None and holds_lists(table[seconds]) and not choice.needs_curves:
+                seconds = None
+            table, self.owners = _unpack_lists(table, value, step, seconds)
+            step = step or "epoch"
+        elif choice.needs_curves and step is None:
+            raise ValueError(
+                f"No column has a usual name for the epoch, and {value} holds single values "
+                f"instead of curves. Name it with --step, out of: {listing(list(table))}."
+            )
+        self.value, self.step, self.seconds, self.rows = value, step, seconds, lists_as_text(table)
+        self.values = self.numbers(value, choice.value_option)
+        self.is_duration = self.rows.pop(value).dtype.kind == "m"
+
+    def numbers(self, column: str, option: str | None) -> Floats:
+        """A column as floats. An error names the option that would choose another."""
+        try:
+            return numeric_column(self.rows, column)
+        except ValueError as error:
+            cure = f" If it is the wrong column, use {spelled(option)}." if option else ""
+            raise ValueError(f"{error}{cure}") from error
 
 
 def _find_value(table: pd.DataFrame, step: str | None, choice: ColumnChoice) -> str:
@@ -219,7 +224,7 @@ def _of_one_key(
 
 def _unpack_lists(
     table: pd.DataFrame, value: str, step: str | None, seconds: str | None
-) -> tuple[pd.DataFrame, NDArray[np.intp]]:
+) -> tuple[pd.DataFrame, Rows]:
     """From a row per run with its curve as a list. A run without one keeps an empty row."""
     lists = {value: number_lists(table, value)}
     lengths = [len(curve) for curve in lists[value]]

@@ -35,9 +35,8 @@ from nas_surrogate.logs.storage import (
 )
 from nas_surrogate.logs.table_log import TableLog, read_table_log
 from nas_surrogate.logs.trial import TrialLog
-from nas_surrogate.logs.typos import without_typos
+from nas_surrogate.logs.typos import stray_words, without_typos
 from nas_surrogate.names import direction_of, listing
-from nas_surrogate.tables.columns import stray_word
 from nas_surrogate.tables.reading import read_table_with_notes
 
 _STUDY_OPTION = "--study (study= in Python)"
@@ -167,8 +166,12 @@ def _read_table(
             log = read_trials_dataframe(table, name)
         else:
             log = read_table_log(without_own_attrs(table), name, choice)
-    notes, warnings = [*typos.notes, *log.notes], [*typos.warnings, *log.warnings]
-    return replace(log, origin=origin, notes=notes, warnings=warnings)
+    if isinstance(log, TableLog):
+        settings = log.table.rows[log.table.settings]
+    else:
+        settings = pd.DataFrame([trial.params for trial in log.trials])
+    warnings = [*typos.warnings, *log.warnings, *stray_words(settings)]
+    return replace(log, origin=origin, notes=[*typos.notes, *log.notes], warnings=warnings)
 
 
 def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
@@ -184,18 +187,9 @@ def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
 
 
 def cautions(log: TrialLog) -> list[str]:
-    """The log's warnings, and those on a doubtful direction and on a stray word among numbers."""
+    """The log's warnings, and one on each direction that its name gave and its values belie."""
     found = list(log.warnings)
     for name in () if log.is_direction_recorded else log.objectives:
         results = np.array([trial.results.get(name, np.nan) for trial in log.trials], float)
         found += doubts_on_direction(name, results)
-    params = pd.DataFrame([trial.params for trial in log.trials if not trial.distributions])
-    rows = log.table.long.rows[params.columns] if isinstance(log, TableLog) else params
-    for column, cells in rows.items():
-        if word := stray_word(cells):
-            row = int(cells.map(str).str[:40].eq(word).argmax()) + 1
-            found.append(
-                f"{column} has {word!r} among its numbers, so it is text. If that is a slip, "
-                f"correct it in row {row}."
-            )
     return found

@@ -44,7 +44,7 @@ def read_table_log(rows: pd.DataFrame, name: str, choice: ColumnChoice) -> Table
     params = _parameters(table, choice, Diagnostics() if is_refit else diagnostics)
     return TableLog(
         name=name,
-        objectives={table.long.value: None},
+        objectives={table.value: None},
         trials=_TableTrials(table, params),
         is_order_known=table.is_order_known,
         table=table,
@@ -55,9 +55,9 @@ def read_table_log(rows: pd.DataFrame, name: str, choice: ColumnChoice) -> Table
 
 def _parameters(table: CurveTable, choice: ColumnChoice, diagnostics: Diagnostics) -> list[str]:
     """The settings that tell trials apart, and the model's name, without its features."""
-    constants, model, declared = table.constants, table.model, table.long.declared
+    constants, model, declared = table.constants, table.model, table.declared
     if choice.needs_curves and choice.params is not None:
-        names = [named_column(table.long.rows, "--params", name) for name in choice.params]
+        names = [named_column(table.rows, "--params", name) for name in choice.params]
         if unfit := [name for name in names if name not in constants]:
             raise ValueError(
                 f"--params names {unfit[0]!r}, which changes within a run or is part of the "
@@ -132,7 +132,7 @@ class _TableTrials(Sequence[LoggedTrial]):
                 features=features[i] if features[i].keys() >= COUNT_NAMES.keys() else {},
                 curve=curves[i],
                 elapsed=elapsed[i] if len(elapsed[i]) == len(curves[i]) else {},
-                results={table.long.value: ends[i]} if is_complete else {},
+                results={table.value: ends[i]} if is_complete else {},
                 attrs=_plain(attrs[i]),
                 started=None if np.isnan(table.started[i]) else float(table.started[i]),
                 seconds=totals[i] if totals.get(i, 0) > 0 else None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from nas_surrogate.logs.columns import Diagnostics
 from nas_surrogate.names import is_identifier_name, listing
 from nas_surrogate.tables.cells import is_number, typed_series
+from nas_surrogate.tables.columns import stray_word
 
 # As #VALUE!, #DIV/0! and #NAME? are in any language, and LibreOffice's Err:502.
 _ERROR = re.compile(r"#[^\s!?]+[!?]|#ERROR|Err:\d+")
@@ -69,6 +70,17 @@ def with_steady_settings(
                 "counts with its commonest value."
             )
     return table
+
+
+def stray_words(settings: pd.DataFrame) -> Iterator[str]:
+    """A warning on each column that a word keeps as text. It may be a choice, such as ``auto``."""
+    for name, cells in settings.items():
+        if word := stray_word(cells):
+            row = int(cells.map(str).str[:40].eq(word).argmax()) + 1
+            yield (
+                f"{name} has {word!r} among its numbers, so it is text. If that is a slip, "
+                f"correct it in row {row}."
+            )
 
 
 def _plain(text: str) -> str:

@@ -12,11 +12,11 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 from sklearn.neighbors import KNeighborsRegressor
 
 from nas_surrogate import catalog
-from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.columns import Floats, Rows
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.latency.profile import as_profile
 from nas_surrogate.names import RUN_NAMES, find_name
-from nas_surrogate.refitting.observations import RefitRows, Rows
+from nas_surrogate.refitting.observations import RefitRows
 from nas_surrogate.refitting.problem import Problem, to_scale
 from nas_surrogate.surrogates.base import Surrogate
 from nas_surrogate.symbolic.domain import Domain

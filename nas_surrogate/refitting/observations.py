@@ -5,39 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Literal
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.columns import Flags, Floats, Rows, Rowwise
 from nas_surrogate.surrogates.base import KeptTrial
 
 EPOCH = "epoch"
-
-Rows = NDArray[np.intp]
-Flags = NDArray[np.bool_]
 Labels = NDArray[np.object_]
-
-
-class Rowwise:
-    """A dataclass whose arrays and tables, also those within its dicts, all have the same rows."""
-
-    def take(self, rows: Rows | Flags) -> Self:
-        """Some of the rows. All else stays that of the whole, so an input may become constant."""
-
-        def taken(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {name: taken(item) for name, item in value.items()}
-            if isinstance(value, pd.DataFrame):
-                return value.iloc[rows].reset_index(drop=True)
-            return value.take(rows) if isinstance(value, np.ndarray | Rowwise) else value
-
-        if rows.dtype == bool and rows.all():
-            return self
-        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-        return type(self)(**taken(vars(self)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -11,11 +11,11 @@ from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.metrics import r2_score
 from sklearn.model_selection import GroupKFold, cross_val_predict
 
-from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.columns import Flags, Floats, Rows, Rowwise
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.formula.operators import Operator
 from nas_surrogate.names import FALLING, words_of
-from nas_surrogate.refitting.observations import Flags, RefitRows, Rows, Rowwise
+from nas_surrogate.refitting.observations import RefitRows
 from nas_surrogate.symbolic.algebra import simplify
 from nas_surrogate.symbolic.fitting import WeightedSample
 

@@ -17,9 +17,9 @@ from threadpoolctl import threadpool_limits
 
 from nas_surrogate import catalog
 from nas_surrogate._internal.checks import check_choice, check_count, check_limit, wrong_field
+from nas_surrogate.refitting.gather import gather
 from nas_surrogate.refitting.observations import RefitRows, describe_counts
 from nas_surrogate.refitting.problem import MIN_TRIALS_IN_GROUP, Problem, check_enough, group_levels
-from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.workers import JobRunner
 from nas_surrogate.surrogates.base import Surrogate
 from nas_surrogate.surrogates.formula import GroupedFormula

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from nas_surrogate._internal.columns import Floats
-from nas_surrogate.refitting.observations import Rows
+from nas_surrogate._internal.columns import Floats, Rows
 from nas_surrogate.refitting.problem import Problem, from_scale
 
 R2 = "R²"

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.columns import Floats, Rows
 from nas_surrogate.refitting import dependence
 from nas_surrogate.refitting.dependence import N_PERMUTATIONS, distance_correlation, standardised
-from nas_surrogate.refitting.observations import Labels, Rows
+from nas_surrogate.refitting.observations import Labels
 
 FALSE_DISCOVERY_RATE = 0.05
 

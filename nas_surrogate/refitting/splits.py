@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.model_selection import GroupKFold
 
-from nas_surrogate.refitting.observations import Flags, Labels, Rows
+from nas_surrogate._internal.columns import Flags, Rows
+from nas_surrogate.refitting.observations import Labels
 from nas_surrogate.refitting.problem import MIN_ROWS, MIN_RUNS, N_FOLDS, Problem
 
 # On either side of a split.

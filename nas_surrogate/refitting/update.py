@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.columns import Floats, Rows
 from nas_surrogate.dataset.columns import INPUTS
 from nas_surrogate.dataset.correction import Correction, KernelAxis, fit_correction
 from nas_surrogate.dataset.offset import COMPUTED
 from nas_surrogate.dataset.surrogate import DatasetSurrogate
-from nas_surrogate.refitting.observations import EPOCH, RefitRows, Rows
+from nas_surrogate.refitting.observations import EPOCH, RefitRows
 from nas_surrogate.surrogates.base import Card, Surrogate
 
 _MIN_TRIALS = 2

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.columns import Flags, Floats, Rows
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.refitting.baselines import (
     MEAN,
@@ -19,7 +19,6 @@ from nas_surrogate.refitting.baselines import (
     rescaled,
     trial_order,
 )
-from nas_surrogate.refitting.observations import Flags, Rows
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.scoring import (
     SPEARMAN,

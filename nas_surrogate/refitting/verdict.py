@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from nas_surrogate._internal.columns import Rows
 from nas_surrogate.formula.expression import Expression
 from nas_surrogate.names import listing
 from nas_surrogate.refitting.baselines import (
@@ -18,7 +19,6 @@ from nas_surrogate.refitting.baselines import (
     TRIAL_ORDER,
     natural_scales,
 )
-from nas_surrogate.refitting.observations import Rows
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.scoring import R2, SPEARMAN_OF_GOOD, Score
 from nas_surrogate.refitting.splits import input_size_column

@@ -117,42 +117,39 @@ def _full_runs(log: TrialLog, notes: list[str]) -> list[LoggedTrial]:
 
 def _check_table(table: CurveTable) -> list[str]:
     """Notes on how a plain table was read. Raises ``ValueError`` if it has no sound curves."""
-    long, rows = table.long, table.reports
-    runs, steps = table.trial[rows], table.steps[rows]
-    if np.isnan(table.values[rows]).all():
-        raise ValueError(f"Column {long.value!r} has no values. Name another with --value.")
+    runs, steps, values = (part[table.reports] for part in (table.trial, table.steps, table.values))
+    if np.isnan(values).all():
+        raise ValueError(f"Column {table.value!r} has no values. Name another with --value.")
     # Curves that are lists are runs of their own, whatever their names.
-    if long.run and long.owners is None and (n_unnamed := long.rows[long.run].isna().sum()):
+    if table.run and table.owners is None and (n_unnamed := table.rows[table.run].isna().sum()):
         raise ValueError(
-            f"Column {long.run!r} is empty in {n_unnamed} of {len(long.rows)} rows. "
+            f"Column {table.run!r} is empty in {n_unnamed} of {len(table.rows)} rows. "
             "Fill it in every row, or name another column with --run."
         )
     if (is_bad := steps != steps.round().clip(0, 2**53)).any():
         i = is_bad.argmax()
         raise ValueError(
             f"Steps must be whole numbers from 0, but run {table.names()[runs[i]]} has "
-            f"{'an empty cell' if math.isnan(steps[i]) else f'{steps[i]:g}'} in {long.step}. "
+            f"{'an empty cell' if math.isnan(steps[i]) else f'{steps[i]:g}'} in {table.step}. "
             "Correct it, or name another column with --step."
         )
     if (is_bad := (np.diff(runs) == 0) & (np.diff(steps) == 0)).any():
         i = is_bad.argmax()
         raise ValueError(
-            f"There are several values for run {table.names()[runs[i]]} at {long.step} "
+            f"There are several values for run {table.names()[runs[i]]} at {table.step} "
             f"{steps[i]:.0f}. Delete the repeats, choose some rows with --where column=value, or "
             "name other columns with --run and --step."
         )
     if (n_runs := len(np.unique(runs))) == 1 or not table.has_curves:
         raise ValueError(
             f"Replay needs many runs with several values each, but finds {n_runs} with "
-            f"{len(rows)} values in all. Name the columns with --run and --step. If each column "
+            f"{len(runs)} values in all. Name the columns with --run and --step. If each column "
             "is a run, give each run rows of its own."
         )
-    roles = {"run": long.run, "step": long.step, "value": long.value, "seconds": long.seconds}
+    roles = {"run": table.run, "step": table.step, "value": table.value, "seconds": table.seconds}
     named = ", ".join(f"{column} as {role}" for role, column in roles.items() if column)
-    return [
-        f"Read {named}.",
-        *([f"Took {long.seconds} as {table.clock[1]}."] if long.seconds else []),
-    ]
+    clock = [f"Took {table.seconds} as {table.clock[1]}."] if table.seconds else []
+    return [f"Read {named}.", *clock]
 
 
 def _refuse_mixed_tasks(constants: pd.DataFrame) -> None:

@@ -8,7 +8,7 @@ import pytest
 from nas_surrogate.logs.endings import find_penalties, settled
 from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
-from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.gather import gather
 
 LOSSES = np.random.default_rng(0).uniform(0.2, 2.5, 20).tolist()
 

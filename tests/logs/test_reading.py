@@ -5,7 +5,7 @@ import pytest
 
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.reading import read_logs
-from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.gather import gather
 from nas_surrogate.replay.reading import read_pool
 
 N = 12

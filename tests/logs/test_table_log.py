@@ -12,7 +12,7 @@ from nas_surrogate.decisions.history import read_history, stored_history
 from nas_surrogate.logs.layouts import ColumnChoice
 from nas_surrogate.logs.reading import cautions, read_logs
 from nas_surrogate.optuna import prunable
-from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.gather import gather
 
 N = 20
 RANDOM = np.random.default_rng(0)

@@ -8,7 +8,7 @@ from sklearn.datasets import load_digits
 import nas_surrogate as ns
 from nas_surrogate.dataset.description import describe_dataset
 from nas_surrogate.dataset.surrogate import dataset_surrogate
-from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.gather import gather
 from nas_surrogate.refitting.update import update
 
 

@@ -7,10 +7,10 @@ from sklearn.metrics import r2_score
 from nas_surrogate.formula.parser import parse
 from nas_surrogate.refitting import splits
 from nas_surrogate.refitting.baselines import trial_order
+from nas_surrogate.refitting.gather import gather
 from nas_surrogate.refitting.problem import Problem
 from nas_surrogate.refitting.scoring import SPEARMAN_OF_GOOD, GoodRanks, Scorer
 from nas_surrogate.refitting.searches import LENGTHS, Convergence, SearchBudget, choose_length
-from nas_surrogate.refitting.sources.gather import gather
 from nas_surrogate.refitting.validation import (
     Comparison,
     HeldOut,

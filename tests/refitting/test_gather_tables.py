@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nas_surrogate.refitting.sources.gather import gather
+from nas_surrogate.refitting.gather import gather
 
 N = 40
 RANDOM = np.random.default_rng(0)
@@ -175,7 +175,8 @@ def test_a_device_is_not_lost_for_lacking_a_column():
 def test_a_word_among_numbers_is_named():
     table = TRIALS.astype({"lr": str})
     table.loc[3, "lr"] = "tbd"
-    assert "lr is left out, since it has 'tbd'" in gather(table).warnings[0]
+    stray, left_out = gather(table).warnings
+    assert "'tbd'" in stray and "in row 4" in stray and "lr is left out" in left_out
     with pytest.raises(ValueError, match="'lr' has 'tbd'"):
         gather(table, features=["lr"])
 

@@ -10,17 +10,19 @@ import numpy as np
 import pandas as pd
 
 from nas_surrogate._internal.checks import check_choice
+from nas_surrogate._internal.columns import Rows
 from nas_surrogate.decisions.history import for_surrogate
 from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.sources import model_of
 from nas_surrogate.logs.columns import Diagnostics
 from nas_surrogate.logs.layouts import ColumnChoice
+from nas_surrogate.logs.pooling import SOURCE, pool
 from nas_surrogate.logs.reading import naming_errors, read_logs
+from nas_surrogate.logs.rows import LogRows, link, rows_of
 from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.names import (
     DEVICE_NAMES,
     FAMILY_NAMES,
-    SHAPE_NAMES,
     TASK_NAMES,
     Direction,
     find_name,
@@ -28,26 +30,16 @@ from nas_surrogate.names import (
     named_column,
     words_of,
 )
-from nas_surrogate.refitting.observations import EPOCH, Labels, RefitRows, Rows
-from nas_surrogate.refitting.sources.inputs import (
+from nas_surrogate.refitting.inputs import (
+    choose_inputs,
     context_of,
     drop_incomplete_rows,
     encode,
-    usable_columns,
+    is_usable,
+    model_features,
     without_duplicates,
 )
-from nas_surrogate.refitting.sources.pooling import (
-    SOURCE,
-    choose_direction,
-    pool,
-    without_penalties,
-)
-from nas_surrogate.refitting.sources.trial_table import (
-    RowDiagnostics,
-    TrialTable,
-    link,
-    trial_table,
-)
+from nas_surrogate.refitting.observations import EPOCH, Labels, RefitRows
 from nas_surrogate.surrogates.base import KeptTrial
 from nas_surrogate.tables.columns import as_numbers, number_rows
 
@@ -88,16 +80,13 @@ def gather(
     )
     if choice.params == []:
         raise ValueError("features is empty. Name some columns, or leave it out to use all.")
-    diagnostics = RowDiagnostics()
     logs = read_logs(source, studies=_names(study), columns=choice)
-    parts = []
+    parts, diagnostics = [], Diagnostics()
     for log in logs:
         with naming_errors(log.origin, is_needed=len(logs) > 1):
-            parts.append(trial_table(log, choice, diagnostics))
-    direction = choose_direction(parts, direction)
-    data = pool([without_penalties(part, direction) for part in parts], choice.group)
-    _drop_unusable_targets(data)
-    _fill_epochs(data)
+            parts.append(rows_of(log, choice, diagnostics))
+    data = pool(parts, choice.group, direction)
+    _refuse_if_empty(data)
     groups = [named_column(data.columns, "group", name) for name in choice.group]
     has_no_group = data.columns[groups].isna().any(axis=1).to_numpy()
     data.drop(has_no_group, f"for having no {' or '.join(groups)}")
@@ -106,39 +95,31 @@ def gather(
     else:
         family = named_column(data.columns, "family", family)
 
-    epoch_name = data.epoch_column or EPOCH
-    curve = [epoch_name] if np.isfinite(data.epoch).any() else []
-    if choice.params is None:
-        names = _default_inputs(data, groups, family, curve)
-    else:
-        names = _given_inputs(data, choice.params, curve)
-    has_epochs = any(name in names for name in curve)
+    names, has_epochs = choose_inputs(data, choice.params, groups, family)
     _refuse_if_empty(data)
-    names = [name for name in names if name not in curve]
-    names = usable_columns(data.columns, names, diagnostics, is_given=features is not None)
     drop_incomplete_rows(data, names, [*groups, SOURCE] if len(parts) > 1 else groups)
-
     inputs, fills = encode(data, names)
     if features is None:
         inputs = without_duplicates(inputs, diagnostics)
+    epoch_name, way = data.epoch_column or EPOCH, data.direction or "maximize"
     if has_epochs and np.ptp(data.epoch) > 0:
         own = None if data.epoch_column is None else as_numbers(data.columns[data.epoch_column])
         inputs[epoch_name] = data.epoch if own is None else own
     _warn_of_bias(data, groups)
     context, aliases = context_of(data)
     run = _runs(data, names)
-    dropped = [f"Dropped {n:,} of the {what}." for what, n in diagnostics.dropped.items()]
-    are_searches = not data.target.is_latency and set(groups) <= {SOURCE}
+    dropped = [f"Dropped {n:,} of the {what}." for what, n in diagnostics.lost.items()]
+    are_searches = not data.is_latency and set(groups) <= {SOURCE}
     return RefitRows(
         inputs=inputs,
         context=context,
         aliases=aliases,
         target=data.values,
-        target_name=data.target.name,
-        direction=direction or "maximize",
-        is_direction_guessed=direction is None,
+        target_name=data.target,
+        direction=way,
+        is_direction_guessed=data.direction is None,
         fills=fills,
-        is_latency=data.target.is_latency,
+        is_latency=data.is_latency,
         epoch=data.epoch if has_epochs else None,
         epoch_name=epoch_name,
         is_final=data.is_final,
@@ -148,7 +129,7 @@ def gather(
         group_name=", ".join(groups) or None,
         family=None if family is None else _labels(data.columns[[family]]),
         sources=[log.origin for log in logs],
-        searches=_searches(logs, parts, inputs, direction or "maximize") if are_searches else {},
+        searches=_searches(logs, parts, inputs, way) if are_searches else {},
         counts=dict(diagnostics.counts),
         notes=list(dict.fromkeys(dropped + diagnostics.notes)),
         warnings=list(dict.fromkeys(diagnostics.warnings)),
@@ -156,7 +137,7 @@ def gather(
 
 
 def _searches(
-    logs: Sequence[TrialLog], parts: Sequence[TrialTable], inputs: Iterable[str], way: Direction
+    logs: Sequence[TrialLog], parts: Sequence[LogRows], inputs: Iterable[str], way: Direction
 ) -> dict[str, list[KeptTrial]]:
     """The trials that a search would learn from with these logs as history, the last log first.
 
@@ -165,7 +146,7 @@ def _searches(
     searches, n_values = {}, 0
     used = {form for name in inputs for form in (name, name.partition("=")[0])}
     for log, part in reversed(list(zip(logs, parts, strict=True))):
-        target = part.target.column
+        target = part.column
         if target != next(iter(log.objectives), None) or len(part.values) > _MAX_ROWS_OF_A_SEARCH:
             continue
         model = model_of(dataclasses.replace(log, objectives={target: way}), 1, Options())
@@ -187,72 +168,16 @@ def _names(names: Any) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(map(str, names)))
 
 
-def _fill_epochs(data: TrialTable) -> None:
-    """Beside trials with curves, one that completed without a curve ran as long as they did."""
-    is_unknown = np.isnan(data.epoch)
-    if is_unknown.all() or not is_unknown.any():
-        return
-    if len(ends := pd.Series(data.epoch[data.is_final & ~is_unknown]).mode()):
-        data.epoch = np.where(is_unknown, ends.max(), data.epoch)
-        data.diagnostics.notes.append(
-            f"{is_unknown.sum():,} final values have no curve, and count at epoch {ends.max():g}, "
-            "where most complete trials end."
-        )
-    else:
-        data.drop(~is_unknown, "since no complete trial has a curve")
-
-
-def _default_inputs(
-    data: TrialTable, groups: list[str], family: str | None, curve: list[str]
-) -> list[str]:
-    """The settings, and the epoch's name, which ``curve`` holds if epochs are known."""
-    table, model, left_out = data.columns, data.model_column, data.diagnostics.left_out
-    # Without features, a choice among a few models is all that tells them apart.
-    is_choice = model and not _model_features(data) and as_numbers(table[model]) is None
-    names = [*data.settings, *([str(model)] if is_choice else [])]
-    names = [name for name in dict.fromkeys(names) if name not in (*groups, family)]
-    if groups:
-        texts = [name for name in names if as_numbers(table[name]) is None]
-        n_levels = table[texts].groupby(number_rows(table[groups])).nunique().max()
-        aliases = [name for name in texts if n_levels[name] <= 1 < table[name].nunique()]
-        left_out(f"for following from {' and '.join(groups)}", aliases)
-        names = [name for name in names if name not in aliases]
-    left_out("for having the name of the reports' ordinal", [n for n in curve if n in names])
-    return names + curve
-
-
-def _given_inputs(data: TrialTable, given: Sequence[str], curve: list[str]) -> list[str]:
-    """The columns that the user means. Without the epoch among them, only final rows stay."""
-    known = [*data.columns, data.target.column, *curve]
-    given = [curve[0] if curve and n == EPOCH and n not in known else n for n in given]
-    names = list(dict.fromkeys(named_column(known, "features", name) for name in given))
-    if data.target.column in names and data.target.column not in data.columns:
-        raise ValueError(f"{data.target.column!r} is the target. Leave it out of features.")
-    if curve and curve[0] not in names and not data.is_final.all():
-        data.drop(~data.is_final, "for not being final")
-        data.diagnostics.notes.append(
-            f"Only final values are used, since {curve[0]} is not among the features. Add it to "
-            "learn from whole curves and from pruned trials."
-        )
-    return names
-
-
-def _runs(data: TrialTable, names: Sequence[str]) -> Rows:
+def _runs(data: LogRows, names: Sequence[str]) -> Rows:
     """Trials, with the repeats of one candidate joined."""
-    others = [name for name in data.settings if name not in names]
-    columns = [*names, *usable_columns(data.columns, others, Diagnostics(), is_given=False)]
-    columns += [data.model_column] if data.model_column else []
+    others = (n for n in data.settings if n not in names and is_usable(data.columns[n]))
+    columns = [*names, *others, *filter(None, [data.model_column])]
     candidates = data.columns[list(dict.fromkeys(columns))]
     return link(data.trial, number_rows(candidates) if columns else data.trial)
 
 
-def _model_features(data: TrialTable) -> list[str]:
-    features = data.features
-    return [str(n) for n in features if n not in SHAPE_NAMES and features[n].nunique() > 1]
-
-
-def _architectures(data: TrialTable, run: Rows) -> Rows | None:
-    columns = _model_features(data)
+def _architectures(data: LogRows, run: Rows) -> Rows | None:
+    columns = model_features(data)
     if data.model_column is not None and data.columns[data.model_column].nunique() > 1:
         models = data.columns[[data.model_column]]
     elif columns:
@@ -270,46 +195,23 @@ def _labels(table: pd.DataFrame) -> Labels:
     return np.array([", ".join(map(str, row)) for row in rows], object)[numbers]
 
 
-# What makes rows unusable, or a formula fitted to them doubtful
-
-
-def _drop_unusable_targets(data: TrialTable) -> None:
-    """Keep the rows whose target is finite, and positive if it is a latency.
-
-    Raises:
-        ValueError: If there are none, or most latencies are not positive.
-    """
-    name, n_rows = data.target.name, len(data.values)
-    data.drop(~np.isfinite(data.values), f"for having no finite {name}")
-    if data.target.is_latency and (bad := data.values[data.values <= 0]).size:
-        problem = f"{name} is not positive in {bad.size:,} of {n_rows:,} rows"
-        if bad.size > len(data.values) / 2:
-            raise ValueError(
-                f"A latency must be a positive time, but {problem}, such as {bad[0]:g}. Correct "
-                "it, or rename the column if it holds something else."
-            )
-        data.drop(data.values <= 0, f"for having no positive {name}")
-        data.diagnostics.warnings.append(f"{problem}, which are dropped.")
-    _refuse_if_empty(data)
-
-
-def _refuse_if_empty(data: TrialTable) -> None:
+def _refuse_if_empty(data: LogRows) -> None:
     """Raise a ``ValueError`` that says where the rows went, if none is left."""
     if not len(data.values):
         causes = "; ".join(f"{cause}: {n:,}" for cause, n in data.diagnostics.counts.items())
         raise ValueError(
-            f"No row of {data.name} is left to learn {data.target.name} from ({causes}). Let "
+            f"No row of {data.name} is left to learn {data.target} from ({causes}). Let "
             "more trials complete, or name other columns."
         )
 
 
-def _warn_of_bias(data: TrialTable, groups: Sequence[str]) -> None:
+def _warn_of_bias(data: LogRows, groups: Sequence[str]) -> None:
     """Warn of trials that did not survive, and of rows that are not comparable."""
     diagnostics = data.diagnostics
     lost = [f"{n:,} {s}" for s in ("pruned", "failed") if (n := diagnostics.counts[f"{s} trials"])]
     # A pruned trial's timing is as good as any, if it has one.
-    has_gaps = bool(diagnostics.dropped) or any("dropped" in key for key in diagnostics.counts)
-    if lost and (not data.target.is_latency or has_gaps):
+    has_gaps = bool(diagnostics.lost) or any("dropped" in key for key in diagnostics.counts)
+    if lost and (not data.is_latency or has_gaps):
         diagnostics.warnings.append(
             f"Survivor bias: {' and '.join(lost)} trials have no final score. The formula learns "
             "final scores from the survivors alone, so it may be too hopeful about the others."
@@ -327,8 +229,8 @@ def _warn_of_bias(data: TrialTable, groups: Sequence[str]) -> None:
     values = data.values
     n_fractions, n_percentages = (values <= 1).sum(), (values > 5).sum()
     is_split = min(n_fractions, n_percentages) > 0 and n_fractions + n_percentages == len(values)
-    if is_split and words_of(data.target.name) & {"accuracy", "acc", "top1"} and values.any():
+    if is_split and words_of(data.target) & {"accuracy", "acc", "top1"} and values.any():
         diagnostics.warnings.append(
-            f"{data.target.name} is at most 1 in {n_fractions:,} rows and over 5 in the rest. If "
+            f"{data.target} is at most 1 in {n_fractions:,} rows and over 5 in the rest. If "
             "fractions and percentages are mixed, convert one of them."
         )

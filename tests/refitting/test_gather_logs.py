@@ -17,8 +17,8 @@ from nas_surrogate.logs.nni_log import reported_id
 from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.logs.storage import open_storage
 from nas_surrogate.optuna import gate
+from nas_surrogate.refitting.gather import gather
 from nas_surrogate.refitting.observations import describe_counts
-from nas_surrogate.refitting.sources.gather import gather
 from tests.optuna.test_storage import postgres  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")

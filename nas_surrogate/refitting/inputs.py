@@ -1,4 +1,4 @@
-"""The columns as numbers: those that a formula may read, and those that shipped surrogates do."""
+"""The columns that a formula may read, and those that shipped surrogates do, as numbers."""
 
 from __future__ import annotations
 
@@ -13,9 +13,16 @@ from nas_surrogate._internal.columns import Floats
 from nas_surrogate.dataset.columns import FEATURES, INPUTS, SETTINGS, is_adaptive
 from nas_surrogate.logs.columns import Diagnostics, find_feature_columns
 from nas_surrogate.logs.curve_table import MAX_LEVELS
-from nas_surrogate.names import SHAPE_NAMES, count_of, find_name, name_for, words_in_order
+from nas_surrogate.logs.rows import LogRows
+from nas_surrogate.names import (
+    SHAPE_NAMES,
+    count_of,
+    find_name,
+    name_for,
+    named_column,
+    words_in_order,
+)
 from nas_surrogate.refitting.observations import EPOCH
-from nas_surrogate.refitting.sources.trial_table import TrialTable
 from nas_surrogate.surrogates.base import middle_of
 from nas_surrogate.tables.cells import is_number
 from nas_surrogate.tables.columns import as_numbers, number_rows, stray_word
@@ -26,45 +33,74 @@ _SIDE = re.compile(r"(\w+_)?((img|image|input)_(size|res|resolution)|resolution|
 _PRECISIONS = {"fp32": 1.0, "float32": 1.0, "int8": 0.0, "uint8": 0.0}
 
 
-def usable_columns(
-    table: pd.DataFrame, names: Sequence[str], diagnostics: Diagnostics, *, is_given: bool
-) -> list[str]:
-    """Those of ``names`` that are numbers, flags or categories with few levels.
-
-    Raises:
-        ValueError: If one of the others was asked for.
-    """
-    usable, texts = [], []
-    for name in names:
-        cells = table[name]
-        if as_numbers(cells) is not None:
-            usable.append(name)
-            continue
-        levels = [str(level) for level in cells.dropna().unique()]
-        stray = stray_word(cells)
-        limit = 10 * MAX_LEVELS if is_given else min(MAX_LEVELS, max(len(cells) // 2, 1))
-        is_numeric = stray is not None or all(map(is_number, levels))
-        if len(levels) <= (MAX_LEVELS if is_numeric else limit):
-            usable.append(name)
-            if stray is not None:
-                diagnostics.warnings.append(
-                    f"The column {name} has {stray!r} among its numbers, so it is a category."
-                )
-            continue
-        problem = f"has {len(levels):,} values that are not numbers, such as {levels[0][:40]!r}"
-        if is_numeric:
-            problem = f"has {stray!r} among its numbers" if stray else "has its numbers as text"
-        if is_given:
+def choose_inputs(
+    data: LogRows, given: Sequence[str] | None, groups: list[str], family: str | None
+) -> tuple[list[str], bool]:
+    """The columns to read besides the epoch, and whether that is read."""
+    curve = [data.epoch_column or EPOCH] if np.isfinite(data.epoch).any() else []
+    names = _defaults(data, groups, family, curve) if given is None else _given(data, given, curve)
+    texts = [n for n in names if n not in curve and not is_usable(data.columns[n], bool(given))]
+    for name in texts:
+        word = stray_word(cells := data.columns[name].dropna()) or str(cells.iloc[0])[:40]
+        problem = f"has {word!r} among {cells.nunique():,} different texts"
+        if given:
             raise ValueError(f"The feature {name!r} {problem}. Correct it, or leave it out.")
-        if is_numeric:
-            diagnostics.warnings.append(f"The column {name} is left out, since it {problem}.")
-        else:
-            texts.append(name)
-    diagnostics.left_out("as text with too many different values", texts)
-    return usable
+        if is_number(str(cells.iloc[-1])):
+            data.diagnostics.warnings.append(f"The column {name} is left out, since it {problem}.")
+    data.diagnostics.left_out("as text with too many different values", texts)
+    return [n for n in names if n not in (*curve, *texts)], any(n in names for n in curve)
 
 
-def drop_incomplete_rows(data: TrialTable, names: Sequence[str], units: list[str]) -> None:
+def _defaults(data: LogRows, groups: list[str], family: str | None, curve: list[str]) -> list[str]:
+    """The settings, and the epoch's name, which ``curve`` holds if epochs are known."""
+    table, model, left_out = data.columns, data.model_column, data.diagnostics.left_out
+    # Without features, a choice among a few models is all that tells them apart.
+    is_choice = model and not model_features(data) and as_numbers(table[model]) is None
+    names = [*data.settings, *([str(model)] if is_choice else [])]
+    names = [name for name in dict.fromkeys(names) if name not in (*groups, family)]
+    if groups:
+        texts = [name for name in names if as_numbers(table[name]) is None]
+        n_levels = table[texts].groupby(number_rows(table[groups])).nunique().max()
+        aliases = [name for name in texts if n_levels[name] <= 1 < table[name].nunique()]
+        left_out(f"for following from {' and '.join(groups)}", aliases)
+        names = [name for name in names if name not in aliases]
+    left_out("for having the name of the reports' ordinal", [n for n in curve if n in names])
+    return names + curve
+
+
+def _given(data: LogRows, given: Sequence[str], curve: list[str]) -> list[str]:
+    """The columns that the user means. Without the epoch among them, only final rows stay."""
+    known = [*data.columns, data.column, *curve]
+    given = [curve[0] if curve and n == EPOCH and n not in known else n for n in given]
+    names = list(dict.fromkeys(named_column(known, "features", name) for name in given))
+    if data.column in names and data.column not in data.columns:
+        raise ValueError(f"{data.column!r} is the target. Leave it out of features.")
+    if curve and curve[0] not in names and not data.is_final.all():
+        data.drop(~data.is_final, "for not being final")
+        data.diagnostics.notes.append(
+            f"Only final values are used, since {curve[0]} is not among the features. Add it to "
+            "learn from whole curves and from pruned trials."
+        )
+    return names
+
+
+def model_features(data: LogRows) -> list[str]:
+    """Those that tell models apart."""
+    features = data.features
+    return [str(n) for n in features if n not in SHAPE_NAMES and features[n].nunique() > 1]
+
+
+def is_usable(cells: pd.Series[Any], is_given: bool = False) -> bool:
+    """Whether a column holds numbers, flags or a category with few levels."""
+    if as_numbers(cells) is not None:
+        return True
+    levels = [str(level) for level in cells.dropna().unique()]
+    if stray_word(cells) or all(map(is_number, levels)):
+        return len(levels) <= MAX_LEVELS
+    return len(levels) <= (10 * MAX_LEVELS if is_given else min(MAX_LEVELS, len(cells) // 2 or 1))
+
+
+def drop_incomplete_rows(data: LogRows, names: Sequence[str], units: list[str]) -> None:
     """Drop the rows that lack a model's feature among ``names``, if few do.
 
     Every model has such a count, so a gap is a fault. A gap in a parameter is a conditional one.
@@ -84,7 +120,7 @@ def drop_incomplete_rows(data: TrialTable, names: Sequence[str], units: list[str
             is_kept &= ~gaps[name]
 
 
-def encode(data: TrialTable, names: Sequence[str]) -> tuple[dict[str, Floats], dict[str, float]]:
+def encode(data: LogRows, names: Sequence[str]) -> tuple[dict[str, Floats], dict[str, float]]:
     """Each column that varies, or an indicator for each of its levels, and what fills its gaps."""
     inputs: dict[str, Floats] = {}
     fills, constant = {}, []
@@ -108,7 +144,7 @@ def encode(data: TrialTable, names: Sequence[str]) -> tuple[dict[str, Floats], d
     return inputs, fills
 
 
-def without_duplicates(inputs: Mapping[str, Floats], diagnostics: Diagnostics) -> dict[str, Floats]:
+def without_duplicates(inputs: dict[str, Floats], diagnostics: Diagnostics) -> dict[str, Floats]:
     """A second copy, such as the width of square images, would only crowd out other inputs."""
     kept: dict[str, Floats] = {}
     copies = []
@@ -136,7 +172,7 @@ def _indicators(cells: pd.Series[Any]) -> dict[str, Floats]:
 # Under the names that shipped surrogates read
 
 
-def context_of(data: TrialTable) -> tuple[dict[str, Floats], dict[str, str]]:
+def context_of(data: LogRows) -> tuple[dict[str, Floats], dict[str, str]]:
     """Every numeric column, and under LEMUR's names all that can be recognised.
 
     Returns:

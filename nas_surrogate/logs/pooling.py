@@ -1,17 +1,17 @@
-"""The sources as one table: in one direction, on one scale, with each trial once."""
+"""The rows of several logs as one table: in one direction, on one scale, with each trial once."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from nas_surrogate._internal.columns import Floats
+from nas_surrogate._internal.columns import Floats, Rows
 from nas_surrogate.logs.columns import doubts_on_direction
 from nas_surrogate.logs.endings import describe_penalties, find_penalties
+from nas_surrogate.logs.rows import LogRows, link
 from nas_surrogate.logs.typos import without_typos
 from nas_surrogate.names import (
     MODEL_NAMES,
@@ -22,22 +22,34 @@ from nas_surrogate.names import (
     is_metric_name,
     listing,
 )
-from nas_surrogate.refitting.observations import Rows
-from nas_surrogate.refitting.sources.trial_table import TrialTable, link
 from nas_surrogate.tables.columns import number_rows
 
 SOURCE = "source"
 
 
-def choose_direction(parts: Sequence[TrialTable], given: Direction | None) -> Direction | None:
+def pool(parts: Sequence[LogRows], group: Sequence[str], direction: Direction | None) -> LogRows:
+    """The usable rows of all sources, with each trial once and their common direction.
+
+    Raises:
+        ValueError: If the sources do not go together, or most latencies are not positive.
+    """
+    direction = _common_direction(parts, direction)
+    data = _joined([_without_penalties(part, direction) for part in parts], group)
+    data.direction = direction
+    _drop_unusable_targets(data)
+    _fill_epochs(data)
+    return data
+
+
+def _common_direction(parts: Sequence[LogRows], given: Direction | None) -> Direction | None:
     """The given direction, or else the one that the sources record or the name tells, if any."""
-    implied: dict[Direction, TrialTable] = {}
+    implied: dict[Direction, LogRows] = {}
     diagnostics = parts[0].diagnostics
     for data in parts:
-        by_name = "minimize" if data.target.is_latency else direction_of(data.target.name)
+        by_name = "minimize" if data.is_latency else direction_of(data.target)
         if direction := data.direction or by_name:
             implied.setdefault(direction, data)
-    sides = " but ".join(f"{s.name} {way}s {s.target.name}" for way, s in implied.items())
+    sides = " but ".join(f"{s.name} {way}s {s.target}" for way, s in implied.items())
     if given is not None:
         if any(s.direction not in (None, given) for s in parts) or len(implied) > 1:
             diagnostics.warnings.append(f"The direction is {given}, as given, although {sides}.")
@@ -49,9 +61,9 @@ def choose_direction(parts: Sequence[TrialTable], given: Direction | None) -> Di
         )
     for data in parts:
         if data.direction is None:
-            diagnostics.warnings += doubts_on_direction(data.target.name, data.values)
+            diagnostics.warnings += doubts_on_direction(data.target, data.values)
     if not implied:
-        name, cure = parts[0].target.name, 'direction="maximize" or "minimize" (--direction)'
+        name, cure = parts[0].target, 'direction="maximize" or "minimize" (--direction)'
         if is_metric_name(name):
             raise ValueError(f"The name {name!r} does not tell whether more is better. Add {cure}.")
         diagnostics.notes.append(
@@ -61,22 +73,19 @@ def choose_direction(parts: Sequence[TrialTable], given: Direction | None) -> Di
     return next(iter(implied), None)
 
 
-def without_penalties(data: TrialTable, direction: Direction | None) -> TrialTable:
+def _without_penalties(data: LogRows, direction: Direction | None) -> LogRows:
     """The trials that returned one count as failed. What is not finite is dropped later."""
-    results = _results(data)
-    if not (penalties := find_penalties(results, direction, data.values[~data.is_final])):
-        return data
-    data.diagnostics.notes.append(describe_penalties(data.target.name, results, penalties))
-    n_failed = int(np.isin(results, penalties).sum())
-    data.diagnostics.counts -= Counter({"complete trials": n_failed})
-    data.diagnostics.counts["failed trials"] += n_failed
+    if penalties := find_penalties(data.results, direction, data.values[~data.is_final]):
+        data.diagnostics.notes.append(describe_penalties(data.target, data.results, penalties))
+        data.diagnostics.count("failed trials", n_failed := np.isin(data.results, penalties).sum())
+        data.diagnostics.count("complete trials", -n_failed)
     return data.take(~np.isin(data.values, penalties))
 
 
-def pool(parts: Sequence[TrialTable], group: Sequence[str]) -> TrialTable:
-    """The rows of all sources, with a column ``source``, and each trial once."""
-    first, targets = parts[0], listing([f"{data.target.name} in {data.name}" for data in parts])
-    if len({data.target.is_latency for data in parts}) > 1:
+def _joined(parts: Sequence[LogRows], group: Sequence[str]) -> LogRows:
+    """With a column ``source``, if there are several or the group names it."""
+    first, targets = parts[0], listing([f"{data.target} in {data.name}" for data in parts])
+    if len({data.is_latency for data in parts}) > 1:
         raise ValueError(
             f"A latency cannot be pooled with another quantity, but the targets are {targets}. "
             "Name one with target= (--target)."
@@ -87,20 +96,22 @@ def pool(parts: Sequence[TrialTable], group: Sequence[str]) -> TrialTable:
             data.columns = data.columns.assign(**{SOURCE: data.name})
     if len(parts) == 1:
         return first
-    if len({data.target.name for data in parts}) > 1:
+    if len({data.target for data in parts}) > 1:
         first.diagnostics.notes.append(f"These are taken as one quantity: {targets}.")
     _compare_levels(parts, is_grouped=bool(group))
 
     table = pd.concat([data.columns for data in parts], ignore_index=True)
     origin = np.repeat(np.arange(len(parts)), [len(data.values) for data in parts])
     trial = np.concatenate([data.trial for data in parts])
+    named = next((data for data in parts if data.target != "value"), first)
     pooled = replace(
         first,
         name=listing([data.name for data in parts]),
         columns=without_typos(table, first.diagnostics),
         settings=list(dict.fromkeys(name for data in parts for name in data.settings)),
         features=pd.concat([data.features for data in parts], ignore_index=True),
-        target=next((s.target for s in parts if s.target.name != "value"), first.target),
+        column=named.column,
+        target=named.target,
         epoch_column=first.epoch_column if len({s.epoch_column for s in parts}) == 1 else None,
         model_column=next((s.model_column for s in parts if s.model_column), None),
         values=np.concatenate([data.values for data in parts]),
@@ -116,11 +127,7 @@ def pool(parts: Sequence[TrialTable], group: Sequence[str]) -> TrialTable:
     return pooled
 
 
-def _results(data: TrialTable) -> Floats:
-    return data.values[data.is_final & np.isfinite(data.values)]
-
-
-def _spell_like(data: TrialTable, first: TrialTable) -> None:
+def _spell_like(data: LogRows, first: LogRows) -> None:
     """So that ``LR`` in one file and ``lr`` in the next are one column."""
     spare = [name for name in map(str, first.columns) if name not in data.columns]
     unmatched = (name for name in map(str, data.columns) if name not in first.columns)
@@ -131,18 +138,18 @@ def _spell_like(data: TrialTable, first: TrialTable) -> None:
     data.model_column = names.get(data.model_column or "", data.model_column)
 
 
-def _compare_levels(parts: Sequence[TrialTable], *, is_grouped: bool) -> None:
+def _compare_levels(parts: Sequence[LogRows], *, is_grouped: bool) -> None:
     # Final values, since one source may have curves and the next only their ends.
-    finals = [(data, values) for data in parts if len(values := _results(data))]
+    finals = [(data, data.results) for data in parts if len(data.results)]
     if len(finals) < 2:
         return
     (low, lows), *_, (high, highs) = sorted(finals, key=lambda f: float(np.median(np.abs(f[1]))))
     small, large = np.median(np.abs(lows)), np.median(np.abs(highs))
     levels = f"typically {np.median(lows):.3g} in {low.name} and {np.median(highs):.3g} in "
-    levels = f"{low.target.name} is {levels}{high.name}"
+    levels = f"{low.target} is {levels}{high.name}"
     is_apart = np.percentile(np.abs(lows), 90) < np.percentile(np.abs(highs), 10)
     is_percent = np.abs(lows).max() <= 1 and large > 5
-    if is_apart and (is_percent or large > 30 * small) and not low.target.is_latency:
+    if is_apart and (is_percent or large > 30 * small) and not low.is_latency:
         if not is_grouped:
             raise ValueError(
                 f"The sources are on different scales: {levels}. Convert one of them, or add "
@@ -159,7 +166,7 @@ def _compare_levels(parts: Sequence[TrialTable], *, is_grouped: bool) -> None:
             )
 
 
-def _drop_twins(data: TrialTable, origin: Rows, shared: list[str]) -> None:
+def _drop_twins(data: LogRows, origin: Rows, shared: list[str]) -> None:
     """A study and its export hold the same trials, which must not sit in different folds."""
     keys = pd.DataFrame({"value": _rounded(data.values), "is_final": data.is_final})
     for number, name in enumerate(shared):
@@ -183,3 +190,33 @@ def _rounded(numbers: Floats) -> Floats:
     """To about five digits, since an export may have fewer than the original."""
     mantissa, exponent = np.frexp(numbers)
     return np.ldexp(np.round(mantissa * 2**16), exponent)
+
+
+def _drop_unusable_targets(data: LogRows) -> None:
+    """Keep the rows whose target is finite, and positive if it is a latency."""
+    name, n_rows = data.target, len(data.values)
+    data.drop(~np.isfinite(data.values), f"for having no finite {name}")
+    if data.is_latency and (bad := data.values[data.values <= 0]).size:
+        problem = f"{name} is not positive in {bad.size:,} of {n_rows:,} rows"
+        if bad.size > len(data.values) / 2:
+            raise ValueError(
+                f"A latency must be a positive time, but {problem}, such as {bad[0]:g}. Correct "
+                "it, or rename the column if it holds something else."
+            )
+        data.drop(data.values <= 0, f"for having no positive {name}")
+        data.diagnostics.warnings.append(f"{problem}, which are dropped.")
+
+
+def _fill_epochs(data: LogRows) -> None:
+    """Beside trials with curves, one that completed without a curve ran as long as they did."""
+    is_unknown = np.isnan(data.epoch)
+    if is_unknown.all() or not is_unknown.any():
+        return
+    if len(ends := pd.Series(data.epoch[data.is_final & ~is_unknown]).mode()):
+        data.epoch = np.where(is_unknown, ends.max(), data.epoch)
+        data.diagnostics.notes.append(
+            f"{is_unknown.sum():,} final values have no curve, and count at epoch {ends.max():g}, "
+            "where most complete trials end."
+        )
+    else:
+        data.drop(~is_unknown, "since no complete trial has a curve")

@@ -1,1 +1,0 @@
-"""Readers of trial logs. None of them changes what it reads."""
