@@ -244,7 +244,7 @@ def sample_rows(n_rows: int) -> Rows:
 _FORMS = [(1, 0), (-1, 0), (-1, 1), (-1, 100), (0.01, 0), (100, 0), (-0.01, 1), (1e-3, 0), (1e3, 0)]
 # Shares of the result's own spread: for a copy, and for what may be another score.
 _NEAR, _SUSPICIOUSLY_NEAR = 0.02, 0.25
-# A rank correlation above what an adaptive sampler leaves between its parameters.
+# A rank correlation above what any sampler leaves between its parameters.
 _RELATED = 0.5
 _MIN_RESULTS = 10
 # Beyond this, sums overflow.
@@ -318,20 +318,29 @@ def _foretold(settings: pd.DataFrame, scores: list[str], result: pd.Series[Any])
 
     A setting does not, however much it matters, since it is chosen apart from the others.
     """
-    others = settings.drop(columns=[*scores, *find_feature_columns(settings).values()])
-    if not scores or others.empty:
+    if not scores:
         return []
-    from sklearn.ensemble import ExtraTreesRegressor  # It is slow to import, and seldom needed.
-
-    numbers = (pd.factorize(c)[0] if (x := as_numbers(c)) is None else x for _, c in others.items())
-    is_known = result.notna().to_numpy()
-    inputs = pd.DataFrame(dict(enumerate(numbers)))[is_known].rank().fillna(0)
-    forest = ExtraTreesRegressor(40, min_samples_leaf=2, bootstrap=True, oob_score=True)
-    forest.set_params(random_state=0).fit(inputs, result[is_known].rank())
-    ranks = settings[scores][is_known].astype(float).rank()
-    expected = pd.Series(forest.oob_prediction_, ranks.index)
-    agreement = ranks.corrwith(expected) * np.sign(ranks.corrwith(result.rank()))
-    return list(ranks.columns[agreement > np.maximum(_RELATED, 2.5 / np.sqrt(ranks.count()))])
+    settings, ranks = settings[result.notna()], result.dropna().rank()
+    others = settings.drop(columns=[*scores, *find_feature_columns(settings).values()])
+    terms = [np.zeros(len(ranks))]
+    for _, cells in others.items():
+        if (numbers := as_numbers(cells)) is None:
+            terms += [(cells == level).fillna(False) for level in cells.value_counts().index[:12]]
+        else:
+            places = (pd.Series(numbers).rank(pct=True) - 0.5).fillna(0)
+            terms += [places, places**2]
+    x, y = np.array(terms, float).T, (ranks - ranks.mean()).to_numpy()
+    x = (x - x.mean(axis=0)) / x.std(axis=0).clip(1e-9)
+    # Ridge regression, with each trial predicted from the others.
+    inverse = np.linalg.inv(x @ x.T + len(terms) / 2 * np.eye(len(y)))
+    expected = pd.Series((y - inverse @ y / inverse.diagonal()).round(6), ranks.index)
+    own = settings[scores].astype(float).rank()
+    with np.errstate(all="ignore"):
+        agreement = own.corrwith(expected) * np.sign(own.corrwith(ranks))
+    # An adaptive sampler moves its parameters together, which shows as a drift over the trials.
+    drift = own.corrwith(own.index.to_series()).abs()
+    chance = np.maximum((_RELATED / 2 + drift).clip(upper=_RELATED), 2.5 / np.sqrt(own.count()))
+    return list(own.columns[agreement > chance])
 
 
 def _averaged(table: pd.DataFrame, result: pd.Series[Any]) -> list[str]:

@@ -241,6 +241,23 @@ def test_a_noisy_score_under_an_unknown_name_is_no_input(scores, seed):
     assert list(read(table).trials[0].params) == ["lr", "keep", "optimizer"]
 
 
+def test_twenty_trials_are_enough_to_tell_a_score():
+    table, random = sweep(0)
+    table["kappa"] = 2 * table.val_accuracy - 1 + random.normal(0, 0.03, 60)
+    assert list(read(table[:20]).trials[0].params) == ["lr", "keep", "optimizer"]
+
+
+def test_a_setting_that_an_adaptive_sampler_moved_with_the_others_stays():
+    def objective(trial):
+        lr, keep = trial.suggest_float("lr", 1e-5, 0.1, log=True), trial.suggest_float("keep", 0, 1)
+        return 0.5 + 0.4 * keep - 0.02 * (np.log10(lr) + 3) ** 2
+
+    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
+    study.optimize(objective, 80)
+    table = pd.DataFrame({**trial.params, "accuracy": trial.value} for trial in study.trials)
+    assert list(gather(table).inputs) == ["lr", "keep"]
+
+
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("weight", [0.2, 0.5, 5])
 def test_a_setting_that_decides_the_result_stays_and_so_does_a_size(weight, seed):
