@@ -322,7 +322,7 @@ def _foretold(settings: pd.DataFrame, scores: list[str], result: pd.Series[Any])
         return []
     settings, ranks = settings[result.notna()], result.dropna().rank()
     others = settings.drop(columns=[*scores, *find_feature_columns(settings).values()])
-    terms = [np.zeros(len(ranks))]
+    terms: list[Any] = [np.zeros(len(ranks))]
     for _, cells in others.items():
         if (numbers := as_numbers(cells)) is None:
             terms += [(cells == level).fillna(False) for level in cells.value_counts().index[:12]]
@@ -336,7 +336,7 @@ def _foretold(settings: pd.DataFrame, scores: list[str], result: pd.Series[Any])
     expected = pd.Series((y - inverse @ y / inverse.diagonal()).round(6), ranks.index)
     own = settings[scores].astype(float).rank()
     with np.errstate(all="ignore"):
-        agreement = own.corrwith(expected) * np.sign(own.corrwith(ranks))
+        agreement = own.corrwith(expected) * own.corrwith(ranks).map(np.sign)
     # An adaptive sampler moves its parameters together, which shows as a drift over the trials.
     drift = own.corrwith(own.index.to_series()).abs()
     chance = np.maximum((_RELATED / 2 + drift).clip(upper=_RELATED), 2.5 / np.sqrt(own.count()))
