@@ -143,9 +143,9 @@ class Search:
 
     def run_for(self, seconds: float, since: float) -> None:
         """A later run that asks for the whole time budget, or comes after it, has it anew."""
-        if self.deadline is not None and self.began is not None and since > self.began:
-            is_anew = since >= self.deadline or seconds >= (self._options.time_budget or 0)
-            self.began = since if is_anew else self.began
+        began, budget = self.began, self._options.time_budget
+        if began is not None and budget and (seconds >= budget or since >= began + budget):
+            self.began = max(began, since)
 
     def tell(self, trial: LoggedTrial) -> None:
         """Add a trial, or replace its earlier self."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 import math
+import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from optuna import Study, Trial
 from optuna.samplers import BaseSampler, CmaEsSampler, PartialFixedSampler
-from optuna.study._optimize import _optimize_sequential
 from optuna.trial import FrozenTrial
 
 HAS_TRIAL_CONSTRAINTS = hasattr(Trial, "set_constraint")
@@ -74,20 +75,22 @@ def without_fixed(sampler: BaseSampler) -> tuple[BaseSampler, dict[str, Any]]:
     return sampler, fixed
 
 
-def running_optimize(study: Study) -> tuple[float, float | None, float]:
-    """Of the ``optimize`` that this thread is in: its Unix start, timeout and further trials."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if (
-            frame.f_code is _optimize_sequential.__code__
-            and (of := frame.f_locals)["study"] is study
-        ):
-            # With n_jobs, each thread is reseeded, and is given its trials one by one.
-            is_counted = of["n_trials"] is not None and not of["reseed_sampler_rng"]
-            n_left = of["n_trials"] - of["i_trial"] if is_counted else math.inf
-            return of["time_start"].timestamp(), of["timeout"], n_left
-        frame = frame.f_back
-    return math.nan, None, math.inf
+def running_optimize(study: Study) -> tuple[float, float, float]:
+    """Of the ``optimize`` that this thread is in: its Unix start, timeout and further trials.
+
+    Optuna tells these to no sampler or pruner, so they are read from its loop's variables. Each is
+    infinite if it is unknown: as under ask-and-tell, or in a release whose loop has changed.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "_optimize_sequential":
+            with suppress(AttributeError, KeyError, TypeError, ValueError):
+                if (loop := frame.f_locals)["study"] is study:
+                    # With n_jobs, each thread is reseeded, and is given its trials one by one.
+                    is_counted = loop["n_trials"] and not loop["reseed_sampler_rng"]
+                    n_left = loop["n_trials"] - loop["i_trial"] if is_counted else math.inf
+                    timeout = float(loop["timeout"] or math.inf)
+                    return loop["time_start"].timestamp(), timeout, n_left
+    return math.inf, math.inf, math.inf
 
 
 def whole_study(study: Study) -> Study:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import warnings
 import weakref
@@ -118,7 +119,7 @@ class StudySearch(Search):
         with self.lock:
             if self.options is not None and self.options.mode == "fast":
                 start, timeout, self.n_trials_left = _compat.running_optimize(study)
-                if timeout is not None:
+                if timeout < math.inf:
                     self.run_for(timeout, start)
             stored = study.get_trials(deepcopy=False)
             self._open.update(dict.fromkeys(range(self._n_read, len(stored))))

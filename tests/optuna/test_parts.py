@@ -23,6 +23,7 @@ from nas_surrogate.optuna import (
     gate,
     report,
 )
+from nas_surrogate.optuna._compat import running_optimize
 from nas_surrogate.optuna._study import StudySearch
 from tests.studies import EPOCHS, add_curves, follow, messages, rising, run_curve
 
@@ -307,3 +308,20 @@ def test_the_time_budget_runs_from_the_first_trial_that_is_seen(sampler):
     assert StudySearch.of(study).policy.model.deadline == trials[2].started + 3600
     assert trials[-1].started == running.datetime_start.timestamp() and trials[-1].seconds is None
     assert "mode='fast'" in repr(pickle.loads(pickle.dumps(study.pruner)))
+
+
+def test_a_loop_of_optunas_that_has_changed_is_taken_for_ask_and_tell():
+    study, seen = new_study(None, SurrogatePruner(time_budget=3600)), []
+
+    def _optimize_sequential(study, n_trials, timeout, **renamed):
+        trial = study.ask()
+        study.tell(trial, follow(trial, [0.1, 0.2]))
+        return running_optimize(study)
+
+    def objective(trial):
+        seen.extend([running_optimize(study)[1:], running_optimize(optuna.create_study())[1:]])
+        return 0.0
+
+    assert _optimize_sequential(study, 3, 60, started=0) == (math.inf,) * 3
+    study.optimize(objective, n_trials=2, timeout=1e6)
+    assert seen == [(1e6, 1), (math.inf,) * 2, (1e6, 0), (math.inf,) * 2]
