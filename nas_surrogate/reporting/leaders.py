@@ -22,6 +22,7 @@ from nas_surrogate.logs.endings import settled
 from nas_surrogate.logs.record import name_in
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import LATENCY, count_of, is_latency_name, is_spread_name
+from nas_surrogate.reporting.rerun import without_fixed_texts
 from nas_surrogate.reporting.savings import Ledger
 
 SECONDS = "seconds"
@@ -138,6 +139,7 @@ class JudgedSearch:
         self.main = max(self.signs, key=lambda name: has_curves or self.signs[name])
         log = settled(log)
         trials = [_tidied(t, len(self.signs)) for t in sorted(log.trials, key=lambda t: t.number)]
+        trials = without_fixed_texts(trials)
         self.log, self.ledger = dataclasses.replace(log, trials=trials), Ledger(trials)
         self.ranked = standings(self.log, constraints, list(self.signs).index(self.main))
         self._standings = {one.trial.number: one for one in self.ranked}
@@ -274,11 +276,7 @@ def _tidied(trial: LoggedTrial, n_objectives: int) -> LoggedTrial:
     # A table may lack one of a trial's results.
     if trial.state == "complete" and len(trial.results) < n_objectives:
         trial = dataclasses.replace(trial, results={}, state="failed")
-    # A text that cannot vary tells nothing, and may be a secret. Optuna supplies it to a rerun.
-    fixed = {name for name, one in trial.distributions.items() if one.single()}
-    params = {k: v for k, v in trial.params.items() if not (k in fixed and isinstance(v, str))}
-    curve, results = _bounded(trial.curve), _bounded(trial.results)
-    return dataclasses.replace(trial, params=params, curve=curve, results=results)
+    return dataclasses.replace(trial, curve=_bounded(trial.curve), results=_bounded(trial.results))
 
 
 def _bounded(values: Mapping[Any, float]) -> dict[Any, float]:

@@ -80,6 +80,43 @@ def test_an_nni_experiment_and_its_lines_for_the_batch_tuner(facts_of, tmp_path)
     assert config.max_trial_number == 1
 
 
+@pytest.mark.parametrize("has_store", [False, True])
+def test_nnis_lines_take_a_text_that_cannot_vary_from_the_space(facts_of, tmp_path, has_store):
+    pytest.importorskip("nni")
+    from nni.experiment import ExperimentConfig
+
+    from nas_surrogate.logs.nni_store import StoredProposal, write_trial
+    from nas_surrogate.nni._space import SearchSpace
+    from tests.nni_databases import Database
+
+    def choice(*options):
+        return {"_type": "choice", "_value": list(options)}
+
+    adam = {"_name": "adam", "key": choice("secret_3")} if has_store else {"_name": "adam"}
+    space = {"token": choice("secret_1"), "login": choice({"password": "secret_2", "port": 80})}
+    space |= {"act": choice("relu", "gelu"), "optimizer": choice({"_name": "sgd"}, adam)}
+    fixed = {"token": "secret_1", "login": {"password": "secret_2", "port": 80}}
+    best = {**fixed, "act": "relu", "optimizer": {"_name": "sgd"}}
+    cut = {**fixed, "act": "gelu", "optimizer": {"_name": "adam"}}
+    cut["optimizer"] |= {"key": "secret_3"} if has_store else {}
+    database = Database(tmp_path, tuner={"classArgs": {"optimize_mode": "maximize"}})
+    database.trial("aa", 0, best, rising(0.5), 0.5)
+    database.trial("bb", 1, cut, rising(0.9)[:2], end="EARLY_STOPPED")
+    for number, parameters in enumerate([best, cut] * has_store):
+        stored = StoredProposal(number=number, parameters=parameters)
+        stored.distributions = SearchSpace(space).distributions_of(parameters)
+        write_trial(tmp_path / "checkpoint" / "nas-surrogate", stored)
+    facts = facts_of(tmp_path)
+    assert "secret_" not in str(facts) + Path("report.html").read_text("utf-8")
+    assert facts["best"]["winner"]["params"]["act"] == "relu"
+
+    Path("space.json").write_text(json.dumps(space))
+    config = ExperimentConfig("local", search_space_file="space.json", trial_concurrency=1)
+    config.trial_command, config.tuner.name = "true", "TPE"
+    exec(facts["lost"]["code"], {"config": config})
+    assert config.search_space["combine_params"]["_value"] == [cut]
+
+
 def test_a_table_is_asked_for_its_direction(facts_of, capsys):
     Path("runs.csv").write_text("lr,params,macs,fit\n0.1,100,9,3\n0.2,200,7,1\n0.3,400,8,2\n")
     assert main(["report", "runs.csv", "--value", "fit"]) == 2
