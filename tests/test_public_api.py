@@ -61,7 +61,7 @@ def surface():
     yield from (f"load({name!r})" for name in catalog.BUILT_IN)
     for command in COMMANDS:
         parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(f"nas_surrogate.cli.{command}").add_arguments(parser)
+        COMMANDS[command](parser)
         for action in parser._actions:
             names = ", ".join(action.option_strings) or action.dest.upper()
             yield f"nas-surrogate {command} {names} (default {action.default!r})"

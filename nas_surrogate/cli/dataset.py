@@ -8,52 +8,27 @@ import os
 import time
 import timeit
 import warnings
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nas_surrogate._internal.imports import import_and_call, importable
-from nas_surrogate.cli.option_types import positive_count, positive_number
-from nas_surrogate.cli.output import check_outputs, format_table
-
-if TYPE_CHECKING:
-    from nas_surrogate.dataset.description import DatasetDescription
+from nas_surrogate.cli.output import Result, check_outputs, format_table
+from nas_surrogate.dataset.baseline import BASELINE_EPOCHS
+from nas_surrogate.dataset.description import (
+    MAX_SIDE,
+    DatasetDescription,
+    UnfamiliarDataWarning,
+    describe_dataset,
+)
+from nas_surrogate.dataset.surrogate import dataset_surrogate
 
 _BATCH, _FILTERS, _UNITS = 64, 16, 64
 _WARM_UP_STEPS, _MIN_STEPS, _TIMING_S = 2, 3, 0.5
 _STEP_NAMES = {"reading": "reading the sample", "probe": "probe classifier"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options."""
-    add = parser.add_argument
-    add(
-        "data",
-        help="an .npz file, a folder with a subfolder of images per class, a torchvision dataset's "
-        "name, or module:name for a torch Dataset, an (x, y) pair or a function that returns one",
-    )
-    add("--out", metavar="FILE", help="save the dataset's surrogate as JSON")
-    add(
-        "--n-train",
-        type=positive_count,
-        metavar="N",
-        help="how many images a model will train on (default: all)",
-    )
-    add(
-        "--train-seconds",
-        type=positive_number,
-        metavar="SECONDS",
-        help="what one of your training runs takes (default: a small CNN is timed briefly)",
-    )
-    add("--seed", type=int, default=0, help="picks the sample (default: %(default)s)")
-    add("--no-cache", action="store_true", help="neither reuse nor keep the measures")
-
-
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Result:
     """Describe the dataset, and weigh the cost of that against training."""
-    from nas_surrogate.dataset.description import UnfamiliarDataWarning, describe_dataset
-    from nas_surrogate.dataset.surrogate import dataset_surrogate
-
-    check_outputs([args.out] if args.out else [], [args.data])
+    check_outputs([args.out], [args.data])
     with importable(os.getcwd()), warnings.catch_warnings():
         warnings.simplefilter("ignore", UnfamiliarDataWarning)  # The notes say the same.
         try:
@@ -69,7 +44,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     stage1_s = sum(description.seconds.values())
     stage2_s = min(timeit.repeat(lambda: surrogate.predict(row), number=1, repeat=20))
     training_s = args.train_seconds or _time_training(description)
-    return {
+    facts = {
         "data": args.data,
         "summary": str(description),
         **vars(description),
@@ -83,32 +58,21 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         },
         "out": args.out,
     }
-
-
-def render(result: Mapping[str, Any]) -> str:
-    """The baseline, then each measure with its time, then the cost."""
-    measures, cost = result["measures"], result["cost"]
+    values = {name: f"{value:.4g}" for name, value in description.measures.items()}
     rows = [
-        [
-            _STEP_NAMES.get(name, name),
-            f"{measures[name]:.4g}" if name in measures else "",
-            f"{seconds:.3f}",
-        ]
-        for name, seconds in result["seconds"].items()
+        [_STEP_NAMES.get(name, name), values.get(name, ""), f"{seconds:.3f}"]
+        for name, seconds in description.seconds.items()
     ]
-    when = " when first run (the measures came from the cache)" if result["is_cached"] else ""
-    whose = "a small CNN's 20 epochs on this CPU" if cost["is_training_measured"] else "as given"
-    lines = [
-        f"{result['data']}: {result['summary']}",
-        "",
-        format_table([["Measure", "Value", "Seconds"], *rows], right=(1, 2)),
-        "",
-        f"Stage 1 cost {cost['stage1_s']:.2f} s{when}. "
-        f"Stage 2 costs {1000 * cost['stage2_s']:.2f} ms per model.",
-        f"One training run takes {cost['training_s']:,.1f} s ({whose}), "
-        f"so Stage 1 cost {100 * cost['break_even_k']:.3g}% of one.",
-    ]
-    return "\n".join(lines + [f"Saved the surrogate as {result['out']}."] * bool(result["out"]))
+    when = " when first run (the measures came from the cache)" if description.is_cached else ""
+    whose = "as given" if args.train_seconds else "a small CNN's 20 epochs on this CPU"
+    cost = (
+        f"Stage 1 cost {stage1_s:.2f} s{when}. Stage 2 costs {1000 * stage2_s:.2f} ms per model.\n"
+        f"One training run takes {training_s:,.1f} s ({whose}), "
+        f"so Stage 1 cost {100 * stage1_s / training_s:.3g}% of one."
+    )
+    table = format_table([["Measure", "Value", "Seconds"], *rows], right=(1, 2))
+    saved = args.out and f"Saved the surrogate as {args.out}."
+    return Result(facts, [f"{args.data}: {description}", table, cost, saved])
 
 
 def _data(text: str) -> Any:
@@ -125,9 +89,6 @@ def _time_training(description: DatasetDescription) -> float:
     """
     import torch
     from torch import nn
-
-    from nas_surrogate.dataset.baseline import BASELINE_EPOCHS
-    from nas_surrogate.dataset.description import MAX_SIDE
 
     channels, *sides = description.shape
     height, width = (math.ceil(side * min(1, MAX_SIDE / max(sides))) for side in sides)

@@ -4,169 +4,113 @@ from __future__ import annotations
 
 import argparse
 import functools
-import textwrap
 import time
 import warnings
 from collections import Counter
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nas_surrogate.cli.output import check_outputs, format_table
+import torch
+from optuna import Study, create_study, logging, samplers
+from tqdm import tqdm
 
-if TYPE_CHECKING:
-    from optuna import Study
+from nas_surrogate.cli.arguments import DEMO_IMAGES, DEMO_SIDE
+from nas_surrogate.cli.cnn_search import Split, build_model, objective, split
+from nas_surrogate.cli.output import Result, check_outputs, format_table, wrap
+from nas_surrogate.dataset.images import load_images
+from nas_surrogate.features import extract_features
+from nas_surrogate.logs.optuna_study import read_study
+from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, report
+from nas_surrogate.replay.peers import make_peer
+from nas_surrogate.reporting.savings import Ledger, fate_of
 
-    from nas_surrogate.cli.cnn_search import Split
-
-_MAX_IMAGES = 3000
-_MAX_SIDE = 32
 _MIN_IMAGES = 8
 _TINY_AREA = 256
-_N_TRIALS = 30
+_COUNTS = {
+    "epochs_spent": "Epochs spent",
+    "epochs_avoided": "Avoided",
+    "n_stopped": "Stopped",
+    "n_finished": "Finished",
+    "seconds": "Seconds",
+}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options."""
-    add = parser.add_argument
-    add(
-        "--data",
-        help="an .npz file, a folder with a subfolder of images per class, or a torchvision "
-        f"dataset's name. Up to {_MAX_IMAGES} images are used, at up to {_MAX_SIDE} pixels "
-        "(default: scikit-learn's digits)",
-    )
-    add("--cache-dir", help="where torchvision's datasets are kept, and downloaded to if missing")
-    add("--trials", type=int, help=f"trials to propose (default: {_N_TRIALS})")
-    add("--epochs", type=int, default=10, help="epochs of a full trial (default: %(default)s)")
-    add("--seed", type=int, default=0, help="seeds the data, sampler and training (default: 0)")
-    add(
-        "--compare",
-        nargs="?",
-        const="median",
-        choices=("median", "halving", "hyperband"),
-        help="also run TPE with one of Optuna's pruners (default: median, as in Optuna)",
-    )
-    add("--report", default="demo-report.html", metavar="FILE", help="(default: %(default)s)")
-
-
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Result:
     """Run the search, and its twin if asked, and write the report."""
-    for name, lowest in (("trials", 5), ("epochs", 1), ("seed", 0)):
-        if (value := getattr(args, name)) is not None and value < lowest:
-            raise ValueError(f"--{name} must be at least {lowest}, but got {value}.")
-    check_outputs([args.report], [args.data] if args.data else [])
-
-    from nas_surrogate.dataset.images import load_images
-
+    check_outputs([args.report], [args.data])
     images = load_images(
         args.data,
-        max_images=_MAX_IMAGES,
-        max_side=_MAX_SIDE,
+        max_images=DEMO_IMAGES,
+        max_side=DEMO_SIDE,
         seed=args.seed,
         cache_dir=args.cache_dir,
     )
-    if len(images.y) < _MIN_IMAGES:
-        raise ValueError(f"The demo needs {_MIN_IMAGES} images or more, but got {len(images.y)}.")
-
-    import optuna
-    import torch
-
-    from nas_surrogate.cli.cnn_search import build_model, split
-    from nas_surrogate.optuna import SurrogatePruner, SurrogateSampler, report
-    from nas_surrogate.replay.peers import make_peer
-
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    data = split(images)
+    if (n_images := len(images.y)) < _MIN_IMAGES:
+        raise ValueError(f"The demo needs {_MIN_IMAGES} images or more, but got {n_images}.")
+    logging.set_verbosity(logging.WARNING)
+    name, data = args.data or "digits", split(images)
     _, height, width = shape = images.x.shape[1:]
-    n_trials = args.trials or _N_TRIALS
     if height * width <= _TINY_AREA:
         torch.set_num_threads(1)  # On such small tensors, more threads only wait for each other.
     build = functools.partial(build_model, shape=shape, n_classes=data.n_classes)
-    name = args.data or "digits"
-    create = functools.partial(optuna.create_study, direction="maximize")
-    studies = {
-        "surrogate": create(
-            sampler=SurrogateSampler(build, shape, seed=args.seed),
-            pruner=SurrogatePruner(max_steps=args.epochs),
-            study_name=f"Small CNNs on {name}",
-        )
-    }
+    study = create_study(
+        direction="maximize",
+        sampler=SurrogateSampler(build, shape, seed=args.seed),
+        pruner=SurrogatePruner(max_steps=args.epochs),
+        study_name=f"Small CNNs on {name}",
+    )
+    with warnings.catch_warnings(action="ignore"):  # Optuna calls this experimental.
+        study.set_metric_names(["accuracy"])
+    torch.optim.SGD([torch.zeros(1)])  # Its imports take seconds, which are no search's.
+    searches = {"surrogate": (ours := _search("surrogate", study, data, args))}
     if args.compare:
-        studies[args.compare] = create(
-            sampler=optuna.samplers.TPESampler(seed=args.seed),
+        twin = create_study(
+            direction="maximize",
+            sampler=samplers.TPESampler(seed=args.seed),
             pruner=make_peer(args.compare, args.epochs),
             study_name=f"demo-{args.seed}",  # Hyperband draws its brackets from the name.
         )
-    with warnings.catch_warnings(action="ignore"):  # Optuna calls this experimental.
-        studies["surrogate"].set_metric_names(["accuracy"])
-    torch.optim.SGD([torch.zeros(1)])  # Its imports take seconds, which are no search's.
-    result = {
+        searches[args.compare] = _search(args.compare, twin, data, args)
+    facts = {
         "data": name,
-        "n_images": len(images.y),
+        "n_images": n_images,
         "input_shape": shape,
         "n_classes": data.n_classes,
-        "n_trials": n_trials,
+        "n_trials": args.trials,
         "n_epochs": args.epochs,
-        "searches": {key: _search(key, s, data, n_trials, args) for key, s in studies.items()},
+        "searches": searches,
     }
-    try:
-        saved = report(studies["surrogate"], args.report)["saved"]
-    except OSError as error:
-        return {**result, "report": None, "error": f"The report was not saved: {error}"}
-    return {**result, "report": args.report, "saved": saved}
-
-
-def render(result: Mapping[str, Any]) -> str:
-    """The searches as a table, the best model, and the time that was saved."""
-    header = ["Search", "Best accuracy", "Epochs spent", "Avoided", "Stopped", "Finished"]
-    header += ["Seconds"]
     rows = [
-        [
-            name,
-            f"{search['best']['accuracy']:.3f}",
-            *(f"{search[key]:,}" for key in ("epochs_spent", "epochs_avoided")),
-            *(str(search[key]) for key in ("n_stopped", "n_finished")),
-            f"{search['seconds']:.0f}",
-        ]
-        for name, search in result["searches"].items()
+        [key, f"{own['best']['accuracy']:.3f}", *(f"{own[count]:,.0f}" for count in _COUNTS)]
+        for key, own in searches.items()
     ]
-    ours = result["searches"]["surrogate"]
-    best = ours["best"]
+    best = "Best model: trial {trial}, {params:,} parameters, {macs:,} MACs".format(**ours["best"])
     settings = ", ".join(
-        f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"
-        for name, value in best["settings"].items()
+        f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}"
+        for key, value in study.best_params.items()
     )
-    lines = [
-        f"{result['data']}: {result['n_images']:,} images of "
-        f"{'x'.join(map(str, result['input_shape']))}, {result['n_classes']} classes. "
-        f"{result['n_trials']} trials of up to {result['n_epochs']} epochs.",
-        "",
-        format_table([header, *rows], right=range(1, len(header))),
-        "",
-        f"Best model: trial {best['trial']}, {best['params']:,} parameters, {best['macs']:,} MACs",
-        f"  {settings}",
-        *(f"Trial {number} {reason}" for number, reason in ours["sample_reasons"].items()),
+    reasons = [f"Trial {number} {reason}" for number, reason in ours["sample_reasons"].items()]
+    paragraphs = [
+        f"{name}: {n_images:,} images of {'x'.join(map(str, shape))}, {data.n_classes} classes. "
+        f"{args.trials} trials of up to {args.epochs} epochs.",
+        format_table([["Search", "Best accuracy", *_COUNTS.values()], *rows], right=range(1, 7)),
+        "\n".join([best, f"  {settings}", *reasons]),
     ]
-    if result["report"]:
-        saving = textwrap.fill(result["saved"]["summary"][0], 100)
-        lines += ["", f"Wrote {result['report']}. Open it in a browser.", saving]
-    return "\n".join(lines)
+    try:
+        saved = report(study, args.report)["saved"]
+    except OSError as error:
+        facts |= {"report": None, "error": f"The report was not saved: {error}"}
+    else:
+        facts |= {"report": args.report, "saved": saved}
+        paragraphs += [f"Wrote {args.report}. Open it in a browser.\n{wrap(saved['summary'][0])}"]
+    return Result(facts, paragraphs)
 
 
-def _search(
-    name: str, study: Study, data: Split, n_trials: int, args: argparse.Namespace
-) -> dict[str, Any]:
-    from tqdm import tqdm
-
-    from nas_surrogate.cli.cnn_search import build_model, objective
-    from nas_surrogate.features import extract_features
-    from nas_surrogate.logs.optuna_study import read_study
-    from nas_surrogate.reporting.savings import Ledger, fate_of
-
+def _search(name: str, study: Study, data: Split, args: argparse.Namespace) -> dict[str, Any]:
     started = time.perf_counter()
-    with tqdm(total=n_trials, desc=name, unit="trial", leave=False, disable=None) as bar:
+    with tqdm(total=args.trials, desc=name, unit="trial", leave=False, disable=None) as bar:
         study.optimize(
             lambda trial: objective(trial, data, args.epochs, args.seed),
-            n_trials=n_trials,
+            n_trials=args.trials,
             callbacks=[lambda study, trial: bar.update()],
         )
     seconds = time.perf_counter() - started

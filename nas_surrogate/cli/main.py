@@ -10,21 +10,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import NoReturn
 
+from nas_surrogate.cli.arguments import COMMANDS
 from nas_surrogate.cli.output import plain_warnings, printable, stdout_to_stderr, to_json
-
-# Each name is a module of this package, which imports torch, Optuna and pandas only as it runs.
-# `add_arguments` declares its options but --json, `run` returns what --json prints, and `render`
-# gives that for a person to read. Bad input is a ValueError or OSError, and a missing extra an
-# ImportError. A failure that leaves a result worth printing goes in it, as the text of "error".
-COMMANDS = {
-    "demo": "Run a real CNN search, and show what the surrogates saved.",
-    "report": "Write one page on what a search found, saved and may have lost.",
-    "inspect": "Print a model's features and what the surrogates predict for it.",
-    "replay": "Compare our sampler and pruner with Optuna's on a study or a table of curves.",
-    "calibrate": "Time models on a device and save a profile that predicts their latency.",
-    "dataset": "Measure an image dataset and predict the accuracy of models on it, untrained.",
-    "refit": "Find a formula for accuracy or latency in trial logs, and validate it.",
-}
 
 _PROGRAM = "nas-surrogate"
 _EXIT_BAD_INPUT = 2
@@ -34,32 +21,35 @@ _EXIT_BROKEN_PIPE = 141
 
 class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        _complain(self.prog, f"{message} (see '{self.prog} --help')")
-        raise SystemExit(_EXIT_BAD_INPUT)
+        sys.exit(_complain(self.prog, f"{message} (see '{self.prog} --help')"))
+
+
+class _Help(argparse.HelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        if isinstance(action, argparse._AppendAction):
+            return f"{action.help}; may be repeated"
+        has_default = action.nargs != 0 and action.default is not None
+        return f"{action.help} (default: %(default)s)" if has_default else str(action.help)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit code: 0, or 2 for bad input."""
-    argv = sys.argv[1:] if argv is None else list(argv)
     try:
-        args, unknown = _build_parser(argv).parse_known_args(argv)
-        if unknown:
-            # argparse would point to the program's help, which lists no command's options.
-            _ArgumentParser(f"{_PROGRAM} {args.command}").error(
-                f"unrecognized arguments: {' '.join(unknown)}"
-            )
+        args, unknown = _build_parser().parse_known_args(argv)
+        program = f"{_PROGRAM} {args.command}"
+        if unknown:  # argparse would point to the program's help, which lists no command's options.
+            _ArgumentParser(program).error(f"unrecognized arguments: {' '.join(unknown)}")
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
         with plain_warnings(), stdout_to_stderr() if args.json else nullcontext():
-            result = args.module.run(args)
+            result = importlib.import_module(f"nas_surrogate.cli.{args.command}").run(args)
     except (ValueError, OSError, ImportError) as error:
-        _complain(f"{_PROGRAM} {args.command}", str(error) or type(error).__name__)
-        return _EXIT_BAD_INPUT
+        return _complain(program, str(error) or type(error).__name__)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return _EXIT_INTERRUPTED
-    text = to_json(result) if args.json else printable(args.module.render(result))
+    text = to_json(result.facts) if args.json else str(result)
     # A narrow encoding, such as an ASCII locale's, must not cost a finished run its output.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     try:
@@ -68,38 +58,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A reader such as `head` has left. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _EXIT_BROKEN_PIPE
-    if error_text := result.get("error"):
-        _complain(f"{_PROGRAM} {args.command}", error_text)
-        return _EXIT_BAD_INPUT
-    return 0
+    return _complain(program, result.facts["error"]) if "error" in result.facts else 0
 
 
-def _build_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
-    parser = _ArgumentParser(
-        prog=_PROGRAM,
-        description="Surrogates that gate and prune PyTorch architecture searches.",
-        allow_abbrev=False,
-    )
-    subparsers = parser.add_subparsers(dest="command", required=True, title="commands")
-    chosen = next((word for word in argv if word in COMMANDS), None)
-    for name, summary in COMMANDS.items():
-        # An accepted abbreviation would break as soon as a similar option is added.
-        subparser = subparsers.add_parser(
-            name, help=summary, description=summary, allow_abbrev=False
+def _build_parser() -> argparse.ArgumentParser:
+    """It takes no abbreviations, which would break as soon as a similar option is added."""
+    description = "Surrogates that gate and prune PyTorch architecture searches."
+    parser = _ArgumentParser(_PROGRAM, description=description, allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+    for name, declare in COMMANDS.items():
+        words = declare.__doc__
+        own = commands.add_parser(
+            name, help=words, description=words, formatter_class=_Help, allow_abbrev=False
         )
-        if name == chosen:
-            module = importlib.import_module(f"nas_surrogate.cli.{name}")
-            module.add_arguments(subparser)
-            subparser.set_defaults(module=module)
-            subparser.add_argument(
-                "--json", action="store_true", help="print the result as JSON, and nothing else"
-            )
+        own.add_argument("--json", action="store_true", help="print the result as JSON alone")
+        declare(own)
     return parser
 
 
-def _complain(program: str, message: str) -> None:
+def _complain(program: str, message: str) -> int:
     line = " ".join(part.strip() for part in message.splitlines() if part.strip())
     print(f"{program}: error: {printable(line)}", file=sys.stderr)
+    return _EXIT_BAD_INPUT
 
 
 if __name__ == "__main__":

@@ -8,14 +8,37 @@ import math
 import os
 import re
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 # Control characters but the line feed, and those that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Result(NamedTuple):
+    """What a command found.
+
+    Attributes:
+        facts: What ``--json`` prints. A failure that leaves them worth printing is in ``"error"``.
+        paragraphs: The same for a person to read. Empty ones are left out.
+    """
+
+    facts: Mapping[str, Any]
+    paragraphs: Sequence[str]
+
+    def __str__(self) -> str:
+        return printable("\n\n".join(filter(None, self.paragraphs)))
+
+
+def wrap(text: str, indent: str = "") -> str:
+    """For a terminal, with names and figures kept whole."""
+    return textwrap.fill(
+        text, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def printable(text: str) -> str:
@@ -53,9 +76,10 @@ def format_table(rows: Iterable[Sequence[str]], *, right: Sequence[int] = ()) ->
     )
 
 
-def check_outputs(outputs: list[str], sources: list[str]) -> None:
-    """Refuse now what would fail, or destroy a log, after minutes of work."""
-    read = {Path(source.removeprefix("sqlite:///")).expanduser().resolve() for source in sources}
+def check_outputs(files: Iterable[Any], sources: Iterable[str | None]) -> None:
+    """Refuse now what would fail, or destroy a log, after minutes of work. None is no file."""
+    outputs = [str(file) for file in files if file]
+    read = {Path(one.removeprefix("sqlite:///")).expanduser().resolve() for one in sources if one}
     paths = [Path(output).expanduser().resolve() for output in outputs]
     if len(set(paths)) < len(paths):
         raise ValueError(f"--out and --report are both {outputs[0]!r}. Name two files.")

@@ -8,91 +8,53 @@ import math
 import os
 import re
 import sys
-import textwrap
 import warnings
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nas_surrogate.cli.option_types import positive_count, positive_number
-from nas_surrogate.cli.output import check_outputs, format_table, printable
-
-if TYPE_CHECKING:
-    from nas_surrogate.refitting.analysis import Analysis
-    from nas_surrogate.refitting.validation import Comparison
-    from nas_surrogate.surrogates.base import Surrogate
-
-_WIDTH = 100
+from nas_surrogate.cli.output import Result, check_outputs, format_table, printable, wrap
+from nas_surrogate.refitting.analysis import Analysis
+from nas_surrogate.refitting.run import Refit, refit
+from nas_surrogate.refitting.scoring import R2, SPEARMAN_OF_GOOD
+from nas_surrogate.refitting.validation import FORMULA, Comparison
+from nas_surrogate.surrogates.base import Surrogate
+from nas_surrogate.surrogates.formula import GroupedFormula
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options."""
-    add = parser.add_argument
-    add(
-        "sources",
-        nargs="+",
-        metavar="SOURCE",
-        help="an Optuna database URL or file, an NNI experiment's folder or export, or a table",
-    )
-    add("-o", "--out", default="formula.json", metavar="FILE", help="(default: %(default)s)")
-    add("--report", metavar="FILE", help="also write the analysis as an HTML file")
-    add("--base", metavar="FILE", help="a dataset surrogate to update, in place of a search")
-
-    add = parser.add_argument_group("what to fit (default: recognised by name)").add_argument
-    add("--target", metavar="COLUMN", help="the column or objective to predict")
-    add("--features", nargs="+", metavar="COLUMN", help="the columns that the formula may read")
-    add("--group", nargs="+", metavar="COLUMN", help="names each row's dataset or device")
-    add("--family", metavar="COLUMN", help="names each row's family of architectures")
-    add("--direction", choices=("maximize", "minimize"), help="which way the target is better")
-    add("--study", nargs="+", metavar="NAME", help="if the storage has several")
-
-    add = parser.add_argument_group("the search").add_argument
-    add("--time-budget", type=positive_number, metavar="SECONDS", help="(default: about 2 minutes)")
-    add("--engine", choices=("operon", "pysr"), default="operon", help="(default: %(default)s)")
-    add("--max-nodes", type=positive_count, default=30, metavar="N", help="(default: %(default)s)")
-    add("--n-jobs", type=int, default=-1, metavar="N", help="workers (default: one per core)")
-    add("--seed", type=int, default=42, metavar="N", help="(default: %(default)s)")
-
-
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Result:
     """Refit, then save the surrogate and the report. After Ctrl-C, they get other names."""
-    from nas_surrogate.refitting.run import Refit, refit
-
-    check_outputs([args.out, *filter(None, [args.report])], args.sources)
+    check_outputs([args.out, args.report], args.sources)
     options = ["target", "features", "group", "family", "direction", "study", "base"]
     options += ["time_budget", "engine", "max_nodes", "n_jobs", "seed"]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        result = refit(args.sources, **{name: getattr(args, name) for name in options})
-    is_partial = isinstance(result, Refit) and result._is_interrupted
+        found = refit(args.sources, **{name: getattr(args, name) for name in options})
+    is_partial = isinstance(found, Refit) and found._is_interrupted
     out, report = (_partial(p) if p and is_partial else p for p in (args.out, args.report))
-    output: dict[str, Any] = {"summary": str(result), "report": report}
-    output["files"] = _save(result.surrogate, Path(out), args.sources)
+    files = _save(found.surrogate, Path(out), args.sources)
     if report:
-        result.report(report)
-    if isinstance(result, Refit):
-        output |= result._facts
-        output["formulas"] = [_describe(analysis) for analysis in result._analyses]
-        output["comparisons"] = [_scores(comparison) for comparison in result._comparisons]
-    output["warnings"] = list(dict.fromkeys(str(warning.message) for warning in caught))
-    if is_partial:
-        print(printable(f"{render(output)} {args.out} was left as it was."), file=sys.stderr)
-        raise KeyboardInterrupt
-    return output
-
-
-def render(result: Mapping[str, Any]) -> str:
-    """The summary, a lone formula's scores beside the baselines, the warnings and the files."""
-    formulas, lines = result.get("formulas", []), result["summary"].split("\n")
+        found.report(report)
+    facts: dict[str, Any] = {"summary": str(found), "report": report, "files": files}
+    analyses = found._analyses if isinstance(found, Refit) else []
+    if isinstance(found, Refit):
+        facts |= {**found._facts, "formulas": [_describe(one) for one in analyses]}
+        facts["comparisons"] = [_scores(comparison) for comparison in found._comparisons]
+    facts["warnings"] = list(dict.fromkeys(str(warning.message) for warning in caught))
     # A formula stays on one line, to be copied.
-    whole = tuple(f" = {one['formula']}" for one in formulas)
-    blocks = ["\n".join(line if line.endswith(whole) else _wrap(line) for line in lines)]
-    blocks += [_table(formulas[0]["comparisons"])] if len(formulas) == 1 else []
-    said = tuple(text for one in formulas for text in one["summary"])
-    new = [text for text in result["warnings"] if not text.endswith(said)]
-    blocks.append("\n".join(_wrap(f"Warning: {text}") for text in new))
-    blocks.append(f"Wrote {', '.join([*result['files'], *filter(None, [result['report']])])}.")
-    return "\n\n".join(filter(None, blocks))
+    whole = tuple(f" = {one.formula}" for one in analyses)
+    said = tuple(text for one in analyses for text in one.summary)
+    paragraphs = [
+        "\n".join(line if line.endswith(whole) else wrap(line) for line in str(found).split("\n")),
+        _table(analyses[0].comparisons) if len(analyses) == 1 else "",
+        "\n".join(wrap(f"Warning: {one}") for one in facts["warnings"] if not one.endswith(said)),
+        f"Wrote {', '.join(filter(None, [*files, report]))}.",
+    ]
+    result = Result(facts, paragraphs)
+    if is_partial:
+        print(f"{result} {printable(args.out)} was left as it was.", file=sys.stderr)
+        raise KeyboardInterrupt
+    return result
 
 
 def _partial(output: str) -> str:
@@ -105,8 +67,6 @@ def _partial(output: str) -> str:
 
 def _save(surrogate: Surrogate, path: Path, sources: list[str]) -> list[str]:
     """A latency limit takes one device's formula, so each of those also gets a file."""
-    from nas_surrogate.surrogates.formula import GroupedFormula
-
     files: dict[Path, Surrogate] = {path: surrogate}
     if isinstance(surrogate, GroupedFormula) and surrogate.fallback is None:
         read = {Path(source).expanduser().resolve() for source in sources}
@@ -144,20 +104,14 @@ def _scores(comparison: Comparison) -> dict[str, Any]:
     return {**comparison._asdict(), "scores": scores, "formulas": formulas}
 
 
-def _table(comparisons: list[dict[str, Any]]) -> str:
+def _table(comparisons: Sequence[Comparison]) -> str:
     """The rank correlation among the good trials, if there is one, then each comparison's R²."""
-    from nas_surrogate.refitting.scoring import R2, SPEARMAN_OF_GOOD
-
-    columns = [(f"R², {one['title']}", one["scores"], R2) for one in comparisons]
-    if columns and SPEARMAN_OF_GOOD in columns[0][1]["formula"]:
+    columns = [(f"R², {one.title}", one.scores, R2) for one in comparisons]
+    if columns and SPEARMAN_OF_GOOD in columns[0][1][FORMULA]:
         columns.insert(0, (SPEARMAN_OF_GOOD, columns[0][1], SPEARMAN_OF_GOOD))
     rows = [["", *(title for title, _, _ in columns)]]
     for name in dict.fromkeys(name for _, scores, _ in columns for name in scores):
-        values = (own[name][m]["value"] if name in own else math.nan for _, own, m in columns)
+        values = (own[name][m].value if name in own else math.nan for _, own, m in columns)
         cells = ["" if math.isnan(value) else f"{value:.3f}" for value in values]
         rows.append([name[0].upper() + name[1:], *cells])
     return format_table(rows, right=range(1, len(rows[0]))) if columns else ""
-
-
-def _wrap(text: str) -> str:
-    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)

@@ -4,61 +4,27 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import textwrap
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
-from nas_surrogate.cli.output import check_outputs
-
-if TYPE_CHECKING:
-    from nas_surrogate.logs.trial import TrialLog
-    from nas_surrogate.names import Direction
-
-_WIDTH = 100
+from nas_surrogate.cli.output import Result, check_outputs, wrap
+from nas_surrogate.logs.layouts import ColumnChoice
+from nas_surrogate.logs.reading import read_logs
+from nas_surrogate.logs.trial import TrialLog
+from nas_surrogate.names import Direction
+from nas_surrogate.reporting.report import paused_collection, write_report
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options."""
-    add = parser.add_argument
-    add(
-        "source",
-        help="an Optuna database URL, SQLite file or journal file; an NNI experiment's folder, "
-        "database or export; a folder of Lightning's CSV logs; or a table of trials",
-    )
-    add("-o", "--out", default="report.html", metavar="FILE", help="(default: %(default)s)")
-    add("--study", metavar="NAME", help="the study's name, if the storage holds several")
-    add(
-        "--direction",
-        choices=("maximize", "minimize"),
-        nargs="+",
-        help="which way each objective is better, if the source does not record that",
-    )
-    add("--value", metavar="COLUMN", help="a table's column of results, if its name is unusual")
-
-
-def run(args: argparse.Namespace) -> dict[str, Any]:
-    """Read the search, without changing it, and write its page."""
+def run(args: argparse.Namespace) -> Result:
+    """Read the search, without changing it, write its page, and give each answer's sentences."""
     check_outputs([args.out], [args.source])
-
-    from nas_surrogate.logs.layouts import ColumnChoice
-    from nas_surrogate.logs.reading import read_logs
-    from nas_surrogate.reporting.report import paused_collection, write_report
-
     columns = ColumnChoice(value=args.value, value_option="--value")
     with paused_collection():
         [log] = read_logs(args.source, studies=[args.study] if args.study else [], columns=columns)
-        return {**write_report(_directed(log, args.direction), args.out), "report": args.out}
-
-
-def render(result: Mapping[str, Any]) -> str:
-    """Each answer in its sentences, and the advice as a list."""
-    parts = [" ".join(result[name]["summary"]) for name in ("saved", "best", "lost", "trade_off")]
-    paragraphs = [textwrap.fill(part, _WIDTH) for part in [*parts, " ".join(result["notes"])]]
-    steps = (
-        textwrap.wrap(f"- {s}", _WIDTH, subsequent_indent="  ") for s in result["next"]["summary"]
-    )
-    paragraphs.insert(2, "\n".join(line for step in steps for line in step))
-    return "\n\n".join([*filter(None, paragraphs), f"Wrote {result['report']}."])
+        facts = write_report(_directed(log, args.direction), args.out)
+    parts = [facts[name]["summary"] for name in ("saved", "best", "lost", "trade_off")]
+    paragraphs = [wrap(" ".join(part)) for part in [*parts, facts["notes"]]]
+    paragraphs.insert(2, "\n".join(wrap(f"- {step}", "  ") for step in facts["next"]["summary"]))
+    return Result({**facts, "report": args.out}, [*paragraphs, f"Wrote {args.out}."])
 
 
 def _directed(log: TrialLog, directions: Sequence[Direction] | None) -> TrialLog:

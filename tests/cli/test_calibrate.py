@@ -145,7 +145,7 @@ def test_a_profile_that_no_limit_takes_says_so_with_a_hint_that_works(capsys, te
     [
         ("--timings missing.csv", "missing.csv"),
         ("--timings t.csv --export out", "cannot go with --export"),
-        ("--timings t.csv --out t.csv", "would replace the timings"),
+        ("--timings t.csv --out t.csv", "is one of the sources"),
         ("--term macs", "Add --timings"),
         ("--out nowhere/device.json", "folder that exists"),
         ("--threads 0", "whole number from 1"),

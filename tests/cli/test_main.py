@@ -12,19 +12,21 @@ import numpy as np
 import pytest
 
 from nas_surrogate.cli.main import COMMANDS, main
-from nas_surrogate.cli.output import format_table
+from nas_surrogate.cli.output import Result, format_table
 
 
 @pytest.fixture
 def command(monkeypatch):
     """A command named "toy", whose run() each test supplies."""
-    module = SimpleNamespace(
-        add_arguments=lambda parser: parser.add_argument("--n", type=int, default=1),
-        render=lambda result: f"n is {result['n']}",
-    )
-    monkeypatch.setitem(COMMANDS, "toy", "A toy.")
-    monkeypatch.setitem(sys.modules, "nas_surrogate.cli.toy", module)
-    return module
+    toy = SimpleNamespace()
+
+    def run(args):
+        facts = toy.run(args)
+        return Result(facts, ["", f"n is {facts['n']}"])
+
+    monkeypatch.setitem(COMMANDS, "toy", lambda p: p.add_argument("--n", type=int, default=1))
+    monkeypatch.setitem(sys.modules, "nas_surrogate.cli.toy", SimpleNamespace(run=run))
+    return toy
 
 
 def raising(error):
@@ -47,6 +49,7 @@ for name in COMMANDS:
     text = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert all(f"usage: nas-surrogate {name}" in text for name in COMMANDS)
     assert text.count("print the result as JSON") == len(COMMANDS)
+    assert "learning rate (default: 0.01)" in text and "None" not in text
 
 
 def test_renders_the_result(command, capsys):

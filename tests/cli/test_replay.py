@@ -152,7 +152,7 @@ def test_a_study_is_judged_by_its_values_and_may_have_lists_as_choices():
         (["curves.csv", "--study", "x"], "is for Optuna storages"),
         (["curves.csv", "--seeds", "1"], "--seeds"),
         (["curves.csv", "--top", "5"], "--top"),
-        (["curves.csv", "--plot", "a.doc"], "--plot must end"),
+        (["curves.csv", "--plot", "a.doc"], "--plot: expected .png"),
         (["curves.csv", "--max-reject-rate", "1"], "max_reject_rate"),
     ],
 )
