@@ -83,6 +83,19 @@ def standings(
     ]
 
 
+def with_other_limits(log: TrialLog, constraints: Sequence[Constraint]) -> TrialLog:
+    """The log, in which a broken limit that is not among these rules a result out for good."""
+
+    def held(trial: LoggedTrial) -> LoggedTrial:
+        if not (constraints and trial.results and trial.record.is_infeasible):
+            return trial
+        own = {finding.name for finding in examine_record(trial.record, constraints).findings}
+        others = (excess for name, excess in trial.record.violations.items() if name not in own)
+        return replace(trial, miss=max([trial.miss or 0, *others]) or trial.miss)
+
+    return replace(log, trials=[held(trial) for trial in log.trials])
+
+
 def why_none(log: TrialLog, ranked: Sequence[Standing]) -> str:
     """What to tell a user when none of a search's standings meets the limits."""
     misses = [

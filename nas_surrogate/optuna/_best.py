@@ -14,13 +14,12 @@ from optuna.trial import FrozenTrial
 from nas_surrogate.decisions.search import logger
 from nas_surrogate.features import Features
 from nas_surrogate.limits.builder import InputShape, check_build_model, shape_for
-from nas_surrogate.limits.constraints import Constraint, as_constraints
+from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.limits.feasibility import examine
 from nas_surrogate.limits.standings import Standing, standings, why_none
-from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.logs.record import DECISION_KEY, MEASURED_PREFIX, Record, decision_text
 from nas_surrogate.logs.trial import TrialLog
-from nas_surrogate.optuna._study import builder_of, check_study, trial_logger
+from nas_surrogate.optuna._study import builder_of, check_study, read_with_limits, trial_logger
 
 if TYPE_CHECKING:
     from torch import nn
@@ -71,8 +70,7 @@ def best_trial(
     """
     check_study("best_trial", study)
     builder, index = builder_of(study), _index_of(study, objective)
-    own = builder.constraints if builder else ()
-    limits = as_constraints(own if constraints is None else constraints)
+    log, limits = read_with_limits(study, constraints)
     if builder is not None and limits:
         build_model = builder.build_model if build_model is None else build_model
         input_shape = builder.input_shape if input_shape is None else input_shape
@@ -80,10 +78,7 @@ def best_trial(
         check_build_model(build_model)
         if not limits:
             raise ValueError("build_model is for measuring against limits. Give constraints too.")
-    log, frozen = read_study(study), study.get_trials(deepcopy=False)
-    ranked = [one for one in standings(log, limits, index) if not (one.trial.miss or 0) > 0]
-    if constraints is None and limits:
-        ranked = [one for one in ranked if not _breaks_another_limit(one)]
+    ranked = standings(log, limits, index)
     for place, one in enumerate(ranked):
         is_out = any(f.broken and f.source == "counted" for f in one.found.findings)
         if build_model is not None and not is_out:
@@ -92,7 +87,7 @@ def best_trial(
                 trial_logger.info("Trial %d is passed over: %s.", one.trial.number, one.reason)
         if one.meets:
             _announce(one, ranked[:place], is_built=build_model is not None)
-            winner = copy.deepcopy(frozen[one.trial.number])
+            winner = copy.deepcopy(study.get_trials(deepcopy=False)[one.trial.number])
             winner.user_attrs[DECISION_KEY] = decision_text("best", one.reason)
             if limits:
                 winner.user_attrs.update(one.found.added_to(Record()).numbers())
@@ -113,12 +108,6 @@ def _index_of(study: Study, objective: int | str | None) -> int:
             f"{objective!r}."
         )
     return objective
-
-
-def _breaks_another_limit(standing: Standing) -> bool:
-    """Whether it broke a limit that the gate had beside the sampler's."""
-    broken = {name for name, excess in standing.trial.record.violations.items() if excess > 0}
-    return bool(broken - {finding.name for finding in standing.found.findings})
 
 
 def _measured(

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from optuna import Study
 
-from nas_surrogate.limits.constraints import Constraint, as_constraints
+from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.logs.optuna_study import read_study
-from nas_surrogate.optuna._study import builder_of, check_study, signs_of
+from nas_surrogate.optuna._study import check_study, read_with_limits, signs_of
 from nas_surrogate.reporting.explanation import decision_table
 
 if TYPE_CHECKING:
@@ -68,13 +68,12 @@ def report(
         The page's facts, as ``nas-surrogate report --json`` prints them.
     """
     check_study("report", study)
-    if constraints is None:
-        constraints = builder.constraints if (builder := builder_of(study)) else ()
     from nas_surrogate.reporting.report import paused_collection, write_report
 
     with paused_collection():
-        log = dataclasses.replace(read_study(study), origin=f"study {study.study_name}")
-        return write_report(log, path, as_constraints(constraints))
+        log, limits = read_with_limits(study, constraints)
+        log = dataclasses.replace(log, origin=f"study {study.study_name}")
+        return write_report(log, path, limits)
 
 
 def plot_forecasts(study: Study, *, ax: Axes | None = None) -> Axes:

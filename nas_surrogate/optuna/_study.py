@@ -8,7 +8,7 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from optuna import Study, samplers
@@ -22,7 +22,9 @@ from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.policy import Sampling
 from nas_surrogate.decisions.search import Notices, Search, logger
 from nas_surrogate.limits.builder import ModelBuilder
-from nas_surrogate.logs.optuna_study import objectives_of, read_trial
+from nas_surrogate.limits.constraints import Constraint, as_constraints
+from nas_surrogate.limits.standings import with_other_limits
+from nas_surrogate.logs.optuna_study import objectives_of, read_study, read_trial
 from nas_surrogate.logs.record import PRUNER_KEY
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.optuna import _compat
@@ -174,6 +176,16 @@ def builder_of(study: Study) -> ModelBuilder | None:
     """The ``build_model``, the ``input_shape`` and the limits of our sampler, if it has them."""
     sampler = _within(study.sampler, OurSampler)
     return sampler._builder if sampler else None
+
+
+def read_with_limits(
+    study: Study, constraints: Constraint | Iterable[Constraint] | None
+) -> tuple[TrialLog, list[Constraint]]:
+    """The trials, and the limits to judge them by: these, or our sampler's beside the gate's."""
+    if constraints is not None:
+        return read_study(study), as_constraints(constraints)
+    limits = list(builder.constraints) if (builder := builder_of(study)) else []
+    return with_other_limits(read_study(study), limits), limits
 
 
 def _within(part: object, kind: type) -> Any:

@@ -19,7 +19,14 @@ from nas_surrogate._internal.page import svg
 from nas_surrogate.cli.output import to_json
 from nas_surrogate.logs.optuna_study import read_study
 from nas_surrogate.logs.record import Record
-from nas_surrogate.optuna import SurrogatePruner, gate, prunable, report
+from nas_surrogate.optuna import (
+    SurrogatePruner,
+    SurrogateSampler,
+    best_trial,
+    gate,
+    prunable,
+    report,
+)
 from nas_surrogate.reporting.leaders import JudgedSearch
 from tests.reporting.pages import add, sized, unpruned
 from tests.studies import EPOCHS, follow, new_study, rising
@@ -53,6 +60,24 @@ def test_a_tighter_limit_rules_out_the_old_winner(read):
     given = read(study, constraints=limit)[0]["best"]
     assert given["winner"]["trial"] == "2" and "Trial 1 reached 0.9" in given["summary"][-1]
     assert read(sized(study, [20], [limit]))[0]["best"]["winner"]["trial"] == "2"
+
+
+def test_a_limit_that_only_the_gate_had_holds_as_it_does_for_best_trial(read):
+    def counts(params):
+        return ns.Features(params=params["width"], macs=10 * params["width"])
+
+    def objective(trial):
+        width = trial.suggest_int("width", 1, 100)
+        gate(trial, counts(trial.params), constraints=ns.SizeConstraint(99, 500), force=True)
+        return width
+
+    study = unpruned()
+    study.sampler = SurrogateSampler(counts, constraints=ns.SizeConstraint(max_params=99))
+    for width in (40, 80):
+        study.enqueue_trial({"width": width})
+    study.optimize(objective, n_trials=2)
+    assert read(study)[0]["best"]["winner"]["trial"] == str(best_trial(study).number) == "0"
+    assert read(study, constraints=ns.SizeConstraint(99))[0]["best"]["winner"]["trial"] == "1"
 
 
 def test_where_nothing_fits_it_gives_the_nearest_miss(read):
