@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from tqdm.auto import tqdm
 
 from nas_surrogate._internal.columns import Floats, read_columns
 from nas_surrogate.features import Features, extract_features
@@ -109,35 +111,22 @@ def calibrate_device(
         raise ValueError("timer makes the timings, so timings and provider do not apply. Drop one.")
     if n_timings is not None and timings is not None:
         raise ValueError("n_timings chooses what to time, so it cannot go with timings. Drop one.")
-    stated = TimingSettings(threads=threads, batch_size=batch_size, precision=precision)
+    how: dict[str, Any] = {"threads": threads, "batch_size": batch_size, "precision": precision}
+    settings = TimingSettings(provider=None if timer is None else TIMER, **how)
     if timings is None:
         from nas_surrogate.latency import measure
 
-        if timer is None:
-            settings = TimingSettings.here(
-                provider=provider, threads=threads, batch_size=batch_size, precision=precision
-            )
-        else:
-            settings = dataclasses.replace(stated, provider=TIMER)
+        settings = TimingSettings.here(provider=provider, **how) if timer is None else settings
         subjects, total = measure.as_subjects(models, input_shape, settings, n_timings)
-        features, ms = measure.time_models(
-            subjects,
-            settings,
-            total=total,
-            resume=None if resume is None else Path(resume).expanduser(),
-            time_budget=time_budget or (_PROBE_SECONDS if models is None else None),
-            progress=progress,
-            timer=timer,
-        )
-        return _fit_models(features, np.array(ms), settings, start, name)
+        seconds = time_budget or (_PROBE_SECONDS if models is None else math.inf)
+        file = None if resume is None else Path(resume).expanduser()
+        with tqdm(total=total, desc="Timing", unit="model", disable=not progress) as bar:
+            features, ms = measure.time_models(subjects, settings, timer, seconds, file, bar)
+        return fitting.fit_models(features, np.array(ms), settings, name, start)
     # Defaults say nothing about timings made elsewhere.
-    stated = dataclasses.replace(
-        stated,
-        threads=None if threads == 1 else threads,
-        batch_size=None if batch_size == 1 else batch_size,
-    )
+    stated = dataclasses.replace(settings, **{key: None for key in how if how[key] == 1})
     if models is not None:
-        return _fit_models(*_pair_up(models, input_shape, timings, stated), start, name)
+        return fitting.fit_models(*_pair_up(models, input_shape, timings, stated), name, start)
     return _fit_file(timings, probes, terms, stated, start, name)
 
 
@@ -163,24 +152,6 @@ def _pair_up(
     return features, check_ms(ms), settings
 
 
-def _fit_models(
-    features: Sequence[Features],
-    ms: Floats,
-    settings: TimingSettings,
-    base: DeviceProfile | None,
-    name: str,
-) -> DeviceProfile:
-    if base is None or not features:
-        return fitting.fit_operators(features, ms, settings, name)
-    if base._channel_block is not None and base.settings.precision != settings.precision:
-        raise ValueError(
-            f"{base.card.name!r} was timed in {base.settings.precision}, whose kernels are not "
-            f"those of {settings.precision}. Use that precision, or leave out base."
-        )
-    table = fitting.as_table(features, base._channel_block, settings.precision)
-    return fitting.update(base, table, ms, settings, name, features)
-
-
 def _fit_file(
     source: Any,
     probes: str | os.PathLike[str] | None,
@@ -196,7 +167,7 @@ def _fit_file(
             probes = beside
     if probes is not None:
         features, settings = remote.match_probes(timings, Path(probes).expanduser())
-        return _fit_models(features, timings.ms, settings.filled_from(stated), base, name)
+        return fitting.fit_models(features, timings.ms, settings.filled_from(stated), name, base)
 
     terms = [] if base else timings.terms(texts)
     inputs = list(base.inputs if base else {n: None for term in terms for n in term.inputs})

@@ -41,10 +41,22 @@ _MAX_NOISE_WEIGHT = 8
 _DISTINCT_KINDS = (("attention", "matmul"), ("recurrent",))
 
 
-def fit_operators(
-    features: Sequence[Features], ms: Floats, settings: TimingSettings, name: str
+def fit_models(
+    features: Sequence[Features],
+    ms: Floats,
+    settings: TimingSettings,
+    name: str,
+    base: DeviceProfile | None = None,
 ) -> DeviceProfile:
-    """Price every operator term, starting from the default costs."""
+    """Correct the base, or else price every operator term, starting from the default costs."""
+    if base is not None and features:
+        if base._channel_block is not None and base.settings.precision != settings.precision:
+            raise ValueError(
+                f"{base.card.name!r} was timed in {base.settings.precision}, whose kernels are not "
+                f"those of {settings.precision}. Use that precision, or leave out base."
+            )
+        table = as_table(features, base._channel_block, settings.precision)
+        return update(base, table, ms, settings, name, features)
     _check_enough(len(ms))
     if any(one.macs and not one.calls for one in features):
         raise ValueError(
@@ -66,7 +78,7 @@ def fit_operators(
 def most_telling(features: Sequence[Features], precision: str | None, n_models: int) -> list[int]:
     """The places of the models to time, each the one that leaves the least doubt about them all.
 
-    This is a greedy I-optimal design, under the prior that :func:`fit_operators` starts from.
+    This is a greedy I-optimal design, under the prior that :func:`fit_models` starts from.
     """
     if len(features) <= n_models:
         return list(range(len(features)))

@@ -18,7 +18,6 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from nas_surrogate._internal.checks import check_whole_number, read_as, wrong_field
 from nas_surrogate._internal.files import FileFormat
@@ -223,15 +222,13 @@ def with_shapes(models: Any, input_shape: Sequence[int] | None) -> Iterator[tupl
 def time_models(
     subjects: Iterable[CountedModel],
     settings: TimingSettings,
-    *,
-    total: int | None,
-    resume: Path | None,
-    time_budget: float | None,
-    progress: bool,
     timer: Timer | None,
+    seconds: float,
+    resume: Path | None,
+    bar: Any,
 ) -> tuple[list[Features], list[float]]:
-    """The features and the ms of each model that could be timed."""
-    deadline = time.monotonic() + (time_budget or math.inf)
+    """The features and the ms of each model that could be timed within these seconds."""
+    deadline = time.monotonic() + seconds
     if resume is not None and not resume.parent.is_dir():
         raise ValueError(f"resume must be a file in a folder that exists, not {str(resume)!r}.")
     ms = _FORMAT.read(resume, lambda d: _parse(d, settings)) if resume and resume.exists() else {}
@@ -257,19 +254,18 @@ def time_models(
             _FORMAT.write(resume, {"settings": dataclasses.asdict(settings), "ms": calm})
 
     longest = 0.0
-    with tqdm(total=total, desc="Timing", unit="model", disable=not progress) as bar:
-        for group in _groups(_distinct(subjects)):
-            start = time.monotonic()
-            features.update((subject.key, subject.features) for subject in group)
-            time_group([subject for subject in group if subject.key not in ms])
-            bar.update(len(group))
-            longest = max(longest, time.monotonic() - start)
-            if time.monotonic() + longest > deadline:
-                break
-        for group in _groups([subject for subject, result in doubtful if is_doubtful(result)]):
-            if time.monotonic() + longest < deadline:
-                bar.set_description("Timing disturbed models again")
-                time_group(group)
+    for group in _groups(_distinct(subjects)):
+        start = time.monotonic()
+        features.update((subject.key, subject.features) for subject in group)
+        time_group([subject for subject in group if subject.key not in ms])
+        bar.update(len(group))
+        longest = max(longest, time.monotonic() - start)
+        if time.monotonic() + longest > deadline:
+            break
+    for group in _groups([subject for subject, result in doubtful if is_doubtful(result)]):
+        if time.monotonic() + longest < deadline:
+            bar.set_description("Timing disturbed models again")
+            time_group(group)
     if (n_busy := sum(busy.values())) > len(features) / 10:
         warnings.warn(
             f"The machine was busy while {n_busy} of {len(features)} models were timed, so "

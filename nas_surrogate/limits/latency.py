@@ -354,11 +354,8 @@ class LatencyConstraint(Constraint):
             if len(calm) < (1 if is_update else _MIN_FRESH_TIMINGS):
                 return
             timed, ms = zip(*calm.values(), strict=True)
-            if is_update:
-                table = fitting.as_table(timed, base._channel_block, here.precision)
-                profile = fitting.update(base, table, np.array(ms), here, base.card.name, timed)
-            else:
-                profile = fitting.fit_operators(timed, np.array(ms), here, "calibrated")
+            name, start = (base.card.name, base) if is_update else ("calibrated", None)
+            profile = fitting.fit_models(timed, np.array(ms), here, name, start)
             notes = {ORIGIN: self._origin(), TIMED: " ".join(sorted({*old, *calm}))}
             provenance = {**profile.card.provenance, **notes}
             profile.card = replace(profile.card, provenance=provenance)
