@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,16 @@ from nas_surrogate.limits.constraints import (
     SizeConstraint,
     as_constraints,
 )
+from nas_surrogate.limits.latency import LatencyConstraint
 from nas_surrogate.limits.memory import MemoryConstraint
 
-_SIZE_KEYS = ("max_params", "max_macs")
-_MEMORY_KEYS = ("max_file_bytes", "max_ram_bytes", "ram_factor", "extra_ram_bytes")
-_CUSTOM_KEYS = ("name", "measure", "max_value")
-_LATENCY_KEYS = ("max_ms", "device", "risk", "measure", "threads", "precision", "timer")
-_NUMBER_KEYS = (*_SIZE_KEYS, *_MEMORY_KEYS, "max_value", "max_ms", "risk")
+# A mapping stands for each kind of limit of which it has one of these keys.
+_KINDS: dict[type[Any], tuple[str, ...]] = {
+    SizeConstraint: ("max_params", "max_macs"),
+    CustomConstraint: ("name", "max_value"),
+    MemoryConstraint: ("max_file_bytes", "max_ram_bytes", "ram_factor", "extra_ram_bytes"),
+    LatencyConstraint: ("max_ms", "device"),
+}
 _TUNER_KEYS = ("name", "className", "classArgs", "codeDirectory")
 
 
@@ -49,42 +53,30 @@ def read_constraints(given: Any, locate: Callable[[Any], Any] = lambda x: x) -> 
 
 
 def _limits(given: Mapping[str, Any], locate: Callable[[Any], Any]) -> list[Constraint]:
-    known = dict.fromkeys(_SIZE_KEYS + _MEMORY_KEYS + _CUSTOM_KEYS + _LATENCY_KEYS)
-    check_record("A constraint", given, required=(), optional=[*known, "on_unknown"])
-    options = {key: _number(v) if key in _NUMBER_KEYS else v for key, v in given.items()}
-    shared = {"on_unknown": options.pop("on_unknown")} if "on_unknown" in options else {}
-
-    def taken(keys: Sequence[str]) -> dict[str, Any]:
-        return {key: options.pop(key) for key in keys if key in options}
-
-    size = taken(_SIZE_KEYS)
-    limits: list[Constraint] = [SizeConstraint(**size, **shared)] if size else []
-    if options.keys() & {"name", "max_value"}:
-        custom = taken(_CUSTOM_KEYS)
-        check_record("A custom limit", custom, required=_CUSTOM_KEYS, optional=())
-        measure = read_function("measure", custom.pop("measure"))
-        limits.append(CustomConstraint(measure=measure, **custom, **shared))
-    if memory := taken(_MEMORY_KEYS):
-        precision = options.get("precision", "fp32")
-        limits.append(MemoryConstraint(**memory, **shared, precision=precision))
-        if options.keys() == {"precision"}:  # Else a latency limit shares it.
-            options.clear()
-    if options.get("timer") is not None:
-        options["timer"] = read_function("timer", options["timer"])
-    if options or (shared and not limits):
-        from nas_surrogate.limits.latency import LatencyConstraint
-
-        check_record("A latency limit", options, required=_LATENCY_KEYS[:2], optional=_LATENCY_KEYS)
-        options["device"] = locate(options["device"])
-        limits.append(LatencyConstraint(**options, **shared))
+    """A key that several of them take, such as ``precision``, holds for each."""
+    kinds = [kind for kind, keys in _KINDS.items() if given.keys() & set(keys)]
+    known = {field.name: None for kind in kinds or _KINDS for field in fields(kind)}
+    check_record("A constraint", given, required=(), optional=known)
+    if given and not kinds:
+        raise ValueError(f"The constraint {dict(given)} limits nothing. Add a key such as max_ms.")
+    options = {key: _option(key, value, locate) for key, value in given.items()}
+    limits = []
+    for kind in kinds:
+        own = {field.name: options[field.name] for field in fields(kind) if field.name in options}
+        required = [field.name for field in fields(kind) if field.default is MISSING]
+        limits.append(kind(**check_record(kind.__name__, own, required=required, optional=own)))
+        if kind is CustomConstraint:
+            del options["measure"]  # A latency limit's is another thing.
     return limits
 
 
-def _number(value: Any) -> Any:
-    """YAML 1.1 reads 1e6 as text."""
-    with suppress(ValueError):
-        return float(value) if isinstance(value, str) else value
-    return value
+def _option(key: str, value: Any, locate: Callable[[Any], Any]) -> Any:
+    if key in ("measure", "timer") and not isinstance(value, bool | None):
+        return read_function(key, value)
+    if isinstance(value, str) and key not in ("name", "device"):
+        with suppress(ValueError):
+            return float(value)  # YAML 1.1 reads 1e6 as text.
+    return locate(value) if key == "device" else value
 
 
 def read_shape(given: Any) -> InputShape:
