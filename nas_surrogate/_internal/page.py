@@ -91,6 +91,8 @@ def write_page(path: str | os.PathLike[str], template: Path, title: str, **value
     )
     environment.filters |= {"figure": figure, "quantity": quantity, "duration": duration}
     environment.filters["thousands"] = "{:,}".format
+    # The keys of some mappings, each once and in order.
+    environment.filters["all_keys"] = lambda rows: list({key: 0 for row in rows for key in row})
     environment.tests["nan"] = math.isnan
     text = environment.get_template(template.name).render(title=title, **values)
     text = _UNWRITABLE.sub("\N{REPLACEMENT CHARACTER}", text)

@@ -66,7 +66,6 @@ def write_report(
         typeset=_typeset,
         example_code=_example_code,
         titles=lambda names: [name[:1].upper() + name[1:] for name in names],
-        inner_keys=_inner_keys,
         is_small=_is_small,
         grid=_grid,
         fit_charts=_fit_charts,
@@ -142,10 +141,6 @@ def _example_code(analysis: Analysis) -> str:
         study = f'study = optuna.create_study(direction="{card.direction}", pruner=pruner)'
         lines.append(study if is_known else "# Give it to a study with your objective's direction.")
     return "\n".join(lines)
-
-
-def _inner_keys(table: Mapping[str, Mapping[str, object]]) -> list[str]:
-    return list(dict.fromkeys(key for row in table.values() for key in row))
 
 
 def _is_small(comparison: Comparison, measure: str) -> bool:

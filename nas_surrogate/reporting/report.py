@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import gc
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from nas_surrogate.logs.trial import TrialLog
 from nas_surrogate.reporting import charts
 from nas_surrogate.reporting.answers import PROMISING, answer, chance_in_words, count
 from nas_surrogate.reporting.forecasts import evenly
-from nas_surrogate.reporting.leaders import PREDICTED, Entry, JudgedSearch
+from nas_surrogate.reporting.leaders import PREDICTED, JudgedSearch
 from nas_surrogate.reporting.rerun import source_of
 
 _TEMPLATE = Path(__file__).with_name("templates") / "report.html"
@@ -59,7 +59,6 @@ def write_report(
         chance=chance_in_words,
         count=count,
         evenly=evenly,
-        keys=_keys,
         predicted=PREDICTED,
         promising=PROMISING,
         source_of=source_of,
@@ -68,10 +67,6 @@ def write_report(
         setting=_setting,
     )
     return dataclasses.asdict(answers)
-
-
-def _keys(entries: Iterable[Entry], field: str) -> list[str]:
-    return list(dict.fromkeys(key for entry in entries for key in getattr(entry, field)))
 
 
 def _setting(value: Any) -> str:
