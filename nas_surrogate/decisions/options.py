@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 from nas_surrogate import catalog
-from nas_surrogate._internal.checks import check_choice, check_count, is_number
+from nas_surrogate._internal.checks import check_choice, check_count, is_number, wrong_field
 from nas_surrogate.decisions.history import history_in, read_history, stored_history
 from nas_surrogate.decisions.knowledge import Knowledge, shipped
 from nas_surrogate.decisions.timeline import Alignment
@@ -54,14 +54,10 @@ class Options:
         if self.max_steps is not None:
             object.__setattr__(self, "max_steps", check_count("max_steps", self.max_steps))
         if not is_number(self.max_reject_rate) or not 0 <= self.max_reject_rate < 1:
-            raise ValueError(
-                f"max_reject_rate must be at least 0 and below 1, but got {self.max_reject_rate!r}."
-            )
+            raise wrong_field("max_reject_rate", "at least 0 and below 1", self.max_reject_rate)
         object.__setattr__(self, "max_reject_rate", float(self.max_reject_rate))
         if not isinstance(self.n_warmup_steps, numbers.Integral) or self.n_warmup_steps < 0:
-            raise ValueError(
-                f"n_warmup_steps must be a whole number from 0, but got {self.n_warmup_steps!r}."
-            )
+            raise wrong_field("n_warmup_steps", "a whole number from 0", self.n_warmup_steps)
         if self.dry_run not in (True, False):
             raise TypeError(f"dry_run must be True or False, but got {self.dry_run!r}.")
         check_choice("mode", self.mode, get_args(Mode))
@@ -69,9 +65,7 @@ class Options:
         self._check_columns()
         if self.time_budget is not None:
             if not is_number(self.time_budget) or self.time_budget <= 0:
-                raise ValueError(
-                    f"time_budget must be seconds, above 0, but got {self.time_budget!r}."
-                )
+                raise wrong_field("time_budget", "seconds, above 0", self.time_budget)
             object.__setattr__(self, "time_budget", float(self.time_budget))
             object.__setattr__(self, "mode", "fast")
 
@@ -169,9 +163,7 @@ class Options:
                     f"are the inputs ({', '.join(inputs)}), and its values your parameters."
                 )
             if not isinstance(source, str) and not is_number(source):
-                raise ValueError(
-                    f"columns[{name!r}] must be a parameter's name or a number, but got {source!r}."
-                )
+                raise wrong_field(f"columns[{name!r}]", "a parameter's name or a number", source)
 
 
 def seed_of(seed: int | None) -> int:

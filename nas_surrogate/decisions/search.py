@@ -20,7 +20,7 @@ from nas_surrogate.decisions.options import Options
 from nas_surrogate.decisions.policy import PruningPolicy, Sampling
 from nas_surrogate.decisions.proposer import Proposal, Proposer
 from nas_surrogate.limits.builder import ModelBuilder
-from nas_surrogate.limits.feasibility import FeasibilityResult, Miss, nearest_miss
+from nas_surrogate.limits.feasibility import FeasibilityResult
 from nas_surrogate.logs.record import COUNTS, Forecast, Record, decision_text
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 
@@ -209,6 +209,8 @@ class Search:
             The findings, with the timings that were made.
         """
         self._begin(trial)
+        if found.caution:
+            self.notices.once("features", found.caution)
         before = trial.record
         ruling = _Ruling("passed")
         if has_passed(before):
@@ -368,22 +370,6 @@ class Search:
 def has_passed(record: Record) -> bool:
     """Whether a gate has let the trial through, so that a later one only adds its limits."""
     return record.gate not in (None, "infeasible", "rejected")
-
-
-def why_it_stops(futile: Sequence[LoggedTrial], noun: str) -> str:
-    """The message for a search whose latest trials, or proposals, all broke a limit or failed."""
-    reasons = [one.decision.partition(": ")[2] for one in futile]
-    misses = [
-        Miss(f"{noun} {one.number}, {one.params}", max(one.record.violations.values()), reason)
-        for one, reason in zip(futile, reasons, strict=True)
-        if one.record.is_infeasible
-    ]
-    start = f"The search stops, as {len(futile)} {noun}s in a row"
-    if misses:
-        others = " or failed" * (len(misses) < len(futile))
-        return f"{start} broke a limit{others}. {nearest_miss(misses)}"
-    is_explained = futile[-1].decision.startswith("broken")
-    return f"{start} failed." + f" For the last, {reasons[-1]}" * is_explained
 
 
 def _recorded(trial: LoggedTrial, found: FeasibilityResult, ruling: _Ruling) -> LoggedTrial:

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeAlias
 
 from nas_surrogate.features import Features
-from nas_surrogate.limits.constraints import Constraint, ConstraintResult, as_constraints
+from nas_surrogate.limits.constraints import Constraint, ConstraintResult, Timing, as_constraints
 from nas_surrogate.limits.feasibility import FeasibilityResult, examine
 from nas_surrogate.logs.record import Record
 
@@ -33,6 +33,13 @@ class ModelBuilder:
         input_shape: InputShape,
         constraints: Sequence[Constraint],
     ) -> None:
+        # A module is callable too, but is one model.
+        is_module = hasattr(build_model, "state_dict") and not isinstance(build_model, type)
+        if is_module or not callable(build_model):
+            raise TypeError(
+                "build_model must be a function from a dict of parameters to the model, but got "
+                f"a {type(build_model).__name__}."
+            )
         self.constraints = constraints
         self.build_model, self.input_shape = build_model, input_shape
         self._known: dict[str, Record] = {}
@@ -51,15 +58,12 @@ class ModelBuilder:
     ) -> Self | None:
         """Check a sampler's arguments. None if there is nothing to build."""
         limits = as_constraints(constraints)
-        if build_model is None:
-            if limits:
-                raise ValueError(
-                    "constraints need build_model, a function from a dict of parameters to the "
-                    "model. Without one, give them to gate."
-                )
-            return None
-        check_build_model(build_model)
-        return cls(build_model, input_shape, limits)
+        if build_model is None and limits:
+            raise ValueError(
+                "constraints need build_model, a function from a dict of parameters to the model. "
+                "In YAML, write module:function. In Optuna, gate takes limits without one."
+            )
+        return None if build_model is None else cls(build_model, input_shape, limits)
 
     def __call__(self, params: dict[str, Any]) -> Record | None:
         """The model's features and violations, or None if it cannot be built or counted.
@@ -88,20 +92,24 @@ class ModelBuilder:
         self._makes_modules = not isinstance(model, Features)
         return model
 
+    def check(self, params: Mapping[str, Any], timing: Timing, **rest: Any) -> FeasibilityResult:
+        """Build the model and hold it to the limits, as ``examine`` does. Errors are passed on."""
+        model = self.model_for(params)
+        shape = shape_for(self.input_shape, self._translate(params))
+        with self._random_state_kept():
+            return examine(model, shape, self.constraints, timing=timing, **rest)
+
     def examine(self, params: Mapping[str, Any]) -> FeasibilityResult:
         """Its findings, untimed. There are none if a parameter is missing."""
         with self._lock:
             try:
-                model = self.model_for(params)
-                shape = shape_for(self.input_shape, self._translate(params))
-                with self._random_state_kept():
-                    found = examine(model, shape, self.constraints, timing="never")
+                found = self.check(params, "never")
             except Exception as error:
                 self._error = repr(error)
                 return FeasibilityResult() if isinstance(error, KeyError) else self.failure
-            if not self._has_cautioned and (caution := found.caution(model)):
+            if found.caution and not self._has_cautioned:
                 self._has_cautioned = True
-                _logger.warning(caution)
+                _logger.warning(found.caution)
             return found
 
     @property
@@ -145,17 +153,6 @@ class ModelBuilder:
 def shape_for(input_shape: InputShape, params: Mapping[str, Any]) -> Sequence[int] | None:
     """The shape of one sample for the model with these parameters."""
     return input_shape(dict(params)) if callable(input_shape) else input_shape
-
-
-def check_build_model(build_model: object) -> None:
-    """Raise unless it is a way to make models."""
-    # A module is callable too, but is one model.
-    is_module = hasattr(build_model, "state_dict") and not isinstance(build_model, type)
-    if is_module or not callable(build_model):
-        raise TypeError(
-            "build_model must be a function from a dict of parameters to the model, but got "
-            f"a {type(build_model).__name__}."
-        )
 
 
 def _key(params: Mapping[str, Any]) -> str:

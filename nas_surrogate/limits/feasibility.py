@@ -1,4 +1,4 @@
-"""One model, counted and held against all the limits, and the end of a search where none fits."""
+"""One model, counted and held against all the limits."""
 
 from __future__ import annotations
 
@@ -6,17 +6,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from nas_surrogate.features import Features, extract_features
 from nas_surrogate.features.record import feature_columns, from_columns, pack_calls
-from nas_surrogate.limits.constraints import (
-    UNCHECKED_VIOLATION,
-    Constraint,
-    ConstraintResult,
-    Subject,
-    Timing,
-)
+from nas_surrogate.limits.constraints import Constraint, ConstraintResult, Subject, Timing
 from nas_surrogate.limits.memory import memory_figures
 from nas_surrogate.logs.record import Figure, Record
 from nas_surrogate.names import LATENCY
@@ -32,10 +26,14 @@ N_KEPT = "n_kept_unverified"
 
 @dataclass(frozen=True)
 class FeasibilityResult:
-    """A model's features, or None if there was no model, and a finding for each limit."""
+    """A model's features, or None if there was no model, and a finding for each limit.
+
+    ``caution`` is what to tell, once, a user who gave ``Features`` where a limit needs more.
+    """
 
     features: Features | None = None
     findings: Sequence[ConstraintResult] = ()
+    caution: str = ""
 
     @property
     def is_feasible(self) -> bool:
@@ -89,14 +87,6 @@ class FeasibilityResult:
             limits={**record.limits, **limits},
         )
 
-    def caution(self, subject: object) -> str:
-        """What to tell, once, a user who gave ``Features`` where a limit needs more."""
-        unsettled = [finding.reason for finding in self.findings if not finding.verified]
-        if not (isinstance(subject, Features) and unsettled and self.is_feasible):
-            return ""
-        reasons = "; ".join(unsettled)
-        return f"A limit cannot be verified from Features alone, and lets them pass: {reasons}."
-
     def _figures(self, counted: Record) -> dict[str, Figure]:
         if (features := self.features) is None:
             return {}
@@ -138,11 +128,13 @@ def examine(
         measured: Gives the records of the search's timed models. They are not timed again, and
             teach the profile.
     """
-    if isinstance(subject, Features):
-        return hold(Subject(subject, None, timing, measured), constraints)
-    return hold(
-        Subject(extract_features(subject, input_shape), subject, timing, measured), constraints
-    )
+    if not isinstance(subject, Features):
+        features = extract_features(subject, input_shape)
+        return hold(Subject(features, subject, timing, measured), constraints)
+    found = hold(Subject(subject, None, timing, measured), constraints)
+    doubts = "; ".join(finding.reason for finding in found.findings if not finding.verified)
+    caution = f"A limit cannot be verified from Features alone, and lets them pass: {doubts}."
+    return replace(found, caution=caution) if doubts and found.is_feasible else found
 
 
 def examine_record(record: Record, constraints: Sequence[Constraint]) -> FeasibilityResult:
@@ -168,31 +160,3 @@ def hold(subject: Subject, constraints: Iterable[Constraint]) -> FeasibilityResu
                 one = replace(one, broken=False, reason=reason)
             findings.append(one)
     return FeasibilityResult(subject.features, findings)
-
-
-class Miss(NamedTuple):
-    """A model that broke a limit: its name, its greatest violation, and the stored reason."""
-
-    name: str
-    violation: float
-    reason: str
-
-    @property
-    def is_unchecked(self) -> bool:
-        """Whether it is out only because it could not be checked."""
-        return self.violation == UNCHECKED_VIOLATION and "(unverified: " in self.reason
-
-
-def nearest_miss(misses: Iterable[Miss]) -> str:
-    """What to tell a user whose search finds nothing feasible."""
-    ranked = sorted(misses, key=lambda miss: miss.violation)
-    parts = []
-    if nearest := next((miss for miss in ranked if not miss.is_unchecked), None):
-        parts.append(
-            f"The nearest miss, by {nearest.violation:.1%}, was {nearest.name}: {nearest.reason} "
-            "Raise the limit, or let the search space hold smaller models."
-        )
-    if unchecked := [miss for miss in ranked if miss.is_unchecked]:
-        name, _, reason = unchecked[0]
-        parts.append(f"{len(unchecked)} could not be checked, such as {name}: {reason}")
-    return " ".join(parts)

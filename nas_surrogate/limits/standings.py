@@ -1,4 +1,4 @@
-"""Which finished trials of a search meet the limits now, best first."""
+"""Which finished trials of a search meet the limits now, best first, and why none does."""
 
 from __future__ import annotations
 
@@ -6,21 +6,20 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from nas_surrogate.limits.constraints import Constraint, ConstraintResult, Source
-from nas_surrogate.limits.feasibility import (
-    N_KEPT,
-    N_UNCOUNTED,
-    FeasibilityResult,
-    Miss,
-    examine_record,
-    nearest_miss,
+from nas_surrogate.limits.constraints import (
+    UNCHECKED_VIOLATION,
+    Constraint,
+    ConstraintResult,
+    Source,
 )
+from nas_surrogate.limits.feasibility import N_KEPT, N_UNCOUNTED, FeasibilityResult, examine_record
 from nas_surrogate.limits.memory import limits_of_key
 from nas_surrogate.logs.record import Figure, Record, name_in
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import LATENCY
 
-_PREDICTED = (LATENCY, "file_bytes")
+# A model that broke a limit: its name, its greatest violation, and the reason.
+Miss = tuple[str, float, str]
 
 
 @dataclass(frozen=True)
@@ -96,30 +95,68 @@ def with_other_limits(log: TrialLog, constraints: Sequence[Constraint]) -> Trial
     return replace(log, trials=[held(trial) for trial in log.trials])
 
 
+def source_of(key: str, error: float | None) -> Source:
+    """Where a stored figure is from. RAM with the user's own factor is a count of activations."""
+    if error == 0 or key.endswith("@custom"):
+        return "measured"
+    is_predicted = name_in(key) in (LATENCY, "file_bytes", "ram_bytes") and "*" not in key
+    return "predicted" if is_predicted else "counted"
+
+
 def why_none(log: TrialLog, ranked: Sequence[Standing]) -> str:
     """What to tell a user when none of a search's standings meets the limits."""
+    if not ranked:
+        start = f"No trial has finished with a result that counts, of {len(log.trials)}."
+        return nearest_miss(start, _stored_misses(log.trials, "trial {0.name}"))
+    start = f"No finished trial is known to meet the limits, of {len(ranked)}."
+    if lacking := [one for one in ranked if one.found.is_feasible]:
+        start += (
+            f" The study lacks the figures to check {len(lacking)} of them: give build_model "
+            f"and input_shape. Trial {lacking[0].trial.name}: {lacking[0].reason}."
+        )
     misses = [
-        Miss(f"trial {one.trial.name}", _worst(one.found), f"{one.reason}.")
+        (f"trial {one.trial.name}", max(f.violation for f in one.found.findings), f"{one.reason}.")
         for one in ranked
         if not one.found.is_feasible
     ]
-    if ranked:
-        parts = [f"No finished trial is known to meet the limits, of {len(ranked)}."]
-        if lacking := [one for one in ranked if one.found.is_feasible]:
-            parts.append(
-                f"The study lacks the figures to check {len(lacking)} of them: give build_model "
-                f"and input_shape. Trial {lacking[0].trial.name}: {lacking[0].reason}."
-            )
-    else:
-        parts = [f"No trial has finished with a result that counts, of {len(log.trials)}."]
-        misses = [
-            Miss(
-                f"trial {t.name}", max(t.record.violations.values()), t.decision.partition(": ")[2]
-            )
-            for t in log.trials
-            if t.record.is_infeasible
-        ]
-    return " ".join([*parts, nearest_miss(misses)] if misses else parts)
+    return nearest_miss(start, misses)
+
+
+def why_it_stops(futile: Sequence[LoggedTrial], noun: str) -> str:
+    """The same for a search whose latest trials, or proposals, all broke a limit or failed."""
+    start = f"The search stops, as {len(futile)} {noun}s in a row"
+    if misses := _stored_misses(futile, noun + " {0.number}, {0.params}"):
+        others = " or failed" * (len(misses) < len(futile))
+        return nearest_miss(f"{start} broke a limit{others}.", misses)
+    outcome, _, reason = futile[-1].decision.partition(": ")
+    return f"{start} failed." + f" For the last, {reason}" * (outcome == "broken")
+
+
+def nearest_miss(start: str, misses: Sequence[Miss]) -> str:
+    """A message that goes on to the nearest miss, and to those that could not be checked."""
+    checked: list[Miss] = []
+    unchecked: list[Miss] = []
+    for name, violation, reason in misses:
+        is_unchecked = violation == UNCHECKED_VIOLATION and "(unverified: " in reason
+        (unchecked if is_unchecked else checked).append((name, violation, reason))
+    if checked:
+        name, violation, reason = min(checked, key=lambda miss: miss[1])
+        start += (
+            f" The nearest miss, by {violation:.1%}, was {name}: {reason} "
+            "Raise the limit, or let the search space hold smaller models."
+        )
+    if unchecked:
+        name, _, reason = unchecked[0]
+        start += f" {len(unchecked)} could not be checked, such as {name}: {reason}"
+    return start
+
+
+def _stored_misses(trials: Sequence[LoggedTrial], name: str) -> list[Miss]:
+    return [
+        (name.format(one), max(one.record.violations.values()), one.decision.partition(": ")[2])
+        for one in trials
+        if one.record.is_infeasible
+    ]
 
 
 def _has_real_result(trial: LoggedTrial, objective: str) -> bool:
@@ -159,21 +196,19 @@ def _finding(record: Record, key: str, limit: float) -> ConstraintResult:
     # What a stored figure of memory means depends on the release that stored it.
     for one in examine_record(record, limits_of_key(key, limit)).findings:
         return replace(one, broken=has_broken or (one.broken and one.verified))
-    is_measured = error == 0 or key.endswith("@custom")
-    source: Source = "measured" if is_measured else "predicted" if name in _PREDICTED else "counted"
+    is_measured = (source := source_of(key, error)) == "measured"
     may_be_low = N_UNCOUNTED in record.figures and name == "macs"
     is_wild = name == LATENCY and error is None and not record.is_verified and bool(record.limits)
     is_over = bool(record.breaks({key: limit}))
     is_unknown = math.isnan(value) or ((may_be_low or is_wild) and not (is_measured or is_over))
-    is_exact = is_measured or source == "counted"
+    is_sure = source != "predicted" or (record.is_verified and record.limits.get(key) == limit)
     side, bound = "over" if value > limit else "within", f"the limit of {_number(limit)}"
     return ConstraintResult(
         key=key,
         value=value,
         limit=limit,
         broken=is_over or has_broken,
-        verified=not is_unknown
-        and (is_exact or (record.is_verified and record.limits.get(key) == limit)),
+        verified=is_sure and not is_unknown,
         reason=f"{name} was not checked against {bound} (unverified: no sound figure is stored)"
         if is_unknown
         else f"{name} {source} at {_number(value)}, {side} {bound}",
@@ -195,10 +230,6 @@ def _verdict(record: Record, name: str) -> ConstraintResult:
         reason=f"it {'broke' if violation > 0 else 'passed'} the limit on {name} when it ran",
         source="predicted" if has_figure and not record.is_verified else "unknown",
     )
-
-
-def _worst(found: FeasibilityResult) -> float:
-    return max(finding.violation for finding in found.findings)
 
 
 def _number(value: float) -> str:

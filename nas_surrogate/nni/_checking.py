@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nas_surrogate._internal.checks import check_count
-from nas_surrogate.decisions.search import why_it_stops
 from nas_surrogate.limits.builder import InputShape, shape_for
 from nas_surrogate.limits.constraints import Constraint
 from nas_surrogate.limits.feasibility import FeasibilityResult, examine
+from nas_surrogate.limits.standings import why_it_stops
 from nas_surrogate.logs.nni_store import StoredProposal
 from nas_surrogate.logs.record import Record, decision_text
 from nas_surrogate.nni._config import read_shape
@@ -56,8 +56,6 @@ class Checking(KeepsState):
             if model is not None or limits:
                 shape = shape_for(self._input_shape, trial.parameters)
                 found = examine(model, shape, limits, timing="later", measured=self._timed)
-            if caution := found.caution(model):
-                state.notices.once("features", caution)
             found = state.core.gate(
                 state.translated(trial),
                 found,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import sys
+import traceback
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -305,11 +306,9 @@ def _store_of(experiment: NasExperiment) -> Path:
 
 def _running_experiment() -> NasExperiment | None:
     """NNI gives a strategy no way to its experiment, but it is the experiment that calls it."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         # Reading a frame's variables has a cost, so only methods are asked.
         is_method = frame.f_code.co_varnames[:1] == ("self",)
         if is_method and isinstance(caller := frame.f_locals.get("self"), NasExperiment):
             return caller
-        frame = frame.f_back
     return None

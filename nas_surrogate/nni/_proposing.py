@@ -118,11 +118,6 @@ class SurrogateTuner(CheckingTuner):
     def _join(self, **settings: Any) -> None:
         """From now on the model chooses the proposals, with the assessor's options if any."""
         state, given = self._state, self._build_model
-        if given is None and self._constraints:
-            raise ValueError(
-                "constraints need build_model, a function from a trial's parameters to its model, "
-                "or its name as 'module:function'."
-            )
         build = None if given is None else read_function("build_model", given)
         state.builder = ModelBuilder.of(build, self._input_shape, self._constraints)
         state.configure(sampling="ours", options=state.core.options or Options(), **settings)

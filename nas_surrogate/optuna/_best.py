@@ -13,9 +13,8 @@ from optuna.trial import FrozenTrial
 
 from nas_surrogate.decisions.search import logger
 from nas_surrogate.features import Features
-from nas_surrogate.limits.builder import InputShape, check_build_model, shape_for
+from nas_surrogate.limits.builder import InputShape, ModelBuilder
 from nas_surrogate.limits.constraints import Constraint
-from nas_surrogate.limits.feasibility import examine
 from nas_surrogate.limits.standings import Standing, standings, why_none
 from nas_surrogate.logs.record import DECISION_KEY, MEASURED_PREFIX, Record, decision_text
 from nas_surrogate.logs.trial import TrialLog
@@ -69,24 +68,23 @@ def best_trial(
         'best: 40 parameters, within the limit of 50.'
     """
     check_study("best_trial", study)
-    builder, index = builder_of(study), _index_of(study, objective)
+    own, index = builder_of(study), _index_of(study, objective)
     log, limits = read_with_limits(study, constraints)
-    if builder is not None and limits:
-        build_model = builder.build_model if build_model is None else build_model
-        input_shape = builder.input_shape if input_shape is None else input_shape
-    if build_model is not None:
-        check_build_model(build_model)
-        if not limits:
-            raise ValueError("build_model is for measuring against limits. Give constraints too.")
+    if own is not None and limits:
+        build_model = own.build_model if build_model is None else build_model
+        input_shape = own.input_shape if input_shape is None else input_shape
+    builder = None if build_model is None else ModelBuilder(build_model, input_shape, limits)
+    if builder and not limits:
+        raise ValueError("build_model is for measuring against limits. Give constraints too.")
     ranked = standings(log, limits, index)
     for place, one in enumerate(ranked):
         is_out = any(f.broken and f.source == "counted" for f in one.found.findings)
-        if build_model is not None and not is_out:
-            ranked[place] = one = _measured(study, log, one, build_model, input_shape, limits)
+        if builder and not is_out:
+            ranked[place] = one = _measured(study, log, one, builder)
             if not one.meets:
                 trial_logger.info("Trial %d is passed over: %s.", one.trial.number, one.reason)
         if one.meets:
-            _announce(one, ranked[:place], is_built=build_model is not None)
+            _announce(one, ranked[:place], is_built=builder is not None)
             winner = copy.deepcopy(study.get_trials(deepcopy=False)[one.trial.number])
             winner.user_attrs[DECISION_KEY] = decision_text("best", one.reason)
             if limits:
@@ -110,19 +108,10 @@ def _index_of(study: Study, objective: int | str | None) -> int:
     return objective
 
 
-def _measured(
-    study: Study,
-    log: TrialLog,
-    standing: Standing,
-    build_model: Callable[[dict[str, Any]], Any],
-    input_shape: InputShape,
-    limits: Sequence[Constraint],
-) -> Standing:
+def _measured(study: Study, log: TrialLog, standing: Standing, builder: ModelBuilder) -> Standing:
     trial, timed = standing.trial, [one.record for one in log.trials if one.record.timings]
     try:
-        model = build_model(dict(trial.params))
-        shape = shape_for(input_shape, trial.params)
-        found = examine(model, shape, limits, timing="always", measured=lambda: timed)
+        found = builder.check(trial.params, "always", measured=lambda: timed)
     except Exception as error:
         error.add_note(f"best_trial was checking trial {trial.number}, with {dict(trial.params)}.")
         raise

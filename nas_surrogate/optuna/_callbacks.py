@@ -9,7 +9,7 @@ from optuna import Study
 from optuna.trial import FrozenTrial
 
 from nas_surrogate._internal.checks import check_count
-from nas_surrogate.decisions.search import why_it_stops
+from nas_surrogate.limits.standings import why_it_stops
 from nas_surrogate.logs.record import GAVE_UP_KEY, Record
 from nas_surrogate.optuna._study import StudySearch, is_futile
 

@@ -126,8 +126,6 @@ def gate(
     with notices.surviving():
         search.refresh(study)
         asks_model = not has_passed(record)
-    if caution := found.caution(subject):
-        notices.once("features", caution)
     _mention_mistakes(trial, search, found.limits)
     candidate = dataclasses.replace(candidate, record=record)
     save = functools.partial(_save, trial, stored, search)

@@ -43,12 +43,10 @@ class Prospect(NamedTuple):
 
     Attributes:
         chance: That no finished trial would have beaten it, or NaN if none has finished.
-        expected: Its expected standard score, which orders equal chances.
     """
 
     trial: LoggedTrial
     chance: float
-    expected: float
     forecast: Forecast | None
 
 
@@ -105,10 +103,10 @@ def _judge(
         known = model.points_of(trials), figures_of(trials)
         chances = Front(model, fit).chances(*known, mean, deviation)
     found = [
-        Prospect(trial, float(chance), float(m), fit.forecast(m, d, model.signs[model.quality]))
+        Prospect(trial, float(chance), fit.forecast(m, d, model.signs[model.quality]))
         for trial, chance, m, d in zip(trials, chances, mean, deviation, strict=True)
     ]
-    return sorted(found, key=lambda one: (-one.chance if front else 0, -one.expected))
+    return [found[row] for row in np.lexsort((-mean, -np.nan_to_num(chances)))]
 
 
 class Effects:

@@ -17,9 +17,9 @@ from nas_surrogate._internal.checks import is_number
 from nas_surrogate._internal.page import duration, quantity
 from nas_surrogate.decisions.front import unit_of
 from nas_surrogate.limits.constraints import Constraint
-from nas_surrogate.limits.standings import standings
+from nas_surrogate.limits.standings import source_of, standings
 from nas_surrogate.logs.endings import settled
-from nas_surrogate.logs.record import name_in
+from nas_surrogate.logs.record import COUNTS, name_in
 from nas_surrogate.logs.trial import LoggedTrial, TrialLog
 from nas_surrogate.names import LATENCY, count_of, is_latency_name, is_spread_name
 from nas_surrogate.reporting.rerun import without_fixed_texts
@@ -301,17 +301,14 @@ def _recorded_figures(
 ) -> Iterator[tuple[str, tuple[float, str]]]:
     """Each cost's key, with its value and its source."""
     record = trial.record
-    for key, column in (("params", "nn_total_params"), ("macs", "true_macs")):
+    for key, column in COUNTS.items():
         if column in trial.features:
             yield key, (trial.features[column], "counted")
     limited = {name_in(key) for key in limits}
     for key, (value, error) in record.figures.items():
         name = name_in(key)
         if key in limits or name == LATENCY or (key in _USUAL_FIGURES and name not in limited):
-            is_measured = error == 0 or key.endswith("@custom")
-            # RAM with the user's own factor is a count of activations.
-            source = "counted" if name == "ram_bytes" and "*" in key else "predicted"
-            yield key, (value, "measured" if is_measured else source)
+            yield key, (value, source_of(key, error))
     if LATENCY in trial.features and not record.limits:
         # The first release said only in its reason how it came by a latency.
         is_measured = bool(re.search(r"[:;] measured \d", trial.decision))

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from nas_surrogate import CustomConstraint, Features, MemoryConstraint, SizeConstraint
-from nas_surrogate.limits.feasibility import Miss, examine, nearest_miss
+from nas_surrogate.limits.feasibility import examine
+from nas_surrogate.limits.standings import nearest_miss
 
 
 def findings(constraint, **counts):
@@ -75,9 +76,10 @@ def test_a_count_that_is_too_low_and_yet_over_settles_the_limit():
 
 def test_a_miss_that_was_not_checked_is_not_called_near():
     [finding] = findings(CustomConstraint("blocks", len, 1), params=1, macs=1)
-    unchecked = Miss("trial 0", finding.violation, finding.reason)
-    assert nearest_miss([unchecked]).startswith("1 could not be checked, such as trial 0: no fig")
-    assert "by 300.0%, was trial 1" in nearest_miss([unchecked, Miss("trial 1", 3.0, "Big.")])
+    unchecked = "trial 0", finding.violation, finding.reason
+    assert "1 could not be checked, such as trial 0: no fig" in nearest_miss("", [unchecked])
+    assert "nearest" not in nearest_miss("", [unchecked])
+    assert "by 300.0%, was trial 1" in nearest_miss("", [unchecked, ("trial 1", 3.0, "Big.")])
 
 
 @pytest.mark.parametrize("limit", [None, 0, -1, math.nan, math.inf, "1M", True])
