@@ -33,7 +33,8 @@ Sampling: TypeAlias = Literal["blind", "adaptive", "exhaustive", "ours"]
 # How many times the worth of a recent candidate a trial needs at the end of its run, in safe and
 # in fast mode. Ours promise most, unless they have just joined a front, and the gate sifts blind
 # draws at no cost. Earlier, when reports often mislead, that is times a power of the share done.
-_PRICES = {"ours": (3.5, 2.5), "front": (6, 6), "adaptive": (4, 6), "blind": (4, 12)}
+_SAFE_PRICE, _FAST_PRICE = 4.3, 6
+_FAST_PRICES = {"ours": 2.5, "blind": 12}
 _STRICTNESS = 0.4
 # The share of recent candidates' promise that a candidate needs to pass the gate.
 _GATE_SHARE = {"safe": 0.15, "fast": 1.3}
@@ -68,8 +69,11 @@ class PruningPolicy:
             options, signs, sources_of(options, signs[0], for_gate=sampling == "blind")
         )
         self._options, self._sampling = options, sampling
-        kind = "front" if sampling == "ours" and len(signs) > 1 else sampling
-        self._price = _PRICES.get(kind, _PRICES["adaptive"])[options.mode == "fast"]
+        self._price = _FAST_PRICES.get(sampling, _FAST_PRICE)
+        if sampling == "ours" and len(signs) > 1:
+            self._price = _FAST_PRICE
+        elif options.mode == "safe":
+            self._price = _SAFE_PRICE
         self._n_gated = self._n_rejected = self._n_checked = 0
         self._least_needed = math.inf
         self._kept_at: dict[int, object] = {}

@@ -26,8 +26,9 @@ _OUTCOMES = np.linspace(3.5, -2, 12)
 _CHANCES = np.exp(-(_OUTCOMES**2) / 2) / np.exp(-(_OUTCOMES**2) / 2).sum()
 # In scores: by how much a new best is expected to lead, at the least.
 _LEAST_GAIN = 0.15
-# The chance that early reports mislead, so that only a whole run can show what a trial is worth,
-# and the same for a run that had learned nothing by its first report, as it may be a late starter.
+# The chance that early reports mislead, so that only a whole run can show what a trial is worth.
+# Safe mode gives a better one to a run that had learned nothing by its first report. Most of those
+# are dead, which costs time, but in some searches the best runs start last.
 _MISLED, _MISLED_IF_FLAT = 0.05, 0.2
 
 TO_RUN_AGAIN = "may run again after a look at a few more"
@@ -167,7 +168,7 @@ class Outlook:
     def _chance_misled(self, trials: Sequence[LoggedTrial]) -> Floats:
         floor, climb = self._climb
         is_flat = np.abs(self._first_values(trials) - floor) < climb / 20
-        return np.where(is_flat, _MISLED_IF_FLAT, _MISLED)
+        return np.where(is_flat & (self._model.options.mode == "safe"), _MISLED_IF_FLAT, _MISLED)
 
     @cached_property
     def _climb(self) -> tuple[float, float]:
