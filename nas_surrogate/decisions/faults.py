@@ -122,7 +122,8 @@ def _cause_of(
     rng = np.random.default_rng(0)
     drawn = chances.searchsorted(rng.random(_N_KEPT) * chances[-1])
     gaps, columns = np.unravel_index(drawn, odds.shape)
-    return chances[-1], columns, rng.uniform(edges[gaps, columns], edges[gaps + 1, columns])
+    cuts = rng.uniform(edges[gaps, columns], edges[gaps + 1, columns])
+    return min(chances[-1], 1.0), columns, cuts
 
 
 def _by_chance(n_faults: Any, n_sound: Any) -> Any:
