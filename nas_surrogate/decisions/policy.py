@@ -30,9 +30,9 @@ from nas_surrogate.names import LATENCY
 # "exhaustive" must visit every point, and "ours" has already consulted this model.
 Sampling: TypeAlias = Literal["blind", "adaptive", "exhaustive", "ours"]
 
-# How many times the worth of a recent candidate a trial needs at the end of its run, in safe and
-# in fast mode. Ours promise most, unless they have just joined a front, and the gate sifts blind
-# draws at no cost. Earlier, when reports often mislead, that is times a power of the share done.
+# How many times the worth of a recent candidate a trial needs at the end of its run. Our candidates
+# promise most, unless they have just joined a front, and the gate sifts blind draws at no cost.
+# Earlier, when reports often mislead, the price is times a power of the share done.
 _SAFE_PRICE, _FAST_PRICE = 4.3, 6
 _FAST_PRICES = {"ours": 2.5, "blind": 12}
 _STRICTNESS = 0.4
